@@ -1,0 +1,1 @@
+"""Pure functions from a recorded run to a typed report. Never imports torch."""

@@ -1,0 +1,1 @@
+"""Where memory goes, whether it leaks, and why it ran out."""

@@ -1,0 +1,1 @@
+"""A small real training job with a real input bottleneck."""

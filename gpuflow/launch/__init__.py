@@ -1,0 +1,1 @@
+"""Starts the job, injects the probes and passes on signals."""

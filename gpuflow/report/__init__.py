@@ -1,0 +1,1 @@
+"""Renders a report, and exports a run for other tools."""

@@ -1,0 +1,1 @@
+"""Watches the job from outside: NVML, psutil and py-spy."""

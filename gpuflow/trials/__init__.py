@@ -1,0 +1,1 @@
+"""Short, guarded reruns of the user's command: tune, fit and rehearse."""

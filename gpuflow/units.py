@@ -1,0 +1,61 @@
+"""Quantities as people read and type them."""
+
+from __future__ import annotations
+
+import re
+
+from gpuflow.errors import GpuflowError
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+UNKNOWN = "unknown"
+_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(?:i?B)?|B)\s*", re.IGNORECASE)
+
+
+def size(count: float | None) -> str:
+    if count is None:
+        return UNKNOWN
+    for unit, scale in (("TiB", 1 << 40), ("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if abs(count) >= scale:
+            return f"{_three_digits(count / scale)} {unit}"
+    return f"{count:.0f} B"
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `24GiB` or `3.0 GB`. Both are binary, as on a GPU's box and in nvidia-smi."""
+    match = _SIZE.fullmatch(text)
+    if not match:
+        raise GpuflowError(f"{text!r} is not a size. Give a number and a unit, such as 24GiB or 512MB.")
+    return int(float(match[1]) * (1 << 10 * " KMGT".index((match[2] or " ").upper())))
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return UNKNOWN
+    for unit, scale, start in (("h", 3600, 7200), ("min", 60, 120), ("s", 1, 1), ("ms", 1e-3, 1e-4)):
+        if abs(seconds) >= start:
+            return f"{_three_digits(seconds / scale)} {unit}"
+    return f"{seconds * 1e6:.0f} µs" if seconds else "0 ms"
+
+
+def percent(share: float | None) -> str:
+    return UNKNOWN if share is None else f"{share:.0%}"
+
+
+def ratio(speedup: float | None) -> str:
+    return UNKNOWN if speedup is None else f"{speedup:.2f}x" if speedup < 10 else f"{speedup:.0f}x"
+
+
+def quantity(count: float) -> str:
+    """A large count in short form, such as 109M."""
+    for unit, scale in (("B", 1e9), ("M", 1e6), ("k", 1e4)):
+        if count >= scale:
+            return f"{_three_digits(count / (1e3 if unit == 'k' else scale))}{unit}"
+    return f"{count:,.0f}"
+
+
+def plural(count: float, noun: str, many: str | None = None) -> str:
+    return f"{count:,.10g} {noun if count == 1 else many or noun + 's'}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 99.95 else f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
