@@ -1,0 +1,64 @@
+"""Cuts a log of any size into blocks, each with enough of its neighbours to hold a message that crosses over."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+
+from gpuflow.errors import GpuflowError
+
+BLOCK_SIZE = 1 << 19
+_MARGIN = 1 << 13
+_GZIP = b"\x1f\x8b"
+
+
+class Block(NamedTuple):
+    before: bytes
+    body: bytes
+    after: bytes
+    first_line: int  # the number of the line on which `body` starts
+
+    def ending(self) -> Block:
+        """The last lines of the body, as a block of their own."""
+        if len(self.body) < 6 * _MARGIN:
+            return self
+        cut = _line_start_near(self.body, len(self.body) - _MARGIN)
+        before = self.body[_line_start_near(self.body, cut - _MARGIN) : cut]
+        return Block(before, self.body[cut:], self.after, self.first_line + self.body.count(b"\n", 0, cut))
+
+
+def decoded(stream: IO[bytes]) -> Iterator[str]:
+    """The stream as text. Messages are ASCII, so legacy code pages need no telling apart from UTF-8."""
+    data = stream.read(BLOCK_SIZE)
+    if data.startswith(_GZIP):
+        raise GpuflowError("This log is compressed. Unpack it first: zcat FILE | gpuflow explain -")
+    # A log that was rotated while open starts with zeros, which say nothing about its encoding.
+    encoding = json.detect_encoding(data[:4].replace(bytes(4), b""))
+    decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
+    while data:
+        yield decoder.decode(data)
+        data = stream.read(BLOCK_SIZE)
+
+
+def blocks(pieces: Iterable[str]) -> Iterator[Block]:
+    # Every line, the first too, then follows a line end, which is what marks a prefix.
+    before, pending, line = b"", b"\n", 0
+    for piece in pieces:
+        pending += piece.encode("ascii", "ignore")
+        if len(pending) > 4 * _MARGIN:
+            cut = _line_start_near(pending, len(pending) - _MARGIN)
+            body, pending = pending[:cut], pending[cut:]
+            yield Block(before, body, pending, line)
+            line += body.count(b"\n")
+            before = body[_line_start_near(body, len(body) - _MARGIN) :]
+    yield Block(before, pending, b"", line)
+
+
+def _line_start_near(text: bytes, position: int) -> int:
+    """Where to cut so as to split no prefix and no colour code, if the text allows."""
+    for separator in (b"\n", b" "):
+        if (found := text.rfind(separator, position - _MARGIN, position)) >= 0:
+            return found
+    return position

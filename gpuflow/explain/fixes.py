@@ -1,0 +1,128 @@
+"""What to do about each memory cause, most promising first."""
+
+from __future__ import annotations
+
+from gpuflow.errors import GpuflowError
+
+RECORD = (
+    "Run the job under `gpuflow run -- COMMAND`: at the error it records the phase, the batch's shape, "
+    "the other processes and any growth from step to step."
+)
+CHECK_HOST = (
+    "Check host RAM, and on Windows the page file: the driver refuses device memory that the host cannot back. "
+    "Try num_workers=0 to see whether the workers use it up."
+)
+CHECK_NEIGHBOURS = "Watch nvidia-smi while the job starts, for a process that holds the GPU or is still exiting."
+STRAY_CONTEXTS = (
+    "Call torch.cuda.set_device(local_rank) before any other CUDA call, so that no rank opens a context on GPU 0."
+)
+
+_PYTORCH = {
+    "leak": [
+        "Keep numbers, not tensors, across steps: `total += loss.item()`, and `output.detach().cpu()` for results.",
+        "Detach any state that one step hands to the next, and remove hooks that store activations.",
+        "Do not rely on `del` or empty_cache(): neither frees a tensor that a list or a graph still refers to.",
+    ],
+    "eval-with-grad": [
+        "Wrap evaluation in `with torch.inference_mode():`. model.eval() alone still keeps every activation.",
+        "Reduce each batch's outputs to metrics, or move them to the CPU, before the next batch.",
+        "Check the change with `gpuflow rehearse -- COMMAND`, which reaches evaluation early.",
+    ],
+    "capacity": [
+        "Lower the batch size, and accumulate gradients to keep the effective batch. "
+        "`gpuflow fit -- COMMAND` finds the largest batch that fits.",
+        "If earlier steps ran well, look for tensors kept across steps, or for evaluation without torch.no_grad(). "
+        "`gpuflow run -- COMMAND` detects both.",
+        "Store less for backward: torch.autocast, activation checkpointing, smaller images or shorter sequences.",
+        "If a batch of 1 fails too, the weights and optimizer state are too large: "
+        "use an 8-bit optimizer, train adapters only, or shard the model with FSDP.",
+    ],
+    "input-spike": [
+        "Cap the size of a sample: truncate long sequences, resize large images, or filter them out.",
+        "Build batches to a budget of tokens or pixels, not to a fixed number of samples.",
+        "Run the largest batch first, so that a size that cannot fit fails at once.",
+    ],
+    "fragmentation": [
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the job starts (PyTorch 2.1 or later, Linux).",
+        "Where that is not supported, try PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128.",
+        "Pad inputs to a few fixed shapes, so that freed blocks fit the next request.",
+        "Skip empty_cache(): PyTorch had already released what it could before it raised the error.",
+    ],
+    "other-process": [
+        "List the GPU's processes with nvidia-smi (on the host, if you are in a container), "
+        "and stop those of yours that you no longer need, such as an old notebook kernel.",
+        "Or choose a free GPU with CUDA_VISIBLE_DEVICES.",
+        "If the job imports TensorFlow or JAX too, stop them from taking the card: "
+        "TF_FORCE_GPU_ALLOW_GROWTH=true, XLA_PYTHON_CLIENT_PREALLOCATE=false.",
+    ],
+    "single-huge-allocation": [
+        "Print the shapes on the traceback's last line of your code. Look for an oversized input, "
+        "or for a broadcast such as (N, 1) with (N,) that makes N x N values.",
+        "If the shape is meant, work in pieces: resize or tile the input, or split the operation along one axis.",
+        "For attention, use torch.nn.functional.scaled_dot_product_attention, which can avoid the full score matrix.",
+    ],
+    "memory-fraction-limit": [
+        "Raise or remove the limit. Search your code and its libraries for set_per_process_memory_fraction, "
+        "and PYTORCH_CUDA_ALLOC_CONF for per_process_memory_fraction.",
+        "If the limit must stay, find the batch that fits it with `gpuflow fit -- COMMAND`.",
+    ],
+    "stray-context": [
+        STRAY_CONTEXTS,
+        'Load checkpoints with torch.load(path, map_location="cpu"), or every rank restores them onto GPU 0.',
+        "Keep CUDA calls out of datasets: each worker that makes one opens its own context.",
+    ],
+    "host-ram": [
+        "Lower num_workers and prefetch_factor: each worker holds its own batches, and in time its own dataset.",
+        "Load samples on demand, and keep large indexes in NumPy arrays, which workers share, not in Python lists.",
+        "Raise the limit that applies: Slurm's --mem, Docker's --memory, or the page file on Windows.",
+        "Run the job under `gpuflow run -- COMMAND` to see whether host memory grows with every step.",
+    ],
+    "shared-memory": [
+        "Enlarge /dev/shm: `docker run --shm-size=8g` or --ipc=host; on Kubernetes, mount an emptyDir "
+        "with `medium: Memory` there. `df -h /dev/shm` shows its size.",
+        "Or keep fewer batches in flight: they take about num_workers x prefetch_factor x the batch's bytes.",
+        "num_workers=0 needs no shared memory, but loads more slowly.",
+    ],
+    "unknown": [RECORD, CHECK_NEIGHBOURS, CHECK_HOST],
+}
+
+TENSORFLOW = [
+    "Lower batch_size in model.fit(), model.evaluate() and model.predict().",
+    "Check nvidia-smi for another process or notebook kernel. TensorFlow takes nearly the whole GPU "
+    "unless TF_FORCE_GPU_ALLOW_GROWTH=true is set.",
+    "Call keras.backend.clear_session() between models that are built in one process.",
+    'Halve the activations with keras.mixed_precision.set_global_policy("mixed_float16").',
+]
+TENSORFLOW_COPY = [
+    "Give model.fit() a keras.utils.Sequence or a tf.data.Dataset, for validation_data too: "
+    "a NumPy array is copied to the GPU whole, whatever batch_size is.",
+    'Build a dataset from arrays under `with tf.device("CPU"):`, so that they stay on the host.',
+    *TENSORFLOW,
+]
+TENSORFLOW_HUGE = [
+    "Read the shape in the message. Shrink the input, or pool before a Flatten that feeds a Dense layer.",
+    *TENSORFLOW,
+]
+TENSORFLOW_HOST = [
+    "Stream the data with tf.data or a keras.utils.Sequence, and shrink shuffle buffers and in-memory caches.",
+    "Lower batch_size, or give the job more host memory.",
+]
+JAX = [
+    "Lower the batch size, or recompute activations with jax.checkpoint.",
+    "JAX takes 75% of the GPU at its start. Raise XLA_PYTHON_CLIENT_MEM_FRACTION if it has the GPU to itself, "
+    "or set XLA_PYTHON_CLIENT_PREALLOCATE=false if it shares it.",
+    "Pass donate_argnums to jax.jit, so that new parameters reuse the old ones' buffers.",
+]
+MPS = [
+    "Lower the batch size or the input size, and accumulate gradients to keep the effective batch.",
+    "Close other programs: the GPU shares the Mac's memory with them.",
+    "Use float16 or bfloat16, and call torch.mps.empty_cache() between stages.",
+    "Raise PYTORCH_MPS_HIGH_WATERMARK_RATIO last of all: with no limit, the whole machine can freeze.",
+]
+
+
+def fixes_for(cause: str) -> list[str]:
+    """The fixes for a memory cause in a PyTorch job."""
+    if cause not in _PYTORCH:
+        raise GpuflowError(f"{cause!r} is not a memory cause. The causes are {', '.join(_PYTORCH)}.")
+    return list(_PYTORCH[cause])
