@@ -1,0 +1,54 @@
+"""The environment of a trial."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpuflow.probes.write_guard import VARIABLE
+
+_NO_UPLOADS = {
+    # WANDB_DISABLED would make a Trainer that reports to W&B raise an error.
+    "WANDB_MODE": "disabled",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "offline",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "DVC_STUDIO_OFFLINE": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+}
+# The MLflow ids name things on the server that the trial no longer talks to.
+_DROPPED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_REGISTRY_URI", VARIABLE)
+_TRACKER_FOLDERS = ("WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "NEPTUNE_DATA_DIRECTORY", "CLEARML_CACHE_DIR")
+# Only caches that refill themselves: moving a cache of downloads would hide the user's models and data.
+_CACHE_FOLDERS = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TORCH_EXTENSIONS_DIR",
+    "PYTORCH_KERNEL_CACHE_PATH",
+    "TRITON_CACHE_DIR",
+    "CUDA_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+    "MPLCONFIGDIR",
+)
+
+
+def without_uploads(env: dict[str, str], scratch: Path) -> dict[str, str]:
+    kept = {name: value for name, value in env.items() if name not in _DROPPED}
+    trackers = dict.fromkeys(_TRACKER_FOLDERS, _folder(scratch, "trackers"))
+    return {**kept, **_NO_UPLOADS, **trackers, "MLFLOW_TRACKING_URI": (scratch / "trackers" / "mlflow").as_uri()}
+
+
+def with_write_guard(env: dict[str, str], scratch: Path) -> dict[str, str]:
+    """Turn on the guard inside Python, and move harmless writes to where they do not stop the trial."""
+    caches = {name: _folder(scratch, f"caches/{name.lower()}") for name in _CACHE_FOLDERS}
+    # A short name, as the path of a worker's socket in it may have only about 100 characters.
+    temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), _folder(scratch, "t"))
+    return {**env, **caches, **temporary, "PYTHONDONTWRITEBYTECODE": "1", VARIABLE: str(scratch)}
+
+
+def _folder(scratch: Path, name: str) -> str:
+    (scratch / name).mkdir(parents=True, exist_ok=True)
+    return str(scratch / name)
