@@ -1,0 +1,15 @@
+"""The environment variables through which a launcher instructs the probes."""
+
+RUN = "GPUFLOW_RUN"  # the run folder
+NODE = "GPUFLOW_NODE"  # the name of the launcher's folder under nodes/
+LAUNCHER = "GPUFLOW_LAUNCHER"  # its process id
+HOST = "GPUFLOW_HOST"  # its host name, where the system has uname
+STACKS = "GPUFLOW_STACKS"  # py-spy, in-process or off
+OVERRIDES = "GPUFLOW_SET"  # JSON: DataLoader arguments, and optionally the `site` that they apply to
+MEMORY_TRACE = "GPUFLOW_MEMORY_TRACE"
+TRIAL = "GPUFLOW_TRIAL"  # JSON: when a trial has seen enough
+GUARD = "GPUFLOW_GUARD"
+DISK_CAP = "GPUFLOW_DISK_CAP"  # bytes for each process, beyond which detail thins
+
+# Set by the user.
+RUNS_FOLDER = "GPUFLOW_RUNS"

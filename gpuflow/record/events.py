@@ -1,0 +1,209 @@
+"""The rare events of a run, as the reader types them. Writers emit plain JSON with these fields."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import msgspec
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Seconds = Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)]
+Amount = Annotated[float, msgspec.Meta(ge=0, le=1e20)]
+
+
+class Event(msgspec.Struct, tag_field="event", kw_only=True):
+    time: Seconds
+
+
+class Node(Event, tag="node"):
+    host: str
+    wall_offset: Seconds
+    cores: Annotated[float, msgspec.Meta(gt=0, le=1e6)]  # usable: affinity and quota allowed for
+    machine_cores: Count
+    ram: Count
+    shm: Count | None = None
+    core_limit: str | None = None
+    mode: str = "run"
+    driver: str | None = None
+    nvml_problem: str | None = None
+    overrides: dict[str, int | bool] = {}
+
+
+class Device(Event, tag="device"):
+    index: Count
+    uuid: str | None = None
+    name: str | None = None
+    memory: Count | None = None
+    max_clock: Count | None = None
+    max_link_generation: Count | None = None
+    max_link_width: Count | None = None
+
+
+class Member(Event, tag="member"):
+    """A process of the job that the launcher heard from: `python`, `torch`, `rank` or `worker`."""
+
+    pid: Count
+    role: str
+    owner: Count | None = None
+
+
+class Exit(Event, tag="exit"):
+    status: int | None = None
+    own_cpu: Amount | None = None
+
+
+class Notice(Event, tag="notice"):
+    """Something that limits the report, such as a probe that turned itself off."""
+
+    text: str
+
+
+class StackSource(Event, tag="stack_source"):
+    source: str
+
+
+class Process(Event, tag="process"):
+    host: str
+    pid: Count
+    wall_offset: Seconds
+    torch: str = ""
+    import_seconds: Amount = 0.0
+
+
+class Identity(Event, tag="identity"):
+    rank: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] = 0
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1
+    attempt: Count = 0
+    backend: str | None = None
+    cores: Count | None = None
+    threads: Count | None = None
+
+
+class Binding(Event, tag="binding"):
+    """The device that a process trains on."""
+
+    kind: str
+    name: str | None = None
+    uuid: str | None = None
+    memory: Count | None = None
+    ordinal: Count | None = None
+    visible: str | None = None
+
+
+class Loader(Event, tag="loader"):
+    id: Count
+    site: Count
+    type: str
+    dataset: str | None = None
+    iterable: bool = False
+    configurable: bool = True
+    length: Count | None = None
+    batch_size: Count | None = None
+    num_workers: Annotated[int, msgspec.Meta(ge=0, le=4096)] = 0
+    pin_memory: bool = False
+    persistent_workers: bool = False
+    prefetch_factor: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] | None = None
+    in_order: bool | None = None
+    start_method: str | None = None
+    background: bool = False
+    overridden: list[str] = []
+
+
+class Batch(Event, tag="batch"):
+    loader: Count
+    bytes: Count
+    tensors: Count
+    other_leaves: Count
+    shapes: list[str]
+    on_device: bool = False
+
+
+class Worker(Event, tag="worker"):
+    pid: Count
+    cores: Count | None = None
+
+
+class Transforms(Event, tag="transforms"):
+    loader: Count
+    samples: Count
+    seconds: list[tuple[str, Amount]]
+
+
+class Model(Event, tag="model"):
+    name: str
+    parameters: Count
+    parameter_bytes: Count
+    gradient_bytes: Count
+    optimizer_bytes: Count
+    device: str
+    anomaly_detection: bool = False
+    cudnn_benchmark: bool = False
+    find_unused_parameters: bool = False
+    inputs: list[str] = []
+    input_elements: Count = 0
+
+
+class Holder(msgspec.Struct):
+    bytes: Count
+    blocks: Count
+    site: Count = 0
+
+
+class Holders(Event, tag="holders"):
+    holders: list[Holder]
+
+
+class OutOfMemory(Event, tag="oom"):
+    step: Count
+    site: Count
+    requested: Count
+    limit: Count
+    total: Count
+    free: Count
+    allocated: Count
+    reserved: Count
+    grad_enabled: bool
+    evaluating: bool
+    held_at_step_end: Count | None = None
+    batch: list[str] = []
+    batch_elements: Count | None = None
+    largest_batch: list[str] = []
+    largest_elements: Count | None = None
+    holders: list[Holder] = []
+
+
+class Variable(msgspec.Struct):
+    name: str
+    bytes: Count
+    tensors: Count
+    site: Count
+    with_graph: bool = False
+
+
+class Crash(Event, tag="crash"):
+    type: str
+    message: str
+    site: Count
+    variables: list[Variable] = []
+    inputs: list[str] = []
+    input_elements: Count = 0
+
+
+class Stall(Event, tag="stall"):
+    step: Count
+    backwards: Count
+    seconds: Amount
+    site: Count
+
+
+class Inference(Event, tag="inference"):
+    """A trial's extra forward pass without gradients, and the device's memory outside this allocator."""
+
+    peak: Count
+    outside: Count
+
+
+AnyEvent = (
+    Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
+    | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference
+)  # fmt: skip

@@ -1,0 +1,155 @@
+"""Making, finding and merging run folders."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpuflow import __version__
+from gpuflow.errors import GpuflowError
+from gpuflow.record import environment, schema
+
+MASK = "***"
+_SECRET_WORD = r"(?:token|secret|password|passwd|pwd|credentials?|auth|(?:api|access|private|secret|wandb|hf)[-_.]?key)"
+_SECRET_NAME = rf"(?:[\w.-]*[-_.])?{_SECRET_WORD}"
+_SECRET_FLAG = re.compile(rf"--?(?:{_SECRET_NAME}|key)", re.IGNORECASE)
+_SECRET_VALUES = (
+    re.compile(
+        rf"((?<![\w.-])-{{0,2}}{_SECRET_NAME}[\"']?\s*[=:]\s*|--{_SECRET_NAME}\s+)(?:\"[^\"]*\"|'[^']*'|[^\s&]+)", re.I
+    ),
+    re.compile(r"(://[^/\s:@]*:)[^/\s@]+(?=@)"),
+    re.compile(
+        r"(Bearer\s+|\b)(?:(?<=Bearer\s)\S+|hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16})"
+    ),
+)
+
+
+def runs_folder() -> Path:
+    return Path(os.environ.get(environment.RUNS_FOLDER) or "gpuflow-runs")
+
+
+def host_name() -> str:
+    return re.sub(r"[^\w.-]", "_", socket.gethostname())
+
+
+def mask_secrets(command: Sequence[str]) -> list[str]:
+    masked = []
+    for previous, argument in zip(["", *command], command):
+        if _SECRET_FLAG.fullmatch(previous) and not argument.startswith("--"):
+            argument = MASK
+        for pattern in reversed(_SECRET_VALUES):
+            argument = pattern.sub(rf"\g<1>{MASK}", argument)
+        masked.append(argument.encode(errors="replace").decode())
+    return masked
+
+
+def create_run(folder: Path | None, command: Sequence[str], join: bool = False) -> Path:
+    """Claim a private folder for a new run or, with `join`, share one with the other nodes."""
+    try:
+        folder = _new_default_folder() if folder is None else folder.absolute()
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if any(folder.iterdir()) and not (folder / schema.MANIFEST).exists():
+            raise GpuflowError(f"{folder} is not empty. A run needs a folder of its own: choose another with -o.")
+        manifest = {"format": schema.FORMAT, "gpuflow": __version__, "started": time.time()}
+        try:
+            descriptor = os.open(folder / schema.MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except FileExistsError:
+            if not join:
+                raise GpuflowError(
+                    f"{folder} already holds a run. Choose another folder with -o, or add a node to it with --join."
+                ) from None
+            if (folder / schema.MANIFEST).stat().st_size:  # empty while the first node is still writing it
+                read_manifest(folder)
+            return folder
+        with open(descriptor, "w", encoding="ascii") as file:
+            json.dump({**manifest, "command": mask_secrets(command)}, file)
+        folder.chmod(0o700)
+    except OSError as error:
+        raise GpuflowError(f"Cannot make the run folder {folder or runs_folder()}: {error.strerror}.") from None
+    return folder
+
+
+def make_runs_folder() -> Path:
+    parent = runs_folder().absolute()
+    try:
+        if not parent.exists():
+            parent.mkdir(parents=True, exist_ok=True)
+            (parent / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise GpuflowError(f"Cannot make {parent}: {error.strerror}. Choose another folder with -o.") from None
+    return parent
+
+
+def _new_default_folder() -> Path:
+    parent = make_runs_folder()
+    stamp, attempt = time.strftime("%Y%m%d-%H%M%S"), 1
+    while True:
+        folder = parent / (stamp if attempt == 1 else f"{stamp}-{attempt}")
+        try:
+            folder.mkdir(mode=0o700)
+        except FileExistsError:
+            attempt += 1
+        else:
+            return folder
+
+
+def read_manifest(folder: Path) -> tuple[float, list[str]]:
+    """When the run started, and its command."""
+    try:
+        manifest = json.loads((folder / schema.MANIFEST).read_bytes())
+        if manifest["format"] > schema.FORMAT:
+            raise GpuflowError(
+                f"{folder} has format {manifest['format']}, and this gpuflow reads up to {schema.FORMAT}. "
+                "Upgrade gpuflow to open it."
+            )
+        started = float(manifest["started"])
+        if not 0 <= started < 1e11:
+            raise ValueError(started)
+        return started, [str(argument) for argument in manifest["command"]]
+    except (FileNotFoundError, NotADirectoryError):
+        raise GpuflowError(f"{folder} is not a gpuflow run: it has no {schema.MANIFEST}.") from None
+    except OSError as error:
+        raise GpuflowError(f"Cannot read {folder}: {error.strerror}.") from None
+    except (ValueError, KeyError, TypeError):
+        raise GpuflowError(f"{folder / schema.MANIFEST} is damaged, so the run cannot be read.") from None
+
+
+def stored_runs(parent: Path | None = None) -> list[Path]:
+    """Oldest first."""
+    manifests = (parent or runs_folder()).glob(f"*/{schema.MANIFEST}")
+    return [path.parent for path in sorted(manifests, key=lambda path: path.stat().st_mtime)]
+
+
+def find_run(name: str | os.PathLike[str] | None) -> Path:
+    """The run in a folder, the run of that name among the stored ones, or the latest."""
+    if name is None:
+        runs = stored_runs()
+        if not runs:
+            raise GpuflowError(f"No run in {runs_folder()}. Record one with `gpuflow run train.py`, or name a folder.")
+        return runs[-1]
+    for folder in (Path(name), runs_folder() / name):
+        if os.path.exists(folder):
+            read_manifest(folder)
+            return folder
+    raise GpuflowError(f"No run at {name}: there is no such folder. `gpuflow list` shows the stored runs.")
+
+
+def merge_runs(sources: Sequence[Path], output: Path | None) -> Path:
+    """Copy the folders of separate nodes into one run. Names hold the host and process, so they do not collide."""
+    earliest = min(sources, key=lambda source: read_manifest(source)[0])
+    folder = create_run(output, [])
+    try:
+        for source in sources:
+            for part in (schema.NODES, schema.PROCESSES):
+                if (source / part).is_dir():
+                    shutil.copytree(source / part, folder / part, dirs_exist_ok=True)
+        shutil.copyfile(earliest / schema.MANIFEST, folder / schema.MANIFEST)
+    except OSError as error:
+        raise GpuflowError(f"Cannot merge into {folder}: {error}.") from None
+    return folder

@@ -1,0 +1,174 @@
+"""Reads a run folder, live or finished. A torn tail is ignored, and damage becomes a warning."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuflow.record import events, schema
+from gpuflow.record.folders import read_manifest
+
+Array = NDArray[Any]
+E = TypeVar("E", bound=events.Event)
+LONGEST_RUN = 4e7  # seconds, over a year
+LARGEST_VALUE = 1e15
+_EVENT = msgspec.json.Decoder(events.AnyEvent)
+_NUMPY_CODES = {"d": "<f8", "f": "<f4", "I": "<u4", "H": "<u2", "B": "u1"}
+
+
+class SourceFrame(NamedTuple):
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+class _Name(msgspec.Struct):
+    frame: int | None = None
+    file: str = ""
+    line: int = 0
+    function: str = ""
+    source: str = ""
+    stack: int | None = None
+    frames: list[int] = []
+
+
+_NAME = msgspec.json.Decoder(_Name)
+
+
+@functools.cache
+def dtype_of(table: schema.Table) -> np.dtype[Any]:
+    return np.dtype([(name, _NUMPY_CODES[code]) for name, code in table.columns.items()])
+
+
+class Rows:
+    """A table's columns, each checked when it is first used. `time` is in seconds since the run started."""
+
+    def __init__(self, rows: Array, source: Source, table: schema.Table) -> None:
+        self._rows, self._source, self._table = rows, source, table
+        self._columns: dict[str, Array] = {}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, name: str) -> Array:
+        """A quantity that was not measured is NaN."""
+        if name not in self._columns:
+            column = np.ascontiguousarray(self._rows[name])
+            if name == "time":
+                column = column + self._source.clock_shift
+            elif column.dtype.kind == "f" and len(column):
+                column = self._checked(column)
+            self._columns[name] = column
+        return self._columns[name]
+
+    def filled(self, name: str) -> Array:
+        """The column with 0 for what was not measured, for sums."""
+        column = self[name]
+        return np.where(np.isnan(column), np.float32(0), column) if np.isnan(column.sum()) else column
+
+    def where(self, keep: Array | slice) -> Rows:
+        return Rows(self._rows[keep], self._source, self._table)
+
+    def _checked(self, column: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            if column.min() >= 0 and column.max() < LARGEST_VALUE:
+                return column
+            good = (column >= 0) & (column < LARGEST_VALUE)
+            if not (good | np.isnan(column)).all():
+                self._source.warn(self._table.file)
+            return np.where(good, column, np.float32("nan"))
+
+
+class Source:
+    """One writer's folder: a node, a process of the job, or a worker."""
+
+    def __init__(self, run: Run, folder: Path, parent: Source | None = None) -> None:
+        self.run, self.folder, self.parent = run, folder, parent
+        self.events: list[events.Event] = self._decode(schema.EVENTS, _EVENT)
+        header = self.last(events.Process) or self.last(events.Node)
+        self.host: str = header.host if header else parent.host if parent else ""
+        self.clock_shift: float = header.wall_offset - run.started if header else parent.clock_shift if parent else 0.0
+        self.readable = bool(header or parent)
+
+    def all(self, kind: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def last(self, kind: type[E]) -> E | None:
+        return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
+
+    def when(self, event: events.Event) -> float:
+        return event.time + self.clock_shift
+
+    def read(self, table: schema.Table) -> Rows:
+        """Not cached: the tables of a large run do not all fit in memory at once."""
+        data = self._bytes(table.file)
+        rows = np.frombuffer(data, dtype_of(table), len(data) // table.width)
+        if "time" in table.columns and len(rows):
+            with np.errstate(invalid="ignore", over="ignore"):
+                plausible = np.abs(rows["time"] + self.clock_shift) < LONGEST_RUN
+            if not plausible.all():
+                self.warn(table.file)
+                rows = rows[plausible]
+        return Rows(rows, self, table)
+
+    @functools.cached_property
+    def workers(self) -> list[Source]:
+        return [Source(self.run, folder, self) for folder in _subfolders(self.folder / schema.WORKERS)]
+
+    @functools.cached_property
+    def stacks(self) -> dict[int, tuple[SourceFrame, ...]]:
+        """Innermost frame first."""
+        names: list[_Name] = self._decode(schema.STACK_NAMES, _NAME)
+        frames = {name.frame: SourceFrame(name.file, name.line, name.function, name.source) for name in names}
+        return {name.stack: tuple(frames[i] for i in name.frames if i in frames) for name in names if name.stack}
+
+    def warn(self, file: str) -> None:
+        self.run.warnings.add(
+            f"{(self.folder / file).relative_to(self.run.folder)} is damaged; part of it was skipped."
+        )
+
+    def _bytes(self, file: str) -> bytes:
+        try:
+            with open(os.path.join(self.folder, file), "rb", buffering=0) as opened:
+                return opened.readall()
+        except FileNotFoundError:
+            return b""
+        except OSError:
+            self.warn(file)
+            return b""
+
+    def _decode(self, file: str, decoder: msgspec.json.Decoder[Any]) -> list[Any]:
+        decoded = []
+        for line in self._bytes(file).split(b"\n")[:-1]:  # what follows the last newline is still being written
+            try:
+                decoded.append(decoder.decode(line))
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                self.warn(file)
+        return decoded
+
+
+class Run:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.started, self.command = read_manifest(folder)
+        self.warnings: set[str] = set()
+        self.nodes = self._sources(schema.NODES)
+        self.processes = self._sources(schema.PROCESSES)
+
+    def _sources(self, part: str) -> list[Source]:
+        sources = [Source(self, folder) for folder in _subfolders(self.folder / part)]
+        return [source for source in sources if source.readable]
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    try:
+        return sorted(Path(entry.path) for entry in os.scandir(folder) if entry.is_dir())
+    except OSError:
+        return []

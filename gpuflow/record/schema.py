@@ -1,0 +1,87 @@
+"""What a run folder holds. docs/record-format.md describes every field, and a test keeps the two in step."""
+
+from __future__ import annotations
+
+import struct
+
+FORMAT = 1
+MANIFEST = "run.json"
+NODES, PROCESSES, WORKERS = "nodes", "processes", "workers"
+EVENTS = "events.jsonl"
+STACK_NAMES = "stacks.jsonl"
+INBOX = "inbox"
+SAMPLE_IN_PROCESS = "sample-in-process"  # a flag file: py-spy cannot read this node's processes
+UNKNOWN = float("nan")
+
+
+class Table:
+    """A file of fixed-width little-endian rows. Columns are given as `name=struct code`."""
+
+    def __init__(self, name: str, /, **columns: str) -> None:
+        self.name, self.file, self.columns = name, f"{name}.bin", columns
+        layout = struct.Struct("<" + "".join(columns.values()))
+        self.pack, self.width = layout.pack, layout.size
+
+
+class Phase:
+    """What the training thread was doing. Plain integers, because they are used on every step."""
+
+    BETWEEN, FETCH, FORWARD, BACKWARD, OPTIMIZER, COPY, COPY_BACK, SYNC, COPY_WAIT, COLLECTIVE, END = range(11)
+    NAMES = (
+        "between steps", "fetch", "forward", "backward", "optimizer", "copy to device",
+        "copy to host", "sync", "wait for copy", "collective", "end of step",
+    )  # fmt: skip
+
+
+class StepKind:
+    """What ended a step, from the strongest evidence of training to the weakest."""
+
+    OPTIMIZER, BACKWARD, LOADER, FORWARD = range(4)
+
+
+class StepFlag:
+    DETAILED, SKIPPED, NO_BATCH, GRAD_ON = 1, 2, 4, 8
+
+
+class MarkFlag:
+    PINNED, BLOCKING, SIDE_STREAM, RESUMED = 1, 2, 4, 8
+
+
+class Pause:
+    GARBAGE, SAVE, COMPILE, EMPTY_CACHE = range(4)
+
+
+NO_LOADER = 0xFFFF
+
+# Written inside the job. `time` is the node's monotonic clock, and durations are seconds.
+STEPS = Table(
+    "steps", time="d", step="I", count="I", duration="f", data="f", backward="f", optimizer="f", sampler="f",
+    pin="f", receive="f", cpu="f", queued="f", probe="f", elements="f", fetches="f", fetch_at="f", loader="H",
+    kind="B", flags="B",
+)  # fmt: skip
+LAGS = Table("lags", step="I", lag="f")
+MARKS = Table("marks", step="I", at="f", lag="f", own="f", bytes="f", site="I", phase="B", flags="B")
+BATCHES = Table(
+    "batches", time="d", load="f", collate="f", cpu="f", other_cpu="f", queued="f", slowest="f", slowest_index="I",
+    samples="I", loader="H", first="B",
+)  # fmt: skip
+EPOCHS = Table("epochs", time="d", duration="f", step="I", loader="H", ended="B")
+PAUSES = Table("pauses", time="d", duration="f", site="I", kind="B")
+MEMORY = Table(
+    "memory", time="d", step="I", allocated="f", reserved="f", peak="f", allocations="f", phase="B", evaluating="B"
+)
+STACKS = Table("stacks", time="d", duration="f", pid="I", stack="I")
+
+# Written by the sampler.
+UTILISATION = Table("utilisation", time="d", percent="B", device="B")
+DEVICES = Table(
+    "devices", time="d", used="f", power="f", temperature="f", clock="f", slowdown="f", link_generation="f",
+    link_width="f", device="B",
+)  # fmt: skip
+DEVICE_PROCESSES = Table("device_processes", time="d", used="f", pid="I", device="B")
+HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
+USAGE = Table("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
+
+TABLES = (
+    STEPS, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, UTILISATION, DEVICES, DEVICE_PROCESSES, HOST, USAGE,
+)  # fmt: skip

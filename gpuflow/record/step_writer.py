@@ -1,0 +1,45 @@
+"""Writes step rows, and merges them once a process has used up its share of the disk."""
+
+from __future__ import annotations
+
+from gpuflow.record.schema import STEPS, StepFlag
+from gpuflow.record.writer import Writer
+
+DEFAULT_CAP = 256 << 20
+_COLUMNS = list(STEPS.columns)
+_SUMMED = range(_COLUMNS.index("count"), _COLUMNS.index("loader"))
+_LOADER, _FLAGS = _COLUMNS.index("loader"), _COLUMNS.index("flags")
+
+
+def thinning(bytes_written: int, cap: int) -> int:
+    """How many rows become one. It doubles with each eighth of the cap beyond it, so the size grows as a logarithm."""
+    return 1 if bytes_written < cap else 2 << min(20, 8 * (bytes_written - cap) // cap)
+
+
+class StepWriter:
+    def __init__(self, writer: Writer) -> None:
+        self.stride = 1
+        self._append = writer.appender(STEPS)
+        self._merged: list[float] | None = None
+
+    def write(self, *row: float) -> None:
+        if self.stride == 1 or int(row[_FLAGS]) & (StepFlag.DETAILED | StepFlag.NO_BATCH):
+            if self._merged:
+                self.drain()
+            self._append(STEPS.pack(*row))
+            return
+        merged = self._merged
+        if merged and merged[_LOADER:] == list(row[_LOADER:]):
+            merged[:2] = row[:2]
+            for column in _SUMMED:
+                merged[column] += row[column]
+        else:
+            self.drain()
+            merged = self._merged = list(row)
+        if merged[_SUMMED.start] >= self.stride:
+            self.drain()
+
+    def drain(self) -> None:
+        merged, self._merged = self._merged, None
+        if merged:
+            self._append(STEPS.pack(*merged))

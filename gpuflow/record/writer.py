@@ -1,0 +1,130 @@
+"""Appends rows, events and stacks to one folder. Standard library only: this runs inside the job."""
+
+from __future__ import annotations
+
+import json
+import linecache
+import os
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpuflow.record import schema
+from gpuflow.record.frames import RawFrame, is_user_file
+
+MAX_STACKS = 20_000
+MAX_SOURCE_LINE = 200
+_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
+_WIDTHS = {table.file: table.width for table in schema.TABLES}
+
+
+def wall_offset() -> float:
+    """What to add to this node's monotonic clock to get Unix time."""
+    return time.time() - time.perf_counter()
+
+
+class Writer:
+    """Rows queue in memory until `flush`, so the training thread never waits for a disk.
+
+    A write that fails (a full disk, a deleted folder) ends the recording, and never raises.
+    """
+
+    def __init__(self, root: str, *parts: str) -> None:
+        self.root, self.parts = root, parts
+        self.folder = os.path.join(root, *parts)
+        self.error: str | None = None
+        self.bytes_written = 0
+        self._queues: dict[str, deque[bytes]] = {}
+        self._opened: set[str] = set()
+        self._named: set[int] = set()
+        self._lock = threading.Lock()
+
+    def appender(self, table: schema.Table) -> Callable[[bytes], None]:
+        return self._queue(table.file).append
+
+    def row(self, table: schema.Table, *values: float) -> None:
+        self._queue(table.file).append(table.pack(*values))
+
+    def event(self, kind: str, /, **fields: Any) -> None:
+        self._line(schema.EVENTS, {"event": kind, "time": time.perf_counter(), **fields})
+
+    def stack_id(self, stack: Sequence[RawFrame]) -> int:
+        """Ids are hashes, so that workers which reuse a folder agree on them. 0 is an unknown stack."""
+        identity = _hash(repr(tuple(stack)))
+        if identity not in self._named:
+            if not stack or len(self._named) >= MAX_STACKS:
+                return 0
+            self._named.add(identity)
+            self._line(schema.STACK_NAMES, {"stack": identity, "frames": [self._frame_id(frame) for frame in stack]})
+        return identity
+
+    def flush(self) -> None:
+        # A signal handler may interrupt a flush and call it again, so do not wait for ever.
+        if not self._lock.acquire(timeout=2):
+            return
+        try:
+            for file, queue in list(self._queues.items()):
+                data = b"".join([queue.popleft() for _ in range(len(queue))])
+                if data and not self.error:
+                    try:
+                        self._append(file, data)
+                    except OSError as error:
+                        self.error = error.strerror or repr(error)
+        finally:
+            self._lock.release()
+
+    def _frame_id(self, frame: RawFrame) -> int:
+        identity = _hash(repr(frame))
+        if identity not in self._named:
+            self._named.add(identity)
+            file, line, function = frame
+            source = linecache.getline(file, line).strip()[:MAX_SOURCE_LINE] if is_user_file(file) else ""
+            fields = {"frame": identity, "file": _valid(file), "line": line, "function": function}
+            self._line(schema.STACK_NAMES, {**fields, "source": _valid(source)})
+        return identity
+
+    def _queue(self, file: str) -> deque[bytes]:
+        return self._queues.setdefault(file, deque())
+
+    def _line(self, file: str, fields: dict[str, Any]) -> None:
+        text = json.dumps(fields, separators=(",", ":"), default=str, ensure_ascii=False)
+        self._queue(file).append(text.encode(errors="replace") + b"\n")
+
+    def _append(self, file: str, data: bytes) -> None:
+        if not self._opened:
+            self._make_folder()
+        # Opened for each flush: the job may close descriptors that it does not know, and NFS publishes on close.
+        descriptor = os.open(os.path.join(self.folder, file), _APPEND, 0o600)
+        try:
+            if file not in self._opened:
+                self._opened.add(file)
+                size = os.fstat(descriptor).st_size
+                self.bytes_written += size
+                if torn := size % _WIDTHS.get(file, 1):  # left by a killed worker that used this folder
+                    os.ftruncate(descriptor, size - torn)
+            view = memoryview(data)
+            while view:
+                view = view[os.write(descriptor, view) :]
+            self.bytes_written += len(data)
+        finally:
+            os.close(descriptor)
+
+    def _make_folder(self) -> None:
+        """Never makes the root again: a run that the user deleted stays deleted."""
+        for depth in range(1, len(self.parts) + 1):
+            path = os.path.join(self.root, *self.parts[:depth])
+            try:
+                os.mkdir(path, 0o700)
+            except FileExistsError:
+                continue
+
+
+def _hash(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace")) or 1
+
+
+def _valid(text: str) -> str:
+    return text.encode(errors="replace").decode()
