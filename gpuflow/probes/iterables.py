@@ -1,0 +1,70 @@
+"""Times an iterable that is not a DataLoader."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any, Generic, TypeVar
+
+from gpuflow.probes.stacks import call_site
+
+T = TypeVar("T")
+
+
+class Instrumented(Generic[T]):
+    """Behaves as the iterable that it wraps. Outside a recording it only passes items on."""
+
+    def __init__(self, iterable: Iterable[T], name: str | None = None) -> None:
+        self.__wrapped__, self._name = iterable, name or type(iterable).__name__
+        self._site = tuple(
+            frame for frame in call_site() if not frame[0].endswith(("gpuflow/api.py", "gpuflow\\api.py"))
+        )
+        self._iterator: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        return _TimedIterator(iter(self.__wrapped__), self._name, self._site)
+
+    def __next__(self) -> T:
+        if self._iterator is None:
+            if not isinstance(self.__wrapped__, Iterator):
+                raise TypeError(f"{type(self.__wrapped__).__name__!r} object is not an iterator")
+            self._iterator = iter(self)
+        return next(self._iterator)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # copy and pickle ask before __init__ has run
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+
+class _TimedIterator(Iterator[T]):
+    def __init__(self, iterator: Iterator[T], name: str, site: Any) -> None:
+        self._iterator, self._name, self._site = iterator, name, site
+        self._session: Any = None
+        self._state: Any = None
+
+    def __next__(self) -> T:
+        module = sys.modules.get("gpuflow.probes.session")  # importing it would import torch
+        session = module and module.current
+        if not session or session.dormant:
+            return next(self._iterator)
+        from gpuflow.probes.loaders import NO_BATCH
+
+        loaders = session.loaders
+        if session is not self._session:
+            settings = {"type": self._name, "iterable": True, "configurable": False}
+            self._session, self._state = session, loaders.register(self._site, settings, None)
+        started = loaders.fetch_begins(self._state)
+        try:
+            item = next(self._iterator)
+        except BaseException as error:
+            loaders.fetch_ends(self._state, started, NO_BATCH, isinstance(error, StopIteration))
+            raise
+        loaders.fetch_ends(self._state, started, item, False)
+        return item

@@ -1,0 +1,112 @@
+"""What only a trial does: it ends early, cuts loaders short, and measures each phase's own memory peak."""
+
+from __future__ import annotations
+
+import json
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from gpuflow.probes import tensors
+from gpuflow.probes.patches import Function
+from gpuflow.probes.safety import guarded
+from gpuflow.record.schema import Phase, StepKind
+
+if TYPE_CHECKING:
+    from gpuflow.probes.session import Session
+
+
+class Trial:
+    def __init__(self, session: Session, plan: str) -> None:
+        fields = json.loads(plan)
+        self.session = session
+        self._steps: int = fields.get("steps", 0)
+        self._seconds: float = fields.get("seconds", 0.0)
+        self._batches: int = fields.get("batches", 0)  # for each epoch; 0 leaves the loaders whole
+        self._peaks: bool = fields.get("peaks", False)
+        self._inference_pending: bool = fields.get("inference", False)
+        self._first_step: float | None = None
+        self._evaluated_at: int | None = None
+        self._told = False
+
+    @guarded("trial")
+    def install(self) -> None:
+        def shortened(original: Function) -> Function:
+            return lambda loader: min(self._batches, original(loader))
+
+        def shorten(kind: type, **_: Any) -> None:
+            if "__len__" in vars(kind):  # endless loaders count out their epochs by it
+                self.session.patches.wrap(kind, "__len__", shortened)
+
+        if self._batches:
+            inherited = DataLoader.__init_subclass__.__func__
+
+            def shorten_subclass(kind: type, **options: Any) -> None:
+                inherited(kind, **options)
+                shorten(kind)
+
+            self.session.patches.replace(DataLoader, "__init_subclass__", classmethod(shorten_subclass))
+            shorten(DataLoader)
+
+    def check_epoch(self, iterator: Any) -> None:
+        if self._batches and getattr(iterator, "_num_yielded", 0) >= self._batches and not _is_endless(iterator):
+            raise StopIteration
+
+    def phase_read(self, device: int) -> None:
+        if self._peaks:  # the process is thrown away, and its counters with it
+            torch.cuda.reset_peak_memory_stats(device)
+
+    @guarded("inference")
+    def forward_ended(self, module: Any, args: Any, kwargs: Any) -> None:
+        """Runs the model once more without gradients, to see what inference alone would need."""
+        session, device = self.session, self.session.allocator.device
+        if not self._inference_pending or device is None or session.tracker.step < 2:
+            return
+        self._inference_pending = False
+        before = session.allocator.read(Phase.FORWARD) or 0
+        modes = [(part, part.training) for part in module.modules()]
+        session.forwards.depth = 1
+        try:
+            with torch.no_grad():
+                module.eval()(*args, **kwargs)
+        finally:
+            session.forwards.depth = 0
+            for part, training in modes:
+                part.training = training
+        held = [*module.parameters(), *module.buffers(), *tensors.tensors_in((args, kwargs))]
+        resident = sum(tensors.size_of(tensor) for tensor in held if tensor.is_cuda)
+        free, total = torch.cuda.mem_get_info(device)
+        peak = resident + torch.cuda.max_memory_allocated(device) - before
+        session.recorder.writer.event(
+            "inference", peak=peak, outside=max(0, total - free - torch.cuda.memory_reserved(device))
+        )
+        self.phase_read(device)
+
+    @guarded("trial")
+    def step_ended(self, now: float) -> None:
+        tracker = self.session.tracker
+        self._first_step = self._first_step or now
+        if self._batches:
+            if tracker.last_kind == StepKind.LOADER and tracker.training_steps and tracker.evaluating:
+                self._evaluated_at = tracker.training_steps
+            # What evaluation leaves behind may break the steps after it, so see a few of those too.
+            enough = self._evaluated_at is not None and tracker.training_steps >= self._evaluated_at + 3
+            enough |= perf_counter() - self._first_step > self._seconds
+        else:
+            steps = tracker.training_steps if self.session.model.has_optimizer else tracker.step
+            enough = steps >= self._steps and now - self._first_step >= self._seconds
+        if enough and not self._told:
+            self._told = True
+            self.session.model.write(self.session.recorder.writer)
+            self.session.recorder.writer.flush()
+            self.session.recorder.tell_launcher("enough")
+
+
+def _is_endless(iterator: Any) -> bool:
+    """A sampler without a length, over a map-style dataset, repeats for ever, and its loader counts by len()."""
+    if isinstance(iterator._dataset, IterableDataset):
+        return False
+    sampler = iterator._index_sampler
+    return not (hasattr(sampler, "__len__") and hasattr(getattr(sampler, "sampler", sampler), "__len__"))
