@@ -1,0 +1,33 @@
+"""The dashboard's process under `gpuflow run`. It gets its run, socket and token on standard input."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+
+
+def _end_with_launcher() -> None:
+    sys.stdin.read()
+    os._exit(0)
+
+
+def main() -> None:
+    folder, handle, token = json.loads(sys.stdin.readline())
+    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    if sys.platform == "win32":
+        listener = socket.fromshare(bytes.fromhex(handle))
+    else:
+        listener = socket.socket(fileno=handle)
+        os.nice(10)  # the job gets the cores first
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from gpuflow.dashboards.server import serve
+
+    serve(Path(folder), listener, token)
+
+
+if __name__ == "__main__":
+    main()

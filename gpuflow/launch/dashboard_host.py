@@ -1,0 +1,72 @@
+"""Holds the dashboard's port. The server itself starts at the first visit, so an unwatched job pays nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+from gpuflow.errors import GpuflowError
+
+LOOPBACK = "127.0.0.1"
+
+
+def listen(port: int, strict: bool) -> socket.socket:
+    """On the port asked for or, unless `strict`, on a free one when that is taken."""
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        if strict or not port:
+            raise GpuflowError(f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}.") from None
+    return listen(0, strict)
+
+
+class Address:
+    def __init__(self, listener: socket.socket) -> None:
+        self.port: int = listener.getsockname()[1]
+        self.token = secrets.token_urlsafe(16)
+        self.url = f"http://{LOOPBACK}:{self.port}/?token={self.token}"
+        self.forwarding = f"ssh -N -L {self.port}:{LOOPBACK}:{self.port} {socket.gethostname()}"
+
+
+class DashboardHost:
+    def __init__(self, run: Path, port: int) -> None:
+        self._run, self._listener = run, listen(port, strict=False)
+        self.address = Address(self._listener)
+        self._server: subprocess.Popen[bytes] | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        threading.Thread(target=self._await_visitor, name="gpuflow-dashboard", daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._server:
+                self._server.kill()
+                self._server.communicate()
+
+    def _await_visitor(self) -> None:
+        select.select([self._listener], [], [])
+        with self._lock, contextlib.suppress(OSError):
+            if not self._closed:
+                self._start_server()
+
+    def _start_server(self) -> None:
+        descriptor = self._listener.fileno()
+        self._server = server = subprocess.Popen(
+            [sys.executable, "-m", "gpuflow.dashboards"],
+            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
+            pass_fds=(descriptor,) if os.name == "posix" else (), cwd=os.path.dirname(os.__file__),
+        )  # fmt: skip
+        handle = self._listener.share(server.pid).hex() if sys.platform == "win32" else descriptor
+        # Through a pipe: other users can read a command line. The server also ends when this pipe closes.
+        assert server.stdin
+        server.stdin.write(json.dumps([str(self._run), handle, self.address.token]).encode() + b"\n")
+        server.stdin.flush()

@@ -1,0 +1,40 @@
+"""Runs the user's command with probes, as if gpuflow were not there."""
+
+from __future__ import annotations
+
+import errno
+import os
+import subprocess
+from collections.abc import Callable, Sequence
+
+from gpuflow.errors import GpuflowError
+from gpuflow.launch.command import NOT_EXECUTABLE
+from gpuflow.launch.node import Node
+from gpuflow.launch.signals import SignalRelay
+
+
+def run_job(command: Sequence[str], node: Node, say: Callable[[str], None], on_note: Callable[[str], None]) -> int:
+    """Returns the exit status, negative for a signal."""
+    job = _start(list(command), node.job_environment(os.environ))
+    relay = SignalRelay(job)
+    monitor = None
+    try:
+        from gpuflow.launch.monitor import Monitor  # imported now, so that the job does not wait for it
+
+        monitor = Monitor(node, job.pid, say, on_note)
+    except Exception as error:
+        say(f"The sampler could not start: {error!r}. The job goes on.")
+    status = job.wait()
+    relay.close()
+    if monitor:
+        monitor.finish(status)
+    return status
+
+
+def _start(command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(command, env=environment, close_fds=False)
+    except OSError as error:
+        if error.errno == errno.ENOEXEC and os.name == "posix":  # a script without #!, which a shell would run
+            return _start(["/bin/sh", *command], environment)
+        raise GpuflowError(f"Cannot start {command[0]}: {error.strerror}.", NOT_EXECUTABLE) from None

@@ -1,0 +1,174 @@
+"""The sampler thread of one node: it drives the samplers, and answers the notes that the probes send."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from gpuflow.launch.node import Node
+from gpuflow.record import inbox, schema
+from gpuflow.record.folders import host_name
+from gpuflow.record.step_writer import thinning
+from gpuflow.record.writer import wall_offset
+from gpuflow.samplers.host import HostSampler
+from gpuflow.samplers.limits import Limits, shared_memory
+from gpuflow.samplers.nvml import GpuSampler
+from gpuflow.samplers.pyspy import StackSampler
+
+EAGER_TICK, TICK = 0.1, 0.5  # eager while the job starts, so that a short one is seen too
+EAGER_SECONDS = 5.0
+STATE_INTERVAL = 1.0
+UNPROBED_AFTER = 1.0  # seconds without torch, after which a Python process is sampled as it is
+
+
+class Monitor:
+    """`say` shows a warning to the user. `on_note` hears the notes that are the caller's business."""
+
+    def __init__(
+        self, node: Node, pid: int, say: Callable[[str], None], on_note: Callable[[str], None] = lambda kind: None
+    ) -> None:
+        self._node, self._writer, self._pid = node, node.writer, pid
+        self._say, self._on_note = say, on_note
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="gpuflow-sampler", daemon=True)
+        self._stacks: StackSampler | None = None
+        self._unprobed: dict[int, float] = {}
+        self._roles: set[str] = set()
+        self._said: set[str] = set()
+        self._eager_until = time.perf_counter() + EAGER_SECONDS
+        self._thread.start()
+
+    def finish(self, status: int | None) -> None:
+        self._stop.set()
+        self._thread.join(timeout=3)  # NVML can hang on a broken GPU
+        times = os.times()
+        self._writer.event("exit", status=status, own_cpu=times.user + times.system)
+        self._writer.flush()
+        self._node.close()
+
+    def _run(self) -> None:
+        try:
+            self._prepare()
+            state_due, stopping = 0.0, False
+            while True:
+                now, stride = time.perf_counter(), thinning(self._writer.bytes_written, self._node.options.disk_cap)
+                self._read_notes(now)
+                self._gpus.sample_utilisation()
+                if now >= state_due or stopping:
+                    state_due = (
+                        now + (STATE_INTERVAL / 2 if now < self._eager_until else STATE_INTERVAL * stride) - 0.05
+                    )
+                    self._gpus.sample_state()
+                    self._warn(self._host.sample(training="rank" in self._roles))
+                if stopping:
+                    break
+                self._poll_stacks(stride)
+                self._writer.flush()
+                if self._writer.error:
+                    self._warn(f"Recording stopped: {self._writer.error}. The job goes on.")
+                stopping = self._stop.wait(EAGER_TICK if now < self._eager_until else TICK)
+        except Exception as error:
+            self._writer.event("notice", text=f"The sampler stopped: {error!r}.")
+        finally:
+            if self._stacks:
+                self._stacks.stop()
+
+    def _prepare(self) -> None:
+        limits, options = Limits(self._pid), self._node.options
+        (cores, core_limit), shared = limits.cores(), shared_memory()
+        self._gpus, self._host = GpuSampler(self._writer), HostSampler(self._writer, limits)
+        self._writer.event(
+            "node",
+            host=host_name(),
+            wall_offset=wall_offset(),
+            cores=cores,
+            core_limit=core_limit,
+            machine_cores=psutil.cpu_count() or 1,
+            ram=limits.ram(),
+            shm=shared and shared[0],
+            mode=options.mode,
+            driver=self._gpus.driver,
+            nvml_problem=self._gpus.problem,
+            overrides={name: value for name, value in options.overrides.items() if name != "site"},
+        )
+        self._host.follow(self._pid)
+        if options.stacks == "py-spy":
+            self._stacks = StackSampler(self._writer)
+        else:
+            self._writer.event("stack_source", source=options.stacks)
+        if options.mode == "attach":
+            for pid in _python_processes(self._pid):
+                self._hear({"note": "python", "pid": pid}, -UNPROBED_AFTER)
+
+    def _read_notes(self, now: float) -> None:
+        for note in inbox.collect(self._node.folder):
+            self._hear(note, now)
+        for pid, since in list(self._unprobed.items()):
+            if now - since >= UNPROBED_AFTER:
+                del self._unprobed[pid]
+                if "rank" not in self._roles:
+                    self._host.follow(pid)
+                    if self._stacks:
+                        self._stacks.follow_loop(pid, None)
+
+    def _hear(self, note: dict[str, Any], now: float) -> None:
+        kind, pid = note["note"], note["pid"]
+        if kind in ("python", "torch", "rank", "worker"):
+            if kind in ("rank", "worker") or kind not in self._roles:
+                self._writer.event("member", pid=pid, role=kind, owner=note.get("owner"))
+            self._roles.add(kind)
+            self._unprobed.pop(pid, None)
+        if kind == "python":
+            self._unprobed[pid] = now
+        elif kind == "torch":
+            self._eager_until = now + 2 * EAGER_SECONDS if "rank" not in self._roles else self._eager_until
+        elif kind in ("rank", "worker"):
+            self._host.follow(pid)
+            if kind == "rank":
+                self._eager_until = now + EAGER_SECONDS
+            if self._stacks and kind == "rank":
+                self._stacks.follow_loop(pid, note["thread"])
+            elif self._stacks:
+                self._stacks.follow_worker(pid)
+        elif kind in ("warning", "notice"):
+            self._warn(note["text"])
+            if kind == "notice":
+                self._writer.event("notice", text=note["text"])
+        else:
+            self._on_note(kind)
+
+    def _poll_stacks(self, stride: int) -> None:
+        if not self._stacks:
+            return
+        self._stacks.poll(stride)
+        if refusal := self._stacks.refusal:
+            self._stacks.stop()
+            self._stacks = None
+            probed = self._node.options.mode != "attach" and "torch" in self._roles
+            with contextlib.suppress(OSError), open(os.path.join(self._node.folder, schema.SAMPLE_IN_PROCESS), "w"):
+                pass
+            outcome = "Stacks come from an in-process sampler, which is less exact" if probed else "There are no stacks"
+            self._writer.event("stack_source", source="in-process" if probed else "off")
+            self._writer.event("notice", text=f"py-spy could not read the job ({refusal[:120]}). {outcome}.")
+
+    def _warn(self, text: str | None) -> None:
+        if text and text not in self._said:
+            self._said.add(text)
+            self._say(text)
+
+
+def _python_processes(pid: int) -> list[int]:
+    found = []
+    with contextlib.suppress(psutil.Error):
+        root = psutil.Process(pid)
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                if process is root or "python" in os.path.basename(process.exe()).lower():
+                    found.append(process.pid)
+    return [member for member in found if member != os.getpid()]

@@ -1,0 +1,44 @@
+"""Samples a process that gpuflow did not start: `gpuflow attach`, and the helper behind `gpuflow.profile()`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from gpuflow.launch.monitor import Monitor
+from gpuflow.launch.node import Node, Options
+
+
+def watch(
+    node: Node, pid: int, say: Callable[[str], None], stop: threading.Event, seconds: float | None = None
+) -> None:
+    """Until the process ends, `stop` is set, the time is up, or the user presses Ctrl-C."""
+    monitor, deadline = Monitor(node, pid, say), time.monotonic() + (seconds or float("inf"))
+    with contextlib.suppress(KeyboardInterrupt, psutil.Error):
+        process = psutil.Process(pid)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            if stop.wait(0.2):
+                break
+    monitor.finish(None)
+
+
+def _watch_parent(folder: str, pid: str, stacks: str) -> None:
+    stop = threading.Event()
+
+    def await_word() -> None:
+        sys.stdin.buffer.raw.read(1)  # type: ignore[attr-defined]
+        stop.set()
+
+    threading.Thread(target=await_word, daemon=True).start()
+    node = Node(Path(folder), Options(mode="profile", stacks=stacks), launcher=int(pid))
+    watch(node, int(pid), lambda text: print(f"gpuflow: {text}", file=sys.stderr), stop)
+
+
+if __name__ == "__main__":
+    _watch_parent(*sys.argv[1:])

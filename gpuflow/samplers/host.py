@@ -1,0 +1,87 @@
+"""Samples the host, and each rank and worker, through psutil."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+
+import psutil
+
+from gpuflow import units
+from gpuflow.growth import GrowthWatch
+from gpuflow.record import schema
+from gpuflow.record.writer import Writer
+from gpuflow.samplers.limits import Limits, shared_memory
+
+PRIVATE_BUDGET = 0.001  # of one core: reading private memory walks the page tables
+WARN_AFTER = 0.1  # of the RAM that was free when the growth began
+SMALLEST_LEAK = 256 * units.MIB
+
+
+class HostSampler:
+    def __init__(self, writer: Writer, limits: Limits) -> None:
+        self._writer, self._limits = writer, limits
+        self._processes: dict[int, psutil.Process] = {}
+        self._private_due = time.perf_counter() + 3
+        self._private_read: dict[int, float] = defaultdict(float)
+        self._watch = GrowthWatch()
+        self._warned = False
+        psutil.cpu_percent()
+
+    def follow(self, pid: int) -> None:
+        with contextlib.suppress(psutil.Error):
+            self._processes.setdefault(pid, psutil.Process(pid))
+
+    def sample(self, training: bool) -> str | None:
+        """Returns a warning, once, when the job is on its way to filling the RAM."""
+        now, available = time.perf_counter(), self._limits.ram_available()
+        disk, shared = _disk_read(), shared_memory()
+        values = (disk, shared and shared[1], self._limits.throttled_seconds(), self._limits.oom_kills())
+        known = [schema.UNKNOWN if value is None else value for value in values]
+        self._writer.row(schema.HOST, now, psutil.cpu_percent() / 100, available, *known)
+        thorough = min(self._processes, key=self._private_read.__getitem__, default=None)
+        for pid, process in list(self._processes.items()):
+            try:
+                self._sample_process(process, now, pid == thorough and now >= self._private_due)
+            except (psutil.Error, OSError):
+                del self._processes[pid]
+                self._private_read.pop(pid, None)
+        return self._leak_warning(now, available) if training else None
+
+    def _sample_process(self, process: psutil.Process, now: float, with_private: bool) -> None:
+        with process.oneshot():
+            if process.status() == psutil.STATUS_ZOMBIE:
+                raise psutil.ZombieProcess(process.pid)
+            times, memory, threads = process.cpu_times(), process.memory_info(), process.num_threads()
+        read = private = schema.UNKNOWN
+        with contextlib.suppress(AttributeError, ValueError, OSError, psutil.AccessDenied):
+            read = process.io_counters().read_bytes
+        if with_private:
+            started = time.thread_time()
+            with contextlib.suppress(psutil.AccessDenied):
+                private = process.memory_full_info().uss
+            self._private_read[process.pid] = now
+            self._private_due = now + (time.thread_time() - started) / PRIVATE_BUDGET
+        resident = memory.rss - getattr(memory, "shared", 0)
+        self._writer.row(schema.USAGE, now, times.user + times.system, resident, private, read, threads, process.pid)
+
+    def _leak_warning(self, now: float, available: int) -> str | None:
+        """Free RAM sees every kind of growth, such as pages that forked workers copy as they touch them."""
+        self._watch.add(now, self._limits.ram() - available)
+        growth = self._watch.growth()
+        if self._warned or not growth or growth.grown < max(SMALLEST_LEAK, WARN_AFTER * (available + growth.grown)):
+            return None
+        self._warned = True
+        return (
+            f"RAM in use grows by {units.size(growth.slope * 60)} a minute, and will run out in about "
+            f"{units.duration(available / growth.slope)} if that goes on."
+        )
+
+
+def _disk_read() -> int | None:
+    try:
+        counters = psutil.disk_io_counters(nowrap=False)
+    except (OSError, NotImplementedError, ValueError):
+        return None
+    return counters.read_bytes if counters else None
