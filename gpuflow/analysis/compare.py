@@ -1,0 +1,94 @@
+"""What changed between two runs, with noise allowed for."""
+
+from __future__ import annotations
+
+import numpy as np
+from msgspec import Struct
+
+from gpuflow.analysis.analyse import Analysis
+from gpuflow.analysis.model import CLASSES, Verdict
+from gpuflow.analysis.tracks import MAIN
+from gpuflow.errors import GpuflowError
+from gpuflow.record.reader import Array
+from gpuflow.record.schema import Phase
+
+BLOCKS = 10  # means of blocks are nearly independent, as single steps are not
+CONFIDENCE = 2.26  # Student's t at 95%, for those blocks
+RERUN_NOISE = 0.02  # of a step: two runs differ by this much for reasons that neither can show
+
+
+class Change(Struct, kw_only=True):
+    """Milliseconds a step. `noise_ms` is half the width of the difference's 95% interval."""
+
+    name: str
+    before_ms: float
+    after_ms: float
+    noise_ms: float
+    significant: bool
+
+
+class Comparison(Struct, kw_only=True):
+    before: str
+    after: str
+    verdicts: tuple[Verdict, Verdict]
+    speedup: float
+    step: Change
+    classes: list[Change]
+    phases: list[Change]
+    settings: list[str]
+
+    def slower_by(self, percent: float) -> bool:
+        return self.step.significant and self.step.after_ms > self.step.before_ms * (1 + percent / 100)
+
+
+def compare(before: Analysis, after: Analysis) -> Comparison:
+    for analysis in (before, after):
+        if analysis.report.verdict == "inconclusive":
+            raise GpuflowError(f"{analysis.report.run.folder} cannot be compared. {analysis.report.reason}")
+    old, new = _blocks(before), _blocks(after)
+    floor = RERUN_NOISE * min(float(old.sum(axis=0).mean()), float(new.sum(axis=0).mean()))
+    step = _change("step", old.sum(axis=0), new.sum(axis=0), floor)
+    old_phases, new_phases = _phases(before), _phases(after)
+    return Comparison(
+        before=before.report.run.folder,
+        after=after.report.run.folder,
+        verdicts=(before.report.verdict, after.report.verdict),
+        speedup=step.before_ms / max(step.after_ms, 1e-9),
+        step=step,
+        classes=[_change(name, old[kind], new[kind], floor) for kind, name in enumerate(CLASSES)],
+        phases=[
+            _change(name, old_phases[name], new_phases[name], floor)
+            for name in old_phases
+            if old_phases[name].any() or new_phases[name].any()
+        ],
+        settings=[
+            f"{name}: {first.settings[name]} to {value}"
+            for first, second in zip(before.report.loaders, after.report.loaders)
+            for name, value in second.settings.items()
+            if first.settings.get(name, value) != value
+        ],
+    )
+
+
+def _blocks(analysis: Analysis) -> Array:
+    """Milliseconds a step, by class and block of steps."""
+    track = analysis.evidence.track
+    rows = np.flatnonzero(track.role == MAIN)
+    edges = np.linspace(0, len(rows), min(BLOCKS, len(rows)) + 1).astype(int)[:-1]
+    steps = np.add.reduceat(track.count[rows].astype(np.int64), edges)
+    return np.asarray(
+        1e3 * np.add.reduceat(track.seconds[:, rows].astype(np.float64), edges, axis=1) / np.maximum(steps, 1)
+    )
+
+
+def _phases(analysis: Analysis) -> dict[str, Array]:
+    tables = analysis.evidence.focus[0]
+    gaps = tables.detail.gap[tables.track.role[tables.detail.rows] == MAIN]
+    return {name: 1e3 * gaps[:, phase] if len(gaps) else np.zeros(1) for phase, name in enumerate(Phase.NAMES)}
+
+
+def _change(name: str, old: Array, new: Array, floor: float) -> Change:
+    spread = sum(float(values.var(ddof=1)) / len(values) for values in (old, new) if len(values) > 1)
+    noise = float(np.hypot(CONFIDENCE * spread**0.5, floor))
+    before, after = float(old.mean()), float(new.mean())
+    return Change(name=name, before_ms=before, after_ms=after, noise_ms=noise, significant=abs(after - before) > noise)

@@ -1,0 +1,204 @@
+"""The facts that causes are judged on, gathered from a run once and on demand."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from gpuflow import units
+from gpuflow.analysis import lockstep
+from gpuflow.analysis.copies import CopyRecord
+from gpuflow.analysis.devices import Gpu, Gpus, check_against_nvml, largest
+from gpuflow.analysis.host_loss import HostLoss
+from gpuflow.analysis.loaders import LoaderRecord, loaders_of
+from gpuflow.analysis.model import CLASSES, COMPUTE, DATA, HOST
+from gpuflow.analysis.replay import Replay
+from gpuflow.analysis.tracks import MAIN, Track, TrackTables, read_track
+from gpuflow.analysis.verdict import HEALTHY_STALL
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Array, Run, Source
+
+MAX_WORKERS = 32
+WORKER_RAM_GUESS = 300 * units.MIB
+
+
+class Feed:
+    """One loader, as the closely read ranks use it."""
+
+    def __init__(self, evidence: Evidence, records: list[LoaderRecord], lost_share: float) -> None:
+        self._evidence, self.records, self.lost_share = evidence, records, lost_share
+        self.record, self.info = records[0], records[0].info
+
+    @functools.cached_property
+    def replay(self) -> Replay | None:
+        if not (self.info.configurable and self.record.steady.any()) or self.info.background:
+            return None
+        records = [record for record in self.records if len(record.batches["time"]) and record.steady.any()]
+        if not records or records[0] is not self.record:
+            return None
+        local = self._evidence.local_ranks
+        return Replay(records, self._evidence.cores, local)
+
+    @functools.cached_property
+    def most_in_flight(self) -> int:
+        """Batches that one rank may keep in shared memory."""
+        node, batch = self._evidence.node, self.record.batch
+        room = min(node.shm or node.ram, node.ram) if node else None
+        return int(0.6 * room / self._evidence.local_ranks / batch.bytes) if room and batch and batch.bytes else 1 << 16
+
+    @functools.cached_property
+    def most_workers(self) -> tuple[int, str | None]:
+        """How many workers fit, and what limits them."""
+        limits: dict[str | None, float] = {
+            None: MAX_WORKERS,
+            "/dev/shm": self.most_in_flight / (self.info.prefetch_factor or 2),
+        }
+        if source := self._evidence.node_source:
+            available, usage = source.read(schema.HOST)["ram_available"], source.read(schema.USAGE)
+            pids = [worker.pid for maker in self.record.makers for worker in maker.all(events.Worker)]
+            each = largest(usage["private"][np.isin(usage["pid"], pids)]) or WORKER_RAM_GUESS
+            if (spare := largest(-available)) is not None:
+                limits["RAM"] = self.info.num_workers + 0.7 * -spare / each / self._evidence.local_ranks
+        reason = min(limits, key=limits.__getitem__)
+        return int(limits[reason]), reason
+
+
+class Evidence:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.memo: dict[str, Any] = {}  # for what several causes share
+        blocks = int(np.clip(128 // max(1, len(run.processes)), 1, 16))
+        self.tracks = [track for source in run.processes if (track := read_track(source, blocks))]
+        self.gpus = Gpus(run, self.tracks)
+        for gpu in self.gpus.all:
+            for track in gpu.tracks:
+                check_against_nvml(track, gpu)
+        self.cohorts = lockstep.cohorts_of(self.tracks)
+        for cohort in self.cohorts:
+            lockstep.charge_waits(cohort)
+        self.track_totals = {track: track.totals() for track in self.tracks}
+        self.totals: Array = sum(self.track_totals.values(), np.zeros(len(CLASSES)))
+        self.shares: Array = self.totals / (self.totals.sum() or 1)
+        self.cohort: list[Track] = max(self.cohorts, key=lambda cohort: self.track_totals[cohort[0]].sum(), default=[])
+        self.straggler = lockstep.find_straggler(self.cohort) if self.cohort else None
+
+    @functools.cached_property
+    def focus(self) -> list[TrackTables]:
+        """The ranks with most stalls of their own, worst first. Only these are read closely."""
+        ranked = sorted(
+            self.cohort, key=lambda track: (track is not self.straggler, -track.own_stall[track.steady].sum())
+        )
+        return [TrackTables(track) for track in ranked[: 1 if ranked and len(ranked[0].end) > 200_000 else 2]]
+
+    @property
+    def track(self) -> Track:
+        return self.focus[0].track
+
+    @property
+    def rank(self) -> int | None:
+        """The rank to name in a finding."""
+        return self.straggler.rank if self.straggler else None
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.track.binding is not None
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self.gpus.of(self.track.source)
+
+    @property
+    def device_word(self) -> str:
+        return "GPU" if self.on_gpu else "model"
+
+    @functools.cached_property
+    def steady_steps(self) -> int:
+        return int(self.track.count[self.track.role == MAIN].sum())
+
+    @property
+    def seconds(self) -> float:
+        """The length of the steady state."""
+        return float(self.track_totals[self.track].sum())
+
+    def per_step(self, share: float) -> str:
+        return units.duration(share * self.seconds / max(1, self.steady_steps))
+
+    @functools.cached_property
+    def model(self) -> events.Model | None:
+        sources = [self.track.source] if self.cohort else self.run.processes
+        return next(filter(None, (source.last(events.Model) for source in sources)), None)
+
+    @functools.cached_property
+    def node_source(self) -> Source | None:
+        return next((node for node in self.run.nodes if node.host == self.track.source.host), None)
+
+    @property
+    def node(self) -> events.Node | None:
+        return self.node_source and self.node_source.last(events.Node)
+
+    @property
+    def local_ranks(self) -> int:
+        start, end = self.track.steady_span
+        here = (track for track in self.tracks if track.source.host == self.track.source.host)
+        return max(1, sum(track.first_start < end and track.end[-1] > start for track in here))
+
+    @functools.cached_property
+    def cores(self) -> float:
+        """Of this node. The job may have narrowed its own affinity, or only its workers'."""
+        workers = [event.cores for maker in self.track.source.workers for event in maker.all(events.Worker)[:1]]
+        own = min(filter(None, (self.track.identity.cores, max(filter(None, workers), default=None))), default=None)
+        return float(
+            min(filter(None, (own and own * self.local_ranks, self.node.cores if self.node else own)), default=1)
+        )
+
+    @functools.cached_property
+    def feeds(self) -> list[Feed]:
+        by_id: dict[int, list[LoaderRecord]] = {}
+        for tables in self.focus:
+            for record in loaders_of(tables):
+                if tables is self.focus[0] or (
+                    record.info.id in by_id and by_id[record.info.id][0].site == record.site
+                ):
+                    by_id.setdefault(record.info.id, []).append(record)
+        lost = sum(records[0].lost for records in by_id.values()) or 1.0
+        return [Feed(self, records, float(self.shares[DATA]) * records[0].lost / lost) for records in by_id.values()]
+
+    @functools.cached_property
+    def host(self) -> HostLoss:
+        return HostLoss(max(self.focus, key=lambda tables: tables.own_host[tables.track.steady].sum()))
+
+    def host_share(self, seconds: float) -> float:
+        """The share of all devices' time that these seconds of one rank's host loss stand for."""
+        return float(self.shares[HOST]) * seconds / (self.host.total or 1.0)
+
+    @functools.cached_property
+    def copies(self) -> CopyRecord:
+        return CopyRecord(self.focus[0])
+
+    @functools.cached_property
+    def fetch_floor(self) -> float:
+        """The share of the run that making batches takes, however fast the rest becomes."""
+        making = sum(
+            feed.record.fetches * feed.record.mean("wall") / max(1, feed.info.num_workers) for feed in self.feeds
+        )
+        return min(1.0, making / (self.seconds or 1.0))
+
+    def ceiling(self, kind: int) -> float:
+        """The speed-up if this class took no time."""
+        return 1 / max(1 - float(self.shares[kind]), 0.01)
+
+    def speedup(self, removed: float) -> float:
+        """Of removing this share of the time, outside the loaders, which may then become the limit."""
+        return 1 / max(1 - removed, 0.01, self.fetch_floor)
+
+    def next_bottleneck(self, kind: int, speedup: float) -> str:
+        left = self.shares.copy()
+        left[kind] = max(0.0, left[kind] - (1 - 1 / speedup))
+        if kind != DATA and 1 / speedup <= self.fetch_floor * 1.02:
+            return CLASSES[DATA]
+        if left[COMPUTE] > (1 - HEALTHY_STALL) * left.sum():
+            return CLASSES[COMPUTE]
+        left[COMPUTE] = -1
+        return CLASSES[int(left.argmax())]

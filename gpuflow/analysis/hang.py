@@ -1,0 +1,60 @@
+"""When steps stop: which rank did not arrive, and where it is."""
+
+from __future__ import annotations
+
+from gpuflow import units
+from gpuflow.analysis import lines
+from gpuflow.analysis.lines import Stack
+from gpuflow.analysis.model import Hang
+from gpuflow.record import events, frames, schema
+from gpuflow.record.reader import Run, Source
+from gpuflow.record.schema import Phase
+
+
+def find_hang(run: Run) -> Hang | None:
+    """Only a stall that no step followed counts, in a job that did not then end well."""
+    ends = [node.last(events.Exit) for node in run.nodes]
+    if ends and all(end and end.status == 0 for end in ends):
+        return None
+    stalled: dict[int, tuple[events.Stall, Stack]] = {}
+    for source in run.processes:
+        if (stall := source.last(events.Stall)) and not _stepped_since(source, stall):
+            stalled[_identity(source).rank] = stall, lines.stack_at(source, stall.site)
+    if not stalled:
+        return None
+    seconds, step = (
+        max(stall.seconds for stall, _ in stalled.values()),
+        min(stall.step for stall, _ in stalled.values()),
+    )
+    opening = f"No step has ended for {units.duration(seconds)}, since step {step:,}."
+    size = max(_identity(source).world_size for source in run.processes)
+    if silent := [rank for rank in range(size) if rank not in stalled]:
+        summary = f"{opening} Rank {silent[0]} is silent: it has exited, was killed, or is stuck holding the GIL."
+        return Hang(summary=summary, seconds=seconds, rank=silent[0], stack=[], waiting_ranks=sorted(stalled))
+    # A rank that waits has got further: it has at least launched the collective that the late one has not.
+    progress = {rank: (stall.step, stall.backwards, _is_waiting(stack)) for rank, (stall, stack) in stalled.items()}
+    late = min(progress, key=progress.__getitem__)
+    stack = lines.user_frames(stalled[late][1])
+    where = lines.place(next(iter(stack), None))
+    if size > 1 and len(set(progress.values())) == 1:
+        summary = f"{opening} Every rank stopped at the same point; rank {late} is in {where}."
+        return Hang(summary=summary, seconds=seconds, rank=None, stack=stack, waiting_ranks=sorted(stalled))
+    summary = (
+        f"{opening} Rank {late} did not arrive: it is in {where}." if size > 1 else f"{opening} The job is in {where}."
+    )
+    waiting = [rank for rank in sorted(stalled) if progress[rank] != progress[late]]
+    return Hang(summary=summary, seconds=seconds, rank=late, stack=stack, waiting_ranks=waiting)
+
+
+def _identity(source: Source) -> events.Identity:
+    return source.last(events.Identity) or events.Identity(time=0)
+
+
+def _stepped_since(source: Source, stall: events.Stall) -> bool:
+    times = source.read(schema.STEPS)["time"]
+    return bool(len(times) and times[-1] > source.when(stall))
+
+
+def _is_waiting(stack: Stack) -> bool:
+    innermost = frames.module_of(stack[0].file) if stack else ""
+    return lines.phase_of(stack) == Phase.BACKWARD or innermost.startswith(("torch.distributed", "torch.nn.parallel"))

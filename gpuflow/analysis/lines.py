@@ -1,0 +1,130 @@
+"""Turns sampled stacks into lines of the user's code, with the library call beneath each."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuflow.analysis.model import Frame
+from gpuflow.record import frames
+from gpuflow.record.reader import Array, Source, SourceFrame
+
+Stack = tuple[SourceFrame, ...]
+Weights = dict[Stack, float]
+MAX_USER_FRAMES = 8
+
+
+def stack_at(source: Source, site: int) -> Stack:
+    """Without the probes' frames, except the one that shows a wrapped iterable is being fetched from."""
+    stack = source.stacks.get(site, ())
+    return tuple(frame for frame in stack if not frames.is_own_file(frame.file) or frame.file.endswith("iterables.py"))
+
+
+@functools.lru_cache(maxsize=8192)
+def phase_of(stack: Stack) -> int:
+    return frames.phase_of(raw(stack))
+
+
+def user_frames(stack: Sequence[SourceFrame]) -> list[Frame]:
+    return [Frame(*frame) for frame in stack if frames.is_user_file(frame.file)][:MAX_USER_FRAMES]
+
+
+def first_user_frame(stack: Sequence[SourceFrame]) -> Frame | None:
+    return next(iter(user_frames(stack)), None)
+
+
+def library_call(stack: Stack) -> str | None:
+    """The library function that the innermost user line calls and, if it differs, where the time is inside it."""
+    beneath = []
+    for frame in stack:
+        if frames.is_user_file(frame.file):
+            break
+        beneath.append(frame)
+    # Calls of a module or a decorator say nothing about what was called.
+    telling = [frame for frame in beneath if not frame.function.endswith(("_call_impl", "wrapper", "decorate_context"))]
+    if not telling:
+        return None
+    entry, leaf = (f"{frames.module_of(frame.file)}.{frame.function}" for frame in (telling[-1], telling[0]))
+    return leaf if entry == leaf or len(beneath) == len(stack) else f"{entry} > {leaf}"
+
+
+def place(frame: Frame | None) -> str:
+    return f"{frame.function} ({os.path.basename(frame.file)}:{frame.line})" if frame else "library code"
+
+
+def weigh(source: Source, identities: Array, weights: Array) -> Weights:
+    """Sums weights by stack."""
+    unique, position = np.unique(identities, return_inverse=True)
+    totals: dict[Stack, float] = defaultdict(float)
+    for identity, weight in zip(unique.tolist(), np.bincount(position, weights, len(unique)).tolist()):
+        if weight > 0 and (stack := stack_at(source, identity)):
+            totals[stack] += weight
+    return totals
+
+
+def raw(stack: Stack) -> list[frames.RawFrame]:
+    return [frame[:3] for frame in stack]
+
+
+def rescaled(weights: Weights, total: float) -> Weights:
+    scale = total / (sum(weights.values()) or 1)
+    return {stack: weight * scale for stack, weight in weights.items()}
+
+
+def combined(parts: Iterable[Weights]) -> Weights:
+    totals: Weights = defaultdict(float)
+    for part in parts:
+        for stack, weight in part.items():
+            totals[stack] += weight
+    return totals
+
+
+@dataclass
+class Culprit:
+    """One function of the user's, as called from one place."""
+
+    weight: float = 0.0
+    stacks: Weights = field(default_factory=dict)
+
+    @property
+    def stack(self) -> list[Frame]:
+        """At its costliest line."""
+        lines: dict[tuple[Frame, ...], float] = defaultdict(float)
+        for stack, weight in self.stacks.items():
+            lines[tuple(user_frames(stack))] += weight
+        return list(max(lines, key=lines.__getitem__))
+
+    @property
+    def library_call(self) -> str | None:
+        top, calls = self.stack[:1], defaultdict[str | None, float](float)
+        for stack, weight in self.stacks.items():
+            if user_frames(stack)[:1] == top:
+                calls[library_call(stack)] += weight
+        return max(calls, key=calls.__getitem__)
+
+    @property
+    def name(self) -> str:
+        stack = self.stack
+        if not stack:
+            return self.library_call or "library code"
+        return place(stack[0])
+
+
+def culprits(weights: Weights, by_line: Iterable[tuple[str, str]] = ()) -> list[Culprit]:
+    """Costliest first. Functions in `by_line`, such as the training loop itself, are split into their lines."""
+    split = set(by_line)
+    groups: dict[object, Culprit] = defaultdict(Culprit)
+    for stack, weight in weights.items():
+        own = user_frames(stack)
+        key: object = library_call(stack)
+        if own:
+            function = (own[0].file, own[0].function)
+            key = own[0] if function in split else (function, *own[1:2])
+        groups[key].weight += weight
+        groups[key].stacks[stack] = weight
+    return sorted(groups.values(), key=lambda culprit: -culprit.weight)

@@ -1,0 +1,202 @@
+"""Everything recorded about one loader of one process."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+
+import numpy as np
+
+from gpuflow.analysis import lines, model
+from gpuflow.analysis.lines import Weights
+from gpuflow.analysis.tracks import EVALUATION, TrackTables, samples_of
+from gpuflow.record import events, frames, schema
+from gpuflow.record.reader import Array
+from gpuflow.record.schema import Phase
+
+NO_INDEX = 0xFFFFFFFF
+SLOWEST_LISTED = 10
+_COLUMNS = ("time", "load", "collate", "cpu", "other_cpu", "queued", "slowest", "slowest_index", "samples", "first")
+
+
+class LoaderRecord:
+    def __init__(self, tables: TrackTables, info: events.Loader) -> None:
+        self.tables, self.info, self.source = tables, info, tables.source
+        self.rows = tables.steps["loader"] == info.id
+        self.steady = self.rows & tables.track.steady
+        self.lost = float(tables.own_data[self.steady].sum())
+        self.fetches = float(tables.steps.filled("fetches")[self.steady].sum())
+        self.site = lines.stack_at(self.source, info.site)
+        self.created_at = lines.first_user_frame(self.site)
+        self.batch = next((b for b in reversed(self.source.all(events.Batch)) if b.loader == info.id), None)
+        self.makers = [worker for worker in self.source.workers if worker.folder.name.startswith(f"{info.id}-")]
+        self.makers = self.makers or [self.source]
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.steady.any() and (self.tables.track.role[self.steady] == EVALUATION).mean() > 0.5)
+
+    def per_batch(self, column: str) -> float | None:
+        """Mean seconds of a steps column, for each batch fetched."""
+        return float(self.tables.steps.filled(column)[self.steady].sum()) / self.fetches if self.fetches else None
+
+    @functools.cached_property
+    def batches(self) -> dict[str, Array]:
+        """In the order in which their making began. `wall` is split into `cpu`, `queued` and `io`."""
+        tables = [maker.read(schema.BATCHES) for maker in self.makers]
+        tables = [rows.where(rows["loader"] == self.info.id) for rows in tables]
+        order = np.argsort(np.concatenate([rows["time"] for rows in tables]), kind="stable")
+        batches = {name: np.concatenate([rows[name] for rows in tables])[order] for name in _COLUMNS}
+        for name in ("load", "collate", "slowest"):
+            batches[name] = np.nan_to_num(batches[name])
+        wall = batches["wall"] = batches["load"] + batches["collate"]
+        # CPU time is not read for brief batches. A rare slow one is then most likely waiting.
+        unread = np.minimum(wall, 2 * np.median(wall)) if len(wall) else wall
+        batches["cpu"] = np.fmin(np.where(np.isnan(batches["cpu"]), unread, batches["cpu"]), wall)
+        batches["queued"] = np.minimum(np.nan_to_num(batches["queued"]), wall - batches["cpu"])
+        batches["io"] = wall - batches["cpu"] - batches["queued"]
+        return batches
+
+    def mean(self, column: str) -> float:
+        """Over the batches of the steady state."""
+        values = self.batches[column]
+        steady = values[self.batches["time"] >= self.tables.track.steady_span[0]]
+        values = steady if len(steady) >= 5 else values
+        values = values[~np.isnan(values)]
+        return float(values.mean()) if len(values) else 0.0
+
+    @property
+    def cpu_share(self) -> float | None:
+        busy = self.mean("cpu") + self.mean("io")
+        return self.mean("cpu") / busy if busy else None
+
+    @functools.cached_property
+    def epoch_starts(self) -> Array:
+        """The rows of the steps in which an epoch began."""
+        starts = self._epochs[0]
+        rows = np.searchsorted(self.tables.steps["step"], starts["step"])
+        return np.asarray(rows[rows < len(self.rows)])
+
+    @functools.cached_property
+    def _epochs(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        rows = self.source.read(schema.EPOCHS)
+        parts = [rows.where((rows["loader"] == self.info.id) & (rows["ended"] == ended)) for ended in (0, 1)]
+        starts, ends = ({"time": p["time"], "duration": p.filled("duration"), "step": p["step"]} for p in parts)
+        return starts, ends
+
+    @functools.cached_property
+    def restart(self) -> tuple[float, float] | None:
+        """Seconds that stopping and starting workers blocks the loop, and seconds more until they begin a batch."""
+        starts, ends = self._epochs
+        began = self.batches["time"][self.batches["first"] > 0]
+        if not self.info.num_workers or not len(starts["time"]) or not len(began):
+            return None
+        epoch = np.maximum(np.searchsorted(starts["time"], began) - 1, 0)
+        delay = np.maximum(began - starts["time"][epoch] - starts["duration"][epoch], 0)
+        if self.info.persistent_workers:  # only the first epoch shows what a start costs
+            return float(starts["duration"][0]), float(np.median(delay[epoch == epoch.min()]))
+        later = slice(1, None) if len(starts["time"]) > 1 else slice(None)
+        shutdown = float(ends["duration"].mean()) if len(ends["time"]) else 0.0
+        return float(starts["duration"][later].mean()) + shutdown, float(np.median(delay))
+
+    def stacks(self, window: tuple[float, float] | None = None) -> Weights:
+        """Where batches were being made, within the window or the steady state."""
+        start, end = window or (self.tables.track.steady_span[0], np.inf)
+        in_process = self.makers == [self.source]
+        pids = {worker.pid for maker in self.makers for worker in maker.all(events.Worker)}
+        parts = []
+        for source, times, lengths, identities in (
+            self.tables.stack_samples if in_process else samples_of(self.makers, pids)
+        ):
+            inside = (times + lengths >= start) & (times <= end)
+            if in_process and not self.info.background:
+                inside &= self.rows[self.tables.rows_at(times)]
+            parts.append(lines.weigh(source, identities, lengths * inside))
+        loading: Weights = defaultdict(float)
+        for stack, weight in lines.combined(parts).items():
+            if part := frames.loading_part(lines.raw(stack)):
+                loading[stack[: len(part)]] += weight
+            elif not self.info.configurable and lines.phase_of(stack) == Phase.FETCH:
+                loading[stack] += weight
+        return loading
+
+    def loop_stacks(self) -> Weights:
+        """All that was sampled in the training process."""
+        return lines.combined(
+            lines.weigh(source, ids, lengths) for source, _, lengths, ids in self.tables.stack_samples
+        )
+
+    def transforms(self) -> list[model.Transform]:
+        seconds: dict[str, float] = defaultdict(float)
+        timed = [
+            event for maker in self.makers for event in maker.all(events.Transforms) if event.loader == self.info.id
+        ]
+        # A worker's first batch pays for imports and cold caches.
+        timed = [event for event in timed if self.source.when(event) >= self.tables.track.steady_span[0]] or timed
+        for name, spent in (pair for event in timed for pair in event.seconds):
+            seconds[name] += spent
+        samples = sum(event.samples for event in timed) or 1
+        per_sample = max(self.mean("load") / (self.mean("samples") or 1), sum(seconds.values()) / samples, 1e-12)
+        found = [
+            model.Transform(name, 1e3 * spent / samples, spent / samples / per_sample)
+            for name, spent in seconds.items()
+        ]
+        return sorted(found, key=lambda transform: -transform.share)
+
+    def slowest_samples(self) -> list[model.SlowSample]:
+        batches = self.batches
+        known = np.flatnonzero((batches["slowest_index"] != NO_INDEX) & (batches["first"] == 0))
+        slowest: dict[int, float] = {}
+        for row in known[np.argsort(-batches["slowest"][known])[: 20 * SLOWEST_LISTED]]:
+            slowest.setdefault(int(batches["slowest_index"][row]), 1e3 * float(batches["slowest"][row]))
+        return [model.SlowSample(index, ms) for index, ms in slowest.items()][:SLOWEST_LISTED]
+
+    def summary(self, lost_share: float) -> model.Loader:
+        info, made = self.info, len(self.batches["time"]) > 0
+        names = (
+            "batch_size",
+            "num_workers",
+            "pin_memory",
+            "persistent_workers",
+            "prefetch_factor",
+            "in_order",
+            "start_method",
+        )
+
+        def ms(seconds: float | None, measured: bool = True) -> float | None:
+            return 1e3 * seconds if seconds is not None and measured else None
+
+        return model.Loader(
+            id=info.id,
+            role="evaluation" if self.evaluates else "main" if self.steady.any() else "other",
+            type=info.type,
+            dataset=info.dataset,
+            iterable=info.iterable,
+            background=info.background,
+            created_at=self.created_at,
+            settings={name: getattr(info, name) for name in names} if info.configurable else {},
+            length=info.length,
+            batches=int(self.tables.steps.filled("fetches")[self.rows].sum()),
+            lost_share=lost_share,
+            wait_ms=ms(self.per_batch("data")),
+            load_ms=ms(self.mean("load"), made),
+            collate_ms=ms(self.mean("collate"), made),
+            sampler_ms=ms(self.per_batch("sampler"), info.configurable),
+            pin_ms=ms(self.per_batch("pin"), info.pin_memory),
+            receive_ms=ms(self.per_batch("receive"), info.num_workers > 0),
+            cpu_share=self.cpu_share,
+            worker_startup_ms=ms(self.restart and sum(self.restart)),
+            epochs=len(self._epochs[0]["time"]),
+            batch_bytes=self.batch.bytes if self.batch else None,
+            batch_shapes=self.batch.shapes if self.batch else [],
+            transforms=self.transforms(),
+            slowest_samples=self.slowest_samples(),
+        )
+
+
+def loaders_of(tables: TrackTables, most: int = 12) -> list[LoaderRecord]:
+    """The loaders that the loop waited for longest."""
+    described = {info.id: info for info in tables.source.all(events.Loader)}
+    waited = np.bincount(tables.steps["loader"], tables.steps.filled("data"), schema.NO_LOADER + 1)
+    longest = sorted(described, key=lambda identity: -waited[min(identity, schema.NO_LOADER)])[:most]
+    return [LoaderRecord(tables, described[identity]) for identity in sorted(longest)]

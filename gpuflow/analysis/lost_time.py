@@ -1,0 +1,60 @@
+"""The time that the device lost, by stack: the data of the flame graph, and of the report's list of lines."""
+
+from __future__ import annotations
+
+from gpuflow.analysis import lines, model
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.host_loss import HostLoss
+from gpuflow.analysis.lines import Weights
+from gpuflow.record import schema
+
+MAX_LINES = 10
+SMALLEST_SHARE = 0.01
+
+
+def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -> dict[str, Weights]:
+    """Seconds by class and stack, on the rank with most stalls. `window` is in seconds since the run started."""
+    track = evidence.track
+    window = window and (window[0] - track.time_shift, window[1] - track.time_shift)
+    rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
+    loading = []
+    for feed in evidence.feeds:
+        record = feed.record
+        if lost := float(record.tables.own_data[rows & record.rows].sum()):
+            # Workers are sampled now and then, so a short window may have to borrow from the whole run.
+            loading.append(lines.rescaled(record.stacks(window) or record.stacks() or {record.site: 1.0}, lost))
+    host = evidence.host if window is None else HostLoss(evidence.host.tables, window)
+    copies = evidence.copies
+    copying = lines.combined([lines.weigh(copies.source, copies.sites, copies.seconds), copies.downloads])
+    return {
+        "data": lines.combined(loading),
+        "transfer": lines.rescaled(copying, float(track.seconds[model.TRANSFER][rows].sum())),
+        "host": lines.combined([host.code, host.launch_stacks, *(loss.sites for loss in host.pauses.values())]),
+    }
+
+
+def sampled_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -> Weights:
+    """Seconds by stack, lost or not. It is all that is known of a job without probes."""
+    start, end = window or (-float("inf"), float("inf"))
+    parts = []
+    for node in evidence.run.nodes:
+        rows = node.read(schema.STACKS)
+        inside = (rows["time"] + rows.filled("duration") >= start) & (rows["time"] <= end)
+        parts.append(lines.weigh(node, rows["stack"], rows.filled("duration") * inside))
+    return lines.combined(parts)
+
+
+def costliest_lines(evidence: Evidence) -> list[model.Line]:
+    by_kind = lost_stacks(evidence) if evidence.cohort else {"sampled": sampled_stacks(evidence)}
+    total = evidence.seconds if evidence.cohort else sum(by_kind["sampled"].values())
+    found = []
+    for kind, weights in by_kind.items():
+        every_function = {(frame.file, frame.function) for stack in weights for frame in stack}
+        for culprit in lines.culprits(weights, every_function)[:MAX_LINES]:
+            if culprit.weight >= SMALLEST_SHARE * total > 0:
+                found.append(
+                    model.Line(
+                        share=culprit.weight / total, kind=kind, stack=culprit.stack, library_call=culprit.library_call
+                    )
+                )
+    return sorted(found, key=lambda line: -line.share)[:MAX_LINES]

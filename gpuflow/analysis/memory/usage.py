@@ -1,0 +1,201 @@
+"""One process's GPU memory: over time, by phase and by use, and beside other processes."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from gpuflow.analysis import lines, model
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Array, Source
+from gpuflow.record.schema import Phase, StepFlag, StepKind
+
+
+class DeviceMemory:
+    def __init__(self, evidence: Evidence, source: Source, info: model.RunInfo) -> None:
+        self.evidence, self.source, self.info = evidence, source, info
+        self.rows, self.gpu = source.read(schema.MEMORY), evidence.gpus.of(source)
+        self.track = next((track for track in evidence.tracks if track.source is source), None)
+        self.rank = self.track.rank if self.track else (source.last(events.Identity) or events.Identity(time=0)).rank
+        self.oom = source.last(events.OutOfMemory)
+        self.model = source.last(events.Model)
+        binding = source.last(events.Binding)
+        self.total = binding.memory if binding else None
+
+    @property
+    def fatal(self) -> bool:
+        return is_fatal(self.source, self.info)
+
+    @functools.cached_property
+    def own_pid(self) -> int | None:
+        """In a container NVML reports other ids. Ours is then the process whose size follows our allocator's."""
+        header = self.source.last(events.Process)
+        if not self.gpu or not len(rows := self.gpu.processes) or not header:
+            return None
+        if header.pid in rows["pid"]:
+            return header.pid
+        began = self.source.when(header) - header.import_seconds
+        newcomers = [int(pid) for pid in np.unique(rows["pid"]) if rows["time"][rows["pid"] == pid][0] > began + 1]
+
+        def misfit(pid: int) -> float:
+            own = rows.where(rows["pid"] == pid)
+            return float(np.abs(own.filled("used") - self.reserved_at(own["time"])).mean())
+
+        return min(newcomers, key=misfit, default=None)
+
+    def reserved_at(self, times: Array) -> Array:
+        if not len(self.rows):
+            return np.zeros(len(times))
+        return np.asarray(np.interp(times, self.rows["time"], self.rows.filled("reserved"), left=0))
+
+    def neighbours(self, moment: float) -> dict[int, int] | None:
+        """Bytes by process id, in the last sample before this moment. None where NVML does not list processes."""
+        if not self.gpu or not len(rows := self.gpu.processes) or not len(self.gpu.state):
+            return None
+        earlier = self.gpu.state["time"][self.gpu.state["time"] <= moment]
+        rows = rows.where(rows["time"] == (earlier[-1] if len(earlier) else self.gpu.state["time"][0]))
+        return {int(pid): int(used) for pid, used in zip(rows["pid"], rows.filled("used")) if pid != self.own_pid}
+
+    def outside_allocator(self) -> int | None:
+        """The CUDA context and other libraries. The two readings are not simultaneous, so the median is taken."""
+        if self.gpu is None or self.own_pid is None or not len(self.rows):
+            return None
+        own = self.gpu.processes.where(self.gpu.processes["pid"] == self.own_pid)
+        own = own.where(
+            (own["time"] >= self.rows["time"][0]) & (own["time"] <= self.rows["time"][-1]) & ~np.isnan(own["used"])
+        )
+        return max(0, int(np.median(own["used"] - self.reserved_at(own["time"])))) if len(own) else None
+
+    def phases(self, own_peaks: bool = False) -> list[model.PhaseMemory]:
+        """The peak counter is the job's, so a phase's peak is known only if it raised that counter."""
+        rows, found = self.rows, []
+        peak = rows.filled("peak")
+        raised = np.ones(len(rows), bool) if own_peaks else np.diff(peak, prepend=peak[:1]) != 0
+        names = {
+            Phase.FORWARD: "forward",
+            Phase.BACKWARD: "backward",
+            Phase.OPTIMIZER: "optimizer",
+            Phase.END: "between steps",
+        }
+        evaluating = self.evaluating()
+        groups = [(name, (rows["phase"] == phase) & ~evaluating) for phase, name in names.items()]
+        for name, members in (*groups, ("evaluation", evaluating)):
+            if members.any():
+                known = members & raised & (own_peaks and np.arange(len(rows)) > 0 or name != "between steps")
+                found.append(
+                    model.PhaseMemory(
+                        phase=name,
+                        allocated=int(rows.filled("allocated")[members].max()),
+                        reserved=int(rows.filled("reserved")[members].max()),
+                        peak=int(peak[known].max()) if known.any() else None,
+                    )
+                )
+        return found
+
+    def evaluating(self) -> Array:
+        """For each reading. An evaluation's first step is known to be one only once it has ended."""
+        steps = self.source.read(schema.STEPS) if len(self.rows) else self.rows
+        if not len(steps) or not (steps["kind"] <= StepKind.BACKWARD).any():
+            return np.zeros(len(self.rows), bool)
+        row = np.searchsorted(steps["step"], self.rows["step"])
+        ended = steps["kind"][np.minimum(row, len(steps) - 1)] > StepKind.BACKWARD
+        return np.asarray(np.where(row < len(steps), ended, self.rows["evaluating"] > 0))
+
+    def evaluates_with_grad(self) -> bool:
+        steps = self.source.read(schema.STEPS)
+        flags = steps["flags"][steps["kind"] == StepKind.LOADER]
+        seen = flags[flags & (StepFlag.DETAILED | StepFlag.NO_BATCH) == StepFlag.DETAILED]
+        return bool(len(seen) >= 2 and ((seen & StepFlag.GRAD_ON) > 0).mean() > 0.7)
+
+    def split(self, peak: int) -> model.MemorySplit | None:
+        if not self.model or self.model.device != "cuda":
+            return None
+        batch = max((batch.bytes for batch in self.source.all(events.Batch)), default=0)
+        parts, left = [], peak
+        for size in (self.model.parameter_bytes, self.model.optimizer_bytes, self.model.gradient_bytes, batch):
+            parts.append(min(size, left))
+            left -= parts[-1]
+        return model.MemorySplit(
+            parameters=parts[0], optimizer_state=parts[1], gradients=parts[2], batch=parts[3], activations=left
+        )
+
+    def holders(self) -> list[model.Holder]:
+        """By allocating line where allocations were traced, and by variable where the job died."""
+        traced, crash = self.source.last(events.Holders), self.source.last(events.Crash)
+        blocks = (self.oom.holders if self.oom and self.fatal else []) or (traced.holders if traced else [])
+        found = [model.Holder(bytes=h.bytes, blocks=h.blocks, stack=self.frames(h.site)) for h in blocks]
+        for variable in crash.variables if crash else ():
+            name = variable.name + " (with its autograd graph)" * variable.with_graph
+            found.append(
+                model.Holder(
+                    bytes=variable.bytes, blocks=variable.tensors, stack=self.frames(variable.site), variable=name
+                )
+            )
+        return found
+
+    def frames(self, site: int) -> list[model.Frame]:
+        return lines.user_frames(lines.stack_at(self.source, site))
+
+    def summary(self) -> model.Memory:
+        rows, oom = self.rows, self.oom
+        died = oom if self.fatal else None
+        memory = model.Memory(rank=self.rank, total=self.total, holders=self.holders())
+        memory.caught_ooms = len(self.source.all(events.OutOfMemory)) - bool(died)
+        allocated, reserved, peak = (rows.filled(name).tolist()[-1:] for name in ("allocated", "reserved", "peak"))
+        if len(rows):
+            peak, top_reserved = [float(rows.filled("peak").max())], [float(rows.filled("reserved").max())]
+            memory.phases = self.phases(
+                any(node.mode == "trial" for source in self.source.run.nodes for node in source.all(events.Node))
+            )
+        else:
+            top_reserved = []
+        if died:
+            allocated, reserved = [died.allocated], [died.reserved]
+        if allocated:
+            memory.allocated, memory.cached = int(allocated[0]), max(0, int(reserved[0] - allocated[0]))
+            memory.peak_allocated, memory.peak_reserved = (
+                int(max(*peak, *allocated, 0)),
+                int(max(*top_reserved, *reserved, 0)),
+            )
+            memory.split = self.split(memory.peak_allocated)
+        others = self.neighbours(self.source.when(died) if died else float(rows["time"][-1]) if len(rows) else np.inf)
+        memory.other_processes = None if others is None else sum(others.values())
+        memory.outside_allocator = self.outside_allocator()
+        if oom:
+            stack = lines.stack_at(self.source, oom.site)
+            memory.oom = model.OutOfMemory(
+                time=self.source.when(oom), fatal=self.fatal, rank=self.rank, step=self.track.steps if self.track else 0,
+                phase=Phase.NAMES[lines.phase_of(stack)], evaluating=oom.evaluating, grad_enabled=oom.grad_enabled,
+                requested=oom.requested, total=oom.total, free=oom.free, allocated=oom.allocated, reserved=oom.reserved,
+                batch=oom.batch, largest_earlier_batch=oom.largest_batch, stack=lines.user_frames(stack),
+            )  # fmt: skip
+        return memory
+
+
+def is_fatal(source: Source, info: model.RunInfo) -> bool:
+    """An error that the script caught is not: it ended well, stepped again, or died of something else."""
+    oom, crash = source.last(events.OutOfMemory), source.last(events.Crash)
+    if oom is None:
+        return False
+    if crash:
+        return "OutOfMemory" in crash.type or "out of memory" in crash.message.lower()
+    stepped = bool((source.read(schema.STEPS)["time"][-1:] > source.when(oom)).any())
+    return info.state == "failed" and not stepped
+
+
+def most_pressed(evidence: Evidence, info: model.RunInfo) -> DeviceMemory | None:
+    """The process that ran out of memory first or, failing that, the one that holds most."""
+    sources = [source for source in evidence.run.processes if source.last(events.Binding)]
+    failed = [
+        (source.when(oom), index) for index, source in enumerate(sources) if (oom := source.last(events.OutOfMemory))
+    ]
+    fatal = [entry for entry in failed if is_fatal(sources[entry[1]], info)]
+    if failed:
+        return DeviceMemory(evidence, sources[min(fatal or failed)[1]], info)
+
+    def held(source: Source) -> float:
+        return float(source.read(schema.MEMORY).where(slice(-8, None)).filled("peak").max(initial=0))
+
+    return DeviceMemory(evidence, max(sources, key=held), info) if sources else None

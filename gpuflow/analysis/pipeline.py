@@ -1,0 +1,204 @@
+"""A model of the input pipeline: workers on shared cores, a prefetch queue, a pin thread, and ranks in lockstep."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# A task yields what it waits for: seconds of sleep, (seconds of CPU, threads), or None until it is woken.
+Task = Generator[float | tuple[float, float] | None, None, None]
+
+
+class Batch(NamedTuple):
+    cpu: float
+    io: float
+    other_cpu: float = 0.0  # on the worker's other threads
+
+
+class Step(NamedTuple):
+    fetches: int
+    work: float  # on the device's clock, without any wait for data
+    busy: float  # the part of the work that running ahead cannot hide
+    host_cpu: float
+    host_wait: float
+    slack: float  # how far ahead of the device the host may be when it fetches
+    new_epoch: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    workers: int
+    prefetch: int = 2
+    in_order: bool = True
+    loop_cost: float = 0.0  # for each batch, on the training thread: the sampler, and receiving without a pin thread
+    pin_cost: float = 0.0  # for each batch, on the pin thread
+    restart_block: float = 0.0
+    restart_delay: float = 0.0
+    threads: float = 1.0  # that the training loop keeps busy
+
+
+class _Machine:
+    """Runs tasks on a clock. Those that want a core share the cores equally."""
+
+    def __init__(self, cores: float) -> None:
+        self.now, self._cores = 0.0, cores
+        self._served = self._load = 0.0  # CPU seconds that any running thread has had; threads running
+        self._sleeping: list[tuple[float, int, Task]] = []
+        self._running: list[tuple[float, int, float, Task]] = []
+        self._order = itertools.count()
+
+    def wake(self, task: Task, delay: float = 0.0) -> None:
+        heapq.heappush(self._sleeping, (self.now + delay, next(self._order), task))
+
+    def run(self) -> None:
+        sleeping, running = self._sleeping, self._running
+        while sleeping or running:
+            speed = min(1.0, self._cores / self._load) if running else 1.0
+            finishes = self.now + (running[0][0] - self._served) / speed if running else float("inf")
+            if sleeping and sleeping[0][0] <= finishes:
+                moment, _, task = heapq.heappop(sleeping)
+            else:
+                moment, (_, _, threads, task) = finishes, heapq.heappop(running)
+                self._load -= threads
+            self._served += (moment - self.now) * speed
+            self.now = moment
+            wanted = next(task, None)
+            if isinstance(wanted, tuple):
+                self._load += wanted[1]
+                heapq.heappush(running, (self._served + wanted[0], next(self._order), wanted[1], task))
+            elif wanted is not None:
+                self.wake(task, wanted)
+
+
+class _Lockstep:
+    """The devices of all ranks finish a step together."""
+
+    def __init__(self, machine: _Machine, ranks: int) -> None:
+        self._machine, self._ranks = machine, ranks
+        self._arrived: list[Task] = []
+        self._latest = 0.0
+        self.ends: list[float] = []
+
+    def arrive(self, task: Task, end: float) -> bool:
+        """Whether this was the last rank, which need not wait."""
+        self._latest = max(self._latest, end)
+        if len(self._arrived) + 1 < self._ranks:
+            self._arrived.append(task)
+            return False
+        self.ends.append(self._latest)
+        while self._arrived:
+            self._machine.wake(self._arrived.pop())
+        return True
+
+
+class _Rank:
+    def __init__(
+        self, machine: _Machine, group: _Lockstep, layout: Layout, steps: list[Step], batches: list[Batch]
+    ) -> None:
+        self._machine, self._group, self._layout, self._steps, self._batches = machine, group, layout, steps, batches
+        self._queues: list[deque[int]] = [deque() for _ in range(layout.workers)]
+        self._assigned = [0] * layout.workers
+        self._worker_of: dict[int, int] = {}
+        self._ready: dict[int, float] = {}
+        self._issued = self._taken = self._epoch_end = self._turn = 0
+        self._awake = [False] * layout.workers
+        self._workers_up = self._pin_free = 0.0
+        self._waiting = False
+        self._task = self._loop()
+        machine.wake(self._task)
+
+    def _loop(self) -> Task:
+        machine, layout, group = self._machine, self._layout, self._group
+        for number, step in enumerate(self._steps):
+            if step.new_epoch or not number:
+                if step.new_epoch:
+                    yield layout.restart_block
+                self._begin_epoch(number, layout.restart_delay * step.new_epoch)
+            for _ in range(step.fetches):
+                yield from self._fetch()
+            fetched, device_free = machine.now, group.ends[-1] if group.ends else 0.0
+            yield (step.host_cpu, layout.threads)
+            starved = machine.now - fetched - step.host_cpu
+            if step.host_wait:
+                yield step.host_wait
+            end = max(device_free + step.busy, fetched + step.work, fetched + starved + step.work - step.slack)
+            if not group.arrive(self._task, max(end, machine.now)):
+                yield None
+            if (ahead := group.ends[number] - step.slack - machine.now) > 0:
+                yield ahead
+
+    def _begin_epoch(self, first_step: int, delay: float) -> None:
+        following = itertools.takewhile(lambda step: not step.new_epoch, self._steps[first_step + 1 :])
+        self._epoch_end += self._steps[first_step].fetches + sum(step.fetches for step in following)
+        self._workers_up, self._turn = self._machine.now + delay, 0
+        for _ in range(self._layout.workers * self._layout.prefetch):
+            self._issue()
+
+    def _issue(self) -> None:
+        """In turn or, out of order, to the next worker that has room."""
+        layout = self._layout
+        if self._issued >= self._epoch_end:
+            return
+        worker = self._turn
+        while not layout.in_order and self._assigned[worker] >= layout.prefetch:
+            worker = (worker + 1) % layout.workers
+        self._turn = (worker + 1) % layout.workers
+        self._assigned[worker] += 1
+        self._worker_of[self._issued] = worker
+        self._queues[worker].append(self._issued)
+        self._issued += 1
+        if not self._awake[worker]:
+            self._awake[worker] = True
+            self._machine.wake(self._work(worker), max(0.0, self._workers_up - self._machine.now))
+
+    def _work(self, worker: int) -> Task:
+        machine, queue = self._machine, self._queues[worker]
+        while queue:
+            number = queue.popleft()
+            batch = self._batches[number % len(self._batches)]
+            if batch.other_cpu > batch.cpu / 20:
+                machine.wake(_spin(batch.other_cpu))
+            yield (batch.cpu, 1)
+            if batch.io:
+                yield batch.io
+            self._ready[number] = self._pin_free = max(machine.now, self._pin_free) + self._layout.pin_cost
+            if self._waiting:
+                self._waiting = False
+                machine.wake(self._task)
+        self._awake[worker] = False
+
+    def _fetch(self) -> Task:
+        layout = self._layout
+        if not layout.workers:
+            batch = self._batches[self._taken % len(self._batches)]
+            yield (batch.cpu + layout.loop_cost + layout.pin_cost, 1)
+            yield batch.io
+        else:
+            while (number := self._taken if layout.in_order else next(iter(self._ready), -1)) not in self._ready:
+                self._waiting = True
+                yield None
+            if (pinned_in := self._ready.pop(number) - self._machine.now) > 0:
+                yield pinned_in
+            if layout.loop_cost:
+                yield layout.loop_cost
+            self._assigned[self._worker_of.pop(number)] -= 1
+            self._issue()
+        self._taken += 1
+
+
+def _spin(seconds: float) -> Task:
+    yield (seconds, 1)
+
+
+def simulate(ranks: list[tuple[Layout, list[Step], list[Batch]]], cores: float) -> list[float]:
+    """The time at which each step ends. All ranks must have as many steps."""
+    machine = _Machine(cores)
+    group = _Lockstep(machine, len(ranks))
+    for layout, steps, batches in ranks:
+        _Rank(machine, group, layout, steps, batches)
+    machine.run()
+    return group.ends

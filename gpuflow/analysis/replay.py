@@ -1,0 +1,207 @@
+"""Predicts a run's speed under other settings, by replaying its recorded costs through the pipeline model."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.analysis import pipeline
+from gpuflow.analysis.loaders import LoaderRecord
+from gpuflow.analysis.model import Settings
+from gpuflow.analysis.tapes import Tape, choose_windows, cut_tape, usable_rows
+from gpuflow.record import events
+
+TRUSTED_ERROR, HOPELESS_ERROR = 0.08, 0.25
+RUN_AHEAD = 8  # steps, for a loop that never waits for its device
+
+# What workers and pinning cost, for a run that used neither and so could not show it.
+FORK_SECONDS, WORKER_SETUP_SECONDS = 0.012, 0.02
+RECEIVE_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 0.4e-3
+SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
+
+
+@dataclass(frozen=True)
+class Scenario:
+    workers: int
+    prefetch: int
+    persistent: bool
+    pinned: bool
+    in_order: bool
+    cores: float  # of one node
+    gpu_speed: float = 1.0
+    # Factors on recorded costs, to see what a change of code would give.
+    load: float = 1.0
+    collate: float = 1.0
+    sampler: float = 1.0
+    handover: float = 1.0
+    transfer: float = 1.0
+    worker_threads: float = 1.0
+    without_tail: bool = False
+
+
+class Prediction(NamedTuple):
+    speedup: float
+    low: float
+    high: float
+    data_share: float  # of the loader's steps, that would still be lost
+
+
+class Replay:
+    """One loader, on a few of the ranks that use it. Speed-ups are of the whole steady state."""
+
+    def __init__(self, loaders: list[LoaderRecord], cores: float, local_ranks: int) -> None:
+        self.loaders, self.local_ranks = loaders, local_ranks
+        info, track = loaders[0].info, loaders[0].tables.track
+        self.recorded = Scenario(
+            info.num_workers,
+            info.prefetch_factor or 2,
+            info.persistent_workers,
+            info.pin_memory,
+            info.in_order is not False,
+            cores,
+        )
+        self._windows = choose_windows(loaders[0], min(len(usable_rows(loader)) for loader in loaders))
+        self._tapes = [[cut_tape(loader, window) for loader in loaders] for window in self._windows]
+        self._share = float(track.totals(loaders[0].steady).sum() / max(track.totals().sum(), 1e-12))
+        self._observed = sum(
+            window.weight * float(tapes[0].observed[window.counted - window.first :].sum())
+            for window, tapes in zip(self._windows, self._tapes)
+        )
+        self._seconds = functools.cache(self._simulate)
+
+    @functools.cached_property
+    def error(self) -> float:
+        """How far the model is from the run as it was recorded."""
+        return self._seconds(self.recorded)[0] / self._observed - 1 if self._observed else float("inf")
+
+    @property
+    def usable(self) -> bool:
+        return abs(self.error) <= HOPELESS_ERROR
+
+    def gain(self, scenario: Scenario) -> float:
+        """By the model alone, which is enough to rank scenarios."""
+        before, after = self._seconds(self.recorded)[0], self._seconds(scenario)[0]
+        return self._of_whole_run(after / before) if before else 1.0
+
+    def predict(self, scenario: Scenario) -> Prediction | None:
+        if not self.usable:
+            return None
+        (modelled, floor), (new, new_floor) = self._seconds(self.recorded), self._seconds(scenario)
+        # The model's error lies in its stalls, so it counts for as much of them as remains.
+        remains = min(1.0, (new - new_floor) / (modelled - floor)) if modelled > 1.02 * floor else 1.0
+        seconds = max(new + (self._observed - modelled) * remains, new_floor * min(1.0, self._observed / floor))
+        speedup = self._of_whole_run(seconds / self._observed)
+        on_cpu = self.loaders[0].tables.track.binding is None
+        doubt = 0.04 + (abs(self.error) if abs(self.error) < TRUSTED_ERROR else 2 * abs(self.error)) + 0.15 * on_cpu
+        doubt = doubt if scenario != self.recorded else 0.0
+        return Prediction(
+            speedup, speedup / (1 + 1.5 * doubt), speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds)
+        )
+
+    def settings(self, scenario: Scenario) -> Settings:
+        """DataLoader arguments, where they differ from the run's."""
+        names = {"num_workers": "workers", "prefetch_factor": "prefetch", "persistent_workers": "persistent"}
+        names |= {"pin_memory": "pinned", "in_order": "in_order"}
+        return {
+            argument: getattr(scenario, name)
+            for argument, name in names.items()
+            if getattr(scenario, name) != getattr(self.recorded, name)
+        }
+
+    def scenario(self, settings: Settings) -> Scenario:
+        recorded = self.recorded
+        return replace(
+            recorded,
+            workers=int(settings.get("num_workers", recorded.workers)),
+            prefetch=int(settings.get("prefetch_factor", recorded.prefetch)),
+            persistent=bool(settings.get("persistent_workers", recorded.persistent)),
+            pinned=bool(settings.get("pin_memory", recorded.pinned)),
+            in_order=bool(settings.get("in_order", recorded.in_order)),
+        )
+
+    def _of_whole_run(self, time_ratio: float) -> float:
+        return 1 / max(1 - self._share + self._share * time_ratio, 1e-6)
+
+    def _simulate(self, scenario: Scenario) -> tuple[float, float]:
+        """Seconds that the windows stand for, and the same if no step ever waited for data."""
+        total = floor = 0.0
+        layouts = [self._layout(loader, scenario) for loader in self.loaders]
+        cores = scenario.cores * len(self.loaders) / self.local_ranks
+        for window, tapes in zip(self._windows, self._tapes):
+            ranks = [
+                (layout, _steps(tape, scenario), self._batches(loader, tape, scenario))
+                for layout, loader, tape in zip(layouts, self.loaders, tapes)
+            ]
+            ends, skipped = pipeline.simulate(ranks, cores), window.counted - window.first
+            total += window.weight * (ends[-1] - (ends[skipped - 1] if skipped else 0.0))
+            fed = [
+                [max(step.busy, step.host_cpu + step.host_wait) for step in steps[skipped:]] for _, steps, _ in ranks
+            ]
+            floor += window.weight * float(np.max(fed, axis=0).sum())
+        return max(total, 1e-12), min(floor, total)
+
+    def _layout(self, loader: LoaderRecord, scenario: Scenario) -> pipeline.Layout:
+        batch, recorded, track = loader.batch, self.recorded, loader.tables.track
+        receive = (
+            (loader.per_batch("receive") or 0.0)
+            if recorded.workers
+            else RECEIVE_PER_TENSOR * (batch.tensors if batch else 1)
+        )
+        pin = (loader.per_batch("pin") or 0.0) if recorded.pinned else (batch.bytes if batch else 0) / PINNING_RATE
+        receive *= scenario.handover * (scenario.workers > 0)
+        pinning = scenario.pinned and track.binding is not None
+        block, delay = (
+            _restart(loader, scenario.workers) if scenario.workers and not scenario.persistent else (0.0, 0.0)
+        )
+        return pipeline.Layout(
+            workers=scenario.workers,
+            prefetch=scenario.prefetch,
+            in_order=scenario.in_order,
+            loop_cost=(loader.per_batch("sampler") or 0.0) * scenario.sampler + (0.0 if pinning else receive),
+            pin_cost=pin * scenario.handover + receive if pinning else 0.0,
+            restart_block=block,
+            restart_delay=delay,
+            threads=1.0 if track.binding else float(min(track.identity.threads or 1, recorded.cores)),
+        )
+
+    def _batches(self, loader: LoaderRecord, tape: Tape, scenario: Scenario) -> list[pipeline.Batch]:
+        costs = tape.batches
+        if not len(costs["wall"]):
+            return [pipeline.Batch(0.0, 0.0)]
+        collating = costs["collate"] / np.maximum(costs["wall"], 1e-12)
+        scale = collating * scenario.collate + (1 - collating) * scenario.load
+        if scenario.without_tail:
+            scale *= np.minimum(1, 1.5 * np.median(costs["wall"]) / np.maximum(costs["wall"], 1e-12))
+        cpu, other = costs["cpu"] * scale, costs["other_cpu"] * scenario.worker_threads * scenario.handover
+        if scenario.workers and not self.recorded.workers:
+            cpu = cpu + HANDOVER_PER_BATCH + (loader.batch.bytes if loader.batch else 0) / SHARED_MEMORY_RATE
+        return list(map(pipeline.Batch, cpu.tolist(), (costs["io"] * scale).tolist(), other.tolist()))
+
+
+def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:
+    busy = tape.compute / scenario.gpu_speed + tape.transfer * scenario.transfer + tape.communication
+    saved = tape.compute + tape.transfer + tape.communication - busy
+    work = np.maximum(busy + tape.host, tape.host_cpu + tape.host_wait)
+    slack = np.maximum(tape.slack, RUN_AHEAD * work) if tape.runs_ahead else np.maximum(tape.slack - saved, 0)
+    columns = (
+        tape.fetches,
+        work,
+        busy if tape.runs_ahead else work,
+        tape.host_cpu,
+        tape.host_wait,
+        slack,
+        tape.new_epoch,
+    )
+    return list(map(pipeline.Step, *(column.tolist() for column in columns)))
+
+
+def _restart(loader: LoaderRecord, workers: int) -> tuple[float, float]:
+    if loader.restart:
+        block, delay = loader.restart
+        return block * workers / loader.info.num_workers, delay
+    process = loader.source.last(events.Process)
+    imports_again = loader.info.start_method != "fork" and process
+    return FORK_SECONDS * workers, WORKER_SETUP_SECONDS + (process.import_seconds if imports_again and process else 0.0)

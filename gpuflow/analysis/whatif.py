@@ -1,0 +1,70 @@
+"""Answers "what if": other loader settings, more cores, or a faster GPU."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from msgspec import Struct
+
+from gpuflow.analysis.analyse import Analysis
+from gpuflow.analysis.causes.transfer import pinned_time_ratio
+from gpuflow.analysis.evidence import Evidence, Feed
+from gpuflow.analysis.model import COMPUTE, DATA, Settings
+from gpuflow.analysis.replay import Prediction
+from gpuflow.analysis.verdict import HEALTHY_STALL
+from gpuflow.errors import GpuflowError
+
+
+class WhatIf(Struct, kw_only=True):
+    settings: Settings
+    cores: float
+    gpu_speed: float
+    recorded_step_ms: float
+    step_ms: float | None = None
+    predicted_speedup: float | None = None
+    speedup_range: tuple[float, float] | None = None
+    next_bottleneck: str | None = None
+    model_error: float | None = None
+    note: str | None = None
+
+
+def main_feed(evidence: Evidence) -> Feed | None:
+    """The loader that costs most or, if none costs anything, the one that feeds most steps."""
+    feeds = [feed for feed in evidence.feeds if feed.replay] if evidence.cohort else []
+    return max(feeds, key=lambda feed: (round(feed.lost_share, 2), feed.record.fetches), default=None)
+
+
+def what_if(analysis: Analysis, settings: Settings, cores: float | None = None, gpu_speed: float = 1.0) -> WhatIf:
+    report, evidence = analysis.report, analysis.evidence
+    if report.verdict == "inconclusive" or not report.step_ms:
+        raise GpuflowError(f"This run cannot be replayed. {report.reason}")
+    if gpu_speed != 1 and not evidence.on_gpu:
+        raise GpuflowError("This run used no GPU, so there is none to make faster.")
+    answer = WhatIf(
+        settings=settings, cores=cores or evidence.cores, gpu_speed=gpu_speed, recorded_step_ms=report.step_ms
+    )
+    feed = main_feed(evidence)
+    if feed is None or feed.replay is None:
+        if settings or cores:
+            raise GpuflowError("This run has no DataLoader that can be replayed, so only --gpu-speed can be answered.")
+        speedup = evidence.speedup(float(evidence.shares[COMPUTE]) * (1 - 1 / gpu_speed))
+        prediction: Prediction | None = Prediction(speedup, speedup / 1.15, speedup * 1.05, 0.0)
+    else:
+        scenario = replace(feed.replay.scenario(settings), cores=answer.cores, gpu_speed=gpu_speed)
+        if scenario.pinned != feed.info.pin_memory and evidence.on_gpu:
+            ratio = pinned_time_ratio(evidence) if evidence.copies.rate() else 1.0
+            scenario = replace(scenario, transfer=ratio if scenario.pinned else 1 / ratio)
+        prediction, answer.model_error = feed.replay.predict(scenario), feed.replay.error
+        most, limit = feed.most_workers
+        if scenario.workers != feed.info.num_workers and feed.info.iterable:
+            answer.note = "The dataset is iterable: this holds only if it shards its samples between workers."
+        elif scenario.workers > most and limit:
+            answer.note = f"{limit} has room for only {most} workers."
+    if prediction is None:
+        answer.note = f"The model misses the recorded run by {abs(answer.model_error or 0):.0%}, so it gives no number."
+        return answer
+    answer.predicted_speedup, answer.speedup_range = prediction.speedup, (prediction.low, prediction.high)
+    answer.step_ms = report.step_ms / prediction.speedup
+    starved = prediction.data_share >= HEALTHY_STALL
+    answer.next_bottleneck = "data" if starved else evidence.next_bottleneck(DATA, evidence.ceiling(DATA))
+    return answer
