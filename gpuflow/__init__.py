@@ -1,3 +1,20 @@
 """gpuflow: what the GPU waits for, which line causes it, and what the fix will gain."""
 
+from __future__ import annotations
+
+# This file loads in every process of a job, so it imports nothing until it is asked to.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuflow.api import Profile, instrument, load_report, profile
+    from gpuflow.errors import GpuflowError
+
 __version__ = "0.1.0"
+__all__ = ["GpuflowError", "Profile", "__version__", "instrument", "load_report", "profile"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'gpuflow' has no attribute {name!r}")
+    from gpuflow import api
+
+    return getattr(api, name)

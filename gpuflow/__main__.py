@@ -1,0 +1,5 @@
+"""`python -m gpuflow`."""
+
+from gpuflow.cli.main import main
+
+main()

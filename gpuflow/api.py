@@ -1,0 +1,99 @@
+"""The Python interface: `profile`, `instrument` and `load_report`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from gpuflow.errors import GpuflowError
+from gpuflow.launch.node import Node, Options
+from gpuflow.probes.iterables import Instrumented
+from gpuflow.probes.startup import admit_tracer
+from gpuflow.record import environment
+from gpuflow.record.folders import create_run, find_run
+
+if TYPE_CHECKING:
+    from gpuflow.probes.session import Session
+    from gpuflow.report.view import ReportView
+
+Batches = TypeVar("Batches", bound=Iterable[object])
+STACK_SOURCES = ("py-spy", "in-process", "off")
+
+
+class Profile:
+    """A recording of the code inside a `with` block. `folder` is where it is stored."""
+
+    folder: Path
+
+    def __init__(self, output: str | os.PathLike[str] | None, stacks: str, memory_trace: bool) -> None:
+        if stacks not in STACK_SOURCES:
+            raise GpuflowError(f"stacks must be one of {', '.join(STACK_SOURCES)}, not {stacks!r}.")
+        self._output = None if output is None else Path(output)
+        self._options = Options(mode="profile", stacks=stacks, memory_trace=memory_trace)
+        self._session: Session | None = None
+        self._sampler: subprocess.Popen[bytes] | None = None
+
+    def __enter__(self) -> Profile:
+        try:
+            from gpuflow.probes import session
+        except ImportError as error:
+            raise GpuflowError(f"gpuflow.profile() needs torch 2.4 or later: {error}.") from None
+        if session.current:  # under `gpuflow run`, or inside another block: there is one recording already
+            self._session, self.folder = session.current, Path(session.current.settings[environment.RUN])
+            return self
+        # Ranks that name one folder share it.
+        self.folder = create_run(self._output, sys.argv, join=int(os.environ.get("WORLD_SIZE") or 1) > 1)
+        node = Node(self.folder, self._options)
+        admit_tracer(os.getpid())
+        self._sampler = subprocess.Popen(
+            [sys.executable, "-m", "gpuflow.launch.watch", str(self.folder), str(os.getpid()), self._options.stacks],
+            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True,
+        )  # fmt: skip
+        self._session = session.begin(node.settings())
+        self._session.recorder.tell_launcher("torch")
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+        if self._session and self._sampler:
+            self._session.end(error if isinstance(error, Exception) else None)
+            with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+                self._sampler.communicate(b"\n", timeout=10)  # a word, as forked workers keep the pipe open
+
+    def report(self) -> ReportView:
+        """The report so far. It renders in a notebook, prints as text, and has the JSON's keys as attributes."""
+        if self._session is None:
+            raise GpuflowError("Nothing was recorded. Use `with gpuflow.profile() as run:` around the loop.")
+        if not self._session.dormant and self._session.recorder.started:
+            self._session.flush()
+        return load_report(self.folder)
+
+
+def profile(
+    output: str | os.PathLike[str] | None = None, *, stacks: str = "py-spy", memory_trace: bool = False
+) -> Profile:
+    """Record the code inside a `with` block, as `gpuflow run` records a command."""
+    return Profile(output, stacks, memory_trace)
+
+
+def instrument(loader: Batches, name: str | None = None) -> Batches:
+    """Count the wait for each item of any iterable as data loading. A plain DataLoader needs no wrapper."""
+    data = sys.modules.get("torch.utils.data")
+    if data and getattr(type(loader), "__iter__", None) is data.DataLoader.__iter__:
+        return loader
+    if not (hasattr(loader, "__iter__") or hasattr(loader, "__getitem__")):
+        raise TypeError(f"instrument() needs an iterable, not {type(loader).__name__}")
+    return cast(Batches, Instrumented(loader, name))
+
+
+def load_report(run: str | os.PathLike[str] | None = None) -> ReportView:
+    """The report of a stored run, by default the latest."""
+    from gpuflow.analysis.analyse import analyse
+    from gpuflow.report.view import ReportView
+
+    return ReportView(analyse(find_run(run)).report)

@@ -1,0 +1,58 @@
+"""Commands that need no run: explain and doctor."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from gpuflow.cli.arguments import AsJson
+from gpuflow.cli.output import say
+from gpuflow.errors import GpuflowError
+
+
+def explain(
+    file: Annotated[
+        str,
+        typer.Argument(metavar="[FILE]", help="A log or a pasted error. Default: standard input.", show_default=False),
+    ] = "-",
+    as_json: AsJson = False,
+) -> None:
+    """Explain an out-of-memory error. Needs neither torch nor a GPU."""
+    import msgspec
+
+    from gpuflow.explain import explain_stream, render
+
+    if file == "-":
+        if sys.stdin.isatty():
+            say("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
+        explanation = explain_stream(sys.stdin.buffer)
+    else:
+        try:
+            with open(file, "rb") as log:
+                explanation = explain_stream(log)
+        except OSError as error:
+            raise GpuflowError(
+                f"Cannot read {file[:200]}: {error.strerror}. To explain pasted text, pipe it in."
+            ) from None
+    print(msgspec.json.format(msgspec.json.encode(explanation)).decode() if as_json else render(explanation))
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check the driver, NVML, torch, ptrace, cores and /dev/shm."""
+    import json
+
+    from gpuflow.launch.doctor import run_checks
+    from gpuflow.report.document import wrap
+
+    checks = run_checks()
+    if as_json:
+        print(json.dumps([check._asdict() for check in checks], indent=2))
+        return
+    for check in checks:
+        print(
+            *wrap(check.found, f"{'warn' if check.fix else 'ok':<5}{check.name:<9} "),
+            *wrap(check.fix or "", " " * 15),
+            sep="\n",
+        )

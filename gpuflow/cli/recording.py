@@ -1,0 +1,209 @@
+"""Commands that record a job: run, attach and demo."""
+
+from __future__ import annotations
+
+import enum
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gpuflow import units
+from gpuflow.cli.arguments import Command, NoDashboard, Port, parse_settings
+from gpuflow.cli.output import say, show_summary
+from gpuflow.errors import GpuflowError
+
+if TYPE_CHECKING:
+    from gpuflow.analysis.model import Report
+    from gpuflow.launch.node import Options
+
+Output = Annotated[
+    Path | None,
+    typer.Option("--output", "-o", help="The run's folder. Default: a new one in gpuflow-runs.", show_default=False),
+]
+
+
+class Stacks(enum.Enum):
+    PY_SPY, IN_PROCESS, OFF = "py-spy", "in-process", "off"
+
+
+def run(
+    command: Command = None,
+    output: Output = None,
+    no_dashboard: NoDashboard = False,
+    port: Port = 0,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Override a DataLoader argument.")
+    ] = None,
+    join: Annotated[bool, typer.Option("--join", help="Share the folder of -o with other nodes.")] = False,
+    stacks: Annotated[Stacks, typer.Option(help="How to sample stacks.")] = Stacks.PY_SPY,
+    memory_trace: Annotated[
+        bool, typer.Option("--memory-trace", help="Record the line of every GPU allocation.")
+    ] = False,
+    disk_cap: Annotated[
+        str, typer.Option(metavar="SIZE", help="For each process. Beyond it, detail thins.")
+    ] = "256MiB",
+) -> None:
+    """Run a command unchanged, and say what its GPU waits for."""
+    from gpuflow.launch.node import Options
+    from gpuflow.launch.signals import exit_as
+
+    if join and output is None:
+        raise GpuflowError("--join needs -o with a folder that all nodes share.")
+    options = Options(
+        "run", stacks.value, memory_trace, parse_settings(settings or []), disk_cap=max(1, units.parse_size(disk_cap))
+    )
+    status, _ = _record(command or [], output, options, None if no_dashboard else port, join)
+    exit_as(status)
+
+
+def _record(
+    words: list[str], output: Path | None, options: Options, port: int | None, join: bool = False
+) -> tuple[int, Report | None]:
+    from gpuflow.launch.command import resolve_command
+    from gpuflow.launch.job import run_job
+    from gpuflow.launch.node import Node
+    from gpuflow.record.folders import create_run
+
+    command = resolve_command(words)
+    folder = create_run(output, words, join)
+    node = Node(folder, options)
+    with _dashboard(folder, port):
+        status = run_job(command, node, say, _HangAlarm(folder))
+    return status, _summarise(folder)
+
+
+@contextmanager
+def _dashboard(folder: Path, port: int | None) -> Iterator[None]:
+    from gpuflow.launch.dashboard_host import DashboardHost
+
+    host = None
+    try:
+        host = None if port is None else DashboardHost(folder, port)
+    except GpuflowError as error:
+        say(f"No dashboard. {error}")
+    if host:
+        if port and port != host.address.port:
+            say(f"Port {port} is not available, so the dashboard has another.")
+        say(f"Dashboard: {host.address.url}")
+        say(f"From another machine, first: {host.address.forwarding}")
+    try:
+        yield
+    finally:
+        if host:
+            host.close()
+
+
+class _HangAlarm:
+    """Every stalled rank sends a note. The first starts a short wait for the others."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._waiting = folder, False
+
+    def __call__(self, note: str) -> None:
+        import threading
+
+        if note == "stall" and not self._waiting:
+            self._waiting = True
+            timer = threading.Timer(2.0, self._tell)
+            timer.daemon = True
+            timer.start()
+
+    def _tell(self) -> None:
+        from contextlib import suppress
+
+        from gpuflow.analysis.hang import find_hang
+        from gpuflow.record.reader import Run
+        from gpuflow.report.document import printable
+
+        with suppress(GpuflowError):
+            if hang := find_hang(Run(self._folder)):
+                say(printable(hang.summary))
+        self._waiting = False
+
+
+def _summarise(folder: Path) -> Report | None:
+    """Whatever goes wrong here, the job's exit status stands."""
+    try:
+        from gpuflow.analysis.analyse import analyse
+
+        report = analyse(folder).report
+        show_summary(report)
+    except Exception as error:
+        say(f"No report. {error if isinstance(error, GpuflowError) else repr(error)}")
+        return None
+    return report
+
+
+def attach(
+    pid: Annotated[int, typer.Argument(min=1, help="The job's process id.")],
+    output: Output = None,
+    seconds: Annotated[
+        float | None, typer.Option("--seconds", "--duration", min=0.1, help="Stop after this long. Default: at Ctrl-C.")
+    ] = None,
+    no_dashboard: NoDashboard = False,
+    port: Port = 0,
+) -> None:
+    """Sample the GPUs, host and stacks of a job that is already running."""
+    import signal
+    import threading
+
+    import psutil
+
+    from gpuflow.launch.node import Node, Options
+    from gpuflow.launch.watch import watch
+    from gpuflow.record.folders import create_run
+
+    try:
+        command = psutil.Process(pid).cmdline()
+    except psutil.AccessDenied:
+        raise GpuflowError(f"Process {pid} belongs to another user.") from None
+    except (psutil.Error, OverflowError):
+        raise GpuflowError(f"There is no process {pid}.") from None
+    folder, stop = create_run(output, command), threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    say(f"Sampling process {pid}. Ctrl-C stops this, and leaves the job running.")
+    with _dashboard(folder, None if no_dashboard else port):
+        watch(Node(folder, Options(mode="attach")), pid, say, stop, seconds)
+    _summarise(folder)
+
+
+def demo(no_dashboard: NoDashboard = False, port: Port = 0) -> None:
+    """Profile a small CNN with a slow loader, then again with the advice applied."""
+    import importlib.util
+    import shutil
+
+    from gpuflow.launch.node import Options
+    from gpuflow.record.folders import make_runs_folder
+
+    if missing := [
+        name for name, module in (("torch", "torch"), ("pillow", "PIL")) if not importlib.util.find_spec(module)
+    ]:
+        raise GpuflowError(f"The demo needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+    # Copied out of the package, so that its lines count as the user's code, and can be edited.
+    home = make_runs_folder() / "demo"
+    home.mkdir(exist_ok=True)
+    script = shutil.copyfile(Path(__file__).parent.parent / "demo" / "train.py", home / "train.py")
+    command = [sys.executable, os.path.relpath(script), os.path.relpath(home / "photos")]
+    say("First, the script as it is written.")
+    status, before = _record(command, None, Options(), None if no_dashboard else port)
+    advice = next((finding for finding in before.findings if finding.settings), None) if before else None
+    if status or not before or not advice:
+        say(
+            "No loader setting would help on this machine, so there is no second run."
+            if not status
+            else "The demo's job failed."
+        )
+        raise typer.Exit(1 if status else 0)
+    print(file=sys.stderr)
+    say(f"Now the same script with {' '.join(f'--set {name}={value}' for name, value in advice.settings.items())}.")
+    status, after = _record(command, None, Options(overrides=advice.settings), None if no_dashboard else port)
+    if status or not (after and after.step_ms and before.step_ms):
+        raise typer.Exit(1)
+    print(file=sys.stderr)
+    say(f"Predicted {units.ratio(advice.predicted_speedup)}, measured {units.ratio(before.step_ms / after.step_ms)}.")
+    say(f"See it: gpuflow dashboard {Path(before.run.folder).name}")

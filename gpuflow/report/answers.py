@@ -1,0 +1,131 @@
+"""The results of whatif, compare, tune, fit and rehearse, as documents."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpuflow import units
+from gpuflow.analysis.compare import Change, Comparison
+from gpuflow.analysis.memory.sizing import Curve, Fit
+from gpuflow.analysis.whatif import WhatIf
+from gpuflow.report import phrases
+from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
+from gpuflow.report.full import memory_blocks
+from gpuflow.report.phrases import ABSENT, milliseconds, size
+from gpuflow.trials.rehearse import Rehearsal
+from gpuflow.trials.tune import Tuning, describe
+
+
+def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
+    changes = [f"{name}={value}" for name, value in answer.settings.items()] + [units.plural(answer.cores, "core")]
+    changes += [f"a GPU {answer.gpu_speed:g} times as fast"] * (answer.gpu_speed != 1)
+    yield Paragraph(f"With {', '.join(changes)}:")
+    facts = []
+    if answer.predicted_speedup and answer.speedup_range:
+        low, high = map(units.ratio, answer.speedup_range)
+        helps = "" if answer.predicted_speedup >= 1.05 else " It would not help."
+        facts = [
+            f"A step takes {milliseconds(answer.step_ms)}, against {milliseconds(answer.recorded_step_ms)} now.",
+            f"That is {units.ratio(answer.predicted_speedup)} the speed ({low} to {high}).{helps}",
+            f"The run is then {answer.next_bottleneck}-bound.",
+        ]
+        if answer.model_error is not None:
+            facts.append(f"The model reproduces the recorded run within {abs(answer.model_error):.1%}.")
+    yield Items([*facts, *filter(None, [answer.note])])
+
+
+def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
+    def row(change: Change) -> list[str]:
+        difference = f"{change.after_ms - change.before_ms:+.2f} ± {change.noise_ms:.2f}"
+        return [
+            change.name,
+            f"{change.before_ms:.2f}",
+            f"{change.after_ms:.2f}",
+            difference,
+            "" if change.significant else "within noise",
+        ]
+
+    speedup = comparison.speedup
+    outcome = f"{units.ratio(speedup)} as fast as A" if speedup >= 1 else f"{1 / speedup - 1:.0%} slower than A"
+    yield Paragraph(
+        f"B is {outcome}." if comparison.step.significant else "A and B differ by no more than their noise."
+    )
+    runs = zip("AB", (comparison.before, comparison.after), comparison.verdicts)
+    yield Items([*(f"{name}: {folder} ({verdict})" for name, folder, verdict in runs), *comparison.settings])
+    for title, changes in (("By class", [comparison.step, *comparison.classes]), ("By phase", comparison.phases)):
+        yield Heading(f"{title}, in ms a step", 3)
+        yield Table(["", "A", "B", "change", ""], [row(change) for change in changes])
+
+
+def tuning_blocks(tuning: Tuning) -> Iterator[Block]:
+    rows = [
+        [
+            describe(trial.settings),
+            milliseconds(trial.step_ms),
+            units.ratio(trial.predicted_speedup) if trial.predicted_speedup else ABSENT,
+            units.ratio(trial.measured_speedup),
+        ]
+        for trial in tuning.trials
+    ]
+    yield Table(["settings", "step", "predicted", "measured"], rows)
+    if tuning.paste:
+        where = phrases.location(tuning.change_at) if tuning.change_at else "the loader"
+        yield Heading(f"For {units.ratio(tuning.speedup)} the speed, change {where} to:", 3)
+        yield Code([tuning.paste])
+    else:
+        yield Heading("Keep the loader's settings as they are.", 3)
+    yield Items(tuning.notes)
+
+
+def _formula(curve: Curve, varies: str) -> str:
+    if varies == "batch":
+        return f"{size(curve.fixed)} fixed + {size(curve.per_unit)} for each sample"
+    return f"{size(curve.fixed)} + {size(curve.per_unit)} x size" + f" + {size(curve.per_square)} x size^2" * bool(
+        curve.per_square
+    )
+
+
+def fit_blocks(fit: Fit) -> Iterator[Block]:
+    rows = [
+        [str(point.batch or ABSENT), str(point.size or ABSENT), size(point.peak) if point.fits else "out of memory", size(point.inference_peak),
+         f"{point.samples_per_second:,.0f}" if point.samples_per_second else ABSENT]
+        for point in fit.points
+    ]  # fmt: skip
+    header = ["batch", "size", "peak", "inference peak", "samples a second"]
+    known = [column for column in range(len(header)) if any(row[column] != ABSENT for row in rows)]
+    yield Table([header[column] for column in known], [[row[column] for column in known] for row in rows])
+    yield Heading("Memory model", 3)
+    models = [("Training" if fit.inference else "Memory", fit.training), ("Inference", fit.inference)]
+    facts = [f"{name}: {_formula(curve, fit.varies)}." for name, curve in models if curve]
+    yield Items(
+        facts + [f"At {fit.varies} {value}: {size(peak)}." for value, peak in fit.predictions.items()] + fit.notes
+    )
+    if fit.largest == 0:
+        yield Heading(f"Nothing fits in {size(fit.gpu_memory)}: the fixed part is too large.", 3)
+    elif fit.largest:
+        proof = "confirmed by a trial" if fit.confirmed else "predicted, not tried"
+        yield Heading(f"Largest safe {fit.varies} in {size(fit.gpu_memory)}: {fit.largest} ({proof})", 3)
+        yield Items(list(_fit_advice(fit)))
+
+
+def _fit_advice(fit: Fit) -> Iterator[str]:
+    if fit.accumulation_steps == 1:
+        yield f"Your batch of {fit.effective_batch} fits, with no accumulation."
+    elif fit.accumulation_steps:
+        yield (
+            f"For an effective batch of {fit.effective_batch}, use batch {fit.micro_batch} with {fit.accumulation_steps} "
+            "accumulation steps. BatchNorm then still sees the smaller batch."
+        )
+    if fit.largest_for_inference:
+        yield f"For inference alone, about {fit.largest_for_inference:,}."
+    yield from (
+        f"At size {side}, a batch of about {batch}." for side, batch in list(fit.largest_batch_by_size.items())[1:]
+    )
+
+
+def rehearsal_blocks(rehearsal: Rehearsal) -> Iterator[Block]:
+    yield Paragraph(rehearsal.summary)
+    yield Paragraph(
+        f"It ran {units.plural(rehearsal.steps, 'step')} and {units.plural(rehearsal.evaluation_batches, 'evaluation batch', 'evaluation batches')}."
+    )
+    yield from memory_blocks(rehearsal.memory)

@@ -1,0 +1,252 @@
+"""The full report, as a document."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpuflow import units
+from gpuflow.analysis.model import CLASSES, Breakdown, Finding, Loader, Memory, Report
+from gpuflow.report import phrases
+from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
+from gpuflow.report.phrases import ABSENT, milliseconds, share, size
+
+MAX_ROWS = 16
+_SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
+
+
+def report_blocks(report: Report) -> list[Block]:
+    sections = (_opening, _findings, _time, _patterns, _lines, _loaders, _ranks, _memory, _machine, _notes)
+    return [block for section in sections for block in section(report)]
+
+
+def _opening(report: Report) -> Iterator[Block]:
+    run = report.run
+    yield Heading(f"gpuflow: {report.verdict}", 1)
+    yield Paragraph(report.headline)
+    facts = [
+        f"Command: {phrases.command_line(run)}",
+        f"Run: {units.duration(run.seconds)}, {phrases.ending(run)}" + (f" ({run.error})" if run.error else ""),
+        report.steps and f"Steps: {report.steps:,}, {milliseconds(report.step_ms)} each"
+        + (f", {report.samples_per_second:,.0f} samples a second" if report.samples_per_second else ""),
+        (device := phrases.device_line(report)) and f"Device: {device}",
+        run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
+        report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
+        f"Is the model too small for this GPU? {report.model.answer}",
+    ]  # fmt: skip
+    yield Items([fact for fact in facts if isinstance(fact, str) and fact])
+    if report.hang:
+        yield Heading("Hang")
+        yield Paragraph(report.hang.summary)
+        yield Code([phrases.frame_line(frame) for frame in report.hang.stack])
+
+
+def finding_blocks(finding: Finding, number: int) -> Iterator[Block]:
+    yield Heading(f"{number}. {finding.cause}", 3)
+    yield Paragraph(" ".join(filter(None, [finding.summary, phrases.gain(finding)])))
+    if finding.stack or finding.library_call:
+        beneath = [f"in {finding.library_call}"] if finding.library_call else []
+        yield Code([*beneath, *(phrases.frame_line(frame) for frame in finding.stack[:4])])
+    yield Items(
+        [
+            *finding.evidence,
+            *(f"Fix: {fix}" for fix in finding.fixes),
+            *(f"Side effect: {text}" for text in finding.side_effects),
+        ]
+    )
+    if finding.paste:
+        yield Paragraph(f"Change {phrases.location(finding.change_at)} to:" if finding.change_at else "Use:")
+        yield Code([finding.paste])
+
+
+def _findings(report: Report) -> Iterator[Block]:
+    if report.verdict != "inconclusive":
+        yield Heading("What to change")
+        if not report.findings:
+            yield Paragraph("Nothing: gpuflow found no change to the loop or its loaders that would gain 5%.")
+    for number, finding in enumerate(report.findings, 1):
+        yield from finding_blocks(finding, number)
+
+
+def _shares(breakdown: Breakdown) -> list[str]:
+    return [share(getattr(breakdown, name)) for name in CLASSES]
+
+
+def _time(report: Report) -> Iterator[Block]:
+    if not report.training or not report.training.seconds:
+        return
+    yield Heading("Where the time goes")
+    parts = [("steps", report.training), ("evaluation", report.evaluation)]
+    rows = [
+        [name, units.duration(part.seconds), milliseconds(part.step_ms), *_shares(part.breakdown)]
+        for name, part in parts
+        if part
+    ]
+    yield Table(
+        ["", "time", "each", *_SHORT_CLASSES], rows + [["in all", "", "", *_shares(report.breakdown)]] * (len(rows) > 1)
+    )
+    facts = [
+        f"Left out: {units.duration(report.startup_seconds)} of start-up, which includes {units.plural(report.warmup_steps or 0, 'warm-up step')}.",
+        "Steps by class: "
+        + ", ".join(f"{count:,} {name}" for name, count in report.step_classes.items() if count)
+        + ".",
+        f"Phases on the {'GPU' if report.gpu_used else 'host'}'s clock: "
+        + ", ".join(f"{name} {milliseconds(ms)}" for name, ms in report.phases_ms.items())
+        + ".",
+    ]
+    if copies := report.copies:
+        rate = f", at {copies.gigabytes_per_second:.2g} GB/s" if copies.gigabytes_per_second else ""
+        facts.append(
+            f"Copies to the GPU: {copies.per_step:.3g} a step, {size(copies.bytes_per_step)} in {milliseconds(copies.ms_per_step)}"
+            f"{rate}; {share(copies.pinned_share)} pinned, {share(copies.blocking_share)} blocking."
+        )
+    yield Items(facts)
+
+
+def _patterns(report: Report) -> Iterator[Block]:
+    if report.patterns:
+        yield Heading("Over time")
+        yield Items([pattern.summary for pattern in report.patterns])
+
+
+def _lines(report: Report) -> Iterator[Block]:
+    if report.lines:
+        yield Heading("Lost time by line" if report.steps else "Sampled time by line")
+        rows = [
+            [share(line.share), line.kind, f"{phrases.location(line.stack[0])} in {line.stack[0].function}" if line.stack else ABSENT,
+             (line.library_call or "").rpartition(" > ")[2]]
+            for line in report.lines
+        ]  # fmt: skip
+        yield Table(["share", "class", "line", "beneath it"], rows)
+
+
+def _loaders(report: Report) -> Iterator[Block]:
+    if report.loaders:
+        yield Heading("Loaders")
+    for loader in report.loaders:
+        where = f" at {phrases.location(loader.created_at)}" if loader.created_at else ""
+        yield Heading(f"{loader.type}{f' of {loader.dataset}' if loader.dataset else ''}{where} ({loader.role})", 3)
+        yield Items(list(_loader_facts(loader)))
+        if loader.transforms:
+            rows = [
+                [item.name, milliseconds(item.ms_per_sample), share(item.share)]
+                for item in loader.transforms[:MAX_ROWS]
+            ]
+            yield Table(["transform", "a sample", "of loading"], rows)
+
+
+def _loader_facts(loader: Loader) -> Iterator[str]:
+    if loader.settings:
+        yield ", ".join(f"{name}={value}" for name, value in loader.settings.items() if value is not None)
+    shapes = f" of {size(loader.batch_bytes)}: {' '.join(loader.batch_shapes)}" if loader.batch_shapes else ""
+    yield f"{units.plural(loader.batches, 'batch', 'batches')}{shapes}; it costs {share(loader.lost_share)} of the run."
+    times = {"wait": loader.wait_ms, "load": loader.load_ms, "collate": loader.collate_ms, "sampler": loader.sampler_ms}
+    times |= {"receive": loader.receive_ms, "pin": loader.pin_ms}
+    if known := [f"{name} {milliseconds(ms)}" for name, ms in times.items() if ms is not None]:
+        yield f"For each batch: {', '.join(known)}."
+    if loader.cpu_share is not None:
+        yield f"Making a batch is {share(loader.cpu_share)} CPU time and {share(1 - loader.cpu_share)} waiting on I/O."
+    if loader.worker_startup_ms is not None:
+        yield f"Workers take {milliseconds(loader.worker_startup_ms)} to start; {units.plural(loader.epochs, 'epoch')}."
+    if loader.slowest_samples:
+        yield "Slowest samples: " + ", ".join(
+            f"{sample.index} ({milliseconds(sample.ms)})" for sample in loader.slowest_samples[:5]
+        )
+
+
+def _ranks(report: Report) -> Iterator[Block]:
+    if len(report.ranks) > 1:
+        yield Heading(
+            "Ranks"
+            if len(report.ranks) <= MAX_ROWS
+            else f"Ranks: the {MAX_ROWS} most waited for, of {len(report.ranks):,}"
+        )
+        worst = sorted(report.ranks, key=lambda rank: -(rank.others_wait_for_it or 0))[:MAX_ROWS]
+        rows = [
+            [
+                str(rank.rank),
+                f"{rank.host} {rank.device}",
+                f"{rank.steps:,}",
+                milliseconds(rank.step_ms),
+                share(rank.waits_for_others),
+                share(rank.others_wait_for_it),
+            ]
+            for rank in sorted(worst, key=lambda rank: rank.rank)
+        ]
+        yield Table(["rank", "device", "steps", "each", "waits", "is waited for"], rows)
+
+
+def _memory(report: Report) -> Iterator[Block]:
+    if report.memory.findings or report.memory.peak_allocated is not None:
+        yield Heading("Memory")
+        yield from memory_blocks(report.memory)
+
+
+def memory_blocks(memory: Memory) -> Iterator[Block]:
+    if memory.peak_allocated is not None:
+        facts = [
+            f"Rank {memory.rank} peaked at {size(memory.peak_allocated)} of live tensors and {size(memory.peak_reserved)} reserved, of {size(memory.total)}.",
+            f"At the end: {size(memory.allocated)} live, and {size(memory.cached)} of cache, which is all that empty_cache() could free.",
+            f"Outside the allocator: {units.size(memory.outside_allocator)}. Other processes: {units.size(memory.other_processes)}.",
+        ]
+        if split := memory.split:
+            facts.append(
+                f"Of the peak: parameters {size(split.parameters)}, gradients {size(split.gradients)}, optimizer state "
+                f"{size(split.optimizer_state)}, batch {size(split.batch)}, activations and the rest {size(split.activations)}."
+            )
+        if (oom := memory.oom) and oom.fatal and oom.batch:
+            facts.append(
+                f"The failing batch was {' '.join(oom.batch)}; the largest before it, {' '.join(oom.largest_earlier_batch) or 'none'}."
+            )
+        yield Items(facts)
+    if memory.phases:
+        rows = [[phase.phase, size(phase.allocated), size(phase.reserved), size(phase.peak)] for phase in memory.phases]
+        yield Table(["phase", "live at its end", "reserved", "peak inside it"], rows)
+    if memory.holders:
+        rows = [
+            [
+                size(held.bytes),
+                str(held.blocks),
+                " ".join(filter(None, [held.variable, held.stack and phrases.location(held.stack[0]) or ""])),
+            ]
+            for held in memory.holders
+        ]
+        yield Heading("Holders", 3)
+        yield Table(["size", "tensors", "allocated at, or held by"], rows)
+    for number, finding in enumerate(memory.findings, 1):
+        yield from finding_blocks(finding, number)
+
+
+def _machine(report: Report) -> Iterator[Block]:
+    if report.hosts:
+        yield Heading("Machine")
+
+    def figure(value: float | None, unit: str) -> str:
+        return ABSENT if value is None else f"{value:.0f} {unit}"
+
+    if devices := ([device for device in report.devices if device.ranks] or report.devices)[:MAX_ROWS]:
+        rows = [
+            [f"{d.index} {d.name or ''}", share(d.utilisation), size(d.peak_memory_used), figure(d.power_watts, "W"),
+             figure(d.temperature, "C"), figure(d.clock_mhz, "MHz"), ", ".join(d.slowdown_reasons)]
+            for d in devices
+        ]  # fmt: skip
+        yield Table(["GPU", "NVML", "memory", "power", "temp.", "clock", "slowed by"], rows)
+    if report.hosts:
+        yield Items(
+            [
+                f"{host.host}: {host.cores:g} of {host.machine_cores} cores usable, {share(host.cpu)} busy; at least "
+                f"{size(host.least_ram_available)} of {size(host.ram)} RAM free; /dev/shm {size(host.peak_shm_used)} of "
+                f"{size(host.shm)}; {size(host.disk_read_bytes)} read from disk."
+                for host in report.hosts[:MAX_ROWS]
+            ]
+        )
+
+
+def _notes(report: Report) -> Iterator[Block]:
+    overhead = (
+        [f"gpuflow's probes took about {report.overhead:.1%} of the steady state."]
+        if report.overhead is not None
+        else []
+    )
+    if notes := [*report.hints, *report.warnings, *overhead]:
+        yield Heading("Notes")
+        yield Items(notes)

@@ -1,0 +1,79 @@
+"""Wording that the summary, the full report and the dashboard share."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import signal
+
+from gpuflow import units
+from gpuflow.analysis.model import Finding, Frame, Report, RunInfo
+
+ABSENT = "-"
+
+
+def location(frame: Frame) -> str:
+    """Relative to the working folder where that is shorter, so that terminals and editors can open it."""
+    try:
+        return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line}"
+    except OSError:  # the job deleted it
+        return f"{frame.file}:{frame.line}"
+
+
+def frame_line(frame: Frame) -> str:
+    return f"{location(frame)} in {frame.function}" + (f": {frame.source}" if frame.source else "")
+
+
+def gain(finding: Finding) -> str | None:
+    if finding.predicted_speedup is None:
+        return f"No prediction; at most {units.ratio(finding.ceiling)} faster." if finding.ceiling else None
+    details = (
+        [f"{units.ratio(finding.speedup_range[0])} to {units.ratio(finding.speedup_range[1])}"]
+        if finding.speedup_range
+        else []
+    )
+    details += [f"ceiling {units.ratio(finding.ceiling)}"] if finding.ceiling else []
+    then = f" Then {finding.next_bottleneck}-bound." if finding.next_bottleneck else ""
+    return f"About {units.ratio(finding.predicted_speedup)} faster ({', '.join(details)}).{then}"
+
+
+def first_finding(report: Report) -> Finding | None:
+    """A memory problem that kills the job, or soon will, matters more than its speed."""
+    memory = report.memory
+    soon = any(leak.seconds_left is not None and leak.seconds_left < 24 * 3600 for leak in memory.leaks)
+    urgent = report.run.state == "failed" or soon
+    return next(iter(memory.findings + report.findings if urgent else report.findings + memory.findings), None)
+
+
+def command_line(run: RunInfo) -> str:
+    return shlex.join(run.command)
+
+
+def ending(run: RunInfo) -> str:
+    if run.state == "failed" and run.exit_status is not None and run.exit_status < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        return f"killed by {names.get(-run.exit_status, f'signal {-run.exit_status}')}"
+    if run.state == "failed" and run.exit_status:
+        return f"failed with status {run.exit_status}"
+    return "cut off, with no recorded end" if run.state == "interrupted" else run.state
+
+
+def device_line(report: Report) -> str:
+    used = [device for device in report.devices if device.ranks]
+    if report.gpu_used is False:
+        return "no GPU used" + (f", {len(report.ranks)} ranks" if len(report.ranks) > 1 else "")
+    if not used:
+        return units.plural(len(report.ranks), "GPU") if report.ranks else ""
+    return f"{len(used)} x {used[0].name or 'GPU'}" if len(used) > 1 else used[0].name or "1 GPU"
+
+
+def milliseconds(value: float | None) -> str:
+    return ABSENT if value is None else units.duration(value / 1e3)
+
+
+def share(value: float | None) -> str:
+    return ABSENT if value is None else units.percent(value)
+
+
+def size(value: float | None) -> str:
+    return ABSENT if value is None else units.size(value)

@@ -1,0 +1,107 @@
+"""The summary at a job's exit: the verdict, where the time goes, and what to do first, on one small screen."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+
+from gpuflow import units
+from gpuflow.analysis.model import Finding, Frame, Report
+from gpuflow.report import phrases
+from gpuflow.report.document import WIDTH, printable, wrap
+
+HEIGHT = 23  # and one more line for the shell's prompt
+BAR = 40
+Styled = tuple[str, str]  # a line, and its rich style
+COLOURS = {
+    "data": "dark_orange",
+    "transfer": "medium_purple",
+    "compute": "dark_cyan",
+    "host": "indian_red",
+    "communication": "steel_blue",
+}
+
+
+def summary_lines(report: Report, block: str = "#") -> list[Styled]:
+    top = [*_verdict(report), *_bars(report, block)]
+    finding = phrases.first_finding(report)
+    advice = [("", ""), *_advice(finding)] if finding else []
+    extras = [[(line, "") for line in wrap(text, label)[:3]] for label, text in _extras(report, finding)]
+    folder = shlex.quote(phrases.location(Frame(report.run.folder, 0, "")).removesuffix(":0"))
+    full = f"Full report: gpuflow report {printable(folder)}"
+    footer = [(full if len(full) <= WIDTH else f"Full report: gpuflow report ...{full[34 - WIDTH :]}", "dim")]
+    lines = [*top, *advice][: HEIGHT - 2] + [("", "")]
+    for extra in extras:
+        if len(lines) + len(extra) < HEIGHT:
+            lines += extra
+    return lines + footer
+
+
+def _verdict(report: Report) -> Iterator[Styled]:
+    colour = COLOURS.get(report.verdict.removesuffix("-bound"), "")
+    yield from (
+        (line, f"bold {colour}") for line in wrap(f"{report.verdict.upper()}. {report.headline}", "gpuflow: ")[:4]
+    )
+    facts = [units.plural(report.steps, "step"), report.step_ms and f"{phrases.milliseconds(report.step_ms)} each"]
+    facts = [
+        *(facts if report.steps else []),
+        phrases.device_line(report),
+        report.run.state != "finished" and phrases.ending(report.run),
+    ]
+    yield from ((line, "dim") for line in wrap(", ".join(fact for fact in facts if fact), " " * 9)[:1])
+
+
+def _bars(report: Report, block: str) -> Iterator[Styled]:
+    shown = {name: share for name, share in report.breakdown.shares().items() if share >= 0.005}
+    if shown and report.verdict != "inconclusive":
+        yield "", ""
+        for name, share in sorted(shown.items(), key=lambda item: -item[1]):
+            yield f"  {name:<14}{share:>4.0%} {block * round(share * BAR)}".rstrip(), COLOURS[name]
+
+
+def _advice(finding: Finding) -> Iterator[Styled]:
+    def labelled(label: str, text: str | None, style: str = "", most: int = 2) -> list[Styled]:
+        lines = wrap(text or "", f"{label:<9}")
+        if len(lines) > most:
+            lines[most - 1] = lines[most - 1][: WIDTH - 3] + "..."
+        return [(line, style) for line in lines[:most]]
+
+    yield from labelled("Cause", f"{finding.summary} [{finding.cause}]", most=3)
+    if finding.stack:
+        yield from labelled("Line", phrases.frame_line(finding.stack[0]))
+    if len(finding.stack) > 1:
+        yield from labelled("  from", phrases.frame_line(finding.stack[1]), "dim", most=1)
+    yield from labelled("  calls", finding.library_call, "dim", most=1)
+    if finding.paste:
+        yield from labelled("Change", finding.change_at and phrases.location(finding.change_at), most=1)
+        yield from labelled("  to", finding.paste, "bold")
+        yield from labelled("  and", next((fix for fix in finding.fixes if "non_blocking" in fix), None))
+    else:
+        yield from labelled("Fix", next(iter(finding.fixes), None), "bold", most=3)
+    yield from labelled("Gain", phrases.gain(finding))
+
+
+def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
+    if report.hang:
+        yield "Hang     ", report.hang.summary
+    if report.straggler_rank is not None:
+        yield "Ranks    ", f"The others wait for rank {report.straggler_rank}, which is {report.straggler_doing}."
+    if report.run.error and not report.memory.findings:
+        yield "Error    ", report.run.error
+    if others := [finding.cause for finding in report.memory.findings + report.findings if finding is not shown]:
+        yield "Also     ", ", ".join(dict.fromkeys(others))
+    if report.steps:
+        yield "Model    ", f"Too small for this GPU? {report.model.answer}" if report.gpu_used else report.model.answer
+    if not report.steps:
+        yield from (
+            ("Busiest  ", f"{line.share:.0%} {phrases.frame_line(line.stack[0])}")
+            for line in report.lines[:3]
+            if line.stack
+        )
+        seen = [device for device in report.devices if device.utilisation is not None][:4]
+        yield from (
+            (f"GPU {d.index:<5}", f"{phrases.share(d.utilisation)} utilised, {phrases.size(d.peak_memory_used)} used")
+            for d in seen
+        )
+    yield from (("Note     ", warning) for warning in report.warnings)
+    yield from (("Pattern  ", pattern.summary) for pattern in report.patterns)

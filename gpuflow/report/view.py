@@ -1,0 +1,70 @@
+"""A report as a Python object that shows itself, and its machine-readable forms."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import msgspec
+
+from gpuflow.analysis.model import Report
+from gpuflow.report import document
+from gpuflow.report.full import report_blocks
+
+
+class ReportView:
+    """Has the JSON's keys as attributes and as items: `report.verdict`, `report["findings"]`."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._report, name)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.to_dict()[key]
+
+    def to_json(self) -> str:
+        return json_text(self._report)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(json.loads(msgspec.json.encode(self._report)))
+
+    def to_markdown(self) -> str:
+        return document.as_markdown(report_blocks(self._report))
+
+    def to_flat_dict(self, prefix: str = "gpuflow/") -> dict[str, float]:
+        """Numbers only, as W&B, MLflow and TensorBoard take them. What was not measured is left out."""
+        report, memory = self._report, self._report.memory
+        values: dict[str, float | None] = {
+            "steps": report.steps,
+            "step_ms": report.step_ms,
+            "samples_per_second": report.samples_per_second,
+            "straggler_rank": report.straggler_rank,
+            "findings": len(report.findings),
+            "predicted_speedup": report.findings[0].predicted_speedup if report.findings else None,
+            "overhead": report.overhead,
+            "memory/peak_allocated": memory.peak_allocated,
+            "memory/peak_reserved": memory.peak_reserved,
+            "memory/findings": len(memory.findings),
+            **{f"breakdown/{name}": share for name, share in report.breakdown.shares().items()},
+            **{f"utilisation/rank_{device.ranks[0]}": device.utilisation for device in report.devices if device.ranks},
+        }
+        return {prefix + name: float(value) for name, value in values.items() if value is not None}
+
+    def __repr__(self) -> str:
+        return document.as_text(report_blocks(self._report))
+
+    def _repr_html_(self) -> str:
+        return f"<div>{document.as_html(report_blocks(self._report))}</div>"
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(json.loads(msgspec.json.encode(value)), indent=2)
+
+
+def json_schema() -> str:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Report)}
+    return json.dumps(schema, indent=1)

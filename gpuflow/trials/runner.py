@@ -1,0 +1,144 @@
+"""Runs the user's command for a short while, with their files guarded."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from gpuflow.analysis.analyse import Analysis, analyse
+from gpuflow.errors import GpuflowError
+from gpuflow.launch.guard import guard, remove_scratch, stopped_write
+from gpuflow.launch.monitor import Monitor
+from gpuflow.launch.node import Node, Options
+from gpuflow.record.folders import create_run, merge_runs
+
+LOG_TAIL = 12
+SETTLE = 0.35  # so that workers and other ranks have written their last rows
+
+
+@dataclass
+class Outcome:
+    analysis: Analysis
+    status: int | None  # None when gpuflow ended it
+    stopped_at: str | None  # the write that the guard did not allow
+    timed_out: bool
+    log: str
+
+    @property
+    def out_of_memory(self) -> bool:
+        oom = self.analysis.report.memory.oom
+        return bool(self.status) and (bool(oom and oom.fatal) or "out of memory" in self.log.lower())
+
+    def require_steps(self, fewest: int) -> None:
+        report = self.analysis.report
+        if self.status and not self.stopped_at:
+            raise GpuflowError(
+                f"The command failed in a trial, with status {self.status}. Its last output:\n{self.log}", 1
+            )
+        if report.steps >= fewest:
+            return
+        if self.stopped_at:
+            raise GpuflowError(
+                f"The trial was stopped after {report.steps} steps, before it changed {self.stopped_at}. "
+                "Turn that write off, or make it later, and try again.", 1,
+            )  # fmt: skip
+        why = "Raise --timeout." if self.timed_out else report.reason or ""
+        raise GpuflowError(f"The trial ended after {report.steps} steps, and needs {fewest}. {why}", 1)
+
+
+class Trials:
+    """A series of trials. Their records last until the `with` block ends."""
+
+    def __init__(self, say: Callable[[str], None], timeout: float) -> None:
+        self.say, self._timeout = say, timeout
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> Trials:
+        for name in ("SIGTERM", "SIGHUP"):  # the trial has its own session, so only we can end it
+            if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
+                number = getattr(signal, name)
+                self._cleanup.callback(signal.signal, number, signal.signal(number, lambda n, _: sys.exit(128 + n)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cleanup.close()
+
+    def guard_description(self, command: Sequence[str]) -> str:
+        return guard(list(command), dict(os.environ), self._scratch()).description
+
+    def run(
+        self, command: Sequence[str], plan: dict[str, Any], overrides: dict[str, Any], stacks: str = "off"
+    ) -> Outcome:
+        scratch = self._scratch()
+        run = create_run(scratch / "run", command)
+        node = Node(run, Options(mode="trial", stacks=stacks, overrides=overrides, trial=plan))
+        guarded = guard(list(command), node.job_environment(os.environ), scratch)
+        enough = threading.Event()
+        with open(scratch / "log", "wb") as log:
+            try:
+                job = subprocess.Popen(
+                    guarded.command,
+                    env=guarded.env,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,
+                )
+            except OSError as error:
+                raise GpuflowError(f"Cannot start {command[0]}: {error.strerror}.") from None
+        monitor = Monitor(node, job.pid, lambda text: None, lambda note: enough.set() if note == "enough" else None)
+        deadline = time.monotonic() + self._timeout
+        try:
+            while job.poll() is None and time.monotonic() < deadline and not stopped_write(scratch):
+                if enough.wait(0.1):
+                    time.sleep(SETTLE)
+                    break
+        finally:
+            status = job.poll()
+            _kill_tree(job)
+            monitor.finish(status)
+        tail = "\n".join(_tail(scratch / "log").splitlines()[-LOG_TAIL:])
+        timed_out = status is None and time.monotonic() >= deadline
+        return Outcome(analyse(run), status, stopped_write(scratch), timed_out, tail)
+
+    def keep(self, outcome: Outcome) -> Path:
+        """Stores a trial among the user's runs."""
+        return merge_runs([outcome.analysis.evidence.run.folder], None)
+
+    def _scratch(self) -> Path:
+        scratch = Path(tempfile.mkdtemp(prefix="gf-"))  # short, as workers' sockets go under it
+        self._cleanup.callback(remove_scratch, scratch)
+        return scratch
+
+
+def _kill_tree(job: subprocess.Popen[bytes]) -> None:
+    """Killed outright, since a script's signal handlers save checkpoints. torchrun's ranks have sessions of their own."""
+    family: list[psutil.Process] = []
+    with contextlib.suppress(psutil.Error):
+        family = psutil.Process(job.pid).children(recursive=True)
+    job.kill()
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.killpg(job.pid, signal.SIGKILL)
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    job.wait()
+
+
+def _tail(file: Path) -> str:
+    with open(file, "rb") as log:
+        log.seek(max(0, file.stat().st_size - 8192))
+        return log.read().decode(errors="replace")

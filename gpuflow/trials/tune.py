@@ -1,0 +1,123 @@
+"""Tries the most promising loader settings for real."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from gpuflow import units
+from gpuflow.analysis.analyse import Analysis
+from gpuflow.analysis.causes.feeding import SIDE_EFFECTS
+from gpuflow.analysis.causes.registry import loader_line
+from gpuflow.analysis.model import DATA, Frame, Settings
+from gpuflow.analysis.search import CLOSE_ENOUGH
+from gpuflow.analysis.verdict import FEWEST_STEPS
+from gpuflow.analysis.whatif import main_feed, what_if
+from gpuflow.errors import GpuflowError
+from gpuflow.trials.runner import Trials
+
+TRIAL_STEPS = 20
+STILL_WAITING = 0.03
+
+
+class Attempt(Struct, kw_only=True):
+    settings: Settings
+    step_ms: float
+    verdict: str
+    predicted_speedup: float | None
+    measured_speedup: float
+
+
+class Tuning(Struct, kw_only=True):
+    trials: list[Attempt]
+    settings: Settings
+    speedup: float
+    paste: str | None
+    change_at: Frame | None
+    notes: list[str]
+
+
+def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> Tuning:
+    def attempt(settings: Settings, site: Frame | None) -> Analysis:
+        trials.say(f"Trial {len(tried) + 1} of at most {most}: {describe(settings)}")
+        overrides = {**settings, "site": [site.file, site.line]} if settings and site else dict(settings)
+        outcome = trials.run(
+            command, {"steps": TRIAL_STEPS, "seconds": seconds}, overrides, "off" if settings else "py-spy"
+        )
+        outcome.require_steps(FEWEST_STEPS + 2)
+        trials.say(f"  {units.duration(_step_seconds(outcome.analysis))} a step, {outcome.analysis.report.verdict}")
+        return outcome.analysis
+
+    tried: list[tuple[Settings, Analysis]] = []
+    tried.append(({}, baseline := attempt({}, None)))
+    if (feed := main_feed(baseline.evidence)) is None or baseline.report.verdict == "inconclusive":
+        raise GpuflowError(baseline.report.reason or "The command uses no DataLoader whose settings can be tuned.", 1)
+    site, notes = feed.record.created_at, []
+    rejected: list[Settings] = []
+    while len(tried) + len(rejected) < most:
+        candidate = next(
+            (c for c in _candidates(tried) if c not in rejected and all(c != known for known, _ in tried)), None
+        )
+        if candidate is None:
+            break
+        try:
+            tried.append((candidate, attempt(candidate, site)))
+        except GpuflowError as error:  # such as a dataset that cannot run in a worker
+            rejected.append(candidate)
+            notes.append(f"{describe(candidate)} did not work: {str(error).splitlines()[-1]}")
+
+    attempts = [
+        Attempt(
+            settings=settings,
+            step_ms=1e3 * _step_seconds(analysis),
+            verdict=analysis.report.verdict,
+            predicted_speedup=what_if(baseline, settings).predicted_speedup if settings else None,
+            measured_speedup=_step_seconds(baseline) / _step_seconds(analysis),
+        )
+        for settings, analysis in tried
+    ]
+    fastest = max(attempt.measured_speedup for attempt in attempts)
+    good = [attempt for attempt in attempts if attempt.measured_speedup >= CLOSE_ENOUGH * fastest]
+    best = min(
+        good,
+        key=lambda a: (bool(a.settings), "in_order" in a.settings, a.settings.get("num_workers", 0), len(a.settings)),
+    )
+    notes += [SIDE_EFFECTS[name] for name in best.settings]
+    if feed.info.iterable:
+        notes.append("The dataset is iterable, so its worker count was left alone: it decides which samples are seen.")
+    remaining = next(analysis for settings, analysis in tried if settings is best.settings).report.findings
+    notes += [f"No setting fixes this: {finding.summary}" for finding in remaining[:1] if not finding.settings]
+    paste = loader_line(best.settings) if best.settings else None
+    return Tuning(
+        trials=attempts, settings=best.settings, speedup=best.measured_speedup, paste=paste, change_at=site, notes=notes
+    )
+
+
+def describe(settings: Settings) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items()) or "as written"
+
+
+def _step_seconds(analysis: Analysis) -> float:
+    """With evaluation and epoch changes spread over the steps, since a setting may help only there."""
+    return analysis.evidence.seconds / max(1, analysis.evidence.steady_steps)
+
+
+def _candidates(tried: list[tuple[Settings, Analysis]]) -> list[Settings]:
+    """First what the best trial's own report advises, then one worker more or fewer."""
+    settings, analysis = min(tried, key=lambda pair: _step_seconds(pair[1]))
+    feed = main_feed(analysis.evidence)
+    if feed is None:
+        return []
+    advice = [
+        finding.settings for finding in analysis.report.findings if finding.settings and finding.loader == feed.info.id
+    ]
+    together = {name: value for one in reversed(advice) for name, value in one.items()}
+    candidates = [settings | change for change in (together, *advice) if change]
+    workers = feed.info.num_workers
+    if not feed.info.iterable:
+        if analysis.evidence.shares[DATA] > STILL_WAITING and workers < feed.most_workers[0]:
+            candidates.append(settings | {"num_workers": workers + max(1, workers // 3)})
+        elif "num_workers" in settings and workers > 1:
+            candidates.append(settings | {"num_workers": workers - 1})
+    return candidates
