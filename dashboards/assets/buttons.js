@@ -1,0 +1,29 @@
+// The buttons that need no server: the theme, and copying the line to paste.
+(() => {
+  const root = document.documentElement;
+  const dark = matchMedia("(prefers-color-scheme: dark)");
+  let chosen = null;
+  const apply = () => (root.dataset.theme = chosen || (dark.matches ? "dark" : "light"));
+  dark.addEventListener("change", apply);
+  apply();
+
+  async function copy(button) {
+    const code = button.parentElement.querySelector("code");
+    try {
+      await navigator.clipboard.writeText(code.textContent);
+      button.classList.add("done");
+      setTimeout(() => button.classList.remove("done"), 1500);
+    } catch {
+      getSelection().selectAllChildren(code); // the clipboard is refused, so leave it to the keyboard
+    }
+  }
+
+  document.addEventListener("click", ({ target }) => {
+    if (target.id === "theme") {
+      chosen = root.dataset.theme === "dark" ? "light" : "dark";
+      apply();
+    } else if (target.matches("button.copy")) {
+      copy(target);
+    }
+  });
+})();

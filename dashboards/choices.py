@@ -1,0 +1,63 @@
+"""What the visitor has chosen. It comes from the browser, so each value is checked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gpuflow.analysis.analyse import Analysis, analyse
+from gpuflow.analysis.timeline_levels import Window
+from gpuflow.record import schema
+from gpuflow.record.folders import stored_runs
+from gpuflow.record.reader import LONGEST_RUN
+
+NARROWEST_WINDOW = 1e-5
+MOST_OTHER_RUNS = 50
+
+
+class OtherRuns:
+    """The runs that may be compared with this one. The browser picks among them, and never names a path."""
+
+    def __init__(self, run: Path, given: Path | None) -> None:
+        self._run, self._given = run, given
+        self._analyse = functools.lru_cache(1)(lambda folder, _sizes: analyse(folder))
+
+    def folders(self) -> dict[str, Path]:
+        """The run given at the start, and then those beside this one, latest first."""
+        try:
+            beside = [run for run in stored_runs(self._run.parent)[::-1] if run not in (self._run, self._given)]
+        except OSError:  # one was deleted meanwhile
+            beside = []
+        given = {f"{self._given.name} (--compare)": self._given} if self._given else {}
+        return given | {run.name: run for run in beside[:MOST_OTHER_RUNS]}
+
+    def analysis(self, folder: Path) -> Analysis:
+        sizes = sum(file.stat().st_size for file in folder.glob(f"{schema.NODES}/*/{schema.EVENTS}"))
+        return self._analyse(folder, sizes)  # a run that has ended since is read again
+
+
+class Choices:
+    def __init__(self, sent: Mapping[str, Any], others: OtherRuns | None = None) -> None:
+        self._sent, self.others = sent, others
+
+    @property
+    def window(self) -> Window | None:
+        match self._sent.get("window"):
+            case [int() | float() as start, int() | float() as end] if -LONGEST_RUN < start < end < LONGEST_RUN:
+                return float(start), max(float(end), start + NARROWEST_WINDOW)
+        return None
+
+    def number(self, name: str, least: float, most: float) -> float | None:
+        value = self._sent.get(name)
+        known = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+        return float(min(max(self._sent[name], least), most)) if known else None
+
+    def switch(self, name: str) -> bool | None:
+        return {"on": True, "off": False}.get(self.text(name))
+
+    def text(self, name: str) -> str:
+        value = self._sent.get(name)
+        return value if isinstance(value, str) else ""

@@ -1,0 +1,99 @@
+"""The live page's frame: its bar, tabs, controls and empty cards."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from dash import dcc, html
+
+from .choices import OtherRuns
+from .plotting import CONFIG
+from .tabs import TABS, Card, Tab
+
+CONTROLS = ("rank", "cores", "gpu_speed", "prefetch_factor", "pin_memory", "persistent_workers", "other", "log")
+
+
+def page(run: Path, others: OtherRuns) -> html.Div:
+    bar = [
+        html.Span("gpuflow", className="brand"),
+        html.Div(id="run-line"),
+        html.Span("disconnected", className="state when-gone"),
+        html.Button("Theme", id="theme", title="Switch between light and dark"),
+    ]
+    gone = [
+        html.Strong("The dashboard's server has stopped"),
+        html.Span(
+            [
+                "It does so when the job ends. This page keeps its last update. For the whole run, use ",
+                html.Code(f"gpuflow dashboard {shlex.quote(str(run))}"),
+            ]
+        ),
+    ]
+    buttons = [html.Button(tab.title, id=f"open-{tab.name}", value=tab.name, className="tab") for tab in TABS]
+    controls = _controls(others)
+    return html.Div(
+        [
+            html.Header(bar, className="bar"),
+            html.Div(gone, id="gone", className="alert calm when-gone", role="status"),
+            html.Div(html.Section(html.H1("Reading the run…"), className="card waiting"), id="header"),
+            html.Nav([*buttons, html.Span(id="selection"), html.Button("Whole run", id="whole-run")]),
+            *(_tab(tab, controls.get(tab.name, [])) for tab in TABS),
+            dcc.Store(id="header-request"),
+            dcc.Store(id="started", data=True),
+        ],
+        className="page",
+    )
+
+
+def _tab(tab: Tab, controls: list[Any]) -> html.Div:
+    return html.Div(
+        [
+            *([html.Div(controls, className="controls")] if controls else []),
+            html.Div([_card(card) for card in tab.cards], className="cards"),
+            html.P(className="empty unfilled"),
+            dcc.Store(id=f"{tab.name}-request"),
+        ],
+        id=f"{tab.name}-tab",
+        className="panel",
+    )
+
+
+def _card(card: Card) -> html.Section:
+    parts: list[Any] = [html.H2(card.title)] if card.title else []
+    parts.append(html.Div(id=f"{card.name}-text"))
+    if card.has_figure:
+        config: Any = CONFIG
+        parts.append(dcc.Graph(id=f"{card.name}-figure", config=config, responsive=True, style={"display": "none"}))
+    return html.Section(parts, id=f"{card.name}-card", className="card half" if card.half else "card", hidden=True)
+
+
+def _controls(others: OtherRuns) -> dict[str, list[Any]]:
+    def number(name: str, title: str, placeholder: str = "as run") -> html.Label:
+        return html.Label([title, dcc.Input(id=name, type="number", min=0, placeholder=placeholder, debounce=0.3)])
+
+    def switch(name: str) -> html.Div:
+        return html.Div([name, dcc.RadioItems(["as run", "on", "off"], "as run", id=name, inline=True)])
+
+    runs = list(others.folders())
+    hint = "Drag to zoom, and double-click to zoom out. Close up, each worker, the thread and the device get a lane."
+    paste = "Paste an out-of-memory error, or a whole log. It goes only to this gpuflow process."
+    return {
+        "timeline": [
+            html.Span(hint, className="note grow"),
+            number("rank", "Lanes of rank", "worst"),
+            html.Button("Zoom to the slowest step", id="slowest"),
+        ],
+        "what-if": [
+            number("cores", "Cores a node"),
+            number("gpu_speed", "GPU speed", "1"),
+            number("prefetch_factor", "prefetch_factor"),
+            switch("pin_memory"),
+            switch("persistent_workers"),
+        ],
+        "compare": [
+            html.Div(["Compare with", dcc.Dropdown(runs, next(iter(runs), None), id="other", clearable=False)])
+        ],
+        "explain": [dcc.Textarea(id="log", placeholder=paste, spellCheck=False)],
+    }

@@ -1,0 +1,121 @@
+"""What all figures share. They are plain dicts, because Plotly's validating classes cost more than the server."""
+
+from __future__ import annotations
+
+import base64
+import html
+import importlib.resources
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gpuflow import units
+from gpuflow.report.document import printable
+
+Figure = dict[str, Any]
+PLOTLY_JS = Path(str(importlib.resources.files("plotly") / "package_data" / "plotly.min.js"))
+
+# Okabe and Ito's colours, which stay apart with each kind of colour blindness, and on light and dark alike.
+ORANGE, SKY, GREEN, PINK, BLUE, RED = "#E69F00", "#56B4E9", "#009E73", "#CC79A7", "#2477C4", "#D55E00"
+GREY, GRID = "#8590A2", "rgba(133,144,162,0.18)"
+CLASS_COLOURS = (ORANGE, SKY, GREEN, PINK, BLUE)
+LINE_COLOURS = ("#6E7BF2", RED, SKY, GREY, PINK, ORANGE, GREEN, BLUE)
+FONT = "Inter, system-ui, -apple-system, 'Segoe UI', sans-serif"
+CONFIG = {"displayModeBar": False, "showSendToCloud": False, "showTips": False, "doubleClick": "autosize"}
+
+
+def label(text: str, longest: int = 160) -> str:
+    """Plotly reads tags in its labels, and `%{...}` in its templates."""
+    text = printable(text)
+    text = text if len(text) <= longest else text[: longest - 1] + "…"
+    return html.escape(text, quote=False).replace("%{", "%\u200b{")
+
+
+def packed(values: ArrayLike, dtype: str = "f4") -> dict[str, str]:
+    """Plotly's binary form: a third the size of decimals, and it can hold NaN."""
+    array = np.ascontiguousarray(values, f"<{dtype}")
+    shape = ",".join(map(str, array.shape))
+    return {"dtype": dtype, "shape": shape, "bdata": base64.b64encode(array.tobytes()).decode()}
+
+
+def faded(colour: str, opacity: float) -> str:
+    red, green, blue = bytes.fromhex(colour[1:])
+    return f"rgba({red},{green},{blue},{opacity})"
+
+
+def byte_unit(largest: float) -> tuple[str, int]:
+    return ("GiB", units.GIB) if largest >= units.GIB else ("MiB", units.MIB)
+
+
+def axis(title: str = "", **settings: Any) -> dict[str, Any]:
+    plain = {"gridcolor": GRID, "zeroline": False, "fixedrange": True, "automargin": True, "ticklabelstandoff": 6}
+    numbers = {"exponentformat": "none", "separatethousands": True}
+    return {"title": {"text": title, "font": {"size": 12}, "standoff": 10}, **plain, **numbers, **settings}
+
+
+def time_axis(window: tuple[float, float], **settings: Any) -> dict[str, Any]:
+    return axis(
+        "Time since the job started",
+        range=list(window),
+        fixedrange=False,
+        ticksuffix=" s",
+        hoverformat=",.3f",
+        spikecolor=GREY,
+        spikethickness=1,
+        spikedash="dot",
+        **settings,
+    )
+
+
+def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
+    """Backgrounds are clear and the style sheet colours the text, so a change of theme redraws nothing."""
+    shared = {
+        "height": height,
+        "margin": {"l": 64, "r": 16, "t": 34, "b": 46},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "font": {"family": FONT, "size": 12, "color": GREY},
+        "hoverlabel": {"bgcolor": "#1C2330", "bordercolor": "#3A4456", "font": {"color": "#F2F4F8"}, "namelength": -1},
+        "legend": legend(1),
+    }
+    return {"data": traces, "layout": shared | layout}
+
+
+def legend(height: float) -> dict[str, Any]:
+    place = {"orientation": "h", "x": 1, "xanchor": "right", "y": height, "yanchor": "bottom"}
+    return place | {"traceorder": "normal", "uirevision": "kept", "bgcolor": "rgba(0,0,0,0)"}
+
+
+def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, hover: str, **style: Any) -> dict[str, Any]:
+    return {
+        "type": "scatter",
+        "mode": "lines",
+        "name": label(name),
+        "x": packed(x, "f8"),
+        "y": packed(y),
+        "line": {"color": colour, "width": 1.6, **style},
+        "hovertemplate": hover,
+    }
+
+
+def layer(name: str, x: ArrayLike, y: ArrayLike, colour: str, hover: str, shape: str = "linear") -> dict[str, Any]:
+    """One of a stack of areas."""
+    return line(name, x, y, colour, hover, width=0, shape=shape) | {
+        "stackgroup": "all",
+        "fillcolor": faded(colour, 0.9),
+    }
+
+
+def rule(direction: str, at: float, text: str, colour: str = GREY) -> dict[str, Any]:
+    """A labelled line across the plot, at this `x` or `y`."""
+    across = "y" if direction == "x" else "x"
+    place = {f"{direction}0": at, f"{direction}1": at, f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1}
+    anchors = (
+        {"textposition": "end", "xanchor": "right", "yanchor": "top"}
+        if direction == "x"
+        else {"textposition": "start", "xanchor": "left", "yanchor": "bottom"}
+    )
+    words = {"text": label(text), "textangle": 0, "padding": 5, "font": {"color": colour, "size": 12}, **anchors}
+    return {"type": "line", **place, "line": {"color": colour, "width": 1.4, "dash": "dash"}, "label": words}

@@ -1,0 +1,84 @@
+"""The figures that have no time axis: ranks by step, throughput by workers, and two runs side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gpuflow.analysis.compare import Comparison
+from gpuflow.analysis.model import Report
+from gpuflow.analysis.timeline import Timeline
+from gpuflow.analysis.timeline_levels import Window
+from gpuflow.analysis.whatif import WhatIf
+
+from . import plotting
+from .plotting import BLUE, CLASS_COLOURS, ORANGE, RED, Figure, axis, faded, line, packed
+
+
+def stall_figure(timeline: Timeline, window: Window) -> Figure | None:
+    stalls = timeline.stall_map(window)
+    if stalls is None:
+        return None
+    count = len(timeline.bands)
+    trace = {
+        "type": "heatmap",
+        "x": packed(stalls.steps - 0.5, "f8"),
+        "y": [band.label for band in timeline.bands],
+        "z": packed(1e3 * stalls.stall),
+        "zmin": 0,
+        "zmax": max(1e3 * float(np.nan_to_num(stalls.stall).max()), 0.01),
+        "colorscale": [[0, "rgba(133,144,162,0.12)"], [0.5, ORANGE], [1, RED]],
+        "colorbar": {"ticksuffix": " ms", "thickness": 10, "outlinewidth": 0, "nticks": 4, "ypad": 0},
+        "ygap": 2,
+        "hoverongaps": False,
+        "hovertemplate": "%{y}, step %{x:,.0f}: %{z:,.2f} ms<extra></extra>",
+    }
+    return plotting.figure(
+        [trace],
+        56 + max(90, min(40 * count, 448)),
+        xaxis=axis("Step", showgrid=False),
+        yaxis=axis(type="category", autorange="reversed", showgrid=False),
+        margin={"l": 76, "r": 12, "t": 10, "b": 46},
+    )
+
+
+def workers_figure(report: Report, answers: Mapping[int, WhatIf], recorded_workers: int) -> Figure:
+    rate = report.samples_per_second or 1e3 / (report.step_ms or np.inf)
+    unit = "samples" if report.samples_per_second else "steps"
+    workers = list(answers)
+    speedups = np.array([answer.predicted_speedup for answer in answers.values()], float)
+    low, high = np.array([answer.speedup_range for answer in answers.values()], float).T
+    hover = f"%{{x}} workers: %{{y:,.1f}} {unit} a second"
+    band = {"fill": "toself", "fillcolor": faded(BLUE, 0.16), "hoverinfo": "skip", "hovertemplate": None}
+    labels = {"mode": "lines+markers+text", "text": [f"{gain:.2f}x" for gain in speedups], "textposition": "top center"}
+    marker = {"mode": "markers", "marker": {"size": 13, "symbol": "diamond", "color": ORANGE}}
+    traces = [
+        line("likely range", workers + workers[::-1], rate * np.r_[high, low[::-1]], BLUE, "", width=0) | band,
+        line("predicted", workers, rate * speedups, BLUE, hover, width=2.5) | labels,
+        line("this run", [recorded_workers], [rate], ORANGE, hover) | marker,
+    ]
+    return plotting.figure(
+        traces,
+        360,
+        xaxis=axis("num_workers", tickvals=workers),
+        yaxis=axis(f"{unit.capitalize()} a second", range=[0, 1.12 * rate * max(1.0, float(high.max()))]),
+    )
+
+
+def comparison_figure(comparison: Comparison) -> Figure:
+    traces = [
+        {
+            "type": "bar",
+            "orientation": "h",
+            "name": change.name,
+            "y": ["A: the other run", "B: this run"],
+            "x": [change.before_ms, change.after_ms],
+            "marker": {"color": colour},
+            "hovertemplate": "%{x:,.2f} ms",
+        }
+        for change, colour in zip(comparison.classes, CLASS_COLOURS)
+    ]
+    return plotting.figure(
+        traces, 190, barmode="stack", xaxis=axis("Mean step", ticksuffix=" ms"), yaxis=axis(autorange="reversed")
+    )

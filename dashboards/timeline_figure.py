@@ -1,0 +1,197 @@
+"""Devices, ranks, step times and single steps, stacked on one time axis."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gpuflow import units
+from gpuflow.analysis.model import CLASSES, Report
+from gpuflow.analysis.timeline import BINS, Gauges, StepView, Timeline
+from gpuflow.analysis.timeline_lanes import DEVICE, THREAD, Lanes, Span
+from gpuflow.analysis.timeline_levels import Window
+
+from . import plotting
+from .plotting import CLASS_COLOURS, GREY, LINE_COLOURS, RED, Figure, axis, faded, label, packed
+
+MOST_STEPS_IN_LANES, MOST_SPANS, MOST_WORKER_LANES = 80, 1500, 16
+TITLE_HEIGHT, TOP, BOTTOM = 36, 30, 46  # pixels
+
+
+@dataclass
+class Strip:
+    title: str
+    height: int
+    traces: list[dict[str, Any]]
+    axis: dict[str, Any] = field(default_factory=dict)
+
+
+def timeline_figure(timeline: Timeline, report: Report, window: Window, lanes: Lanes | None) -> Figure | None:
+    strips = list(_machine(timeline, report, window))
+    if timeline.bands:
+        view = timeline.steps(window)
+        strips += [_ranks(timeline, view), _step_times(view, 150)]
+    if lanes and (strip := _single_steps(lanes, window)):
+        strips.append(strip)
+    return _stacked(strips, timeline, report, window) if strips else None
+
+
+def range_figure(timeline: Timeline, report: Report, window: Window) -> Figure | None:
+    """One strip, on which to choose a range."""
+    strips = [_step_times(timeline.steps(window), 90)] if timeline.bands else list(_machine(timeline, report, window))
+    return _stacked(strips[:1], timeline, report, window) if strips else None
+
+
+def _stacked(strips: list[Strip], timeline: Timeline, report: Report, window: Window) -> Figure:
+    height = sum(strip.height + TITLE_HEIGHT for strip in strips) - TITLE_HEIGHT
+    layout: dict[str, Any] = {"annotations": []}
+    traces, top, suffix = [], height, ""
+    for number, strip in enumerate(strips, 1):
+        suffix = str(number) if number > 1 else ""
+        layout[f"yaxis{suffix}"] = axis(domain=[(top - strip.height) / height, top / height], **strip.axis)
+        layout[f"legend{suffix}"] = plotting.legend(top / height)
+        place = {"xref": "paper", "yref": "paper", "x": 0, "y": top / height, "xanchor": "left", "yanchor": "bottom"}
+        layout["annotations"].append({"text": f"<b>{strip.title}</b>", "showarrow": False, "yshift": 4, **place})
+        traces += [trace | {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"} for trace in strip.traces]
+        top -= strip.height + TITLE_HEIGHT
+    return plotting.figure(
+        traces,
+        height + TOP + BOTTOM,
+        xaxis=plotting.time_axis(window, anchor=f"y{suffix}"),
+        margin={"l": 76, "r": 12, "t": TOP, "b": BOTTOM},
+        hovermode="closest" if any(trace["type"] == "bar" for trace in traces) else "x unified",
+        barmode="overlay",
+        showlegend=True,
+        shapes=list(_events(report, window)),
+        meta={"slowest": timeline.around_slowest(window)},
+        **layout,
+    )
+
+
+def _events(report: Report, window: Window) -> Iterator[dict[str, Any]]:
+    moments = [(report.startup_seconds, "start-up ends", GREY)]
+    moments += [(oom.time, "out of memory", RED)] if (oom := report.memory.oom) else []
+    for moment, text, colour in moments:
+        if moment and window[0] + 0.02 * (window[1] - window[0]) < moment <= window[1]:
+            yield plotting.rule("x", moment, text, colour)
+
+
+def _machine(timeline: Timeline, report: Report, window: Window) -> Iterator[Strip]:
+    """The host's figures stand in for those of a GPU that is absent or unused."""
+    on_gpu = report.gpu_used is not False and (timeline.utilisation.shown or timeline.memory.shown)
+    busy, used = (timeline.utilisation, timeline.memory) if on_gpu else (timeline.cpu, timeline.ram)
+    if busy.shown:
+        name, which = ("GPU", "least busy") if on_gpu else ("CPU", "busiest")
+        title = f"{name} utilisation{_selection(busy, which)}"
+        scale = {"range": [0, 104], "tickvals": [0, 50, 100], "ticksuffix": "%"}
+        yield Strip(title, 72, _gauges(busy, window, 100, "%{y:.0f}%"), scale)
+    if used.shown:
+        unit, size = plotting.byte_unit(max(float(gauge.values.max()) for gauge in used.shown))
+        title = ("GPU memory in use" if on_gpu else "RAM in use") + _selection(used, "fullest")
+        own_legend = [gauge.name for gauge in used.shown] != [gauge.name for gauge in busy.shown]
+        traces = [t | {"showlegend": own_legend} for t in _gauges(used, window, 1 / size, f"%{{y:,.2f}} {unit}")]
+        yield Strip(title, 52, traces, {"rangemode": "tozero", "ticksuffix": f" {unit}", "nticks": 3})
+
+
+def _selection(gauges: Gauges, which: str) -> str:
+    shown = len(gauges.shown)
+    return f": the {shown} {which} of {gauges.total:,}" if gauges.total > shown else ""
+
+
+def _gauges(gauges: Gauges, window: Window, scale: float, hover: str) -> list[dict[str, Any]]:
+    traces = []
+    for gauge, colour in zip(gauges.shown, LINE_COLOURS):
+        times, values = gauge.within(window, BINS)
+        trace = plotting.line(gauge.name, times, values * scale, colour, hover)
+        traces.append(trace | {"fill": "tozeroy", "fillcolor": faded(colour, 0.14)} if gauges.total <= 2 else trace)
+    return traces
+
+
+def _ranks(timeline: Timeline, view: StepView) -> Strip:
+    count, kinds = len(timeline.bands), len(CLASSES)
+    names = np.array([*CLASSES, ""])[np.nan_to_num(view.classes, nan=kinds).astype(int)]
+    trace = {
+        "type": "heatmap",
+        "x": packed(view.edges, "f8"),
+        "y": [band.label for band in timeline.bands],
+        "z": packed(view.classes),
+        "text": names.tolist(),
+        "zmin": -0.5,
+        "zmax": kinds - 0.5,
+        "colorscale": [[(kind + end) / kinds, colour] for kind, colour in enumerate(CLASS_COLOURS) for end in (0, 1)],
+        "showscale": False,
+        "ygap": 2 if count <= 16 else 1,
+        "hoverongaps": False,
+        "hovertemplate": "%{y}: %{text}-bound<extra></extra>",
+    }
+    grouped = ", each group by its worst rank" if len(timeline.bands[0].ranks) > 1 else ""
+    scale = {"type": "category", "autorange": "reversed", "showgrid": False}
+    return Strip(f"What holds each rank up{grouped}", min(20 * count, max(128, 7 * count)), [trace], scale)
+
+
+def _step_times(view: StepView, height: int) -> Strip:
+    def stepped(seconds: Any) -> Any:
+        return 1e3 * np.r_[seconds, seconds[-1]]
+
+    hover = "%{y:,.2f} ms"
+    traces = [
+        plotting.layer(name, view.edges, stepped(np.nan_to_num(seconds)), colour, hover, "hv")
+        for name, seconds, colour in zip(CLASSES, view.mean, CLASS_COLOURS)
+    ]
+    traces.append(plotting.line("slowest step", view.edges, stepped(view.longest), GREY, hover, shape="hv", width=1))
+    return Strip("Step time", height, traces, {"rangemode": "tozero", "ticksuffix": " ms", "nticks": 5})
+
+
+def _single_steps(lanes: Lanes, window: Window) -> Strip | None:
+    rows = lanes.rows_in(window)
+    if not 0 < rows.stop - rows.start <= MOST_STEPS_IN_LANES:
+        return None
+    workers = lanes.worker_spans(window)
+    names = [*list(workers)[:MOST_WORKER_LANES], THREAD, DEVICE]
+    spans = [span for lane in names for span in workers.get(lane, ())] + lanes.spans(rows)
+    width = window[1] - window[0]
+    spans = [span for span in spans if span.seconds > width / 4000]  # the rest would be under a pixel wide
+    groups: dict[tuple[int, bool], list[Span]] = defaultdict(list)
+    for span in sorted(spans, key=lambda span: -span.seconds)[:MOST_SPANS]:
+        groups[span.kind, span.exact].append(span)
+    traces = [_bars(members, names, window) for _, members in sorted(groups.items())]
+    shown = [*map(label, names[:-1]), DEVICE if lanes.track.binding else "model (CPU)"]
+    scale = {"tickvals": list(range(len(names))), "ticktext": shown, "range": [len(names) - 0.5, -0.5]}
+    title = f"Single steps of rank {lanes.track.rank}"
+    title += f", with {MOST_WORKER_LANES} of its {len(workers)} workers" if len(workers) > MOST_WORKER_LANES else ""
+    title += " (pale: the length is known, the place in the step inferred)" * any(not exact for _, exact in groups)
+    return Strip(title, 26 * len(names), traces, scale | {"showgrid": False})
+
+
+def _bars(spans: list[Span], lanes: list[str], window: Window) -> dict[str, Any]:
+    def has_room(span: Span) -> bool:
+        inside = span.start >= window[0] and span.start + span.seconds <= window[1]
+        return inside and span.seconds > (window[1] - window[0]) * 0.0062 * (len(span.name) + 1)
+
+    def hover(span: Span) -> str:
+        return f"{span.name}: {units.duration(span.seconds)}" + ("" if span.step is None else f", step {span.step:,}")
+
+    return {
+        "type": "bar",
+        "orientation": "h",
+        "base": [span.start for span in spans],
+        "x": packed([span.seconds for span in spans]),
+        "y": [lanes.index(span.lane) for span in spans],
+        "width": 0.82,
+        "text": [span.name if has_room(span) else "" for span in spans],
+        "textposition": "inside",
+        "insidetextanchor": "middle",
+        "textangle": 0,
+        "textfont": {"size": 11, "color": "#10151D"},
+        "hovertext": [hover(span) for span in spans],
+        "hoverinfo": "text",
+        "marker": {
+            "color": faded(CLASS_COLOURS[spans[0].kind], 1 if spans[0].exact else 0.62),
+            "line": {"width": 0.5, "color": "rgba(16,21,29,0.45)"},
+        },
+        "showlegend": False,
+    }
