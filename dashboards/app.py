@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from dash import ClientsideFunction, Dash, Input, Output, no_update
+from dash import ClientsideFunction, Dash, Input, Output
 from flask import Flask
 
 from .choices import Choices, OtherRuns
 from .header import header, run_line
 from .layout import CONTROLS, page
+from .plotting import CONFIG
 from .snapshots import Follower
 from .tabs import TABS, Tab
 
 ASSETS = Path(__file__).with_name("assets")
 _INDEX = """<!DOCTYPE html>
-<html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}</head>
+<html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}
+<script id="plotly" src="plotly.min.js" async></script></head>
 <body>{%app_entry%}<footer>{%config%}{%scripts%}{%renderer%}</footer></body></html>"""
 
 
@@ -26,7 +28,6 @@ def add_dashboard(server: Flask, follower: Follower, compare: Path | None) -> No
         __name__,
         server=cast(Any, server),  # Dash takes a Flask app here, though its annotation says otherwise
         assets_folder=str(ASSETS),
-        external_scripts=["plotly.min.js"],  # at once, and not only when the first graph asks for it
         index_string=_INDEX,
         title="gpuflow",
         update_title="",
@@ -43,17 +44,17 @@ def add_dashboard(server: Flask, follower: Follower, compare: Path | None) -> No
     app.callback(*outputs, Input("header-request", "data"), prevent_initial_call=True)(fill_header)
     for tab in TABS:
         _connect(app, tab, follower, others)
-    zooming = [Input(f"{card.name}-figure", "relayoutData") for tab in TABS for card in tab.cards if card.zooms]
-    app.clientside_callback(ClientsideFunction("gpuflow", "start"), Input("started", "data"))
-    app.clientside_callback(ClientsideFunction("gpuflow", "choose"), *(Input(name, "value") for name in CONTROLS))
-    app.clientside_callback(ClientsideFunction("gpuflow", "zoom"), *zooming, prevent_initial_call=True)
+    drawings = [Input(f"{card.name}-drawing", "data") for tab in TABS for card in tab.cards if card.has_figure]
+    app.clientside_callback(ClientsideFunction("live", "start"), Input("started", "data"))
+    app.clientside_callback(ClientsideFunction("live", "choose"), *(Input(name, "value") for name in CONTROLS))
+    app.clientside_callback(ClientsideFunction("figures", "draw"), *drawings, prevent_initial_call=True)
 
 
 def _connect(app: Any, tab: Tab, follower: Follower, others: OtherRuns) -> None:
     outputs = []
     for card in tab.cards:
         outputs += [Output(f"{card.name}-card", "hidden"), Output(f"{card.name}-text", "children")]
-        outputs += [Output(f"{card.name}-figure", name) for name in ("figure", "style")] * card.has_figure
+        outputs += [Output(f"{card.name}-drawing", "data")] * card.has_figure
 
     def fill(sent: object) -> list[Any]:
         with np.errstate(all="ignore"):  # a damaged record may hold any numbers
@@ -62,10 +63,8 @@ def _connect(app: Any, tab: Tab, follower: Follower, others: OtherRuns) -> None:
         for card in tab.cards:
             content = contents.get(card.name)
             values += [content is None, content and content.text]
-            if content and content.figure:
-                values += [content.figure, {"height": content.figure["layout"]["height"]}]
-            elif card.has_figure:
-                values += [no_update, {"display": "none"}]
+            if card.has_figure:
+                values.append(content.figure | {"config": CONFIG} if content and content.figure else None)
         follower.shown.set()
         return values
 

@@ -57,7 +57,8 @@ def flame_figure(title: str, by_class: Mapping[str, lines.Weights]) -> Figure | 
         "pathbar": {"visible": False},
         "uirevision": "kept",
     }
-    return plotting.figure([trace], ROW_HEIGHT * max(map(len, trails)), margin=dict.fromkeys("lrtb", 0))
+    height, legible = ROW_HEIGHT * max(map(len, trails)), {"minsize": 11, "mode": "hide"}
+    return plotting.figure([trace], height, margin=dict.fromkeys("lrtb", 0), uniformtext=legible)
 
 
 def _boxes(stack: lines.Stack) -> list[Box]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Iterator
 
 from gpuflow import units
@@ -51,7 +52,7 @@ def _alerts(report: Report) -> Iterator[Element]:
     if hang := report.hang:
         yield _alert("Hang", hang.summary + (f" At {_place(hang.stack[0])}." if hang.stack else ""))
     if report.run.error:
-        yield _alert("The job failed", report.run.error[:240])
+        yield _alert("The job failed", textwrap.shorten(report.run.error, 170, placeholder="…"))
     for finding in report.memory.findings[:MOST_WARNINGS]:
         yield _alert("Memory leak" if finding.cause == "leak" else "Memory", finding.summary)
     if warnings := report.warnings:

@@ -9,7 +9,6 @@ from typing import Any
 from dash import dcc, html
 
 from .choices import OtherRuns
-from .plotting import CONFIG
 from .tabs import TABS, Card, Tab
 
 CONTROLS = ("rank", "cores", "gpu_speed", "prefetch_factor", "pin_memory", "persistent_workers", "other", "log")
@@ -31,7 +30,7 @@ def page(run: Path, others: OtherRuns) -> html.Div:
             ]
         ),
     ]
-    buttons = [html.Button(tab.title, id=f"open-{tab.name}", value=tab.name, className="tab") for tab in TABS]
+    buttons = [html.Button(tab.title, id=f"open-{tab.name}", value=tab.name, className="opener") for tab in TABS]
     controls = _controls(others)
     return html.Div(
         [
@@ -64,8 +63,7 @@ def _card(card: Card) -> html.Section:
     parts: list[Any] = [html.H2(card.title)] if card.title else []
     parts.append(html.Div(id=f"{card.name}-text"))
     if card.has_figure:
-        config: Any = CONFIG
-        parts.append(dcc.Graph(id=f"{card.name}-figure", config=config, responsive=True, style={"display": "none"}))
+        parts += [html.Div(id=f"{card.name}-figure", className="figure"), dcc.Store(id=f"{card.name}-drawing")]
     return html.Section(parts, id=f"{card.name}-card", className="card half" if card.half else "card", hidden=True)
 
 

@@ -13,6 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from gpuflow.analysis.analyse import Analysis, analyse_run
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.model import Report
+from gpuflow.analysis.status import run_info
 from gpuflow.analysis.timeline import Timeline
 from gpuflow.analysis.timeline_lanes import Lanes
 from gpuflow.analysis.timeline_levels import Window
@@ -21,7 +24,7 @@ from gpuflow.record import schema
 from gpuflow.record.reader import Run
 
 SHORTEST_PAUSE, PATIENT_PAUSE = 2.0, 15.0
-DUTY, HEAVY_DUTY = 0.006, 0.05  # of a core. The second applies where the first would outlast anyone's patience.
+DUTY, HEAVY_DUTY = 0.007, 0.1  # of a core. The second applies where the first would outlast anyone's patience.
 LARGE_RUN, PREVIEW_SIZE, PREVIEW_RANKS = 48 << 20, 6 << 20, 8  # sizes are bytes of step rows
 PREVIEW_HEAD_START = 3.0  # seconds for which the preview may have the processor to itself
 FRESH_WAIT = 2.0
@@ -134,6 +137,7 @@ class Follower:
         if self.latest.snapshot is None and (preview := _preview(Run(self.folder))):
             self._publish(preview)
             self.shown.wait(PREVIEW_HEAD_START)
+            del preview
         snapshot = Snapshot(analyse_run(Run(self.folder)))
         (self.folder / schema.MANIFEST).stat()  # a run deleted meanwhile reads as an empty one
         self._sizes = sizes
@@ -164,4 +168,6 @@ def _preview(run: Run) -> Snapshot | None:
         return None
     hosts = {source.host for source in kept}
     run.processes, run.nodes = kept, [node for node in run.nodes if node.host in hosts]
-    return Snapshot(analyse_run(run), len(sizes) - len(kept))
+    evidence = Evidence(run)  # and no more of the analysis, whose verdict a few ranks could not support
+    report = Report(run=run_info(run), gpu_used=evidence.on_gpu if evidence.cohort else None)
+    return Snapshot(Analysis(report, evidence, None), len(sizes) - len(kept))

@@ -31,7 +31,6 @@ class Card:
     name: str
     title: str = ""
     has_figure: bool = True
-    zooms: bool = False  # dragging across its figure selects the range
     half: bool = False
 
 
@@ -188,6 +187,9 @@ def _memory(snapshot: Snapshot, choices: Choices) -> Contents:
         contents["host-memory"] = Content(host, note("In use by all of the machine's processes."))
     if fit := memory_figures.stored_fit(analysis.evidence.run.folder):
         contents["batch"] = Content(memory_figures.batch_figure(fit, False), note("From the trials of gpuflow fit."))
+    elif ((oom := report.memory.oom) and oom.fatal) or any(leak.where == "device" for leak in report.memory.leaks):
+        reason = "A run that leaks or runs out of memory gives no estimate. gpuflow fit measures it."
+        contents["batch"] = Content(text=empty(reason))
     elif fit := memory_figures.estimated_fit(report):
         caption = "An estimate from this run's one batch size. gpuflow fit measures it."
         contents["batch"] = Content(memory_figures.batch_figure(fit, True), note(caption))
@@ -244,8 +246,8 @@ def _report(snapshot: Snapshot, choices: Choices) -> Contents:
 
 
 TABS = (
-    Tab("timeline", "Timeline", _timeline, (Card("timeline", zooms=True),), needs_all_ranks=False),
-    Tab("lost", "Lost time", _lost_time, (Card("range", zooms=True), Card("flame", "Lost time by line"))),
+    Tab("timeline", "Timeline", _timeline, (Card("timeline"),), needs_all_ranks=False),
+    Tab("lost", "Lost time", _lost_time, (Card("range"), Card("flame", "Lost time by line"))),
     Tab("ranks", "Ranks", _ranks, (Card("stalls", "Stalls by rank and step"), Card("rank-table", has_figure=False))),
     Tab("loaders", "Loaders", _loaders, (Card("loaders", has_figure=False),)),
     Tab("what-if", "What if", _what_if, (Card("workers", "Throughput against workers"),)),
@@ -254,9 +256,9 @@ TABS = (
         "Memory",
         _memory,
         (
-            Card("device-memory", "GPU memory", zooms=True),
+            Card("device-memory", "GPU memory"),
             Card("batch", "Memory against batch size", half=True),
-            Card("host-memory", "Host memory", zooms=True, half=True),
+            Card("host-memory", "Host memory", half=True),
             Card("holders", "What holds it", has_figure=False),
         ),
     ),

@@ -32,11 +32,11 @@ class Strip:
 
 def timeline_figure(timeline: Timeline, report: Report, window: Window, lanes: Lanes | None) -> Figure | None:
     strips = list(_machine(timeline, report, window))
+    close_up = _single_steps(lanes, window) if lanes else None
     if timeline.bands:
         view = timeline.steps(window)
-        strips += [_ranks(timeline, view), _step_times(view, 150)]
-    if lanes and (strip := _single_steps(lanes, window)):
-        strips.append(strip)
+        strips += [_ranks(timeline, view), _step_times(view, 100 if close_up else 170)]
+    strips += [close_up] if close_up else []
     return _stacked(strips, timeline, report, window) if strips else None
 
 
@@ -62,7 +62,7 @@ def _stacked(strips: list[Strip], timeline: Timeline, report: Report, window: Wi
         traces,
         height + TOP + BOTTOM,
         xaxis=plotting.time_axis(window, anchor=f"y{suffix}"),
-        margin={"l": 76, "r": 12, "t": TOP, "b": BOTTOM},
+        margin={"l": 104, "r": 12, "t": TOP, "b": BOTTOM},
         hovermode="closest" if any(trace["type"] == "bar" for trace in traces) else "x unified",
         barmode="overlay",
         showlegend=True,

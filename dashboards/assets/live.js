@@ -23,7 +23,7 @@
   function open(name) {
     tab = name;
     for (const panel of document.querySelectorAll(".panel")) panel.classList.toggle("open", panel.id === `${tab}-tab`);
-    for (const button of document.querySelectorAll(".tab")) button.classList.toggle("open", button.value === tab);
+    for (const button of document.querySelectorAll(".opener")) button.classList.toggle("open", button.value === tab);
     ask();
   }
 
@@ -74,11 +74,12 @@
       listening.abort();
       if (!document.hidden && !gone) listen();
     });
+    document.addEventListener("zoom", ({ detail }) => select(detail));
     document.addEventListener("click", ({ target }) => {
-      if (target.matches("button.tab")) open(target.value);
+      if (target.matches(".opener")) open(target.value);
       if (target.id === "whole-run") select(null);
       if (target.id === "slowest") {
-        const range = document.querySelector("#timeline-figure .js-plotly-plot")?.layout?.meta?.slowest;
+        const range = byId("timeline-figure").layout?.meta?.slowest;
         if (range) select([...range]);
       }
     });
@@ -89,18 +90,5 @@
     ask();
   }
 
-  function zoom() {
-    for (const { prop_id, value } of window.dash_clientside.callback_context.triggered) {
-      const range = [value?.["xaxis.range[0]"], value?.["xaxis.range[1]"]];
-      const reset = value?.["xaxis.autorange"];
-      if (!reset && range.every((end) => end === undefined)) continue;
-      const id = prop_id.split(".")[0];
-      // Dragging one end of the axis reports only that end.
-      const shown = byId(id).querySelector(".js-plotly-plot").layout.xaxis.range;
-      select(reset ? null : range.map((end, index) => end ?? shown[index]));
-      set(id, { relayoutData: null }); // or the same gesture twice would not count as a change
-    }
-  }
-
-  window.dash_clientside = { ...window.dash_clientside, gpuflow: { start, choose, zoom } };
+  window.dash_clientside = { ...window.dash_clientside, live: { start, choose } };
 })();

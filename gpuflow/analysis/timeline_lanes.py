@@ -117,7 +117,7 @@ class Lanes:
         rest = max(0.0, step.duration - before - step.data - step.backward - step.optimizer)
         start = step.start
         for name, kind, seconds in (
-            (Phase.NAMES[Phase.BETWEEN], HOST, before),
+            ("between steps, or a sync" if self.track.binding else Phase.NAMES[Phase.BETWEEN], HOST, before),
             (Phase.NAMES[Phase.FETCH], DATA, step.data),
             ("forward and other code", COMPUTE, rest),
             (Phase.NAMES[Phase.BACKWARD], COMPUTE, step.backward),
