@@ -72,5 +72,4 @@ def _boxes(stack: lines.Stack) -> list[Box]:
 def _colour(trail: Trail) -> str:
     """By class, and paler for a library's frames, which have no source line."""
     colour = dict(zip(CLASSES, CLASS_COLOURS)).get(trail[1][0], SKY) if len(trail) > 1 else GREY
-    white = 0.0 if len(trail) == 2 else 0.22 if trail[-1][1] else 0.55
-    return "#" + bytes(round(part + (255 - part) * white) for part in bytes.fromhex(colour[1:])).hex()
+    return plotting.paler(colour, 0.0 if len(trail) == 2 else 0.22 if trail[-1][1] else 0.55)

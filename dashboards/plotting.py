@@ -45,6 +45,11 @@ def faded(colour: str, opacity: float) -> str:
     return f"rgba({red},{green},{blue},{opacity})"
 
 
+def paler(colour: str, white: float) -> str:
+    """Unlike a faded colour, it carries dark text on a dark page too."""
+    return "#" + bytes(round(part + (255 - part) * white) for part in bytes.fromhex(colour[1:])).hex()
+
+
 def byte_unit(largest: float) -> tuple[str, int]:
     return ("GiB", units.GIB) if largest >= units.GIB else ("MiB", units.MIB)
 

@@ -190,7 +190,7 @@ def _bars(spans: list[Span], lanes: list[str], window: Window) -> dict[str, Any]
         "hovertext": [hover(span) for span in spans],
         "hoverinfo": "text",
         "marker": {
-            "color": faded(CLASS_COLOURS[spans[0].kind], 1 if spans[0].exact else 0.62),
+            "color": plotting.paler(CLASS_COLOURS[spans[0].kind], 0 if spans[0].exact else 0.35),
             "line": {"width": 0.5, "color": "rgba(16,21,29,0.45)"},
         },
         "showlegend": False,

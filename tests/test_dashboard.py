@@ -8,14 +8,6 @@ import time
 import msgspec
 import numpy as np
 import pytest
-from synthetic import GIB, write_run
-
-from gpuflow.analysis.analyse import analyse
-from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
-from gpuflow.analysis.model import CLASSES, COMPUTE, DATA
-from gpuflow.analysis.timeline import BINS, MOST_BANDS, Timeline
-from gpuflow.analysis.timeline_lanes import DEVICE, THREAD, Lanes
-from gpuflow.analysis.timeline_levels import Gauge
 from gpuflow.dashboards import snapshots
 from gpuflow.dashboards.choices import Choices, OtherRuns
 from gpuflow.dashboards.header import header
@@ -24,6 +16,14 @@ from gpuflow.dashboards.server import create_server
 from gpuflow.dashboards.snapshots import Follower, Latest, Snapshot
 from gpuflow.dashboards.standalone import html_report
 from gpuflow.dashboards.tabs import TABS
+from synthetic import GIB, write_run
+
+from gpuflow.analysis.analyse import analyse
+from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
+from gpuflow.analysis.model import CLASSES, COMPUTE, DATA
+from gpuflow.analysis.timeline import BINS, MOST_BANDS, Timeline
+from gpuflow.analysis.timeline_lanes import DEVICE, THREAD, Lanes
+from gpuflow.analysis.timeline_levels import Gauge
 from gpuflow.record.folders import create_run
 
 TOKEN = "the-token"

@@ -6,11 +6,11 @@ import subprocess
 import sys
 
 import pytest
+from gpuflow.dashboards.standalone import html_report
 from playwright.sync_api import expect, sync_playwright
 from synthetic import write_run
 
 from gpuflow.analysis.analyse import analyse
-from gpuflow.dashboards.standalone import html_report
 
 WAIT_MS = 90_000
 PLOT = "#timeline-figure"
