@@ -105,7 +105,7 @@ def _selection(gauges: Gauges, which: str) -> str:
 def _gauges(gauges: Gauges, window: Window, scale: float, hover: str) -> list[dict[str, Any]]:
     traces = []
     for gauge, colour in zip(gauges.shown, LINE_COLOURS):
-        times, values = gauge.within(window, BINS)
+        times, values = gauge.within(window, BINS if len(gauges.shown) <= 2 else BINS // 2)
         trace = plotting.line(gauge.name, times, values * scale, colour, hover)
         traces.append(trace | {"fill": "tozeroy", "fillcolor": faded(colour, 0.14)} if gauges.total <= 2 else trace)
     return traces
@@ -124,7 +124,7 @@ def _ranks(timeline: Timeline, view: StepView) -> Strip:
         "zmax": kinds - 0.5,
         "colorscale": [[(kind + end) / kinds, colour] for kind, colour in enumerate(CLASS_COLOURS) for end in (0, 1)],
         "showscale": False,
-        "ygap": 2 if count <= 16 else 1,
+        "ygap": 2 if count <= 8 else 0,  # with a gap, Plotly paints cell by cell
         "hoverongaps": False,
         "hovertemplate": "%{y}: %{text}-bound<extra></extra>",
     }
