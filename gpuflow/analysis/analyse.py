@@ -15,7 +15,7 @@ from gpuflow.analysis.hang import find_hang
 from gpuflow.analysis.lost_time import costliest_lines
 from gpuflow.analysis.memory import analyse_memory
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.model import CLASSES, Rank, Report
+from gpuflow.analysis.model import CLASSES, Rank, Report, plain
 from gpuflow.analysis.patterns import find_patterns
 from gpuflow.analysis.tracks import EVALUATION, MAIN, WARMUP, Track
 from gpuflow.analysis.verdict import breakdown_of, classify, stretch_of, verdict_of
@@ -55,7 +55,7 @@ def analyse_run(run: Run) -> Analysis:
         )
     report.headline = narrative.headline(report)
     report.warnings += [*status.notices(run), *sorted(run.warnings)]
-    return Analysis(report, evidence, memory)
+    return Analysis(plain(report), evidence, memory)
 
 
 def _describe_steps(evidence: Evidence, report: Report) -> None:

@@ -136,7 +136,7 @@ class Evidence:
 
     @property
     def node(self) -> events.Node | None:
-        return self.node_source and self.node_source.last(events.Node)
+        return self.node_source.last(events.Node) if self.node_source else None
 
     @property
     def local_ranks(self) -> int:

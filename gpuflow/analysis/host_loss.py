@@ -14,7 +14,7 @@ from gpuflow.analysis.lines import Stack, Weights
 from gpuflow.analysis.model import HOST
 from gpuflow.analysis.tracks import TrackTables
 from gpuflow.record import frames, schema
-from gpuflow.record.reader import Array
+from gpuflow.record.reader import Array, SourceFrame
 from gpuflow.record.schema import MarkFlag, Pause, Phase
 
 LAUNCH_COST = 25e-6  # the host time that one tensor operation plausibly takes, Python included
@@ -192,6 +192,6 @@ def _in_torch(stack: Stack, phase: int = Phase.FORWARD) -> bool:
     return module.startswith(("torch.optim", "torch.nn.utils", "torch.amp") if phase == Phase.BETWEEN else "torch.")
 
 
-def _is_pause(stack: Stack, sites: set[object]) -> bool:
+def _is_pause(stack: Stack, sites: set[SourceFrame]) -> bool:
     in_library = ("torch.serialization", "torch._dynamo.convert_frame", "safetensors")
     return stack[0] in sites or any(frames.module_of(frame.file).startswith(in_library) for frame in stack)

@@ -58,11 +58,15 @@ def place(frame: Frame | None) -> str:
 
 
 def weigh(source: Source, identities: Array, weights: Array) -> Weights:
-    """Sums weights by stack."""
+    """Sums weights by stack. A sample that caught a probe at work is nobody's line."""
     unique, position = np.unique(identities, return_inverse=True)
     totals: dict[Stack, float] = defaultdict(float)
     for identity, weight in zip(unique.tolist(), np.bincount(position, weights, len(unique)).tolist()):
-        if weight > 0 and (stack := stack_at(source, identity)):
+        in_probe = any(
+            frame.file.endswith("safety.py") and frames.is_own_file(frame.file)
+            for frame in source.stacks.get(identity, ())
+        )
+        if weight > 0 and not in_probe and (stack := stack_at(source, identity)):
             totals[stack] += weight
     return totals
 
@@ -105,7 +109,9 @@ class Culprit:
         for stack, weight in self.stacks.items():
             if user_frames(stack)[:1] == top:
                 calls[library_call(stack)] += weight
-        return max(calls, key=calls.__getitem__)
+        # Time inside a library spreads over many of its functions, and each alone would lose to the line itself.
+        on_the_line = calls.pop(None, 0.0)
+        return max(calls, key=calls.__getitem__) if sum(calls.values()) > on_the_line / 2 else None
 
     @property
     def name(self) -> str:

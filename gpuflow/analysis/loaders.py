@@ -12,7 +12,7 @@ from gpuflow.analysis.lines import Weights
 from gpuflow.analysis.tracks import EVALUATION, TrackTables, samples_of
 from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Array
-from gpuflow.record.schema import Phase
+from gpuflow.record.schema import Pause, Phase
 
 NO_INDEX = 0xFFFFFFFF
 SLOWEST_LISTED = 10
@@ -56,6 +56,17 @@ class LoaderRecord:
         batches["queued"] = np.minimum(np.nan_to_num(batches["queued"]), wall - batches["cpu"])
         batches["io"] = wall - batches["cpu"] - batches["queued"]
         return batches
+
+    @functools.cached_property
+    def collecting(self) -> Array:
+        """For each batch made in the training process, the seconds of garbage collection inside it."""
+        pauses, began, wall = self.source.read(schema.PAUSES), self.batches["time"], self.batches["wall"]
+        pauses = pauses.where(pauses["kind"] == Pause.GARBAGE)
+        if self.info.num_workers or not len(began):
+            return np.zeros(len(began))
+        batch = np.maximum(np.searchsorted(began, pauses["time"]) - 1, 0)
+        inside = (pauses["time"] >= began[batch]) & (pauses["time"] < began[batch] + wall[batch])
+        return np.bincount(batch, pauses.filled("duration") * inside, len(began))
 
     def mean(self, column: str) -> float:
         """Over the batches of the steady state."""

@@ -22,7 +22,12 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
         record = feed.record
         if lost := float(record.tables.own_data[rows & record.rows].sum()):
             # Workers are sampled now and then, so a short window may have to borrow from the whole run.
-            loading.append(lines.rescaled(record.stacks(window) or record.stacks() or {record.site: 1.0}, lost))
+            stacks = record.stacks(window) or record.stacks() or {(): 1.0}
+            # A dataset from a library has no line of the user's but the one that made its loader.
+            owned = {
+                stack + (() if lines.user_frames(stack) else record.site): weight for stack, weight in stacks.items()
+            }
+            loading.append(lines.rescaled({stack: weight for stack, weight in owned.items() if stack}, lost))
     host = evidence.host if window is None else HostLoss(evidence.host.tables, window)
     copies = evidence.copies
     copying = lines.combined([lines.weigh(copies.source, copies.sites, copies.seconds), copies.downloads])

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Literal, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Struct, convert, field, to_builtins
 
 Verdict = Literal["data-bound", "transfer-bound", "compute-bound", "host-bound", "communication-bound", "inconclusive"]
 Settings = dict[str, int | bool]
 CLASSES = ("data", "transfer", "compute", "host", "communication")
 DATA, TRANSFER, COMPUTE, HOST, COMMUNICATION = range(5)
+Result = TypeVar("Result", bound=Struct)
+
+
+def plain(result: Result) -> Result:
+    """With Python numbers in place of NumPy's, which JSON and users' code do not take."""
+    return convert(to_builtins(result, enc_hook=lambda number: number.item()), type(result))
 
 
 class Frame(Struct, frozen=True):

@@ -42,7 +42,10 @@ def _oscillation(evidence: Evidence) -> Iterator[Pattern]:
     starts = np.flatnonzero(dips & ~np.r_[False, dips[:-1]])
     if len(starts) < 3 or stall[dips].sum() < 0.05 * total.sum():
         if usual_stall > 0.3 and usual_stall > 0.25 * usual_step:
-            summary = f"Utilisation swings within every step of {units.duration(usual_step)}, idle for {units.duration(usual_stall)}."
+            summary = (
+                f"Utilisation swings within every step of {units.duration(usual_step)}, "
+                f"idle for {units.duration(usual_stall)}."
+            )
             yield Pattern(
                 kind="oscillation", summary=summary, period_steps=1, period_seconds=usual_step, lines_up_with=["step"]
             )
@@ -60,7 +63,10 @@ def _oscillation(evidence: Evidence) -> Iterator[Pattern]:
     )
     yield Pattern(
         kind="oscillation",
-        summary=f"Utilisation drops {rhythm}, for {units.duration(float(stall[dips].sum()) / len(starts))} of {CLASSES[kind]} time"
+        summary=(
+            f"Utilisation drops {rhythm}, for {units.duration(float(stall[dips].sum()) / len(starts))} of "
+            f"{CLASSES[kind]} time"
+        )
         + (f". It lines up with: {', '.join(partners)}." if partners else "."),
         period_steps=period if regular else None,
         period_seconds=seconds if regular else None,
@@ -117,12 +123,19 @@ def _trend(evidence: Evidence) -> Iterator[Pattern]:
         for run in runs
         if len(run) >= 3
     ]
-    changes = [
-        (before, after)
-        for before, after in itertools.pairwise(lasting)
-        if max(abs(share - after.breakdown.shares().get(name, 0)) for name, share in before.breakdown.shares().items()) > 0.2
-        and before.verdict != after.verdict
-    ] if all(stretch.seconds for stretch in lasting) else []  # fmt: skip
+    changes = (
+        [
+            (before, after)
+            for before, after in itertools.pairwise(lasting)
+            if max(
+                abs(share - after.breakdown.shares().get(name, 0)) for name, share in before.breakdown.shares().items()
+            )
+            > 0.2
+            and before.verdict != after.verdict
+        ]
+        if all(stretch.seconds for stretch in lasting)
+        else []
+    )
     if changes:
         told = "; ".join(f"from {a.verdict} to {b.verdict} at {units.duration(b.start)}" for a, b in changes)
         yield Pattern(kind="change", summary=f"The bottleneck changes {told}.", stretches=lasting)
@@ -135,5 +148,8 @@ def _trend(evidence: Evidence) -> Iterator[Pattern]:
         and quarters[2] > 1.1 * quarters[0]
     ):
         grown = CLASSES[int(np.argmax(np.median(per_step[:, 3], axis=1) - np.median(per_step[:, 0], axis=1)))]
-        summary = f"Steps slow down from {units.duration(quarters[0])} to {units.duration(quarters[3])}, mostly in {grown} time."
+        summary = (
+            f"Steps slow down from {units.duration(quarters[0])} to {units.duration(quarters[3])}, "
+            f"mostly in {grown} time."
+        )
         yield Pattern(kind="slowdown", summary=summary)

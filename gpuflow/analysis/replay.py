@@ -141,7 +141,7 @@ class Replay:
                 [max(step.busy, step.host_cpu + step.host_wait) for step in steps[skipped:]] for _, steps, _ in ranks
             ]
             floor += window.weight * float(np.max(fed, axis=0).sum())
-        return max(total, 1e-12), min(floor, total)
+        return max(float(total), 1e-12), float(min(floor, total))
 
     def _layout(self, loader: LoaderRecord, scenario: Scenario) -> pipeline.Layout:
         batch, recorded, track = loader.batch, self.recorded, loader.tables.track

@@ -106,6 +106,10 @@ def missing_ranks(ranks: set[int], world_size: int) -> str | None:
     missing = [str(rank) for rank in range(world_size) if rank not in ranks]
     listed = ", ".join(missing[:8]) + ", ..." * (len(missing) > 8)
     return (
-        f"No record of {units.plural(len(missing), 'rank')} of {world_size} ({listed}). "
-        "A wait for them shows as communication."
-    ) if missing else None  # fmt: skip
+        (
+            f"No record of {units.plural(len(missing), 'rank')} of {world_size} ({listed}). "
+            "A wait for them shows as communication."
+        )
+        if missing
+        else None
+    )

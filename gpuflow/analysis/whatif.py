@@ -9,7 +9,7 @@ from msgspec import Struct
 from gpuflow.analysis.analyse import Analysis
 from gpuflow.analysis.causes.transfer import pinned_time_ratio
 from gpuflow.analysis.evidence import Evidence, Feed
-from gpuflow.analysis.model import COMPUTE, DATA, Settings
+from gpuflow.analysis.model import COMPUTE, DATA, Settings, plain
 from gpuflow.analysis.replay import Prediction
 from gpuflow.analysis.verdict import HEALTHY_STALL
 from gpuflow.errors import GpuflowError
@@ -62,9 +62,9 @@ def what_if(analysis: Analysis, settings: Settings, cores: float | None = None, 
             answer.note = f"{limit} has room for only {most} workers."
     if prediction is None:
         answer.note = f"The model misses the recorded run by {abs(answer.model_error or 0):.0%}, so it gives no number."
-        return answer
+        return plain(answer)
     answer.predicted_speedup, answer.speedup_range = prediction.speedup, (prediction.low, prediction.high)
     answer.step_ms = report.step_ms / prediction.speedup
     starved = prediction.data_share >= HEALTHY_STALL
     answer.next_bottleneck = "data" if starved else evidence.next_bottleneck(DATA, evidence.ceiling(DATA))
-    return answer
+    return plain(answer)

@@ -14,7 +14,10 @@ from gpuflow.samplers.pyspy import find_py_spy
 
 SMALL_SHARED_MEMORY = 2 * units.GIB
 _TORCH = "import torch; print(torch.__version__, torch.version.cuda or torch.version.hip, torch.cuda.device_count())"
-_TRACEE = "import os, sys; from gpuflow.probes.startup import admit_tracer; admit_tracer(os.getppid()); print(flush=True); sys.stdin.read()"
+_TRACEE = (
+    "import os, sys; from gpuflow.probes.startup import admit_tracer; admit_tracer(os.getppid()); print(flush=True); "
+    "sys.stdin.read()"
+)
 
 
 class Check(NamedTuple):
@@ -30,7 +33,10 @@ def run_checks() -> list[Check]:
 def _gpus() -> Iterator[Check]:
     gpus = []
     if problem := nvml.start_nvml():
-        fix = "Install the NVIDIA driver, or reboot after upgrading it. In Docker, pass --gpus all. CPU jobs need neither."
+        fix = (
+            "Install the NVIDIA driver, or reboot after upgrading it. In Docker, pass --gpus all. "
+            "CPU jobs need neither."
+        )
         yield Check("driver", problem, fix)
         yield Check("NVML", "not available", "It comes with the driver. Without it there are no utilisation samples.")
     else:
@@ -76,7 +82,10 @@ def _ptrace() -> Check:
         dump = subprocess.run([program, "dump", "--nonblocking", "--pid", str(target.pid)], capture_output=True)
     if not dump.returncode:
         return Check("ptrace", "py-spy can read a job")
-    fix = "In Docker, pass --cap-add SYS_PTRACE; on a host, set kernel.yama.ptrace_scope to 1 or 0. Until then, stacks are sampled in-process."
+    fix = (
+        "In Docker, pass --cap-add SYS_PTRACE; on a host, set kernel.yama.ptrace_scope to 1 or 0. Until then, "
+        "stacks are sampled in-process."
+    )
     return Check("ptrace", "py-spy was refused", fix)
 
 

@@ -127,6 +127,8 @@ class Monitor:
         if kind == "python":
             self._unprobed[pid] = now
         elif kind == "torch":
+            if self._stacks:
+                self._stacks.forget(pid)
             self._eager_until = now + 2 * EAGER_SECONDS if "rank" not in self._roles else self._eager_until
         elif kind in ("rank", "worker"):
             self._host.follow(pid)

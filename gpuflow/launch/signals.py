@@ -25,8 +25,7 @@ class SignalRelay:
         self._job = job
         self._witness: subprocess.Popen[bytes] | None = None
         for number in [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]:
-            if signal.getsignal(number) != signal.SIG_IGN:  # under nohup the job ignores it too
-                signal.signal(number, self._received)
+            signal.signal(number, self._received)  # the job has started, so it has inherited any that were ignored
         self._start_witness()
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -32,7 +33,7 @@ def _watch_parent(folder: str, pid: str, stacks: str) -> None:
     stop = threading.Event()
 
     def await_word() -> None:
-        sys.stdin.buffer.raw.read(1)  # type: ignore[attr-defined]
+        os.read(0, 1)
         stop.set()
 
     threading.Thread(target=await_word, daemon=True).start()

@@ -99,7 +99,7 @@ class LoaderProbe:
 
             return __next__
 
-        def hook_subclass(subclass: type, **_: Any) -> None:
+        def hook_subclass(subclass: type, /, **_: Any) -> None:
             for name in ("__init__", "_reset"):
                 if name in vars(subclass):
                     patches.wrap(subclass, name, self._epoch_start)

@@ -53,7 +53,7 @@ class PauseProbe:
                 if is_dynamo_compiling():
                     return original(*args, **kwargs)
                 if kind == Pause.SAVE:
-                    self.session.waits.tensor_patches.restore()  # its copies are part of the checkpoint
+                    self.session.waits.leave_tensors_alone()  # its copies are part of the checkpoint
                 started = perf_counter()
                 try:
                     return original(*args, **kwargs)
@@ -89,6 +89,7 @@ class PauseProbe:
 
         def starts(original: Function) -> Function:
             def run(*args: Any) -> Any:
+                self.session.waits.compiling()
                 self.session.suspend_detail()  # so that what is traced is exactly the job's own code
                 self._compile_started = perf_counter()
                 return original(*args)
@@ -113,8 +114,8 @@ def _code_objects(module: types.ModuleType) -> list[types.CodeType]:
     members = [*vars(module).values()]
     for member in [member for member in members if isinstance(member, type) and member.__module__ == module.__name__]:
         members += vars(member).values()
-    functions = [member.fget if isinstance(member, property) else member for member in members]
-    functions = [function for function in functions if isinstance(function, types.FunctionType)]
+    members = [member.fget if isinstance(member, property) else member for member in members]
+    functions = [function for function in members if isinstance(function, types.FunctionType)]
     functions += [function.__wrapped__ for function in functions if hasattr(function, "__wrapped__")]
     codes = [function.__code__ for function in functions if function.__module__ == module.__name__]
     for code in codes:

@@ -110,7 +110,8 @@ class PostMortem:
 
     def _variables(self, frames: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
         """The user's variables that hold GPU tensors, largest first. A tensor counts for the outermost of them."""
-        seen, found = set(), []
+        seen: set[int] = set()
+        found: list[dict[str, Any]] = []
         for frame, line in frames:
             code = frame.f_code
             for name, value in list(frame.f_locals.items()) if is_user_file(code.co_filename) else ():

@@ -110,11 +110,10 @@ class Session:
         if detailed:
             if self.tracker.clock and not was_detailed:
                 self.allocator.read(schema.Phase.END)  # so that the step's allocations can be counted
-            for patches in (self.forwards.patches, self.waits.patches, self.waits.tensor_patches):
-                patches.apply()
+            self.forwards.patches.apply()
+            self.waits.switch_on()
         else:
-            self.waits.tensor_patches.restore()
-            self.waits.patches.restore()
+            self.waits.switch_off()
             if not self._scouting():
                 self.forwards.patches.restore()
 
@@ -129,8 +128,8 @@ class Session:
     def suspend_detail(self) -> None:
         """Takes every switchable wrapper off until the next detailed step."""
         self.tracker.marks.open = False
-        for patches in (self.forwards.patches, self.waits.patches, self.waits.tensor_patches):
-            patches.restore()
+        self.forwards.patches.restore()
+        self.waits.switch_off()
 
     @guarded("rank")
     def _describe_rank(self) -> None:
@@ -207,6 +206,6 @@ def begin(settings: dict[str, str], import_seconds: float = 0.0) -> Session:
     return current
 
 
-atexit.register(lambda: current and current.end())
+atexit.register(lambda: current.end() if current else None)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: current and current.forked())
+    os.register_at_fork(after_in_child=lambda: current.forked() if current else None)

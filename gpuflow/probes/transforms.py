@@ -70,7 +70,7 @@ def _names(transforms: Any) -> list[str]:
 
 def _find_composes(dataset: Any) -> list[Any]:
     """Through attributes, closures and the globals that `__getitem__` names. It runs none of the job's code."""
-    found, seen, queue = [], set(), [(dataset, 0)]
+    found, seen, queue = [], set[int](), [(dataset, 0)]
     for value, depth in queue:
         if id(value) in seen or len(seen) >= MAX_VISITED or isinstance(value, (type, types.ModuleType)):
             continue

@@ -43,7 +43,7 @@ class Trial:
         if self._batches:
             inherited = DataLoader.__init_subclass__.__func__
 
-            def shorten_subclass(kind: type, **options: Any) -> None:
+            def shorten_subclass(kind: type, /, **options: Any) -> None:
                 inherited(kind, **options)
                 shorten(kind)
 

@@ -17,11 +17,13 @@ from gpuflow.record.schema import MarkFlag, Phase
 if TYPE_CHECKING:
     from gpuflow.probes.session import Session
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 Wait = tuple[int, int, int]  # phase, flags, bytes
 Classifier = Callable[[Args, Kwargs], Wait | None]
 
 LARGE_COPY = 256 << 10
+MAX_SUSPECT_COMPILES = 3
 _SYNC: Wait = (Phase.SYNC, 0, 0)
 _WAITING = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC, Phase.COPY_WAIT)
 _READS = ("item", "tolist", "nonzero", "__bool__", "__float__", "__int__")
@@ -35,27 +37,49 @@ _COLLECTIVES = (
 class WaitProbe:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.tensor_patches, self.patches = Patches(), Patches()
+        self._methods, self._functions, self._streams = Patches(), Patches(), Patches()
+        self._compiles_while_on = 0
+        self._compiled = False
         self._side_stream_wait: int | None = None
         self._plain = (torch.Tensor, torch.nn.Parameter)
+
+    def switch_on(self) -> None:
+        self._streams.apply()
+        if self._compiles_while_on < MAX_SUSPECT_COMPILES:
+            self._methods.apply()
+        if not self._compiled:  # compiled code checks that each function of torch's is the one that it traced
+            self._functions.apply()
+
+    def switch_off(self) -> None:
+        self.leave_tensors_alone()
+        self._streams.restore()
+
+    def leave_tensors_alone(self) -> None:
+        self._methods.restore()
+        self._functions.restore()
+
+    def compiling(self) -> None:
+        """Code that calls `torch.Tensor.to(x)` unbound checks the method too, so our wrapper may be the reason."""
+        self._compiled = True
+        self._compiles_while_on += self._methods.applied
 
     @guarded("copy")
     def watch_cuda(self) -> None:
         from torch.jit._builtins import _register_builtin
-        from torch.nn.parameter import UninitializedTensorMixin
         from torch.utils._device import _device_constructors
 
         methods: dict[str, Classifier] = {"to": self._to, "cuda": self._cuda, "cpu": self._cpu, "copy_": self._copy}
         for name, classify in {**methods, **dict.fromkeys(_READS, self._read)}.items():
-            wrapper = self._wrap(self.tensor_patches, torch.Tensor, name, classify)
+            wrapper = self._wrap(self._methods, torch.Tensor, name, classify)
             if name in methods:
-                UninitializedTensorMixin._allowed_methods.append(wrapper)
+                torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(wrapper)
         _device_constructors()  # cached: it must list the originals
         for name in ("tensor", "as_tensor"):
-            _register_builtin(self._wrap(self.tensor_patches, torch, name, self._construct), f"aten::{name}")
-        for owner in (torch.cuda, torch.cuda.Stream, torch.cuda.Event):
-            self._wrap(self.patches, owner, "synchronize", lambda args, kwargs: _SYNC)
-        self._wrap(self.patches, torch.cuda.Event, "wait", self._stream_waits)
+            _register_builtin(self._wrap(self._functions, torch, name, self._construct), f"aten::{name}")
+        self._wrap(self._functions, torch.cuda, "synchronize", lambda args, kwargs: _SYNC)
+        for owner in (torch.cuda.Stream, torch.cuda.Event):
+            self._wrap(self._streams, owner, "synchronize", lambda args, kwargs: _SYNC)
+        self._wrap(self._streams, torch.cuda.Event, "wait", self._stream_waits)
 
     @guarded("collective")
     def watch_collectives(self) -> None:
@@ -63,10 +87,10 @@ class WaitProbe:
         targets = [(distributed.ProcessGroup, name) for name in _COLLECTIVES]
         for owner, name in (*targets, (distributed.Work, "wait"), (distributed, "_broadcast_coalesced")):
             if hasattr(owner, name):
-                self._wrap(self.patches, owner, name, self._collective)
+                self._wrap(self._streams, owner, name, self._collective)
 
     def _wrap(self, patches: Patches, owner: Any, name: str, classify: Classifier) -> Function:
-        begins = functools.partial(self._begins, classify, patches is self.tensor_patches)
+        begins = functools.partial(self._begins, classify, patches is not self._streams)
 
         def marked(original: Function) -> Function:
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -85,7 +109,7 @@ class WaitProbe:
     def _begins(self, classify: Classifier, on_tensors: bool, args: Args, kwargs: Kwargs) -> int | None:
         if on_tensors and torch._C._has_torch_function(args):
             # __torch_function__ is handed whatever is on the class now, and tables of overrides know the original.
-            self.tensor_patches.restore()
+            self.leave_tensors_alone()
             return None
         marks = self.session.tracker.marks
         if not marks.here() or marks.phase in _WAITING or (wait := classify(args, kwargs)) is None:

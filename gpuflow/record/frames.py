@@ -38,7 +38,7 @@ def is_user_file(file: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def module_of(file: str) -> str:
     """`pandas.core.indexing` for that file inside any Python installation."""
-    inside = re.split(r"/(?:site|dist)-packages/|/lib(?:64)?/python[\d.]+t?/|/Lib/", _slashed(file))[-1]
+    inside = re.split(r"(?:site|dist)-packages/|/lib(?:64)?/python[\d.]+t?/|/Lib/", _slashed(file))[-1]
     return inside.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 

@@ -87,10 +87,15 @@ def _formula(curve: Curve, varies: str) -> str:
 
 def fit_blocks(fit: Fit) -> Iterator[Block]:
     rows = [
-        [str(point.batch or ABSENT), str(point.size or ABSENT), size(point.peak) if point.fits else "out of memory", size(point.inference_peak),
-         f"{point.samples_per_second:,.0f}" if point.samples_per_second else ABSENT]
+        [
+            str(point.batch or ABSENT),
+            str(point.size or ABSENT),
+            size(point.peak) if point.fits else "out of memory",
+            size(point.inference_peak),
+            f"{point.samples_per_second:,.0f}" if point.samples_per_second else ABSENT,
+        ]
         for point in fit.points
-    ]  # fmt: skip
+    ]
     header = ["batch", "size", "peak", "inference peak", "samples a second"]
     known = [column for column in range(len(header)) if any(row[column] != ABSENT for row in rows)]
     yield Table([header[column] for column in known], [[row[column] for column in known] for row in rows])
@@ -113,7 +118,8 @@ def _fit_advice(fit: Fit) -> Iterator[str]:
         yield f"Your batch of {fit.effective_batch} fits, with no accumulation."
     elif fit.accumulation_steps:
         yield (
-            f"For an effective batch of {fit.effective_batch}, use batch {fit.micro_batch} with {fit.accumulation_steps} "
+            f"For an effective batch of {fit.effective_batch}, "
+            f"use batch {fit.micro_batch} with {fit.accumulation_steps} "
             "accumulation steps. BatchNorm then still sees the smaller batch."
         )
     if fit.largest_for_inference:
@@ -126,6 +132,7 @@ def _fit_advice(fit: Fit) -> Iterator[str]:
 def rehearsal_blocks(rehearsal: Rehearsal) -> Iterator[Block]:
     yield Paragraph(rehearsal.summary)
     yield Paragraph(
-        f"It ran {units.plural(rehearsal.steps, 'step')} and {units.plural(rehearsal.evaluation_batches, 'evaluation batch', 'evaluation batches')}."
+        f"It ran {units.plural(rehearsal.steps, 'step')} and "
+        f"{units.plural(rehearsal.evaluation_batches, 'evaluation batch', 'evaluation batches')}."
     )
     yield from memory_blocks(rehearsal.memory)

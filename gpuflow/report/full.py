@@ -26,13 +26,14 @@ def _opening(report: Report) -> Iterator[Block]:
     facts = [
         f"Command: {phrases.command_line(run)}",
         f"Run: {units.duration(run.seconds)}, {phrases.ending(run)}" + (f" ({run.error})" if run.error else ""),
-        report.steps and f"Steps: {report.steps:,}, {milliseconds(report.step_ms)} each"
+        report.steps
+        and f"Steps: {report.steps:,}, {milliseconds(report.step_ms)} each"
         + (f", {report.samples_per_second:,.0f} samples a second" if report.samples_per_second else ""),
         (device := phrases.device_line(report)) and f"Device: {device}",
         run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
         report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
         f"Is the model too small for this GPU? {report.model.answer}",
-    ]  # fmt: skip
+    ]
     yield Items([fact for fact in facts if isinstance(fact, str) and fact])
     if report.hang:
         yield Heading("Hang")
@@ -85,7 +86,10 @@ def _time(report: Report) -> Iterator[Block]:
         ["", "time", "each", *_SHORT_CLASSES], rows + [["in all", "", "", *_shares(report.breakdown)]] * (len(rows) > 1)
     )
     facts = [
-        f"Left out: {units.duration(report.startup_seconds)} of start-up, which includes {units.plural(report.warmup_steps or 0, 'warm-up step')}.",
+        (
+            f"Left out: {units.duration(report.startup_seconds)} of start-up, "
+            f"which includes {units.plural(report.warmup_steps or 0, 'warm-up step')}."
+        ),
         "Steps by class: "
         + ", ".join(f"{count:,} {name}" for name, count in report.step_classes.items() if count)
         + ".",
@@ -96,7 +100,8 @@ def _time(report: Report) -> Iterator[Block]:
     if copies := report.copies:
         rate = f", at {copies.gigabytes_per_second:.2g} GB/s" if copies.gigabytes_per_second else ""
         facts.append(
-            f"Copies to the GPU: {copies.per_step:.3g} a step, {size(copies.bytes_per_step)} in {milliseconds(copies.ms_per_step)}"
+            f"Copies to the GPU: {copies.per_step:.3g} a step, "
+            f"{size(copies.bytes_per_step)} in {milliseconds(copies.ms_per_step)}"
             f"{rate}; {share(copies.pinned_share)} pinned, {share(copies.blocking_share)} blocking."
         )
     yield Items(facts)
@@ -112,10 +117,14 @@ def _lines(report: Report) -> Iterator[Block]:
     if report.lines:
         yield Heading("Lost time by line" if report.steps else "Sampled time by line")
         rows = [
-            [share(line.share), line.kind, f"{phrases.location(line.stack[0])} in {line.stack[0].function}" if line.stack else ABSENT,
-             (line.library_call or "").rpartition(" > ")[2]]
+            [
+                share(line.share),
+                line.kind,
+                f"{phrases.location(line.stack[0])} in {line.stack[0].function}" if line.stack else ABSENT,
+                (line.library_call or "").rpartition(" > ")[2],
+            ]
             for line in report.lines
-        ]  # fmt: skip
+        ]
         yield Table(["share", "class", "line", "beneath it"], rows)
 
 
@@ -184,18 +193,29 @@ def _memory(report: Report) -> Iterator[Block]:
 def memory_blocks(memory: Memory) -> Iterator[Block]:
     if memory.peak_allocated is not None:
         facts = [
-            f"Rank {memory.rank} peaked at {size(memory.peak_allocated)} of live tensors and {size(memory.peak_reserved)} reserved, of {size(memory.total)}.",
-            f"At the end: {size(memory.allocated)} live, and {size(memory.cached)} of cache, which is all that empty_cache() could free.",
-            f"Outside the allocator: {units.size(memory.outside_allocator)}. Other processes: {units.size(memory.other_processes)}.",
+            (
+                f"Rank {memory.rank} peaked at {size(memory.peak_allocated)} of live tensors and "
+                f"{size(memory.peak_reserved)} reserved, of {size(memory.total)}."
+            ),
+            (
+                f"At the end: {size(memory.allocated)} live, and {size(memory.cached)} of cache, "
+                "which is all that empty_cache() could free."
+            ),
+            (
+                f"Outside the allocator: {units.size(memory.outside_allocator)}. Other processes: "
+                f"{units.size(memory.other_processes)}."
+            ),
         ]
         if split := memory.split:
             facts.append(
                 f"Of the peak: parameters {size(split.parameters)}, gradients {size(split.gradients)}, optimizer state "
-                f"{size(split.optimizer_state)}, batch {size(split.batch)}, activations and the rest {size(split.activations)}."
+                f"{size(split.optimizer_state)}, batch {size(split.batch)}, "
+                f"activations and the rest {size(split.activations)}."
             )
         if (oom := memory.oom) and oom.fatal and oom.batch:
             facts.append(
-                f"The failing batch was {' '.join(oom.batch)}; the largest before it, {' '.join(oom.largest_earlier_batch) or 'none'}."
+                f"The failing batch was {' '.join(oom.batch)}; the largest before it, "
+                f"{' '.join(oom.largest_earlier_batch) or 'none'}."
             )
         yield Items(facts)
     if memory.phases:
@@ -206,7 +226,7 @@ def memory_blocks(memory: Memory) -> Iterator[Block]:
             [
                 size(held.bytes),
                 str(held.blocks),
-                " ".join(filter(None, [held.variable, held.stack and phrases.location(held.stack[0]) or ""])),
+                " ".join(filter(None, [held.variable, (held.stack and phrases.location(held.stack[0])) or ""])),
             ]
             for held in memory.holders
         ]
@@ -225,16 +245,24 @@ def _machine(report: Report) -> Iterator[Block]:
 
     if devices := ([device for device in report.devices if device.ranks] or report.devices)[:MAX_ROWS]:
         rows = [
-            [f"{d.index} {d.name or ''}", share(d.utilisation), size(d.peak_memory_used), figure(d.power_watts, "W"),
-             figure(d.temperature, "C"), figure(d.clock_mhz, "MHz"), ", ".join(d.slowdown_reasons)]
+            [
+                f"{d.index} {d.name or ''}",
+                share(d.utilisation),
+                size(d.peak_memory_used),
+                figure(d.power_watts, "W"),
+                figure(d.temperature, "C"),
+                figure(d.clock_mhz, "MHz"),
+                ", ".join(d.slowdown_reasons),
+            ]
             for d in devices
-        ]  # fmt: skip
+        ]
         yield Table(["GPU", "NVML", "memory", "power", "temp.", "clock", "slowed by"], rows)
     if report.hosts:
         yield Items(
             [
                 f"{host.host}: {host.cores:g} of {host.machine_cores} cores usable, {share(host.cpu)} busy; at least "
-                f"{size(host.least_ram_available)} of {size(host.ram)} RAM free; /dev/shm {size(host.peak_shm_used)} of "
+                f"{size(host.least_ram_available)} of {size(host.ram)} RAM free; "
+                f"/dev/shm {size(host.peak_shm_used)} of "
                 f"{size(host.shm)}; {size(host.disk_read_bytes)} read from disk."
                 for host in report.hosts[:MAX_ROWS]
             ]

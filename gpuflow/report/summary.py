@@ -30,7 +30,7 @@ def summary_lines(report: Report, block: str = "#") -> list[Styled]:
     folder = shlex.quote(phrases.location(Frame(report.run.folder, 0, "")).removesuffix(":0"))
     full = f"Full report: gpuflow report {printable(folder)}"
     footer = [(full if len(full) <= WIDTH else f"Full report: gpuflow report ...{full[34 - WIDTH :]}", "dim")]
-    lines = [*top, *advice][: HEIGHT - 2] + [("", "")]
+    lines = [*[*top, *advice][: HEIGHT - 2], ("", "")]
     for extra in extras:
         if len(lines) + len(extra) < HEIGHT:
             lines += extra
@@ -73,7 +73,7 @@ def _advice(finding: Finding) -> Iterator[Styled]:
         yield from labelled("  from", phrases.frame_line(finding.stack[1]), "dim", most=1)
     yield from labelled("  calls", finding.library_call, "dim", most=1)
     if finding.paste:
-        yield from labelled("Change", finding.change_at and phrases.location(finding.change_at), most=1)
+        yield from labelled("Change", phrases.location(finding.change_at) if finding.change_at else None, most=1)
         yield from labelled("  to", finding.paste, "bold")
         yield from labelled("  and", next((fix for fix in finding.fixes if "non_blocking" in fix), None))
     else:

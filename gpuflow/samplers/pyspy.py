@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,8 @@ WORKER_SCHEDULE = ((3, 50, 0), (3, 30, 4), (4, 25, 25))
 MAX_LOOPS = 8
 FAILURES_TO_GIVE_UP = 2
 EXIT_PATIENCE = 0.4
+
+Sample = tuple[int, float, float, list[RawFrame]]  # thread, start, end, stack
 
 
 def find_py_spy() -> str | None:
@@ -84,8 +86,19 @@ class StackSampler:
         self._failures, self._succeeded = 0, False
 
     def follow_loop(self, pid: int, thread: int | None) -> None:
-        if len(self._loops) < MAX_LOOPS or pid in self._loops:
+        if thread is not None:  # a real loop has appeared, so the processes that were guesses make way
+            for guess in [target.pid for target in self._loops.values() if target.whole]:
+                self.forget(guess)
+        if len(self._loops) < MAX_LOOPS:
             self._loops[pid] = _Target(pid, thread, whole=thread is None)
+
+    def forget(self, pid: int) -> None:
+        for known in (self._loops, self._rounds, self._due):
+            known.pop(pid, None)
+        if recording := self._running.pop(pid, None):
+            recording.process.kill()
+            recording.process.wait()
+            recording.take()
 
     def follow_worker(self, pid: int) -> None:
         self._workers = [_Target(pid, None), *(worker for worker in self._workers if _alive(worker.pid))]
@@ -145,15 +158,15 @@ class StackSampler:
         if not self._succeeded:
             self._succeeded = True
             self._writer.event("stack_source", source="py-spy")
-        for thread, start, end, stack in stacks_in(trace):
+        for thread, start, end, stack in _whole(list(stacks_in(trace))):
             wanted = thread == target.thread or (target.whole and not _is_background(stack))
             if kept := stack if wanted else loading_part(stack):
                 identity = self._writer.stack_id(kept)
                 self._writer.row(schema.STACKS, recording.started + start, end - start, target.pid, identity)
 
 
-def stacks_in(trace: list[dict[str, Any]]) -> Iterator[tuple[int, float, float, list[RawFrame]]]:
-    """Thread, start, end and stack. The trace opens and closes frames whenever a sample differs from the last."""
+def stacks_in(trace: list[dict[str, Any]]) -> Iterator[Sample]:
+    """The trace opens and closes frames whenever a sample differs from the last."""
     open_frames: dict[int, list[RawFrame]] = defaultdict(list)
     since: dict[int, float] = {}
     for event in trace:
@@ -163,9 +176,17 @@ def stacks_in(trace: list[dict[str, Any]]) -> Iterator[tuple[int, float, float, 
             yield thread, since[thread], now, frames[::-1]
         since[thread] = now
         if event["ph"] == "B":
-            frames.append((event["args"]["filename"], max(0, event["args"].get("line") or 0), event["name"]))
+            function = event["name"].rpartition(".")[2]  # qualified from Python 3.11
+            frames.append((event["args"]["filename"], max(0, event["args"].get("line") or 0), function))
         elif frames:
             frames.pop()
+
+
+def _whole(samples: list[Sample]) -> list[Sample]:
+    """The job is not paused, so a stack may change while it is read. It then lacks its thread's usual root."""
+    roots = Counter((thread, stack[-1][2]) for thread, _, _, stack in samples)
+    usual = {thread: root for (thread, root), _ in reversed(roots.most_common())}
+    return [sample for sample in samples if sample[3][-1][2] == usual[sample[0]]]
 
 
 def _is_background(stack: list[RawFrame]) -> bool:

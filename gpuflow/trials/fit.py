@@ -129,7 +129,9 @@ class Search:
         return point
 
     def _measure(self, batch: int | None, size: int | None) -> Point:
-        asked = ", ".join(filter(None, [batch and f"batch {batch}", size and f"size {size}"])) or "as written"
+        asked = (
+            ", ".join(f"{name} {value}" for name, value in (("batch", batch), ("size", size)) if value) or "as written"
+        )
         self._trials.say(f"Trial {len(self._points) + 1}: {asked}")
         command = [part.replace("{batch}", str(batch)).replace("{size}", str(size)) for part in self._command]
         outcome = self._trials.run(command, PLAN, {"batch_size": batch} if batch and not self._fills_batch else {})
@@ -162,7 +164,7 @@ class Search:
             fits=True,
             peak=peak,
             reserved=memory.peak_reserved,
-            inference_peak=inference and inference.peak,
+            inference_peak=inference.peak if inference else None,
             samples_per_second=batch * fetches / float(np.median(steps)) if batch and len(steps) else None,
             phases=phases,
         )

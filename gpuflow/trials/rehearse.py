@@ -59,7 +59,10 @@ def _forecast(device: DeviceMemory, result: Rehearsal) -> None:
     memory, rows, evaluating = result.memory, device.rows, device.evaluating()
     result.survives, result.summary = (
         True,
-        f"Training and evaluation both fit, with a peak of {units.size(memory.peak_allocated)} of {units.size(memory.total)}.",
+        (
+            f"Training and evaluation both fit, with a peak of {units.size(memory.peak_allocated)} of "
+            f"{units.size(memory.total)}."
+        ),
     )
     ends = rows.where(evaluating & (rows["phase"] == Phase.END))
     kept = np.diff(ends.filled("allocated"))[np.diff(ends["step"].astype(np.int64)) == 1]
@@ -80,7 +83,8 @@ def _forecast(device: DeviceMemory, result: Rehearsal) -> None:
         result.survives = result.forecast_peak < room
         result.summary = (
             f"{keeps}. All {feed.info.length:,} batches would need {units.size(result.forecast_peak)} of "
-            f"{units.size(memory.total)}, so the full run {'fits' if result.survives else 'will run out of memory there'}."
+            f"{units.size(memory.total)}, so the full run "
+            f"{'fits' if result.survives else 'will run out of memory there'}."
         )
     if not result.survives:
         cause = "eval-with-grad" if with_grad else "leak"

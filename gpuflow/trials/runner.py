@@ -124,7 +124,7 @@ class Trials:
 
 
 def _kill_tree(job: subprocess.Popen[bytes]) -> None:
-    """Killed outright, since a script's signal handlers save checkpoints. torchrun's ranks have sessions of their own."""
+    """Killed outright, since signal handlers save checkpoints. torchrun's ranks are outside the job's group."""
     family: list[psutil.Process] = []
     with contextlib.suppress(psutil.Error):
         family = psutil.Process(job.pid).children(recursive=True)

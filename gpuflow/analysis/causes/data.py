@@ -37,7 +37,8 @@ def too_few_workers(loader: Starved) -> Iterator[Finding]:
     if info.iterable:
         fields = {
             "fixes": [
-                f"Shard the dataset with torch.utils.data.get_worker_info(), then use {units.plural(best.workers, 'worker')}. "
+                "Shard the dataset with torch.utils.data.get_worker_info(), "
+                f"then use {units.plural(best.workers, 'worker')}. "
                 "Without sharding, every worker yields every sample."
             ]
         }
@@ -45,16 +46,21 @@ def too_few_workers(loader: Starved) -> Iterator[Finding]:
         "loads in the training process" if not info.num_workers else f"has {units.plural(info.num_workers, 'worker')}"
     )
     yield loader.finding(
-        "too-few-workers", best, culprit,
-        summary=f"{loader.name.capitalize()} {doing} and cannot keep up" + (f": most of its time is in {culprit.name}." if culprit else "."),
-        evidence=facts, **fields, **({"settings": {}} if info.iterable else {}),
-    )  # fmt: skip
+        "too-few-workers",
+        best,
+        culprit,
+        summary=f"{loader.name.capitalize()} {doing} and cannot keep up"
+        + (f": most of its time is in {culprit.name}." if culprit else "."),
+        evidence=facts,
+        **fields,
+        **({"settings": {}} if info.iterable else {}),
+    )
 
 
 @loader_cause
 def slow_getitem(loader: Starved) -> Iterator[Finding]:
     record = loader.record
-    if loader.heavy_tail or loader.row_by_row or record.mean("load") < 0.25 * record.mean("wall"):
+    if loader.heavy_tail or loader.row_by_row or loader.crowded_by_threads or record.mean("load") < 0.25 * record.mean("wall"):
         return
     if _helps(loader, loader.with_workers, WORKERS_HELP if loader.ceiling > 1.3 else WORTHWHILE):
         return
@@ -83,10 +89,12 @@ def slow_collate(loader: Starved) -> Iterator[Finding]:
     if _helps(loader, scenario := replace(loader.recorded, collate=0.0)):
         where = f" in {culprit.name}" if culprit and culprit.stack else ""
         yield loader.finding(
-            "slow-collate", scenario, culprit,
+            "slow-collate",
+            scenario,
+            culprit,
             summary=f"Collating takes {units.duration(record.mean('collate'))} a batch{where}.",
             fixes=["Build the batch with whole-tensor operations, keep samples small (uint8), or pad on the GPU."],
-        )  # fmt: skip
+        )
 
 
 @loader_cause
@@ -100,10 +108,15 @@ def slow_sampler(loader: Starved) -> Iterator[Finding]:
             stack: weight for stack, weight in sampled.items() if any(f.function == "_next_index" for f in stack)
         }
         yield loader.finding(
-            "slow-sampler", scenario, next(iter(lines.culprits(sampling)), None),
-            summary=f"The sampler takes {units.duration(seconds)} a batch in the training process, where workers cannot help.",
+            "slow-sampler",
+            scenario,
+            next(iter(lines.culprits(sampling)), None),
+            summary=(
+                f"The sampler takes {units.duration(seconds)} a batch in the training process, "
+                "where workers cannot help."
+            ),
             fixes=["Draw an epoch's indices in one call, and yield plain ints, not tensors."],
-        )  # fmt: skip
+        )
 
 
 @loader_cause
@@ -121,11 +134,29 @@ def slow_samples(loader: Starved) -> Iterator[Finding]:
     slowest = loader.record.slowest_samples()
     listed = ", ".join(f"{sample.index} ({units.duration(sample.ms / 1e3)})" for sample in slowest[:5])
     yield loader.finding(
-        "slow-samples", best if by_settings else repaired, loader.culprit(),
-        summary=f"A few slow samples take {loader.tail_share:.0%} of all loading time, and hold up the batches behind them.",
+        "slow-samples",
+        best if by_settings else repaired,
+        loader.culprit(),
+        summary=(
+            f"A few slow samples take {loader.tail_share:.0%} of all loading time, and hold up the batches behind them."
+        ),
         evidence=[f"Slowest indices: {listed}."] if slowest else [],
-        fixes=["Keep more batches ready, to ride them out."] * by_settings + ["Shrink, cache or drop the slow samples."],
-    )  # fmt: skip
+        fixes=["Keep more batches ready, to ride them out."] * by_settings
+        + ["Shrink, cache or drop the slow samples."],
+    )
+
+
+@loader_cause
+def collection_while_loading(loader: Starved) -> Iterator[Finding]:
+    share = float(loader.record.collecting.sum() / max(loader.record.batches["wall"].sum(), 1e-12))
+    if share >= 0.25 and _helps(loader, frozen := replace(loader.recorded, load=1 - share, collate=1 - share)):
+        yield loader.finding(
+            "garbage-collection",
+            frozen,
+            None,
+            summary=f"Python's garbage collector takes {share:.0%} of loading time.",
+            fixes=["Call gc.freeze() after set-up, so that it skips the objects that exist by then."],
+        )
 
 
 @loader_cause
@@ -137,34 +168,47 @@ def worker_restart(loader: Starved) -> Iterator[Finding]:
         and _helps(loader, lasting := replace(loader.recorded, persistent=True))
     ):
         yield loader.finding(
-            "worker-restart", lasting, None,
-            summary=f"{loader.name.capitalize()} starts new workers for every epoch, which takes {units.duration(sum(restart))}.",
-            evidence=[f"They started {units.plural(len(loader.record.epoch_starts), 'time')}, by {loader.info.start_method}."],
+            "worker-restart",
+            lasting,
+            None,
+            summary=(
+                f"{loader.name.capitalize()} starts new workers for every epoch, "
+                f"which takes {units.duration(sum(restart))}."
+            ),
+            evidence=[
+                f"They started {units.plural(len(loader.record.epoch_starts), 'time')}, by {loader.info.start_method}."
+            ],
             fixes=["Keep the workers alive. Build the loader and its iterator once, outside the loop."],
-        )  # fmt: skip
+        )
 
 
 @loader_cause
 def per_row_indexing(loader: Starved) -> Iterator[Finding]:
     # Indexing a whole batch at once leaves a small part of the cost.
     batched = replace(loader.recorded, load=0.05, collate=0.05, sampler=0.05)
-    if loader.row_by_row and not loader.heavy_tail and _helps(loader, batched):
+    if loader.row_by_row and _helps(loader, batched):
         samples, culprit = loader.record.mean("samples"), loader.culprit()
         yield loader.finding(
-            "per-row-indexing", batched, culprit if culprit and culprit.stack else None,
-            summary=f"Each batch is put together from {samples:,.0f} separate look-ups in data that is already in memory.",
+            "per-row-indexing",
+            batched,
+            culprit if culprit and culprit.stack else None,
+            summary=(
+                f"Each batch is put together from {samples:,.0f} separate look-ups in data that is already in memory."
+            ),
             evidence=[f"A row takes {units.duration(loader.record.mean('wall') / samples)}."],
             fixes=[
                 "Keep the data in tensors or NumPy arrays, and index a batch at once: slice them directly, or use "
                 "DataLoader(dataset, sampler=BatchSampler(RandomSampler(dataset), N, False), batch_size=None)."
             ],
             side_effects=["The dataset then gets a list of indices, and per-sample transforms must handle a batch."],
-        )  # fmt: skip
+        )
 
 
 @loader_cause
 def batch_handover(loader: Starved) -> Iterator[Finding]:
     record, batch = loader.record, loader.record.batch
+    if loader.crowded_by_threads:  # receiving waits for the worker, which then has no core
+        return
     seconds = (record.per_batch("receive") or 0.0) + (record.per_batch("pin") or 0.0)
     if (
         batch
@@ -174,11 +218,17 @@ def batch_handover(loader: Starved) -> Iterator[Finding]:
         parts = f"{units.plural(batch.tensors, 'tensor')} and {units.plural(batch.other_leaves, 'other object')}"
         many = batch.tensors + batch.other_leaves > 16
         yield loader.finding(
-            "batch-handover", packed, None,
+            "batch-handover",
+            packed,
+            None,
             summary=f"Receiving and pinning a batch takes {units.duration(seconds)} in the training process.",
             evidence=[f"A batch is {units.size(batch.bytes)} in {parts}."],
-            fixes=["Pack the batch into a few tensors in collate_fn." if many else "Make the batch smaller in bytes, such as uint8 images."],
-        )  # fmt: skip
+            fixes=[
+                "Pack the batch into a few tensors in collate_fn."
+                if many
+                else "Make the batch smaller in bytes, such as uint8 images."
+            ],
+        )
 
 
 @loader_cause
@@ -190,13 +240,16 @@ def cpu_limited(loader: Starved) -> Iterator[Finding]:
     if loader.replay.gain(unlimited) >= WORKERS_HELP * loader.replay.gain(loader.with_workers):
         limit = node.core_limit or "the job's own CPU affinity"
         yield loader.finding(
-            "cpu-limited", unlimited, loader.culprit(), settings={},
+            "cpu-limited",
+            unlimited,
+            loader.culprit(),
+            settings={},
             summary=f"The job may use {cores:g} of this machine's {node.machine_cores} cores, because of {limit}.",
             fixes=[
                 f"Give it more cores (Slurm: --cpus-per-task, also on srun; Docker: --cpus), with "
                 f"{units.plural(unlimited.workers, 'worker')}. OMP_PROC_BIND and KMP_AFFINITY also narrow affinity."
             ],
-        )  # fmt: skip
+        )
 
 
 @cause
@@ -206,13 +259,11 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
         return
     for feed in evidence.feeds:
         record, workers = feed.record, feed.info.num_workers
-        if not workers or record.mean("queued") < 0.3 * record.mean("wall") or not feed.replay:
+        if not feed.replay or not (loader := Starved(evidence, feed, feed.replay)).crowded:
             continue
-        loader, fair = Starved(evidence, feed, feed.replay), max(1, int(evidence.cores / evidence.local_ranks))
+        fair = max(1, int(evidence.cores / evidence.local_ranks))
         crowding = f"Workers stand without a core for {record.mean('queued') / record.mean('wall'):.0%} of their time."
-        if record.mean("other_cpu") > 0.5 * record.mean("cpu") and record.mean("other_cpu") > 4 * (
-            record.per_batch("receive") or 0
-        ):
+        if loader.crowded_by_threads:
             # Some of what the pools do is real work, and no record can say how much.
             yield Finding(
                 cause="cpu-oversubscribed",
@@ -233,10 +284,16 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
             fewer = [replace(loader.recorded, workers=count) for count in {max(1, fair - 1), fair}]
             if _helps(loader, best := max(fewer, key=feed.replay.gain)):
                 yield loader.finding(
-                    "cpu-oversubscribed", best, None,
-                    summary=f"{workers * evidence.local_ranks} workers crowd the training loop off {units.plural(evidence.cores, 'core')}.",
-                    evidence=[crowding], fixes=[f"Use {units.plural(best.workers, 'worker')}."],
-                )  # fmt: skip
+                    "cpu-oversubscribed",
+                    best,
+                    None,
+                    summary=(
+                        f"{workers * evidence.local_ranks} workers crowd the training loop off "
+                        f"{units.plural(evidence.cores, 'core')}."
+                    ),
+                    evidence=[crowding],
+                    fixes=[f"Use {units.plural(best.workers, 'worker')}."],
+                )
 
 
 @cause
@@ -252,11 +309,9 @@ def slow_source(evidence: Evidence) -> Iterator[Finding]:
             and not info.iterable
             and (info.num_workers < evidence.cores or (record.cpu_share or 1) < 0.5)
         )
-        fields = gain_fields(evidence, DATA, feed.lost_share) | {
-            "predicted_speedup": None,
-            "speedup_range": None,
-            "next_bottleneck": None,
-        }
+        fields = gain_fields(
+            evidence, DATA, feed.lost_share, predicted_speedup=None, speedup_range=None, next_bottleneck=None
+        )
         yield Finding(
             cause="too-few-workers" if can_add else "slow-getitem",
             summary=f"{info.type} cannot keep up" + (f": most of its time is in {culprit.name}." if culprit else "."),

@@ -27,13 +27,16 @@ def throttled(evidence: Evidence) -> Iterator[Finding]:
         share = float(evidence.shares[COMPUTE]) * (1 - clock)
         yield Finding(
             cause="throttled",
-            summary=f"GPU {gpu.info.index} on {gpu.source.host} runs at {clock:.0%} of its clock: {', '.join(reasons)}.",
+            summary=(
+                f"GPU {gpu.info.index} on {gpu.source.host} runs at {clock:.0%} of its clock: {', '.join(reasons)}."
+            ),
             evidence=[
                 f"{units.plural(len(slowed), 'GPU')} slowed down. Memory-bound kernels gain less than the clock does."
             ],
             fixes=["Check cooling and airflow, the power supply, and the limit in `nvidia-smi -q -d POWER`."],
-            **gain_fields(evidence, COMPUTE, share, doubt=0.4)
-            | {"ceiling": evidence.speedup(share), "rank": gpu.tracks[0].rank},
+            **gain_fields(
+                evidence, COMPUTE, share, doubt=0.4, ceiling=evidence.speedup(share), rank=gpu.tracks[0].rank
+            ),
         )
 
 

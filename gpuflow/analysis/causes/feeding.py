@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from gpuflow.analysis.causes.registry import NOTICEABLE, cause, line_fields, loa
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.lines import Culprit, Stack
 from gpuflow.analysis.model import DATA, Finding, Settings
-from gpuflow.analysis.replay import TRUSTED_ERROR, Replay, Scenario
+from gpuflow.analysis.replay import RECEIVE_PER_TENSOR, SHARED_MEMORY_RATE, TRUSTED_ERROR, Replay, Scenario
 from gpuflow.record.frames import module_of
 
 SIDE_EFFECTS = {
@@ -25,7 +26,8 @@ SIDE_EFFECTS = {
     "in_order": "Batches arrive in a different order on each run.",
     "pin_memory": "Pinned batches use RAM that cannot be swapped.",
 }
-TINY_SAMPLE, LARGE_BATCH = 60e-6, 64
+SMALL_ROW = 32 * units.KIB
+TINY_SAMPLE, LARGE_BATCH = 40e-6, 16
 
 
 class Starved:
@@ -60,17 +62,17 @@ class Starved:
     def tail_share(self) -> float:
         """The share of loading time that a few slow batches take beyond the ordinary ones."""
         batches = self.record.batches
-        wall = (batches["cpu"] + batches["io"])[batches["first"] == 0]
+        wall = np.maximum(batches["cpu"] + batches["io"] - self.record.collecting, 0)[batches["first"] == 0]
         if len(wall) < 10:
             return 0.0
         slow = wall > 4 * np.median(wall)
-        return float(wall[slow].sum() / wall.sum()) if 2 <= slow.sum() and slow.mean() < 0.25 else 0.0
+        return float(wall[slow].sum() / wall.sum()) if slow.sum() >= 2 and slow.mean() < 0.25 else 0.0
 
     @property
     def heavy_tail(self) -> bool:
-        return self.tail_share >= 0.4
+        return self.tail_share >= 0.4 and not self.row_by_row
 
-    @property
+    @functools.cached_property
     def row_by_row(self) -> bool:
         samples = self.record.mean("samples")
         in_tables = sum(weight for stack, weight in self.stacks.items() if _indexes_a_table(stack))
@@ -78,6 +80,8 @@ class Starved:
             return True
         default_collate = self.collate_culprit is None or not self.collate_culprit.stack
         cheap = self.record.mean("load") < TINY_SAMPLE * samples and (self.record.cpu_share or 0) > 0.6
+        # Small rows, evenly slow: large ones cost by their bytes, and a slow few are another cause.
+        cheap &= self.tail_share < 0.7 and (not self.record.batch or self.record.batch.bytes < SMALL_ROW * samples)
         ordinary_collate = default_collate or self.record.mean("collate") < self.record.mean("load")
         return (
             samples >= LARGE_BATCH
@@ -85,6 +89,17 @@ class Starved:
             and ordinary_collate
             and self.record.mean("collate") < TINY_SAMPLE * samples
         )
+
+    @property
+    def crowded(self) -> bool:
+        return self.info.num_workers > 0 and self.record.mean("queued") >= 0.3 * self.record.mean("wall")
+
+    @property
+    def crowded_by_threads(self) -> bool:
+        """A worker's other threads do far more than handing its batches over explains."""
+        batch = self.record.batch
+        handover = RECEIVE_PER_TENSOR * batch.tensors + batch.bytes / SHARED_MEMORY_RATE if batch else 0.0
+        return self.crowded and self.record.mean("other_cpu") > max(0.5 * self.record.mean("cpu"), 6 * handover)
 
     @functools.cached_property
     def collate_culprit(self) -> Culprit | None:
@@ -95,7 +110,8 @@ class Starved:
         facts = [
             f"The {self.evidence.device_word} waits {units.percent(self.feed.lost_share)} of the time for {self.name}.",
             f"A batch of {record.mean('samples'):.0f} takes {units.duration(record.mean('load'))} to load and "
-            f"{units.duration(record.mean('collate'))} to collate, with {units.plural(self.info.num_workers, 'worker')} "
+            f"{units.duration(record.mean('collate'))} to collate, "
+            f"with {units.plural(self.info.num_workers, 'worker')} "
             f"on {units.plural(self.evidence.cores, 'usable core')}.",
         ]
         if cpu is not None:
@@ -125,7 +141,7 @@ class Starved:
                 "speedup_range": (prediction.low, min(prediction.high, ceiling)),
                 "next_bottleneck": self.evidence.next_bottleneck(DATA, prediction.speedup),
             }
-        fields.setdefault("stack", lines.user_frames(self.record.site))
+        fields["stack"] = fields.get("stack") or lines.user_frames(self.record.site)
         fields["change_at"] = fields.get("change_at") or self.record.created_at
         return Finding(
             cause=name,
@@ -146,7 +162,9 @@ def is_collating(stack: Stack) -> bool:
 
 
 def _indexes_a_table(stack: Stack) -> bool:
-    return any(module_of(frame.file).startswith("pandas.core.") and frame.function == "__getitem__" for frame in stack)
+    """The source counts too, because a stack read from a running job often lacks its briefest frames."""
+    in_pandas = any(module_of(frame.file).startswith("pandas.core.") and frame.function == "__getitem__" for frame in stack)
+    return in_pandas or re.search(r"\.i?(loc|at)\[", getattr(lines.first_user_frame(stack), "source", "")) is not None
 
 
 def starved_loaders(evidence: Evidence) -> list[Starved]:

@@ -48,7 +48,9 @@ def slow_host_code(evidence: Evidence) -> Iterator[Finding]:
         who = f"On rank {evidence.rank}, " if evidence.rank is not None else ""
         yield Finding(
             cause="slow-host-code",
-            summary=f"{who}{culprit.name} keeps the {evidence.device_word} waiting for {units.percent(share)} of the run.",
+            summary=(
+                f"{who}{culprit.name} keeps the {evidence.device_word} waiting for {units.percent(share)} of the run."
+            ),
             evidence=[f"That is {evidence.per_step(share)} a step on average.", _cpu_or_waiting(evidence)],
             fixes=["Do it less often, make it cheaper, or move it to a background thread or a DataLoader worker."],
             **line_fields(culprit),
@@ -60,7 +62,10 @@ def slow_host_code(evidence: Evidence) -> Iterator[Finding]:
         spread = "No single line stands out." if ranked else "No stacks were sampled, so the line is not known."
         yield Finding(
             cause="slow-host-code",
-            summary=f"Python code keeps the {evidence.device_word} waiting for {units.percent(code)} of the run (mostly: {phase}).",
+            summary=(
+                f"Python code keeps the {evidence.device_word} waiting for {units.percent(code)} of the run (mostly: "
+                f"{phase})."
+            ),
             evidence=[spread, _cpu_or_waiting(evidence)],
             fixes=["Give each step more work with a larger batch, and log or compute metrics less often."],
             **line_fields(ranked[0] if ranked else None),
@@ -109,7 +114,10 @@ def host_sync(evidence: Evidence) -> Iterator[Finding]:
     sites = lines.culprits(calls, {(frame.file, frame.function) for stack in calls for frame in stack})
     yield Finding(
         cause="host-sync",
-        summary=f"The host stops for the GPU {sum(calls.values()):.3g} times a step, so it cannot prepare the next work meanwhile.",
+        summary=(
+            f"The host stops for the GPU {sum(calls.values()):.3g} times a step, "
+            "so it cannot prepare the next work meanwhile."
+        ),
         evidence=[f"{site.weight:.3g} a step at {site.name}." for site in sites[:3]]
         + ["All of them must go: the wait moves to the next sync that is left."],
         fixes=["Keep values on the GPU and read them every N steps. Copy pinned batches with non_blocking=True."],
@@ -131,7 +139,10 @@ def _pause(
             summary=f"{what} keeps the {evidence.device_word} waiting for {units.percent(share)} of the run"
             + (f", at {site.name}." if site and site.weight > 0.5 * main.seconds else "."),
             evidence=[
-                f"It happened {units.plural(main.count, 'time')}, for {units.duration(main.duration / main.count)} each."
+                (
+                    f"It happened {units.plural(main.count, 'time')}, "
+                    f"for {units.duration(main.duration / main.count)} each."
+                )
             ],
             fixes=[fix],
             side_effects=[side_effect],
@@ -180,7 +191,10 @@ def anomaly_detection(evidence: Evidence) -> Iterator[Finding]:
         in_model = {stack: weight for stack, weight in stacks.items() if lines.phase_of(stack) != Phase.BETWEEN}
         yield Finding(
             cause="anomaly-detection",
-            summary="Autograd's anomaly detection is on: it records a traceback for every operation, and checks every gradient.",
+            summary=(
+                "Autograd's anomaly detection is on: it records a traceback for every operation, "
+                "and checks every gradient."
+            ),
             evidence=[f"The {evidence.device_word} waits for the host {units.percent(share)} of the time."],
             fixes=["Remove torch.autograd.set_detect_anomaly(True), or Lightning's detect_anomaly=True."],
             side_effects=["A NaN is no longer traced to its source."],
@@ -201,12 +215,20 @@ def model_on_cpu(evidence: Evidence) -> Iterator[Finding]:
     ):
         yield Finding(
             cause="model-on-cpu",
-            summary=f"The model runs on the CPU, although this machine has a GPU ({gpus[0].info.name or 'name unknown'}).",
+            summary=(
+                f"The model runs on the CPU, although this machine has a GPU ({gpus[0].info.name or 'name unknown'})."
+            ),
             evidence=[
-                f"Its {units.quantity(evidence.model.parameters)} parameters take {evidence.per_step(evidence.shares[COMPUTE])} a step."
+                (
+                    f"Its {units.quantity(evidence.model.parameters)} parameters take "
+                    f"{evidence.per_step(evidence.shares[COMPUTE])} a step."
+                )
             ],
             fixes=[
-                "Move the model and each batch with .to('cuda'). If torch.cuda.is_available() is False, run `gpuflow doctor`."
+                (
+                    "Move the model and each batch with .to('cuda'). If torch.cuda.is_available() is False, "
+                    "run `gpuflow doctor`."
+                )
             ],
             ceiling=evidence.ceiling(COMPUTE),
         )

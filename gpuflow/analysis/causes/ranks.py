@@ -28,10 +28,13 @@ def uneven_work(evidence: Evidence) -> Iterator[Finding]:
             if size
         ],
         fixes=[
-            "Balance batches by tokens or pixels, not by samples. If they are equal, check that rank's GPU for throttling."
+            (
+                "Balance batches by tokens or pixels, not by samples. If they are equal, "
+                "check that rank's GPU for throttling."
+            )
         ],
         side_effects=["Grouping by length makes batches less random."],
-        **gain_fields(evidence, COMPUTE, share, doubt=0.25) | {"ceiling": evidence.speedup(share)},
+        **gain_fields(evidence, COMPUTE, share, doubt=0.25, ceiling=evidence.speedup(share * 1.25)),
     )
 
 
@@ -42,7 +45,10 @@ def gradient_sync(evidence: Evidence) -> Iterator[Finding]:
         return
     model, tables = evidence.model, evidence.focus[0]
     facts = [
-        f"Even the last rank to arrive waits {evidence.per_step(share)} a step, against {evidence.per_step(evidence.shares[COMPUTE])} of compute."
+        (
+            f"Even the last rank to arrive waits {evidence.per_step(share)} a step, "
+            f"against {evidence.per_step(evidence.shares[COMPUTE])} of compute."
+        )
     ]
     fixes = ["Use a larger batch, or accumulate gradients with forward and backward both inside model.no_sync()."]
     if model:

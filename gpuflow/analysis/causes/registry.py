@@ -21,7 +21,7 @@ def cause(function: Cause) -> Cause:
     return function
 
 
-def gain_fields(evidence: Evidence, kind: int, removed: float, doubt: float = 0.15) -> dict[str, Any]:
+def gain_fields(evidence: Evidence, kind: int, removed: float, doubt: float = 0.15, **changes: Any) -> dict[str, Any]:
     """For a finding that removes this share of the run's time from one class. `doubt` is relative to that share."""
     speedup, ceiling = evidence.speedup(removed), evidence.ceiling(kind)
     return {
@@ -33,6 +33,7 @@ def gain_fields(evidence: Evidence, kind: int, removed: float, doubt: float = 0.
         "ceiling": max(speedup, ceiling),
         "next_bottleneck": evidence.next_bottleneck(kind, speedup),
         "rank": evidence.rank,
+        **changes,
     }
 
 

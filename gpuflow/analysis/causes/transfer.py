@@ -32,7 +32,8 @@ def _volume(evidence: Evidence, copies: Array) -> str:
     record = evidence.copies
     return (
         f"{units.size(record.bytes[copies].sum() / record.steps)} a step in {copies.sum() / record.steps:.3g} copies "
-        f"takes {evidence.per_step(_share(evidence, copies))}, against {evidence.per_step(evidence.shares[COMPUTE])} of compute."
+        f"takes {evidence.per_step(_share(evidence, copies))}, "
+        f"against {evidence.per_step(evidence.shares[COMPUTE])} of compute."
     )
 
 
@@ -65,26 +66,31 @@ def pageable_copy(evidence: Evidence) -> Iterator[Finding]:
     elif feed:
         fixes.insert(
             0,
-            "The loader pins its batches, but this tensor is made afterwards. Copy first and convert on the GPU; give a custom batch class a pin_memory() method.",
+            (
+                "The loader pins its batches, but this tensor is made afterwards. Copy first and convert on the GPU; "
+                "give a custom batch class a pin_memory() method."
+            ),
         )
     else:
         fixes.insert(0, "Keep the data in a pinned buffer (tensor.pin_memory(), once) and copy from that.")
-    fields = line_fields(site) | (
-        {"paste": loader_line(settings), "change_at": feed.record.created_at, "loader": feed.info.id}
-        if settings and feed
-        else {}
-    )
+    fields = line_fields(site)
+    if settings and feed:
+        fields.update(paste=loader_line(settings), change_at=feed.record.created_at, loader=feed.info.id)
     yield Finding(
         cause="pageable-copy",
-        summary=f"Batches are copied from pageable memory, at {(record.rate(False) or 0) / 1e9:.2g} GB/s, while the GPU waits."
-        if record.rate(False) else "Batches are copied from pageable memory while the GPU waits.",
+        summary=(
+            f"Batches are copied from pageable memory, at {(record.rate(False) or 0) / 1e9:.2g} GB/s, "
+            "while the GPU waits."
+        )
+        if record.rate(False)
+        else "Batches are copied from pageable memory while the GPU waits.",
         evidence=[_volume(evidence, copies)],
         fixes=fixes,
         settings=settings,
         side_effects=[SIDE_EFFECTS["pin_memory"]],
         **fields,
         **gain_fields(evidence, TRANSFER, share * (1 - pinned_time_ratio(evidence)), doubt=0.3),
-    )  # fmt: skip
+    )
 
 
 def _healthy_rate(evidence: Evidence) -> float | None:
@@ -106,7 +112,9 @@ def slow_link(evidence: Evidence) -> Iterator[Finding]:
     state = f"runs at Gen{link[0]} x{link[1]}" if link and link != best else f"carries {rate / 1e9:.2g} GB/s"
     yield Finding(
         cause="slow-link",
-        summary=f"Under load the PCIe link {state}, where Gen{best[0]} x{best[1]} should give {healthy / 1e9:.2g} GB/s.",
+        summary=(
+            f"Under load the PCIe link {state}, where Gen{best[0]} x{best[1]} should give {healthy / 1e9:.2g} GB/s."
+        ),
         evidence=[_volume(evidence, copies)],
         fixes=["Check the slot, any riser, and lanes shared with other devices. Run on the GPU's own NUMA node."],
         **line_fields(_site(evidence, copies)),
@@ -134,12 +142,13 @@ def small_model(evidence: Evidence) -> Iterator[Finding]:
     yield Finding(
         cause="small-model" if outlasts else "serial-copy",
         summary="Copying a batch outlasts computing on it, although it is pinned already."
-        if outlasts else "The GPU waits for each copy, because copies share a stream with the model.",
+        if outlasts
+        else "The GPU waits for each copy, because copies share a stream with the model.",
         evidence=[_volume(evidence, copies)],
         fixes=[smaller, "Keep the dataset on the GPU if it fits.", overlap] if outlasts else [overlap, smaller],
         **line_fields(_site(evidence, copies)),
         **gain_fields(evidence, TRANSFER, share * (0.75 if floats else 0.5) if outlasts else share, doubt=0.25),
-    )  # fmt: skip
+    )
 
 
 @cause
@@ -149,7 +158,10 @@ def many_small_copies(evidence: Evidence) -> Iterator[Finding]:
     if copies.sum() >= MANY_COPIES * record.steps and (share := _share(evidence, copies)) >= NOTICEABLE:
         yield Finding(
             cause="many-small-copies",
-            summary=f"Each step makes {copies.sum() / record.steps:,.0f} small copies to the GPU, and pays the latency of each.",
+            summary=(
+                f"Each step makes {copies.sum() / record.steps:,.0f} small copies to the GPU, "
+                "and pays the latency of each."
+            ),
             evidence=[_volume(evidence, copies)],
             fixes=["Stack the pieces on the CPU, best in collate_fn, and copy once."],
             **line_fields(_site(evidence, copies)),

@@ -18,7 +18,7 @@ from gpuflow.record.reader import Array, Source
 from gpuflow.record.schema import Phase
 
 SMALLEST_ON_DEVICE, SMALLEST_ON_HOST = 16 * units.MIB, 200 * units.MIB
-MAX_POINTS = 2000
+MAX_POINTS = 500
 MAX_NODES = 16
 
 
@@ -71,7 +71,8 @@ def device_finding(device: DeviceMemory, leak: Leak, memory: Memory) -> Finding:
         facts.append(f"What is kept was allocated in {lines.place(stack[0])}.")
     if variables:
         facts.append(
-            f"The variable {variables[0].variable} holds {units.size(variables[0].bytes)} in {units.plural(variables[0].blocks, 'tensor')}."
+            f"The variable {variables[0].variable} holds {units.size(variables[0].bytes)} in "
+            f"{units.plural(variables[0].blocks, 'tensor')}."
         )
     facts.append(
         f"empty_cache() could free at most the {units.size(memory.cached)} of cache, and none of the live tensors. "
@@ -108,7 +109,7 @@ def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
                     found[member.role].append((growth, node, member.pid, float(known["time"][-1])))
     for role, growths in found.items():
         if growths:
-            growth, node, pid, last = max(growths, key=lambda entry: entry[0].grown)
+            growth, node, _, last = max(growths, key=lambda entry: entry[0].grown)
             rate = sum({(id(n), p): g.slope for g, n, p, t in growths if n is node and abs(t - last) < 30}.values())
             yield _host_leak(evidence, role, growth, node, rate, last)
 
@@ -133,11 +134,18 @@ def _host_leak(
     )
     who = "DataLoader workers" if role == "worker" else "the training process"
     fix = (
-        "Keep the dataset's lists in NumPy arrays or tensors: reading Python objects copies their pages into every worker. "
+        "Keep the dataset's lists in NumPy arrays or tensors: "
+        "reading Python objects copies their pages into every worker. "
         "Bound any cache in the dataset."
         if role == "worker"
-        else "Look for a list or dict that grows each step, such as outputs moved with .cpu(), or a loss kept without .item()."
+        else (
+            "Look for a list or dict that grows each step, such as outputs moved with .cpu(), "
+            "or a loss kept without .item()."
+        )
     )
-    summary = f"The RAM of {who} grows by {units.size(rate * 60)} a minute, which fills it in about {units.duration(seconds_left)}."
+    summary = (
+        f"The RAM of {who} grows by {units.size(rate * 60)} a minute, "
+        f"which fills it in about {units.duration(seconds_left)}."
+    )
     facts = [f"One process grew by {units.size(growth.grown)}, to {units.size(growth.level)}."]
     return leak, Finding(cause="leak", summary=summary, evidence=facts, fixes=[fix])

@@ -23,14 +23,22 @@ def post_mortem(device: DeviceMemory, memory: Memory, leaks: list[Finding]) -> l
     facts = [
         f"In {where} after {units.plural(told.step, 'step')}, {units.size(oom.requested)} was refused with "
         f"{units.size(oom.free)} of {units.size(oom.total)} free.",
-        f"Live tensors held {units.size(oom.allocated)}, and the cache {units.size(oom.reserved - oom.allocated)} more.",
+        (
+            f"Live tensors held {units.size(oom.allocated)}, "
+            f"and the cache {units.size(oom.reserved - oom.allocated)} more."
+        ),
     ]
 
     def finding(cause: str, summary: str, *more: str) -> Finding:
         return Finding(
-            cause=cause, summary=summary, evidence=[*more, *facts], fixes=fixes_for(cause), stack=told.stack,
-            change_at=next(iter(told.stack), None), rank=device.rank if len(device.evidence.run.processes) > 1 else None,
-        )  # fmt: skip
+            cause=cause,
+            summary=summary,
+            evidence=[*more, *facts],
+            fixes=fixes_for(cause),
+            stack=told.stack,
+            change_at=next(iter(told.stack), None),
+            rank=device.rank if len(device.evidence.run.processes) > 1 else None,
+        )
 
     history = []
     if oom.evaluating and oom.grad_enabled:
@@ -57,7 +65,8 @@ def post_mortem(device: DeviceMemory, memory: Memory, leaks: list[Finding]) -> l
         split = memory.split
         verdict.evidence.append(
             f"Parameters take {units.size(split.parameters)}, gradients {units.size(split.gradients)}, optimizer state "
-            f"{units.size(split.optimizer_state)}, and activations and the rest {units.size(split.activations + split.batch)}."
+            f"{units.size(split.optimizer_state)}, and activations and the rest "
+            f"{units.size(split.activations + split.batch)}."
         )
     if verdict.cause in ("capacity", "unknown", "single-huge-allocation", "fragmentation"):
         return history + [verdict] * (not history or verdict.cause == "fragmentation")
@@ -72,7 +81,10 @@ def _spike(device: DeviceMemory) -> str | None:
     if not oom.batch_elements and crash and model:
         now, before = (crash.input_elements, crash.inputs), (model.input_elements, model.inputs)
     if oom.step and now[0] and before[0] and now[0] > SPIKE * before[0]:
-        return f"This batch, {' '.join(now[1])}, is {now[0] / before[0]:.1f} times the largest before it, {' '.join(before[1])}."
+        return (
+            f"This batch, {' '.join(now[1])}, is {now[0] / before[0]:.1f} times the largest before it, "
+            f"{' '.join(before[1])}."
+        )
     return None
 
 
@@ -119,7 +131,10 @@ def _stray_contexts(device: DeviceMemory, others: dict[int, int]) -> dict[int, i
 
 def _stray_summary(strays: dict[int, int]) -> str:
     size = units.size(sum(strays.values()))
-    return f"{size} of this GPU is held by {units.plural(len(strays), 'other rank')} of the job, which train on other GPUs."
+    return (
+        f"{size} of this GPU is held by {units.plural(len(strays), 'other rank')} of the job, "
+        "which train on other GPUs."
+    )
 
 
 def risks(device: DeviceMemory, memory: Memory) -> Iterator[Finding]:
@@ -138,7 +153,9 @@ def risks(device: DeviceMemory, memory: Memory) -> Iterator[Finding]:
         site = next((feed.record.site for feed in device.evidence.feeds if feed.record.evaluates), ())
         yield Finding(
             cause="eval-with-grad",
-            summary=f"Evaluation runs with gradients on, and takes {units.size(phases['evaluation'])}: more than training.",
+            summary=(
+                f"Evaluation runs with gradients on, and takes {units.size(phases['evaluation'])}: more than training."
+            ),
             fixes=fixes_for("eval-with-grad"),
             stack=lines.user_frames(site),
         )

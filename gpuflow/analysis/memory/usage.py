@@ -83,7 +83,7 @@ class DeviceMemory:
         groups = [(name, (rows["phase"] == phase) & ~evaluating) for phase, name in names.items()]
         for name, members in (*groups, ("evaluation", evaluating)):
             if members.any():
-                known = members & raised & (own_peaks and np.arange(len(rows)) > 0 or name != "between steps")
+                known = members & raised & ((own_peaks and np.arange(len(rows)) > 0) or name != "between steps")
                 found.append(
                     model.PhaseMemory(
                         phase=name,
@@ -166,11 +166,22 @@ class DeviceMemory:
         if oom:
             stack = lines.stack_at(self.source, oom.site)
             memory.oom = model.OutOfMemory(
-                time=self.source.when(oom), fatal=self.fatal, rank=self.rank, step=self.track.steps if self.track else 0,
-                phase=Phase.NAMES[lines.phase_of(stack)], evaluating=oom.evaluating, grad_enabled=oom.grad_enabled,
-                requested=oom.requested, total=oom.total, free=oom.free, allocated=oom.allocated, reserved=oom.reserved,
-                batch=oom.batch, largest_earlier_batch=oom.largest_batch, stack=lines.user_frames(stack),
-            )  # fmt: skip
+                time=self.source.when(oom),
+                fatal=self.fatal,
+                rank=self.rank,
+                step=self.track.steps if self.track else 0,
+                phase=Phase.NAMES[lines.phase_of(stack)],
+                evaluating=oom.evaluating,
+                grad_enabled=oom.grad_enabled,
+                requested=oom.requested,
+                total=oom.total,
+                free=oom.free,
+                allocated=oom.allocated,
+                reserved=oom.reserved,
+                batch=oom.batch,
+                largest_earlier_batch=oom.largest_batch,
+                stack=lines.user_frames(stack),
+            )
         return memory
 
 

@@ -1,0 +1,39 @@
+"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 5 minutes."""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of
+
+from gpuflow.analysis.analyse import analyse
+from gpuflow.analysis.whatif import what_if
+
+LASTING = {"persistent_workers": True}
+PAIRS = {
+    "io_bound": [{"num_workers": count} for count in (1, 2, 4, 8)],
+    "io_bound_uneven": [*({"num_workers": count} for count in (0, 2, 4)), {"num_workers": 4, "prefetch_factor": 8}],
+    "cpu_bound": [{"num_workers": count} for count in (1, 2, 4)],
+    "cpu_bound_light": [{"num_workers": count} for count in (0, 2, 6)],
+    "mixed": [{"num_workers": count} for count in (0, 2, 3, 6)],
+    "mixed_short_epochs": [LASTING, {"num_workers": 3}, {"num_workers": 2, **LASTING}, {"num_workers": 4, **LASTING}],
+}
+
+
+def main() -> None:
+    errors = []
+    header("Workload", "Setting", "Predicted", "Measured", "Error")
+    for name, settings_to_try in PAIRS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
+            analysis, as_written = analyse(Path(folder)), seconds_of(name, {})
+            for settings in settings_to_try:
+                predicted, measured = what_if(analysis, settings).predicted_speedup, as_written / seconds_of(name, settings)
+                errors.append(abs((predicted or 0) / measured - 1))
+                described = ", ".join(f"{key}={value}" for key, value in settings.items())
+                row(name, described, f"{predicted:.2f}x" if predicted else "none", f"{measured:.2f}x", f"{errors[-1]:.1%}")
+    print(f"\n{len(errors)} pairs: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""The pipeline model, against cases that arithmetic can answer."""
+
+import pytest
+
+from gpuflow.analysis.pipeline import Batch, Layout, Step, simulate
+
+STEP = Step(fetches=1, work=0.01, busy=0.01, host_cpu=0.0, host_wait=0.0, slack=0.0)
+
+
+def step_ms(*ranks, cores=8, steps=(STEP,) * 600):
+    ends = simulate([(layout, list(steps), batches) for layout, batches in ranks], cores)
+    return 1e3 * (ends[-1] - ends[119]) / (len(ends) - 120)
+
+
+@pytest.mark.parametrize(
+    ("workers", "batch", "cores", "expected"),
+    [
+        (0, Batch(0.02, 0.02), 8, 50),
+        (2, Batch(0.0, 0.06), 1, 30),
+        (8, Batch(0.0, 0.06), 1, 10),
+        (8, Batch(0.06, 0.0), 2, 30),
+        (3, Batch(0.06, 0.0), 8, 20),
+        (4, Batch(0.03, 0.0), 1.5, 20),
+    ],
+)
+def test_the_slowest_stage_sets_the_pace(workers, batch, cores, expected):
+    assert step_ms((Layout(workers), [batch]), cores=cores) == pytest.approx(expected, rel=0.02)
+
+
+def test_loading_hides_behind_work_that_is_already_launched():
+    assert step_ms((Layout(0), [Batch(0, 0.008)]), steps=[STEP._replace(slack=0.01)] * 600) == pytest.approx(10)
+
+
+def test_the_pin_thread_is_one_thread():
+    assert step_ms((Layout(8, pin_cost=0.025), [Batch(0.001, 0)])) == pytest.approx(25, rel=0.02)
+
+
+def test_a_slow_batch_holds_up_those_behind_it_unless_order_is_free_or_the_queue_deep():
+    batches = [Batch(0, 0.3)] + [Batch(0, 0.001)] * 39
+    assert step_ms((Layout(3), batches)) == pytest.approx(10 + (300 - 60) / 40, rel=0.03)
+    assert step_ms((Layout(3, in_order=False), batches)) == pytest.approx(10, rel=0.02)
+    assert step_ms((Layout(3, prefetch=16), batches)) == pytest.approx(10, rel=0.02)
+
+
+def test_each_epoch_pays_for_its_workers():
+    steps = [STEP._replace(new_epoch=number % 20 == 0) for number in range(600)]
+    layout = Layout(2, restart_block=0.05, restart_delay=0.35)
+    assert step_ms((layout, [Batch(0, 0)]), steps=steps) == pytest.approx(30, rel=0.01)
+
+
+def test_ranks_wait_for_the_slowest():
+    assert step_ms((Layout(1), [Batch(0, 0.001)]), (Layout(1), [Batch(0, 0.04)])) == pytest.approx(40, rel=0.01)
