@@ -16,13 +16,14 @@ def _end_with_launcher() -> None:
 
 
 def main() -> None:
-    folder, handle, token = json.loads(sys.stdin.readline())
+    folder, handle, token, home = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     if sys.platform == "win32":
         listener = socket.fromshare(bytes.fromhex(handle))
     else:
         listener = socket.socket(fileno=handle)
         os.nice(10)  # the job gets the cores first
+    os.chdir(home)  # paths are shown relative to it
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from gpuflow.dashboards.server import serve
 

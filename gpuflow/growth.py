@@ -31,7 +31,10 @@ class GrowthWatch:
 
     def add(self, position: float, value: float) -> None:
         if self._last_rise and value < self._last_rise.level - self._last_rise.grown / 2:
-            self._freed_from, self._last_rise = max(self._freed_from, self._last_rise.level + self._last_rise.grown / 8), None
+            self._freed_from, self._last_rise = (
+                max(self._freed_from, self._last_rise.level + self._last_rise.grown / 8),
+                None,
+            )
         self._seen += 1
         reading = (position, value)
         for scale in range(self._seen.bit_length()):

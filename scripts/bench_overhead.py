@@ -31,7 +31,10 @@ def command_for(tool: str, kind: str, steps: int) -> tuple[list[str], dict[str, 
         if not TRACEML.is_dir():
             output_of(sys.executable, "-m", "pip", "install", "--quiet", "--target", TRACEML, "traceml-ai==0.5.0")
         paths = os.pathsep.join([ENV["PYTHONPATH"], str(TRACEML)])
-        return [sys.executable, str(TRACEML / "bin/traceml"), "run", JOB, "--args", *job[1:]], {"PYTHONPATH": paths, "WITH_TRACEML": "1"}
+        return [sys.executable, str(TRACEML / "bin/traceml"), "run", JOB, "--args", *job[1:]], {
+            "PYTHONPATH": paths,
+            "WITH_TRACEML": "1",
+        }
     wrapper = [*GPUFLOW, "run", "-o", "run", "--"] if tool == "gpuflow" else []
     return [*(SIMULATOR if kind.endswith("-bound") else []), *wrapper, sys.executable, *job], {}
 
@@ -70,8 +73,14 @@ def mean(results: list[dict[str, float]], key: str) -> float:
 def cpu(rounds: int) -> None:
     results = interleaved(["plain", "gpuflow", "traceml"], "cpu", 12_000, rounds)
     header(f"On a CPU step of {1e3 * mean(results['plain'], 'step'):.2f} ms", "gpuflow", "TraceML")
-    measures = [("Added to a step", "step", 1e6, "µs", 1), ("Added before the script's first line", "launch", 1, "s", 2)]
-    measures += [("Added before the first step", "start", 1, "s", 2), ("Added to the first 400 steps", "opening", 1, "s", 2)]
+    measures = [
+        ("Added to a step", "step", 1e6, "µs", 1),
+        ("Added before the script's first line", "launch", 1, "s", 2),
+    ]
+    measures += [
+        ("Added before the first step", "start", 1, "s", 2),
+        ("Added to the first 400 steps", "opening", 1, "s", 2),
+    ]
     for name, key, scale, unit, digits in [*measures, ("Added at exit", "exit", 1, "s", 2)]:
         row(name, *(interval(added(results, tool, key, scale), unit, digits) for tool in ("gpuflow", "traceml")))
     row("Disk for each step", f"{mean(results['gpuflow'], 'disk'):.0f} B", "")
@@ -84,7 +93,14 @@ def gpu(rounds: int) -> None:
         step, profiled = mean(results["plain"], "step"), results["gpuflow"]
         verdicts = ", ".join(sorted({str(result["verdict"]) for result in profiled}))
         slowdown = interval(added(results, "gpuflow", "step", 100 / step), "%")
-        row(kind, f"{1e3 * step:.1f} ms", slowdown, f"{mean(profiled, 'own'):.2%}", f"{mean(profiled, 'disk'):.0f} B", verdicts)
+        row(
+            kind,
+            f"{1e3 * step:.1f} ms",
+            slowdown,
+            f"{mean(profiled, 'own'):.2%}",
+            f"{mean(profiled, 'disk'):.0f} B",
+            verdicts,
+        )
 
 
 def worker(rounds: int) -> None:
@@ -94,7 +110,10 @@ def worker(rounds: int) -> None:
 
 def million(_: int) -> None:
     result = measure("gpuflow", "cpu", 1_000_000)
-    print(f"\nOver a million steps: the job grew by {result['growth'] / MIB:.1f} MiB, and wrote {result['disk']:.0f} B a step")
+    print(
+        f"\nOver a million steps: the job grew by {result['growth'] / MIB:.1f} MiB, "
+        f"and wrote {result['disk']:.0f} B a step"
+    )
 
 
 def memory(_: int) -> None:

@@ -28,10 +28,19 @@ def main() -> None:
             output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
             analysis, as_written = analyse(Path(folder)), seconds_of(name, {})
             for settings in settings_to_try:
-                predicted, measured = what_if(analysis, settings).predicted_speedup, as_written / seconds_of(name, settings)
+                predicted, measured = (
+                    what_if(analysis, settings).predicted_speedup,
+                    as_written / seconds_of(name, settings),
+                )
                 errors.append(abs((predicted or 0) / measured - 1))
                 described = ", ".join(f"{key}={value}" for key, value in settings.items())
-                row(name, described, f"{predicted:.2f}x" if predicted else "none", f"{measured:.2f}x", f"{errors[-1]:.1%}")
+                row(
+                    name,
+                    described,
+                    f"{predicted:.2f}x" if predicted else "none",
+                    f"{measured:.2f}x",
+                    f"{errors[-1]:.1%}",
+                )
     print(f"\n{len(errors)} pairs: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
 
 

@@ -32,7 +32,9 @@ def main() -> None:
     for ranks, steps in SIZES:
         with tempfile.TemporaryDirectory() as folder:
             # In another process, because a child's peak memory starts from its parent's.
-            subprocess.run([sys.executable, "-c", WRITE, folder, str(ranks), str(steps)], cwd=ROOT / "tests", check=True)
+            subprocess.run(
+                [sys.executable, "-c", WRITE, folder, str(ranks), str(steps)], cwd=ROOT / "tests", check=True
+            )
             seconds, memory = zip(*(report(folder) for _ in range(ROUNDS)))
             size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
             row(ranks, f"{steps:,}", interval(list(seconds), "s"), f"{max(memory):.0f} MiB", f"{size / 2**20:.0f} MiB")

@@ -9,14 +9,18 @@ WORKERS = (1, 2, 3, 4, 6, 8)
 GRIDS = {
     "io_bound": [{"num_workers": count, "prefetch_factor": depth} for count in WORKERS for depth in (2, 8)],
     "cpu_bound": [{"num_workers": count, "prefetch_factor": depth} for count in WORKERS for depth in (2, 8)],
-    "mixed_short_epochs": [{"num_workers": count, "persistent_workers": keep} for count in WORKERS for keep in (False, True)],
+    "mixed_short_epochs": [
+        {"num_workers": count, "persistent_workers": keep} for count in WORKERS for keep in (False, True)
+    ],
 }
 
 
 def main() -> None:
     header("Workload", "Trials", "Tune's choice", "Its time", f"Best of {len(WORKERS) * 2} in the grid", "Gap")
     for name, grid in GRIDS.items():
-        tuning = json.loads(output_of(*SIMULATOR, *GPUFLOW, "tune", "--yes", "--json", "--", *loader_workload(name, {})))
+        tuning = json.loads(
+            output_of(*SIMULATOR, *GPUFLOW, "tune", "--yes", "--json", "--", *loader_workload(name, {}))
+        )
         best, chosen = min(seconds_of(name, settings) for settings in grid), seconds_of(name, tuning["settings"])
         choice = ", ".join(f"{key}={value}" for key, value in tuning["settings"].items())
         row(name, len(tuning["trials"]), choice, f"{chosen:.2f} s", f"{best:.2f} s", f"{chosen / best - 1:+.1%}")

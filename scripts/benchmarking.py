@@ -38,7 +38,9 @@ def interval(values: list[float], unit: str, digits: int = 1) -> str:
     if len(values) < 2:
         return f"{values[0]:.{digits}f} {unit}"
     t = _T[max(freedom for freedom in _T if freedom < len(values))]
-    return f"{statistics.mean(values):.{digits}f} ± {t * statistics.stdev(values) / len(values) ** 0.5:.{digits}f} {unit}"
+    return (
+        f"{statistics.mean(values):.{digits}f} ± {t * statistics.stdev(values) / len(values) ** 0.5:.{digits}f} {unit}"
+    )
 
 
 def row(*cells: object) -> None:

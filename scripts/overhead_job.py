@@ -47,7 +47,12 @@ def loop(kind, steps):
         if step in (1, OPENING, OPENING + steps // 10, OPENING + steps):
             marks[step] = time.time(), psutil.Process().memory_info().rss
     first, opened, settled, last = marks.values()
-    return {"first_step": first[0], "opening": opened[0] - first[0], "step": (last[0] - opened[0]) / steps, "growth": last[1] - settled[1]}
+    return {
+        "first_step": first[0],
+        "opening": opened[0] - first[0],
+        "step": (last[0] - opened[0]) / steps,
+        "growth": last[1] - settled[1],
+    }
 
 
 def worker_loop(batches):

@@ -96,6 +96,11 @@ def test_a_wait_is_charged_to_what_the_straggler_was_doing(ranks, skew, tmp_path
     assert np.ptp([track.end[-1] + track.time_shift for track in analysis.evidence.tracks]) < 1e-3
 
 
+def test_a_single_stall_of_one_rank_is_not_the_others_compute(tmp_path):
+    report = report_of(tmp_path, ranks=3, detail_every=7, data=lambda rank, step: 2.0 * (rank == 2) * (step == 100))
+    assert [rank.breakdown.data for rank in report.ranks] == pytest.approx([0.5] * 3, abs=0.02)
+
+
 def test_ranks_that_take_turns_have_no_straggler(tmp_path):
     report = report_of(tmp_path, ranks=2, compute=lambda rank, step: 0.01 + 0.02 * (step % 2 == rank), detail_every=3)
     assert (report.straggler_rank, report.findings[0].cause) == (None, "uneven-work")

@@ -37,8 +37,14 @@ def test_links_commands_and_options_exist(page):
     text, commands = page.read_text(), typer.main.get_command(app).commands
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
-    for name, rest in re.findall(r"(?:^|`|\$ )gpuflow ([a-z]+)\b([^`\n#]*)(?=[`#]|$)", "\n".join(re.findall(r"```sh.*?```|`[^`\n]+`", text, re.S)), re.M):
-        known = {option for parameter in commands[name].params for option in (*parameter.opts, *parameter.secondary_opts)}
+    for name, rest in re.findall(
+        r"(?:^|`|\$ )gpuflow ([a-z]+)\b([^`\n#]*)(?=[`#]|$)",
+        "\n".join(re.findall(r"```sh.*?```|`[^`\n]+`", text, re.S)),
+        re.M,
+    ):
+        known = {
+            option for parameter in commands[name].params for option in (*parameter.opts, *parameter.secondary_opts)
+        }
         assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", rest.split(" -- ")[0])) <= known | {"--help"}
 
 
@@ -53,7 +59,13 @@ def test_the_commands_that_record_and_read_run(tmp_path):
 
 def test_every_cause_has_an_entry_and_a_workload():
     rows = re.findall(r"^\| `([\w-]+)` .* `(\w+)` \|$", text_of("causes.md"), re.M)
-    in_code = re.findall(r'(?:cause=|finding\(\s*|_pause\(\s*evidence,\s*|else )"([a-z]+(?:-[a-z]+)+|checkpoint|recompilation|throttled)"', sources(ROOT / "gpuflow/analysis/causes"))
+    in_code = re.findall(
+        (
+            r"(?:cause=|finding\(\s*|_pause\(\s*evidence,\s*|else "
+            r')"([a-z]+(?:-[a-z]+)+|checkpoint|recompilation|throttled)"'
+        ),
+        sources(ROOT / "gpuflow/analysis/causes"),
+    )
     assert {cause for cause, _ in rows} == set(in_code)
     workloads = sources(TESTS / "workloads")
     for cause, workload in rows:

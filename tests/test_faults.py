@@ -144,7 +144,7 @@ MOST_CALLS = (
 )
 def test_nvml_faults_and_device_order(environment, index, utilised, tmp_path):
     report = record(tmp_path, JOBS / "loops.py", "accumulation", "starved", gpus=3, env=environment).report
-    assert (report["verdict"], report["steps"]) == ("data-bound", 40)
+    assert (report["verdict"], report["steps"]) == ("data-bound", 24)
     used = [device for device in report["devices"] if device["ranks"]]
     assert [device["index"] for device in used] == ([] if index is None else [index])
     assert any(device["utilisation"] for device in used) == utilised

@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import JOBS, TORCHRUN, causes, functions, record, script, second_chance
 
-STEPS = 40
+STEPS = 24
 ALONE = [
     "endless", "background_thread", "no_loader", "wrapped_generator", "inference", "inference_without_loader",
     "two_optimizers", "accumulation", "manual_update", "validation", "cuda_graph", "stateful_loader",

@@ -26,7 +26,15 @@ def run_case(folder, name, *before):
     return result, answer("report", folder / "run", cwd=folder), json.loads((folder / "truth.json").read_text())
 
 
-@pytest.mark.parametrize("name", LABELS)
+def needs_every_core(label):
+    busy = ("kernel-launch", "per-row-indexing", "batch-handover", "many-small-copies", "host-sync")
+    return "cores" in label or "gpus" in label or label.get("cause") in busy
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.alone] * needs_every_core(label)) for name, (_, label) in LABELS.items()],
+)
 @second_chance
 def test_workload(name, tmp_path):
     label = LABELS[name][1]
@@ -69,6 +77,7 @@ def test_names_the_line_when_ptrace_is_refused(name, culprit, tmp_path):
     assert any("in-process sampler" in warning for warning in report["warnings"])
 
 
+@pytest.mark.alone
 def test_the_simulator_behaves_as_cuda_is_documented_to(tmp_path):
     check = [*on_gpus(2), sys.executable, WORKLOADS.parent / "simgpu" / "selfcheck.py"]
     assert any(call(*check, cwd=tmp_path).returncode == 0 for _ in range(3))

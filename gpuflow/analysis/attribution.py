@@ -37,7 +37,7 @@ def learn(known_x: Array, known_y: Array, x: Array) -> Array:
     return np.interp(x, *points).astype(np.float32)
 
 
-def attribute(steps: Rows, lag: Array, detail: Detail, on_gpu: bool, max_blocks: int) -> Array:
+def attribute(steps: Rows, lag: Array, detail: Detail, on_gpu: bool, distributed: bool, max_blocks: int) -> Array:
     """Seconds for each class and row. Here communication is the whole wait in collectives, whoever caused it."""
     count = np.maximum(steps["count"], 1).astype(np.float32)
     backlog = np.concatenate((lag[:1] * 0, lag[:-1]))
@@ -78,7 +78,7 @@ def attribute(steps: Rows, lag: Array, detail: Detail, on_gpu: bool, max_blocks:
     host_bound = np.minimum(host_bound, exposed - seconds[DATA])
     seconds[HOST] = host_bound - part_of(host_bound, host_bound[rows] - known_host, without_probe=True)
     occupied = own = np.maximum(total - seconds[DATA] - seconds[HOST], 0)
-    if detail.collective.any():
+    if distributed:
         own = part_of(occupied, occupied[rows] - detail.collective)
     seconds[COMMUNICATION] = occupied - own
     seconds[TRANSFER] = part_of(own, detail.transfer)

@@ -148,22 +148,17 @@ def check_against_nvml(track: Track, gpu: Gpu) -> None:
     launches_in_fetch = any(batch.on_device for batch in track.source.all(events.Batch))
     ours = np.cumsum(track.seconds[COMPUTE] + track.seconds[COMMUNICATION], dtype=np.float64)
     count = int(np.clip((end - start) / BLOCK_SECONDS, 1, min(MAX_BLOCKS, len(inside) // 4)))
-    gaps = []
-    for block in range(count):
-        # The first sample's window began earlier, so it only marks where the others begin.
-        samples = inside[max(0, len(inside) * block // count - 1) : len(inside) * (block + 1) // count]
-        edges = times[samples]
-        span = float(edges[-1] - edges[0])
-        if span <= 0:
-            continue
-        theirs = float(np.dot(busy[samples[1:]], np.diff(edges))) / span
-        before, after = np.interp(edges[[0, -1]], track.end, ours)
-        gaps.append(gap := theirs - float(after - before) / span)
-        if gap > TOLERANCE + 0.05 / span:
-            first, last = track.rows_at(edges[[0, -1]])
-            rows = slice(int(track.steady.argmax()) if block == 0 else first, None if block == count - 1 else last)
-            _count_as_compute(track, rows, gap, (HOST, DATA) if launches_in_fetch else (HOST,))
-    track.nvml_gap = float(np.mean(gaps)) if gaps else None
+    # The first sample's window began earlier, so it only marks where the others begin.
+    theirs = np.cumsum(busy[inside] * np.diff(times[inside], prepend=times[inside[0]]))
+    picked = np.linspace(0, len(inside) - 1, count + 1).astype(int)
+    edges = times[inside[picked]]
+    spans = np.maximum(np.diff(edges), 1e-9)
+    gaps = (np.diff(theirs[picked]) - np.diff(np.interp(edges, track.end, ours))) / spans
+    rows = [int(track.steady.argmax()), *track.rows_at(edges[1:-1]).tolist(), len(track.end)]
+    for block in np.flatnonzero(gaps > TOLERANCE + 0.05 / spans):
+        classes = (HOST, DATA) if launches_in_fetch else (HOST,)
+        _count_as_compute(track, slice(rows[block], rows[block + 1]), float(gaps[block]), classes)
+    track.nvml_gap = float(gaps.mean())
 
 
 def _count_as_compute(track: Track, rows: slice, share: float, classes: tuple[int, ...]) -> None:

@@ -37,8 +37,13 @@ def doubt(evidence: Evidence) -> str | None:
         )
     if not track.detailed.any():
         return "No step could be measured in detail, so compute cannot be told from other work."
-    if (own := track.probe_seconds / evidence.seconds) > max(0.08, evidence.shares[HOST] / 3) and verdict_of(evidence.totals) == "host-bound":
-        return f"The steps lasted only {units.duration(evidence.seconds)}, of which gpuflow's own probes took {own:.0%}. Run for longer."
+    if (own := track.probe_seconds / evidence.seconds) > max(0.08, evidence.shares[HOST] / 3) and verdict_of(
+        evidence.totals
+    ) == "host-bound":
+        return (
+            f"The steps lasted only {units.duration(evidence.seconds)}, of which gpuflow's own probes took {own:.0%}. "
+            "Run for longer."
+        )
     if (track.nvml_gap or 0) < -DISAGREEMENT and evidence.seconds > 3:
         ours = evidence.shares[COMPUTE]
         return (

@@ -78,6 +78,9 @@ def why_no_steps(run: Run) -> str:
 
 def notices(run: Run) -> list[str]:
     texts = [notice.text for source in [*run.nodes, *run.processes] for notice in source.all(events.Notice)]
+    ended_well = bool(run.nodes) and all((end := node.last(events.Exit)) and end.status == 0 for node in run.nodes)
+    if ended_well and not any(source.last(events.Exit) for source in run.processes) and run.processes:
+        texts.append("The job's record has no end, so its last steps may be missing. The disk may have been full.")
     return list(dict.fromkeys(texts))
 
 

@@ -112,7 +112,7 @@ def read_track(source: Source, max_blocks: int) -> Track | None:
     lags = source.read(schema.LAGS)
     lag = attribution.lags_of(lags, steps)
     detail = measure(source.read(schema.MARKS), steps, binding is not None)
-    seconds = attribution.attribute(steps, lag, detail, binding is not None, max_blocks)
+    seconds = attribution.attribute(steps, lag, detail, binding is not None, identity.world_size > 1, max_blocks)
     flags = steps["flags"]
     count = np.where(flags & StepFlag.NO_BATCH, 0, steps["count"])
     role, counted = _roles(steps, count, seconds)

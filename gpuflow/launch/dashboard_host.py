@@ -60,13 +60,16 @@ class DashboardHost:
 
     def _start_server(self) -> None:
         descriptor = self._listener.fileno()
+        # Started elsewhere, so that no file in the user's folder shadows a module.
         self._server = server = subprocess.Popen(
             [sys.executable, "-m", "gpuflow.dashboards"],
             stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
             pass_fds=(descriptor,) if os.name == "posix" else (), cwd=os.path.dirname(os.__file__),
         )  # fmt: skip
-        handle = self._listener.share(server.pid).hex() if sys.platform == "win32" else descriptor
+        handle: str | int = descriptor
+        if sys.platform == "win32":
+            handle = self._listener.share(server.pid).hex()
         # Through a pipe: other users can read a command line. The server also ends when this pipe closes.
         assert server.stdin
-        server.stdin.write(json.dumps([str(self._run), handle, self.address.token]).encode() + b"\n")
+        server.stdin.write(json.dumps([str(self._run), handle, self.address.token, os.getcwd()]).encode() + b"\n")
         server.stdin.flush()

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import shutil
 import threading
 import time
 from collections.abc import Callable
@@ -66,18 +68,25 @@ class Monitor:
                     )
                     self._gpus.sample_state()
                     self._warn(self._host.sample(training="rank" in self._roles))
+                self._writer.flush()
+                self._check_disk()
                 if stopping:
                     break
                 self._poll_stacks(stride)
-                self._writer.flush()
-                if self._writer.error:
-                    self._warn(f"Recording stopped: {self._writer.error}. The job goes on.")
                 stopping = self._stop.wait(EAGER_TICK if now < self._eager_until else TICK)
         except Exception as error:
             self._writer.event("notice", text=f"The sampler stopped: {error!r}.")
         finally:
             if self._stacks:
                 self._stacks.stop()
+
+    def _check_disk(self) -> None:
+        """On a full disk the probes cannot even send their complaint."""
+        problem = self._writer.error
+        with contextlib.suppress(OSError):
+            usage = shutil.disk_usage(self._node.folder)
+            problem = problem or (os.strerror(errno.ENOSPC) if usage.used >= usage.total > 0 else None)
+        self._warn(problem and f"Recording stopped: {problem}. The job goes on.")
 
     def _prepare(self) -> None:
         limits, options = Limits(self._pid), self._node.options

@@ -34,13 +34,14 @@ class PostMortem:
 
     @guarded("out-of-memory")
     def install(self) -> None:
-        def attach() -> None:
-            # An observer cannot be detached, so it outlives a session and has to check.
-            guarded("out-of-memory")(torch._C._cuda_attach_out_of_memory_observer)(self._out_of_memory)
-            self.session.allocator.cuda_started()
-
         if torch.backends.cuda.is_built():
-            torch.cuda._lazy_call(attach)  # attaching now would start CUDA, and forked children could not use it
+            torch.cuda._lazy_call(self._attach)  # now would start CUDA, and forked children could not use it
+            torch.cuda._lazy_call(self.session.allocator.cuda_started)
+
+    @guarded("out-of-memory")
+    def _attach(self) -> None:
+        """An observer cannot be detached, so it outlives a session and has to check."""
+        torch._C._cuda_attach_out_of_memory_observer(self._out_of_memory)
 
     @guarded("out-of-memory")
     def _out_of_memory(self, device: int, requested: int, limit: int, free: int) -> None:

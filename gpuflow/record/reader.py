@@ -74,7 +74,9 @@ class Rows:
         return np.where(np.isnan(column), np.float32(0), column) if np.isnan(column.sum()) else column
 
     def where(self, keep: Array | slice) -> Rows:
-        return Rows(self._rows[keep], self._source, self._table)
+        # `compress` copies packed rows several times faster than a boolean index does.
+        rows = self._rows[keep] if isinstance(keep, slice) else self._rows.compress(keep)
+        return Rows(rows, self._source, self._table)
 
     def _checked(self, column: Array) -> Array:
         with np.errstate(invalid="ignore"):

@@ -1,4 +1,4 @@
-"""Training loops of unusual shapes: loops.py SHAPE [starved]. Each takes STEPS steps, of 20 ms on the device."""
+"""Training loops of unusual shapes: loops.py SHAPE [starved]. Each takes STEPS steps."""
 
 import itertools
 import os
@@ -13,8 +13,8 @@ from harness import Model, on_gpu, update
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-STEPS, BATCH, MS = 40, 4, 20
 STARVED = "starved" in sys.argv
+STEPS, BATCH, MS = 24, 4, 15 if STARVED else 40
 
 
 class Rows(Dataset):
@@ -211,7 +211,7 @@ def lightning():
     class Module(lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = Model(2 * MS)
+            self.model = Model(MS if STARVED else 4 * MS)
 
         def training_step(self, x):
             return self.model(x).sum()
@@ -223,7 +223,9 @@ def lightning():
             return torch.optim.SGD(self.parameters(), 0.1)
 
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    fitting = lightning.Trainer(max_epochs=1, devices=2, strategy="ddp", **quiet)
+    # Over NCCL, Lightning's set-up adds up sizes on the device, where the simulator computes nothing.
+    strategy = lightning.pytorch.strategies.DDPStrategy(process_group_backend="gloo")
+    fitting = lightning.Trainer(max_epochs=1, devices=2, strategy=strategy, **quiet)
     fitting.fit(Module(), DataLoader(Rows(2 * STEPS), BATCH), DataLoader(Rows(4, slow=False), BATCH))
 
 
@@ -247,7 +249,8 @@ def spawn():
 def train_sharded(shard):
     torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl")
-    model = shard(nn.Sequential(Model(MS), Model(MS)).cuda())
+    ms = MS if STARVED else 2 * MS  # sharding's own Python must stay a small part of a healthy step
+    model = shard(nn.Sequential(Model(ms), Model(ms)).cuda())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for x in one_slow_rank():
         update(model, optimizer, x.cuda())

@@ -47,7 +47,9 @@ def fixed(*names):
     context, seconds = multiprocessing.get_context("fork"), {}
     for name in names:
         answer = context.Value("d", 0.0)
-        child = context.Process(target=lambda name=name, answer=answer: setattr(answer, "value", timed_case(name, True)))
+        child = context.Process(
+            target=lambda name=name, answer=answer: setattr(answer, "value", timed_case(name, True))
+        )
         child.start()
         child.join()
         seconds[name] = answer.value or None
@@ -69,7 +71,9 @@ def profiler(steps=20):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
         convolutions(steps)
     kernels = [event for event in recorded.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return {"kernel_ms": sum(event.time_range.elapsed_us() for event in kernels if "Memcpy" not in event.name) / 1e3 / steps}
+    return {
+        "kernel_ms": sum(event.time_range.elapsed_us() for event in kernels if "Memcpy" not in event.name) / 1e3 / steps
+    }
 
 
 def short_steps(settled=400, steps=500):

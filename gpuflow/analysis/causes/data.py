@@ -60,7 +60,12 @@ def too_few_workers(loader: Starved) -> Iterator[Finding]:
 @loader_cause
 def slow_getitem(loader: Starved) -> Iterator[Finding]:
     record = loader.record
-    if loader.heavy_tail or loader.row_by_row or loader.crowded_by_threads or record.mean("load") < 0.25 * record.mean("wall"):
+    if (
+        loader.heavy_tail
+        or loader.row_by_row
+        or loader.crowded_by_threads
+        or record.mean("load") < 0.25 * record.mean("wall")
+    ):
         return
     if _helps(loader, loader.with_workers, WORKERS_HELP if loader.ceiling > 1.3 else WORTHWHILE):
         return

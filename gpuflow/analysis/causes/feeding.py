@@ -163,7 +163,9 @@ def is_collating(stack: Stack) -> bool:
 
 def _indexes_a_table(stack: Stack) -> bool:
     """The source counts too, because a stack read from a running job often lacks its briefest frames."""
-    in_pandas = any(module_of(frame.file).startswith("pandas.core.") and frame.function == "__getitem__" for frame in stack)
+    in_pandas = any(
+        module_of(frame.file).startswith("pandas.core.") and frame.function == "__getitem__" for frame in stack
+    )
     return in_pandas or re.search(r"\.i?(loc|at)\[", getattr(lines.first_user_frame(stack), "source", "")) is not None
 
 

@@ -22,7 +22,9 @@ MAX_POINTS = 500
 MAX_NODES = 16
 
 
-def steady_growth(positions: Array, values: Array) -> Growth | None:
+def steady_growth(positions: Array, values: Array, smallest: int) -> Growth | None:
+    if not len(values) or values[-1] - values.min() < smallest:
+        return None
     stride = max(1, len(values) // MAX_POINTS)
     older = (len(values) // stride - (stride > 1) * 64) * stride  # the latest readings are kept one by one
     watch = GrowthWatch()
@@ -31,14 +33,15 @@ def steady_growth(positions: Array, values: Array) -> Growth | None:
         [*positions[:older:stride].tolist(), *positions[older:].tolist()], [*floors.tolist(), *values[older:].tolist()]
     ):
         watch.add(position, value)
-    return watch.growth()
+    growth = watch.growth()
+    return growth if growth and growth.grown >= smallest else None
 
 
 def device_leak(device: DeviceMemory) -> Leak | None:
     rows = device.rows.where((device.rows["phase"] == Phase.END) & (device.rows["step"] >= 2))
     rows = rows.where(np.diff(rows["step"].astype(np.int64), prepend=-1) > 0)
-    growth = steady_growth(rows["step"], rows.filled("allocated"))
-    if not growth or growth.grown < SMALLEST_ON_DEVICE:
+    growth = steady_growth(rows["step"], rows.filled("allocated"), SMALLEST_ON_DEVICE)
+    if not growth:
         return None
     since = float(np.interp(growth.start, rows["step"], rows["time"]))
     steps_per_second = float(rows["step"][-1] - growth.start) / max(float(rows["time"][-1]) - since, 1e-9)
@@ -104,8 +107,7 @@ def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
             # A forked worker's resident size stays flat while it copies its parent's pages. Its private size grows.
             for column in ("resident", "private"):
                 known = own.where(~np.isnan(own[column]))
-                growth = steady_growth(known["time"], known[column])
-                if growth and growth.grown >= SMALLEST_ON_HOST:
+                if growth := steady_growth(known["time"], known[column], SMALLEST_ON_HOST):
                     found[member.role].append((growth, node, member.pid, float(known["time"][-1])))
     for role, growths in found.items():
         if growths:

@@ -36,8 +36,8 @@ class DeviceMemory:
             return None
         if header.pid in rows["pid"]:
             return header.pid
-        began = self.source.when(header) - header.import_seconds
-        newcomers = [int(pid) for pid in np.unique(rows["pid"]) if rows["time"][rows["pid"] == pid][0] > began + 1]
+        there_before = rows["pid"][rows["time"] <= self.gpu.state["time"][:1].sum()]
+        newcomers = np.setdiff1d(rows["pid"], there_before).tolist()
 
         def misfit(pid: int) -> float:
             own = rows.where(rows["pid"] == pid)
@@ -72,7 +72,7 @@ class DeviceMemory:
         """The peak counter is the job's, so a phase's peak is known only if it raised that counter."""
         rows, found = self.rows, []
         peak = rows.filled("peak")
-        raised = np.ones(len(rows), bool) if own_peaks else np.diff(peak, prepend=peak[:1]) != 0
+        raised = np.arange(len(rows)) > 0 if own_peaks else np.diff(peak, prepend=peak[:1]) != 0
         names = {
             Phase.FORWARD: "forward",
             Phase.BACKWARD: "backward",
@@ -83,13 +83,12 @@ class DeviceMemory:
         groups = [(name, (rows["phase"] == phase) & ~evaluating) for phase, name in names.items()]
         for name, members in (*groups, ("evaluation", evaluating)):
             if members.any():
-                known = members & raised & ((own_peaks and np.arange(len(rows)) > 0) or name != "between steps")
+                allocated, reserved = (int(rows.filled(column)[members].max()) for column in ("allocated", "reserved"))
+                highest = int(peak[members & raised].max(initial=0))
+                known = highest >= allocated and (own_peaks or name != "between steps")
                 found.append(
                     model.PhaseMemory(
-                        phase=name,
-                        allocated=int(rows.filled("allocated")[members].max()),
-                        reserved=int(rows.filled("reserved")[members].max()),
-                        peak=int(peak[known].max()) if known.any() else None,
+                        phase=name, allocated=allocated, reserved=reserved, peak=highest if known else None
                     )
                 )
         return found
