@@ -95,7 +95,7 @@ def test_rehearse_reaches_evaluation_and_forecasts_it(grad, status, tmp_path):
     assert rehearsal["survives"] == (not grad)
     assert causes(rehearsal["memory"]["findings"])[:1] == ["eval-with-grad"] * grad
     peaks = {phase["phase"]: phase["peak"] for phase in rehearsal["memory"]["phases"]}
-    assert (peaks["evaluation"] > peaks["forward"]) == grad
+    assert (peaks["evaluation"] > 1.3 * peaks["forward"]) == grad
 
 
 @pytest.fixture(scope="module", params=["hf_trainer_saves.py", "lightning_saves.py"])

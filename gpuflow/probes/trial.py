@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpuflow.probes import tensors
+from gpuflow.probes import tensors, write_guard
 from gpuflow.probes.patches import Function
 from gpuflow.probes.safety import guarded
 from gpuflow.record.schema import Phase, StepKind
@@ -40,6 +40,7 @@ class Trial:
             if "__len__" in vars(kind):  # endless loaders count out their epochs by it
                 self.session.patches.wrap(kind, "__len__", shortened)
 
+        write_guard.before_stop.append(self._save)
         if self._batches:
             inherited = DataLoader.__init_subclass__.__func__
 
@@ -66,23 +67,29 @@ class Trial:
             return
         self._inference_pending = False
         before = session.allocator.read(Phase.FORWARD) or 0
+        held = [*module.parameters(), *module.buffers(), *tensors.tensors_in((args, kwargs))]
+        resident = sum(tensors.size_of(tensor) for tensor in held if tensor.is_cuda)
+        ran = self._infer(module, args, kwargs)
+        peak = resident + torch.cuda.max_memory_allocated(device) - before if ran else None
+        self.phase_read(device)  # or this pass's peak would count as backward's
+        free, total = torch.cuda.mem_get_info(device)
+        outside = max(0, total - free - torch.cuda.memory_reserved(device))
+        session.recorder.writer.event("inference", peak=peak, outside=outside)
+
+    def _infer(self, module: Any, args: Any, kwargs: Any) -> bool:
+        """It fails when it does not fit beside the step's activations, or when eval mode takes other arguments."""
         modes = [(part, part.training) for part in module.modules()]
-        session.forwards.depth = 1
+        self.session.forwards.depth = 1
         try:
             with torch.no_grad():
                 module.eval()(*args, **kwargs)
+        except Exception:
+            return False
         finally:
-            session.forwards.depth = 0
+            self.session.forwards.depth = 0
             for part, training in modes:
                 part.training = training
-        held = [*module.parameters(), *module.buffers(), *tensors.tensors_in((args, kwargs))]
-        resident = sum(tensors.size_of(tensor) for tensor in held if tensor.is_cuda)
-        free, total = torch.cuda.mem_get_info(device)
-        peak = resident + torch.cuda.max_memory_allocated(device) - before
-        session.recorder.writer.event(
-            "inference", peak=peak, outside=max(0, total - free - torch.cuda.memory_reserved(device))
-        )
-        self.phase_read(device)
+        return True
 
     @guarded("trial")
     def step_ended(self, now: float) -> None:
@@ -99,9 +106,15 @@ class Trial:
             enough = steps >= self._steps and now - self._first_step >= self._seconds
         if enough and not self._told:
             self._told = True
+            self._save()
+            self.session.recorder.tell_launcher("enough")
+
+    @guarded("trial")
+    def _save(self) -> None:
+        """A trial is killed, so nothing runs at its exit."""
+        if self.session.recorder.started:
             self.session.model.write(self.session.recorder.writer)
             self.session.recorder.writer.flush()
-            self.session.recorder.tell_launcher("enough")
 
 
 def _is_endless(iterator: Any) -> bool:

@@ -53,6 +53,7 @@ _NATIVE_WRITERS = {
 }
 
 _installed = False
+before_stop: list[Callable[[], None]] = []
 
 
 def install() -> None:
@@ -139,6 +140,8 @@ class _Guard:
 
     def stop(self, path: str) -> NoReturn:
         try:
+            for save in before_stop:
+                save()
             # Of several ranks, the first to be stopped names the path.
             with open(os.path.join(self.scratch, STOP_FILE), "xb") as file:
                 file.write(os.fsencode(path))

@@ -199,7 +199,7 @@ class Stall(Event, tag="stall"):
 class Inference(Event, tag="inference"):
     """A trial's extra forward pass without gradients, and the device's memory outside this allocator."""
 
-    peak: Count
+    peak: Count | None
     outside: Count
 
 

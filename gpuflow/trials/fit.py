@@ -18,6 +18,7 @@ from gpuflow.trials.runner import Outcome, Trials
 PLAN = {"steps": 8, "seconds": 0.2, "peaks": True, "inference": True}
 HEADROOM = 0.96  # of the memory left for tensors: the allocator cannot pack them perfectly
 RETREAT, WORTH_ANOTHER_TRIAL = 0.93, 1.04
+APART = 0.8
 USUAL_TRIALS, MOST_TRIALS = 4, 8
 DEFAULT_BATCH = 8
 USUAL_CONTEXT = 600 * units.MIB
@@ -108,11 +109,20 @@ class Search:
 
     def _curves(self) -> list[Curve]:
         """The peak moves between phases as the batch grows, so each phase has its own line, from the largest trials."""
-        nearest = self._fitting()[-3 if self._by_size else -2 :]
+        nearest = self._largest_apart(3 if self._by_size else 2)
         phases = [name for name in nearest[0].phases if all(name in point.phases for point in nearest)]
         readings = [{self._value(point): float(point.phases[name]) for point in nearest} for name in phases]
         readings = readings or [{self._value(point): float(point.peak or 0) for point in nearest}]
         return [fit_curve(reading, self._by_size) for reading in readings]
+
+    def _largest_apart(self, count: int) -> list[Point]:
+        """Between close trials, a change of cuDNN workspace would decide the slope."""
+        fitting = self._fitting()
+        chosen = [fitting[-1]]
+        for point in reversed(fitting):
+            if len(chosen) < count and self._value(point) <= APART * self._value(chosen[-1]):
+                chosen.append(point)
+        return chosen if len(chosen) > 1 else [fitting[-1], fitting[0]]
 
     def _largest(self, budget: float) -> float:
         largest = min(curve.largest_within(budget) for curve in self._curves())
