@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuflow import units
-from gpuflow.report.document import printable
+from gpuflow.units import printable
 
 Figure = dict[str, Any]
 PLOTLY_JS = Path(str(importlib.resources.files("plotly") / "package_data" / "plotly.min.js"))

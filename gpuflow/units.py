@@ -1,4 +1,4 @@
-"""Quantities as people read and type them."""
+"""Quantities and names as people read and type them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,13 @@ from gpuflow.errors import GpuflowError
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 UNKNOWN = "unknown"
-_SIZE = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(?:i?B)?|B)\s*", re.IGNORECASE)
+_SIZE = re.compile(r"\s*(\d{1,18}(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(?:i?B)?|B)\s*", re.IGNORECASE)
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """Names come from the job, and must not steer a terminal."""
+    return _CONTROL.sub(" ", text)
 
 
 def size(count: float | None) -> str:

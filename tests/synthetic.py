@@ -33,6 +33,7 @@ def write_run(
     steps=200,
     *,
     data=0.0,
+    data_cpu_share=0.0,
     transfer=1e-4,
     compute=0.01,
     host=1e-4,
@@ -45,7 +46,7 @@ def write_run(
     command=("python", "train.py"),
     status=0,
 ):
-    """`data` is loaded in the training process, and is all I/O. `clock_skew` is added to each further node's clock."""
+    """`data` is loaded in the training process. `clock_skew` is added to each further node's clock."""
     folder = create_run(folder, command)
     numbers = np.arange(steps)
     costs = {"data": data, "transfer": transfer, "compute": compute, "host": host}
@@ -69,6 +70,7 @@ def write_run(
         node = _start_node(folder, name, offset)
         for rank in members:
             own = costs_of(rank)
+            own["data_cpu"] = data_cpu_share * own["data"]
             _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated)
             _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_function)
         if status is not None:
@@ -108,7 +110,9 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     append_rows(writer, schema.STEPS, time=ends, step=numbers, count=1, fetches=1, backward=2 * LAUNCH, **step)
     append_rows(writer, schema.LAGS, step=numbers, lag=0)
     began = ends - duration + own["host"]
-    append_rows(writer, schema.BATCHES, time=began, load=own["data"], samples=32, slowest_index=0xFFFFFFFF)
+    append_rows(
+        writer, schema.BATCHES, time=began, load=own["data"], cpu=own["data_cpu"], samples=32, slowest_index=0xFFFFFFFF
+    )
     held = allocated(detailed)
     sizes = {"allocated": held, "reserved": held + GIB, "peak": held + GIB / 2}
     append_rows(writer, schema.MEMORY, time=ends[detailed], step=detailed, phase=Phase.END, **sizes)

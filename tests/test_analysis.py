@@ -96,9 +96,13 @@ def test_a_wait_is_charged_to_what_the_straggler_was_doing(ranks, skew, tmp_path
     assert np.ptp([track.end[-1] + track.time_shift for track in analysis.evidence.tracks]) < 1e-3
 
 
-def test_a_single_stall_of_one_rank_is_not_the_others_compute(tmp_path):
-    report = report_of(tmp_path, ranks=3, detail_every=7, data=lambda rank, step: 2.0 * (rank == 2) * (step == 100))
-    assert [rank.breakdown.data for rank in report.ranks] == pytest.approx([0.5] * 3, abs=0.02)
+@pytest.mark.parametrize("kind", ["data", "host"])
+@pytest.mark.parametrize("steps", [200, 20_000])
+def test_a_single_stall_of_one_rank_is_not_the_others_compute(kind, steps, tmp_path):
+    stall = {kind: lambda rank, step: steps / 100 * (rank == 2) * (step == 100)}
+    report = report_of(tmp_path, ranks=3, steps=steps, detail_every=7, **stall)
+    assert [rank.breakdown.shares()[kind] for rank in report.ranks] == pytest.approx([0.5] * 3, abs=0.03)
+    assert report.straggler_rank == 2
 
 
 def test_ranks_that_take_turns_have_no_straggler(tmp_path):
@@ -128,6 +132,13 @@ def test_advises_the_fewest_workers_that_keep_up(steps, tmp_path):
     assert what_if(analysis, {}, cores=128).predicted_speedup == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.parametrize("steps", [40, 72, 5000])
+def test_a_queue_that_fills_during_warm_up_is_no_gain(steps, tmp_path):
+    analysis = analyse(write_run(tmp_path, steps=steps, data=0.5, data_cpu_share=1.0, compute=0.001))
+    assert what_if(analysis, {"num_workers": 32}, cores=2).predicted_speedup == pytest.approx(2, rel=0.03)
+    assert what_if(analysis, {"num_workers": 32}).predicted_speedup < 32.2
+
+
 def test_no_number_when_the_model_cannot_reproduce_the_run(tmp_path):
     folder = write_run(tmp_path / "run", data=0.045)
     (theirs,) = write_run(tmp_path / "other", data=0.01).glob("processes/*/batches.bin")
@@ -135,6 +146,13 @@ def test_no_number_when_the_model_cannot_reproduce_the_run(tmp_path):
     analysis = analyse(folder)
     assert [finding.predicted_speedup for finding in analysis.report.findings] == [None]
     assert "gives no number" in what_if(analysis, {"num_workers": 4}).note
+
+
+def test_compare_is_for_the_same_number_of_samples(tmp_path):
+    one, two = analyse(write_run(tmp_path / "one")), analyse(write_run(tmp_path / "two", ranks=2, compute=0.015))
+    comparison = compare(one, two)
+    assert comparison.samples_per_step == pytest.approx((32, 64))
+    assert (comparison.speedup, comparison.slower_by(0)) == (pytest.approx(2 * 10.2 / 15.2, rel=0.01), False)
 
 
 def test_compare_allows_for_noise(tmp_path):

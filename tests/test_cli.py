@@ -28,6 +28,8 @@ STORED = TESTS / "runs" / "format-1"
         (["run", "--join", "true"], 2, "--join needs -o"),
         (["run", "--set", "workers=2", "true"], 2, "the settings are"),
         (["run", "--set", "num_workers=-1", "true"], 2, "whole number"),
+        (["fit", "--points", "32=1GB,64=4GB"], 2, "grow faster than the batch"),
+        (["fit", "--points", f"32=1GB,64={'9' * 400}GB"], 2, "is not a size"),
         (["report"], 2, "No run in"),
         (["report", "nowhere"], 2, "No run at nowhere"),
         (["report", "notes"], 2, "is not a gpuflow run"),

@@ -143,3 +143,55 @@ def test_a_library_call_is_shown_beneath_the_line(tmp_path):
     assert functions(report["findings"][0])[0] == "__getitem__"
     assert report["findings"][0]["library_call"].startswith("PIL.")
     assert report["loaders"][0]["cpu_share"] > 0.7
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_loop_on_another_thread_gets_its_advice(trains, tmp_path):
+    job = f"""
+        import threading, time, torch
+        class Rows:
+            def __len__(self): return 120
+            def __getitem__(self, index): return time.sleep(0.01) or torch.ones(8)
+        def loop():
+            model = torch.nn.Linear(8, 8).requires_grad_({trains})
+            for x in torch.utils.data.DataLoader(Rows(), 4):
+                if (loss := model(x).sum()).requires_grad:
+                    loss.backward()
+        threading.Thread(target=loop).start()
+    """
+    report = record(tmp_path, script(tmp_path, job)).report
+    assert report["verdict"] == "data-bound"
+    assert report["findings"][0]["settings"]["num_workers"] > 1
+
+
+@second_chance
+def test_autograd_grad_is_compute_and_a_helper_process_is_not_the_job(tmp_path):
+    job = """
+        import multiprocessing, time, torch
+        torch.set_num_threads(1)
+        def act():
+            policy = torch.nn.Linear(4, 2).eval()
+            while True:
+                policy(torch.ones(4)), time.sleep(0.02)
+        multiprocessing.Process(target=act, daemon=True).start()
+        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for _ in range(30):
+            torch.autograd.grad(model(torch.ones(512, 512)).sum(), list(model.parameters()))
+            optimizer.step()
+        time.sleep(2)
+    """
+    report = record(tmp_path, script(tmp_path, job)).report
+    assert (report["verdict"], len(report["ranks"]), report["steps"]) == ("compute-bound", 1, 30)
+    assert "1 other process also ran" in report["warnings"][0]
+
+
+def test_no_workers_are_pasted_for_a_dataset_that_uses_the_gpu(tmp_path):
+    job = """
+        import time, torch
+        from harness import Samples, train
+        train(torch.utils.data.DataLoader(Samples(120, lambda _: time.sleep(0.01) or torch.ones(8).cuda()), 4), ms=5)
+    """
+    findings = record(tmp_path, script(tmp_path, job), gpus=1).report["findings"]
+    assert not [finding for finding in findings if finding["settings"]]
+    assert "CPU tensors" in findings[0]["fixes"][0]

@@ -131,6 +131,9 @@ def test_beyond_the_cap_detail_thins_and_totals_stay_exact(tmp_path):
         (["sh", "-c", "WANDB_API_KEY=abc train --secret 'a b'"], ["sh", "-c", "WANDB_API_KEY=*** train --secret ***"]),
         (["s3://me:abc@host/x?token=abc&y=1"], ["s3://me:***@host/x?token=***&y=1"]),
         (["hf_" + "a" * 30, "Authorization: Bearer abc"], ["***", "Authorization: Bearer ***"]),
+        (["--key=a", "--openai_key", "a", "--hfToken", "a"], ["--key=***", "--openai_key", "***", "--hfToken", "***"]),
+        (["--db-pass", "a", "--password=a b&c"], ["--db-pass", "***", "--password=***"]),
+        (["https://abc@host/x", "--monkey=a", "--bypass", "a"], ["https://***@host/x", "--monkey=a", "--bypass", "a"]),
         (["--max_tokens", "5", "--tokenizer=bert"], ["--max_tokens", "5", "--tokenizer=bert"]),
     ],
 )

@@ -49,6 +49,20 @@ def test_fit_predicts_the_peak_and_finds_the_largest_batch(model, size, batch, t
     assert all(point["samples_per_second"] for point in fit["points"] if point["fits"])
 
 
+def test_fit_takes_the_batch_of_the_training_loader(tmp_path):
+    job = """
+        import torch
+        from harness import Samples, on_gpu, update, wide_net
+        model, optimizer = on_gpu(wide_net())
+        with torch.no_grad():
+            model(next(iter(torch.utils.data.DataLoader(Samples(10**6), 128))).cuda())
+        for x in torch.utils.data.DataLoader(Samples(10**6), 32):
+            update(model, optimizer, x.cuda())
+    """
+    fit = answer("fit", "--yes", "--gpu-memory", "1GiB", script(tmp_path, job), cwd=tmp_path, gpus=1)
+    assert (fit["points"][0]["batch"], fit["effective_batch"]) == (32, 32)
+
+
 CONVOLUTIONS = """
     import sys, torch
     batch, side = int(sys.argv[1]), int(sys.argv[2])

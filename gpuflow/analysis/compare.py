@@ -15,6 +15,7 @@ from gpuflow.record.schema import Phase
 BLOCKS = 10  # means of blocks are nearly independent, as single steps are not
 CONFIDENCE = 2.26  # Student's t at 95%, for those blocks
 RERUN_NOISE = 0.02  # of a step: two runs differ by this much for reasons that neither can show
+OTHER_BATCH = 0.05
 
 
 class Change(Struct, kw_only=True):
@@ -36,6 +37,7 @@ class Comparison(Struct, kw_only=True):
     classes: list[Change]
     phases: list[Change]
     settings: list[str]
+    samples_per_step: tuple[float, float] | None = None  # where they differ; B's times are then for A's samples
 
     def slower_by(self, percent: float) -> bool:
         return self.step.significant and self.step.after_ms > self.step.before_ms * (1 + percent / 100)
@@ -45,16 +47,19 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     for analysis in (before, after):
         if analysis.report.verdict == "inconclusive":
             raise GpuflowError(f"{analysis.report.run.folder} cannot be compared. {analysis.report.reason}")
-    old, new = _blocks(before), _blocks(after)
+    samples = _samples_per_step(before), _samples_per_step(after)
+    scale = samples[0] / samples[1] if all(samples) and abs(samples[0] / samples[1] - 1) > OTHER_BATCH else 1.0
+    old, new = _blocks(before), scale * _blocks(after)
     floor = RERUN_NOISE * min(float(old.sum(axis=0).mean()), float(new.sum(axis=0).mean()))
     step = _change("step", old.sum(axis=0), new.sum(axis=0), floor)
-    old_phases, new_phases = _phases(before), _phases(after)
+    old_phases, new_phases = _phases(before), {name: scale * ms for name, ms in _phases(after).items()}
     return Comparison(
         before=before.report.run.folder,
         after=after.report.run.folder,
         verdicts=(before.report.verdict, after.report.verdict),
         speedup=step.before_ms / max(step.after_ms, 1e-9),
         step=step,
+        samples_per_step=samples if scale != 1 else None,
         classes=[_change(name, old[kind], new[kind], floor) for kind, name in enumerate(CLASSES)],
         phases=[
             _change(name, old_phases[name], new_phases[name], floor)
@@ -68,6 +73,10 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
             if first.settings.get(name, value) != value
         ],
     )
+
+
+def _samples_per_step(analysis: Analysis) -> float:
+    return (analysis.report.samples_per_second or 0.0) * (analysis.report.step_ms or 0.0) / 1e3
 
 
 def _blocks(analysis: Analysis) -> Array:

@@ -151,6 +151,9 @@ def check_against_nvml(track: Track, gpu: Gpu) -> None:
     # The first sample's window began earlier, so it only marks where the others begin.
     theirs = np.cumsum(busy[inside] * np.diff(times[inside], prepend=times[inside[0]]))
     picked = np.linspace(0, len(inside) - 1, count + 1).astype(int)
+    # A step that outlasts a block is judged whole.
+    apart = np.diff(track.rows_at(times[inside[picked]]), prepend=-1) > 0
+    picked = picked[apart | (np.arange(count + 1) == count)]
     edges = times[inside[picked]]
     spans = np.maximum(np.diff(edges), 1e-9)
     gaps = (np.diff(theirs[picked]) - np.diff(np.interp(edges, track.end, ours))) / spans
@@ -163,6 +166,13 @@ def check_against_nvml(track: Track, gpu: Gpu) -> None:
 
 def _count_as_compute(track: Track, rows: slice, share: float, classes: tuple[int, ...]) -> None:
     missing = share * float(track.seconds[:, rows].sum())
+    if track.identity.world_size > 1:  # a collective's kernel runs while it waits
+        first, last, _ = rows.indices(len(track.end))
+        rare = track.rare_host_stalls[(track.rare_host_stalls >= first) & (track.rare_host_stalls < last)]
+        stalled = track.seconds[HOST, rare]
+        waited = stalled * np.float32(min(1.0, missing / max(float(stalled.sum()), 1e-9)))
+        track.count_as_wait(rare, waited)
+        missing = max(0.0, missing - float(waited.sum()))
     for kind in classes:
         available = float(track.seconds[kind, rows].sum())
         moved = track.seconds[kind, rows] * np.float32(min(1.0, missing / max(available, 1e-9)))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow import units
-from gpuflow.analysis import lockstep
+from gpuflow.analysis import lockstep, subject
 from gpuflow.analysis.copies import CopyRecord
 from gpuflow.analysis.devices import Gpu, Gpus, check_against_nvml, largest
 from gpuflow.analysis.host_loss import HostLoss
@@ -70,18 +70,23 @@ class Evidence:
         self.run = run
         self.memo: dict[str, Any] = {}  # for what several causes share
         blocks = int(np.clip(128 // max(1, len(run.processes)), 1, 16))
-        self.tracks = [track for source in run.processes if (track := read_track(source, blocks))]
-        self.gpus = Gpus(run, self.tracks)
+        tracks = [track for source in run.processes if (track := read_track(source, blocks))]
+        self.gpus = Gpus(run, tracks)
         for gpu in self.gpus.all:
             for track in gpu.tracks:
                 check_against_nvml(track, gpu)
-        self.cohorts = lockstep.cohorts_of(self.tracks)
-        for cohort in self.cohorts:
+        cohorts = lockstep.cohorts_of(tracks)
+        for cohort in cohorts:
             lockstep.charge_waits(cohort)
-        self.track_totals = {track: track.totals() for track in self.tracks}
-        self.totals: Array = sum(self.track_totals.values(), np.zeros(len(CLASSES)))
+        self.track_totals = {track: track.totals() for track in tracks}
+        self.cohort = subject.main_cohort(cohorts, self.track_totals)
+        self.cohorts = [cohort for cohort in cohorts if subject.belongs(cohort, self.cohort, self.track_totals)]
+        lockstep.number_apart(self.cohorts)
+        chosen = {track for cohort in self.cohorts for track in cohort}
+        self.tracks = [track for track in tracks if track in chosen]
+        self.left_out = [track for track in tracks if track not in chosen]
+        self.totals: Array = sum((self.track_totals[track] for track in self.tracks), np.zeros(len(CLASSES)))
         self.shares: Array = self.totals / (self.totals.sum() or 1)
-        self.cohort: list[Track] = max(self.cohorts, key=lambda cohort: self.track_totals[cohort[0]].sum(), default=[])
         self.straggler = lockstep.find_straggler(self.cohort) if self.cohort else None
 
     @functools.cached_property

@@ -36,6 +36,11 @@ class LoaderRecord:
     def evaluates(self) -> bool:
         return bool(self.steady.any() and (self.tables.track.role[self.steady] == EVALUATION).mean() > 0.5)
 
+    @property
+    def on_device(self) -> bool:
+        """Such batches can be neither pinned nor made in a forked worker."""
+        return bool(self.batch and self.batch.on_device)
+
     def per_batch(self, column: str) -> float | None:
         """Mean seconds of a steps column, for each batch fetched."""
         return float(self.tables.steps.filled(column)[self.steady].sum()) / self.fetches if self.fetches else None

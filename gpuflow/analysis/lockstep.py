@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from gpuflow.analysis.model import COMMUNICATION, COMPUTE
+from gpuflow.analysis.model import COMMUNICATION, COMPUTE, DATA, HOST
 from gpuflow.analysis.tracks import MAIN, STARTUP, Track
 from gpuflow.record.reader import Array
 
@@ -21,15 +21,20 @@ def cohorts_of(tracks: list[Track]) -> list[list[Track]]:
     for track in sorted(tracks, key=lambda track: track.first_start):
         size, attempt = track.identity.world_size, track.identity.attempt
         if size == 1:
-            # Unrelated processes that run at once, as in a sweep, would all be rank 0.
-            taken = {other.rank for (other,) in cohorts if other.end[-1] > track.first_start}
-            while track.rank in taken:
-                track.rank += 1
             cohorts.append([track])
         else:
             turns[size, attempt, track.rank] += 1
             groups[size, attempt, turns[size, attempt, track.rank]].append(track)
     return cohorts + [sorted(group, key=lambda track: track.rank) for group in groups.values()]
+
+
+def number_apart(cohorts: list[list[Track]]) -> None:
+    """Lone processes that run at once, as in a sweep, would all be rank 0."""
+    alone = [cohort[0] for cohort in cohorts if cohort[0].identity.world_size == 1]
+    for index, track in enumerate(alone):
+        taken = {other.rank for other in alone[:index] if other.end[-1] > track.first_start}
+        while track.rank in taken:
+            track.rank += 1
 
 
 def charge_waits(cohort: list[Track]) -> None:
@@ -44,12 +49,23 @@ def charge_waits(cohort: list[Track]) -> None:
     )
     if same:
         _align_clocks(cohort, [track.end[:length] for track in cohort])
+        _find_unmarked_waits(cohort, length)
         views = [track.seconds[:, :length] for track in cohort]
         measured = np.logical_and.reduce([track.detailed[:length] for track in cohort])
         for track, waited in zip(cohort, _charge(cohort, views, measured, first.steady[:length])):
             track.waited = np.pad(waited, (0, len(track.end) - length)) if len(track.end) > length else waited
     else:
         _charge_regrouped(cohort)
+
+
+def _find_unmarked_waits(cohort: list[Track], length: int) -> None:
+    """A rare pause in the step in which another rank waited as long for its loader is a wait for that rank."""
+    longest = np.zeros(length, np.float32)
+    for track in cohort:
+        np.maximum(longest, track.seconds[DATA, :length], out=longest)
+    for track in cohort:
+        rows = track.rare_host_stalls[track.rare_host_stalls < length]
+        track.count_as_wait(rows, np.minimum(track.seconds[HOST, rows], longest[rows] - track.seconds[DATA, rows]))
 
 
 def _charge_regrouped(cohort: list[Track]) -> None:

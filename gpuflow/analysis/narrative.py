@@ -9,6 +9,7 @@ import numpy as np
 from gpuflow import units
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.model import CLASSES, COMPUTE, HOST, TRANSFER, ModelSize, Report
+from gpuflow.analysis.subject import describe_others
 from gpuflow.analysis.tracks import MAIN
 from gpuflow.analysis.verdict import FEWEST_STEPS, verdict_of
 from gpuflow.record import events
@@ -130,6 +131,10 @@ def limits(evidence: Evidence, report: Report) -> Iterator[str]:
             "NVML could not confirm the idle time. GPU work that ends in a sync that gpuflow cannot see would look "
             "the same."
         )
+    if not evidence.on_gpu and report.verdict == "host-bound":
+        yield "With no GPU, tensor work outside a module's forward, backward and the optimizer counts as Python code."
+    if evidence.left_out:
+        yield describe_others(evidence.left_out)
     if any(track.count.max() > 1 for track in evidence.cohort[:1]):
         yield "The record reached its size cap, so later steps are merged. Totals are still exact."
     overridden = {

@@ -202,3 +202,14 @@ def simulate(ranks: list[tuple[Layout, list[Step], list[Batch]]], cores: float) 
         _Rank(machine, group, layout, steps, batches)
     machine.run()
     return group.ends
+
+
+def least_seconds(ranks: list[tuple[Layout, list[Step], list[Batch]]], cores: float, first_step: int) -> float:
+    """What the workers and cores need for the steps from this one on. A full queue hides it, but only once."""
+    cpu = slowest = 0.0
+    for layout, steps, batches in ranks:
+        fetched = list(itertools.accumulate((step.fetches for step in steps), initial=0))
+        made = [batches[number % len(batches)] for number in range(fetched[first_step], fetched[-1])]
+        cpu += sum(batch.cpu for batch in made) + sum(step.host_cpu for step in steps[first_step:])
+        slowest = max(slowest, sum(batch.cpu + batch.io for batch in made) / max(1, layout.workers))
+    return max(slowest, cpu / cores)

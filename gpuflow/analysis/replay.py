@@ -49,6 +49,12 @@ class Prediction(NamedTuple):
     data_share: float  # of the loader's steps, that would still be lost
 
 
+class _Timing(NamedTuple):
+    seconds: float  # that the windows stand for
+    floor: float  # the same if no step ever waited for data
+    sustained: float  # the same without the batches that were made before the windows began
+
+
 class Replay:
     """One loader, on a few of the ranks that use it. Speed-ups are of the whole steady state."""
 
@@ -70,12 +76,12 @@ class Replay:
             window.weight * float(tapes[0].observed[window.counted - window.first :].sum())
             for window, tapes in zip(self._windows, self._tapes)
         )
-        self._seconds = functools.cache(self._simulate)
+        self._timing = functools.cache(self._simulate)
 
     @functools.cached_property
     def error(self) -> float:
         """How far the model is from the run as it was recorded."""
-        return self._seconds(self.recorded)[0] / self._observed - 1 if self._observed else float("inf")
+        return self._timing(self.recorded).seconds / self._observed - 1 if self._observed else float("inf")
 
     @property
     def usable(self) -> bool:
@@ -83,17 +89,18 @@ class Replay:
 
     def gain(self, scenario: Scenario) -> float:
         """By the model alone, which is enough to rank scenarios."""
-        before, after = self._seconds(self.recorded)[0], self._seconds(scenario)[0]
+        before, after = self._timing(self.recorded).sustained, self._timing(scenario).sustained
         return self._of_whole_run(after / before) if before else 1.0
 
     def predict(self, scenario: Scenario) -> Prediction | None:
         if not self.usable:
             return None
-        (modelled, floor), (new, new_floor) = self._seconds(self.recorded), self._seconds(scenario)
+        (as_run, floor, modelled), (_, new_floor, new) = self._timing(self.recorded), self._timing(scenario)
+        observed = self._observed + modelled - as_run
         # The model's error lies in its stalls, so it counts for as much of them as remains.
         remains = min(1.0, (new - new_floor) / (modelled - floor)) if modelled > 1.02 * floor else 1.0
-        seconds = max(new + (self._observed - modelled) * remains, new_floor * min(1.0, self._observed / floor))
-        speedup = self._of_whole_run(seconds / self._observed)
+        seconds = max(new + (observed - modelled) * remains, new_floor * min(1.0, observed / floor))
+        speedup = self._of_whole_run(seconds / observed)
         on_cpu = self.loaders[0].tables.track.binding is None
         doubt = 0.04 + (abs(self.error) if abs(self.error) < TRUSTED_ERROR else 2 * abs(self.error)) + 0.15 * on_cpu
         doubt = doubt if scenario != self.recorded else 0.0
@@ -125,9 +132,8 @@ class Replay:
     def _of_whole_run(self, time_ratio: float) -> float:
         return 1 / max(1 - self._share + self._share * time_ratio, 1e-6)
 
-    def _simulate(self, scenario: Scenario) -> tuple[float, float]:
-        """Seconds that the windows stand for, and the same if no step ever waited for data."""
-        total = floor = 0.0
+    def _simulate(self, scenario: Scenario) -> _Timing:
+        total = floor = sustained = 0.0
         layouts = [self._layout(loader, scenario) for loader in self.loaders]
         cores = scenario.cores * len(self.loaders) / self.local_ranks
         for window, tapes in zip(self._windows, self._tapes):
@@ -136,12 +142,14 @@ class Replay:
                 for layout, loader, tape in zip(layouts, self.loaders, tapes)
             ]
             ends, skipped = pipeline.simulate(ranks, cores), window.counted - window.first
-            total += window.weight * (ends[-1] - (ends[skipped - 1] if skipped else 0.0))
+            seconds = ends[-1] - (ends[skipped - 1] if skipped else 0.0)
+            total += window.weight * seconds
+            sustained += window.weight * max(seconds, pipeline.least_seconds(ranks, cores, skipped))
             fed = [
                 [max(step.busy, step.host_cpu + step.host_wait) for step in steps[skipped:]] for _, steps, _ in ranks
             ]
             floor += window.weight * float(np.max(fed, axis=0).sum())
-        return max(float(total), 1e-12), float(min(floor, total))
+        return _Timing(max(float(total), 1e-12), float(min(floor, total)), max(float(sustained), 1e-12))
 
     def _layout(self, loader: LoaderRecord, scenario: Scenario) -> pipeline.Layout:
         batch, recorded, track = loader.batch, self.recorded, loader.tables.track

@@ -16,6 +16,7 @@ from gpuflow.record.schema import StepFlag, StepKind
 
 STARTUP, WARMUP, MAIN, EVALUATION = range(4)
 LONGEST_WARMUP = 10
+RARE = 2  # times the usual step
 PROBE_COST_PER_STEP = 15e-6  # the hooks that stay on, as scripts/bench_overhead.py measures them
 
 
@@ -26,6 +27,7 @@ class Track:
     binding: events.Binding | None
     rank: int
     steps: int
+    trains: bool
     skipped: int
     probe_seconds: float
     clocked: bool  # whether the device's clock was read
@@ -63,6 +65,18 @@ class Track:
     def steady_span(self) -> tuple[float, float]:
         first = int(self.steady.argmax())
         return float(self.end[first - 1] if first else self.first_start), float(self.end[-1])
+
+    @functools.cached_property
+    def rare_host_stalls(self) -> Array:
+        """Rows whose host time no detailed step explains. In a distributed job that may be a wait for another rank."""
+        usual = np.median(self.seconds[:, :: max(1, len(self.end) // 256)].sum(axis=0))
+        rows = np.flatnonzero(self.seconds[HOST] > RARE * usual)
+        return np.asarray(rows[~self.detailed[rows] & (self.count[rows] == 1)])
+
+    def count_as_wait(self, rows: Array, seconds: Array) -> None:
+        self.seconds[HOST, rows] -= seconds
+        self.seconds[COMMUNICATION, rows] += seconds
+        self.own_stall[rows] -= seconds
 
     def rows_at(self, times: Array) -> Array:
         return np.asarray(np.minimum(np.searchsorted(self.end, times), len(self.end) - 1))
@@ -124,6 +138,7 @@ def read_track(source: Source, max_blocks: int) -> Track | None:
         binding=binding,
         rank=identity.rank,
         steps=counted,
+        trains=bool(steps["kind"].min() <= StepKind.BACKWARD),
         skipped=int(count[(flags & StepFlag.SKIPPED) > 0].sum()),
         probe_seconds=float(steps.filled("probe")[role >= MAIN].sum() + PROBE_COST_PER_STEP * counted),
         clocked=len(lags) > 0,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 from msgspec import Struct
 
 from gpuflow.analysis.analyse import Analysis
@@ -11,6 +12,7 @@ from gpuflow.analysis.causes.transfer import pinned_time_ratio
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.model import COMPUTE, DATA, Settings, plain
 from gpuflow.analysis.replay import Prediction
+from gpuflow.analysis.tracks import MAIN
 from gpuflow.analysis.verdict import HEALTHY_STALL
 from gpuflow.errors import GpuflowError
 
@@ -32,6 +34,23 @@ def main_feed(evidence: Evidence) -> Feed | None:
     """The loader that costs most or, if none costs anything, the one that feeds most steps."""
     feeds = [feed for feed in evidence.feeds if feed.replay] if evidence.cohort else []
     return max(feeds, key=lambda feed: (round(feed.lost_share, 2), feed.record.fetches), default=None)
+
+
+def sustained_step_seconds(evidence: Evidence) -> float:
+    """A short run's time for each step, with evaluation and epoch changes, but without its workers' head start."""
+    track, feed = evidence.track, main_feed(evidence)
+    first, last = int(track.steady.argmax()), len(track.end)
+    if feed and feed.info.num_workers and not feed.record.evaluates:
+        workers, epochs = feed.info.num_workers, feed.record.epoch_starts[feed.record.epoch_starts >= first]
+        fetched = np.cumsum(feed.record.tables.steps.filled("fetches") * feed.record.rows)
+        drained = int(np.searchsorted(fetched, workers * (feed.info.prefetch_factor or 2))) + 1
+        if len(epochs) >= 2:
+            first, last = int(epochs[0]), int(epochs[-1])
+        elif not len(epochs) and last - max(first, drained) >= 2 * workers:
+            first = max(first, drained)
+            last -= (last - first) % workers  # batches arrive in waves, one from each worker
+    steps = track.count[first:last][track.role[first:last] == MAIN].sum()
+    return float(track.seconds[:, first:last].sum() / max(1, steps))
 
 
 def what_if(analysis: Analysis, settings: Settings, cores: float | None = None, gpu_speed: float = 1.0) -> WhatIf:
@@ -58,6 +77,8 @@ def what_if(analysis: Analysis, settings: Settings, cores: float | None = None, 
         most, limit = feed.most_workers
         if scenario.workers != feed.info.num_workers and feed.info.iterable:
             answer.note = "The dataset is iterable: this holds only if it shards its samples between workers."
+        elif scenario.workers and not feed.info.num_workers and feed.record.on_device:
+            answer.note = "The loader returns GPU tensors, which workers cannot make. It must return CPU tensors first."
         elif scenario.workers > most and limit:
             answer.note = f"{limit} has room for only {most} workers."
     if prediction is None:

@@ -25,6 +25,8 @@ def explain(
     from gpuflow.explain import explain_stream, render
 
     if file == "-":
+        if sys.stdin is None:
+            raise GpuflowError("Standard input is closed. Name a file.")
         if sys.stdin.isatty():
             say("Paste the error, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
         explanation = explain_stream(sys.stdin.buffer)

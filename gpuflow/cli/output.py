@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpuflow.errors import GpuflowError
+from gpuflow.units import printable
 
 if TYPE_CHECKING:
     from gpuflow.analysis.model import Report
@@ -20,7 +21,7 @@ def say(text: str) -> None:
     """To stderr, since stdout is the job's. A closed stderr must not change the job's fate."""
     with contextlib.suppress(OSError, ValueError):
         if sys.stderr:
-            print(f"gpuflow: {text}", file=sys.stderr, flush=True)
+            print("gpuflow:", "\n".join(map(printable, text.split("\n"))), file=sys.stderr, flush=True)
 
 
 def show_summary(report: Report) -> None:

@@ -118,11 +118,10 @@ class _HangAlarm:
 
         from gpuflow.analysis.hang import find_hang
         from gpuflow.record.reader import Run
-        from gpuflow.report.document import printable
 
         with suppress(GpuflowError):
             if hang := find_hang(Run(self._folder)):
-                say(printable(hang.summary))
+                say(hang.summary)
         self._waiting = False
 
 
@@ -187,7 +186,11 @@ def demo(no_dashboard: NoDashboard = False, port: Port = 0) -> None:
     # Copied out of the package, so that its lines count as the user's code, and can be edited.
     home = make_runs_folder() / "demo"
     home.mkdir(exist_ok=True)
-    script = shutil.copyfile(Path(__file__).parent.parent / "demo" / "train.py", home / "train.py")
+    original, script = Path(__file__).parent.parent / "demo" / "train.py", home / "train.py"
+    if not script.exists():
+        shutil.copyfile(original, script)
+    elif script.read_bytes() != original.read_bytes():
+        say(f"Using your copy in {script}. Delete it to get the original back.")
     command = [sys.executable, os.path.relpath(script), os.path.relpath(home / "photos")]
     say("First, the script as it is written.")
     status, before = _record(command, None, Options(), None if no_dashboard else port)

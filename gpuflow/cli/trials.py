@@ -31,7 +31,7 @@ def _trials(words: list[str] | None, yes: bool, timeout: float) -> Iterator[tupl
     with Trials(say, timeout) as trials:
         say(f"This reruns your command in short trials. {trials.guard_description(command)}")
         if not yes:
-            if not sys.stdin.isatty():
+            if not (sys.stdin and sys.stdin.isatty()):
                 raise GpuflowError("There is no terminal to ask on. Pass --yes to go ahead.")
             if not typer.confirm("Go ahead?", err=True):
                 raise GpuflowError("Nothing was run.", 1)

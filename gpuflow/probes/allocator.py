@@ -10,6 +10,7 @@ import torch
 
 from gpuflow import units
 from gpuflow.growth import Growth, GrowthWatch
+from gpuflow.probes.patches import Function
 from gpuflow.probes.safety import guarded
 from gpuflow.record import environment
 from gpuflow.record.frames import RawFrame, is_user_file
@@ -99,8 +100,19 @@ class AllocatorProbe:
         """Stacks of live blocks only, so the cost is bounded. A trace that the job started is left alone."""
         job_traces = getattr(torch._C, "_cuda_isHistoryEnabled", bool)() and not self._tracing
         if not job_traces and not self._tracing:
+            self.session.watch_once("history", self._yield_to_the_jobs_trace)
             torch.cuda.memory._record_memory_history("state", context="state", stacks="python", max_entries=1)
             self._tracing = True
+
+    def _yield_to_the_jobs_trace(self) -> None:
+        def noted(original: Function) -> Function:
+            def record(*args: Any, **kwargs: Any) -> Any:
+                self.session.allocator._tracing = False
+                return original(*args, **kwargs)
+
+            return record
+
+        self.session.patches.wrap(torch.cuda.memory, "_record_memory_history", noted)
 
     @guarded("allocation stack")
     def _finish_trace(self) -> None:

@@ -56,7 +56,11 @@ class ForwardProbe:
         tracker = self.session.tracker
         if tracker.in_fetch or tracker.marks.in_backward or tracker.capturing or self.session.dormant:
             return False
-        if get_ident() != (tracker.thread or main_thread().ident) or is_compiling() or torch._C._is_tracing():
+        if is_compiling() or torch._C._is_tracing():
+            return False
+        if get_ident() != (tracker.thread or main_thread().ident) and (
+            tracker.thread or not self.session.loaders.fetches_here()
+        ):
             return False
         if not self.session.model.saw_forward(module, args, kwargs):
             # A loss or a transform. On a CPU its time is still compute, but it is no sign of a step.

@@ -14,22 +14,22 @@ T = TypeVar("T")
 class Instrumented(Generic[T]):
     """Behaves as the iterable that it wraps. Outside a recording it only passes items on."""
 
+    __wrapped__: Iterable[T]
+    _gpuflow_iterator: Iterator[T]
+
     def __init__(self, iterable: Iterable[T], name: str | None = None) -> None:
-        self.__wrapped__, self._name = iterable, name or type(iterable).__name__
-        self._site = tuple(
-            frame for frame in call_site() if not frame[0].endswith(("gpuflow/api.py", "gpuflow\\api.py"))
-        )
-        self._iterator: Iterator[T] | None = None
+        site = tuple(frame for frame in call_site() if not frame[0].endswith(("gpuflow/api.py", "gpuflow\\api.py")))
+        vars(self).update(__wrapped__=iterable, _gpuflow=(name or type(iterable).__name__, site))
 
     def __iter__(self) -> Iterator[T]:
-        return _TimedIterator(iter(self.__wrapped__), self._name, self._site)
+        return _TimedIterator(iter(self.__wrapped__), *self._gpuflow)
 
     def __next__(self) -> T:
-        if self._iterator is None:
+        if "_gpuflow_iterator" not in vars(self):
             if not isinstance(self.__wrapped__, Iterator):
                 raise TypeError(f"{type(self.__wrapped__).__name__!r} object is not an iterator")
-            self._iterator = iter(self)
-        return next(self._iterator)
+            vars(self)["_gpuflow_iterator"] = iter(self)
+        return next(self._gpuflow_iterator)
 
     def __len__(self) -> int:
         return len(self.__wrapped__)  # type: ignore[arg-type]
@@ -41,6 +41,15 @@ class Instrumented(Generic[T]):
         if name.startswith("__"):  # copy and pickle ask before __init__ has run
             raise AttributeError(name)
         return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]  # type: ignore[index]
 
 
 class _TimedIterator(Iterator[T]):

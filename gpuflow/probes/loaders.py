@@ -40,12 +40,13 @@ class LoaderProbe:
         self.starting = threading.local()  # `.loader` while an iterator is being built on this thread
         self._created: dict[int, tuple[tuple[RawFrame, ...], list[str], int]] = {}
         self._states: dict[str, LoaderState] = {}
+        self._owner = object()  # an iterator may outlive a recording, and take its state into the next
         self._busy_in_background: LoaderState | None = None
         self._inner: LoaderState | None = None
         self._watching_waits = False
 
     def forget_states(self) -> None:
-        self._states, self.starting = {}, threading.local()
+        self._states, self._owner, self.starting = {}, object(), threading.local()
 
     def install(self) -> None:
         self._hook_creation()
@@ -84,7 +85,10 @@ class LoaderProbe:
 
         def timed(original: Function) -> Function:
             def __next__(iterator: Any) -> Any:
-                if is_dynamo_compiling() or (state := iterator.__dict__.get(STATE)) is None:
+                if is_dynamo_compiling():
+                    return original(iterator)
+                state = iterator.__dict__.get(STATE)
+                if (state is None or state.owner is not self._owner) and not (state := self._adopt(iterator)):
                     return original(iterator)
                 started = self.fetch_begins(state)
                 try:
@@ -131,20 +135,29 @@ class LoaderProbe:
     def _state_of(self, iterator: Any, loader: Any) -> LoaderState | None:
         if self.session.dormant or not hasattr(loader, "num_workers"):
             return None
-        if STATE not in iterator.__dict__:
+        if getattr(iterator.__dict__.get(STATE), "owner", None) is not self._owner:
             site, changed, _ = self._created.get(id(loader)) or (tuple(call_site()), [], 0)
             iterator.__dict__[STATE] = self.register(
                 site, {**_settings(loader), "overridden": changed}, _known_length(loader)
             )
         return iterator.__dict__[STATE]  # type: ignore[no-any-return]
 
+    @guarded("loader")
+    def _adopt(self, iterator: Any) -> LoaderState | None:
+        """It was made before this recording, so only the wait for it can be timed."""
+        if self.session.dormant:
+            return None
+        settings = {"type": "DataLoader", "dataset": type(iterator._dataset).__name__, "configurable": False}
+        state = iterator.__dict__[STATE] = self.register(tuple(call_site()), settings, None)
+        return state
+
     def register(self, site: tuple[RawFrame, ...], settings: dict[str, Any], length: int | None) -> LoaderState:
         # One line often builds both the training and the validation loader, and only their lengths differ.
         key = repr((site, settings, length if len(self._states) < MAX_LOADERS // 10 else None))
         if key not in self._states:
             if len(self._states) >= MAX_LOADERS:
-                return LoaderState(NO_LOADER)
-            state = self._states[key] = LoaderState(len(self._states))
+                return LoaderState(NO_LOADER, self._owner)
+            state = self._states[key] = LoaderState(len(self._states), self._owner)
             writer = self.session.recorder.writer
             state.description = {"id": state.id, "site": writer.stack_id(site), "length": length, **settings}
             writer.event("loader", **state.description)
@@ -160,6 +173,9 @@ class LoaderProbe:
                 self._runs_in_background(state)
                 return BACKGROUND
             tracker.adopt_thread()
+        if state.background == tracker.thread:  # the thread that fetched first turned out to be the loop itself
+            state.background = None
+            self.session.recorder.writer.event("loader", **state.description)
         if tracker.in_fetch:
             self._inner = state
             return NESTED
@@ -208,11 +224,16 @@ class LoaderProbe:
                 on_device=any(not tensor.is_cpu for tensor in plain),
             )
 
+    def fetches_here(self) -> bool:
+        """Whether this thread has been through a few batches, and is not inside another now."""
+        mine = (state for state in list(self._states.values()) if state.background == get_ident())
+        return self._busy_in_background is None and any(state.fetched >= 2 for state in mine)
+
     def _runs_in_background(self, state: LoaderState) -> None:
         """Its time in `next` is not the loop's wait. The loop waits on a queue, and so on a condition."""
         self._busy_in_background = state
         if not state.background:
-            state.background = True
+            state.background = get_ident()
             self.session.recorder.writer.event("loader", **state.description, background=True)
         if self._watching_waits:
             return
@@ -237,7 +258,7 @@ class LoaderProbe:
         if tracker.thread != get_ident() or tracker.in_fetch or self.session.dormant:
             return None
         # The loading thread may be between two fetches, but a wait on a queue is still a wait for it.
-        state = self._busy_in_background or (first if _waits_on_queue() else None)
+        state = self._busy_in_background or (first if first.background and _waits_on_queue() else None)
         return (state, tracker.fetch_begins(state)) if state else None
 
     @guarded("background loader")
@@ -250,15 +271,17 @@ def _waits_on_queue() -> bool:
 
 
 def _known_length(loader: Any) -> int | None:
-    """len() of a loader over an iterable dataset changes the loader, and a custom sampler's may be slow."""
-    sampler = getattr(loader, "_index_sampler", None)
-    if isinstance(loader.dataset, IterableDataset) or not type(sampler).__module__.startswith(
-        ("torch.", "accelerate.")
-    ):
+    """len() changes a loader over an iterable dataset, and a custom sampler's may be slow or draw random numbers."""
+    if isinstance(loader.dataset, IterableDataset):
         return None
+    sampler = inner = getattr(loader, "_index_sampler", None)
+    while inner is not None:
+        if not type(inner).__module__.startswith(("torch.", "accelerate.", "builtins")):
+            return None
+        inner = getattr(inner, "batch_sampler", getattr(inner, "sampler", None))
     try:
         return len(sampler)  # type: ignore[arg-type]
-    except (TypeError, NotImplementedError):
+    except Exception:
         return None
 
 

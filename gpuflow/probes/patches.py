@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 Function = Callable[..., Any]
 _INHERITED = object()
+_scriptable: list[Function] = []  # TorchScript knows them by id, so they must never be freed
 
 
 class Patches:
@@ -21,7 +25,7 @@ class Patches:
     def wrap(self, owner: Any, name: str, make: Callable[[Any], Function], static: bool = False) -> Function:
         """`make` gets the original and returns its replacement, which takes over its name and signature."""
         original = getattr(owner, name)
-        wrapper = functools.wraps(original)(make(original))
+        wrapper = _disguise(make(original), original, owner, name)
         self.replace(owner, name, staticmethod(wrapper) if static else wrapper)
         return wrapper
 
@@ -48,3 +52,27 @@ class Patches:
                         delattr(owner, name)
                 else:
                     setattr(owner, name, original)
+
+
+class _BuiltinStandIn(functools.partial[Any]):
+    """Pickles as the builtin does, even while it is switched off, as in `target_transform=torch.tensor`."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__wrapped__.__reduce_ex__(protocol)  # type: ignore[attr-defined]
+
+
+def _disguise(wrapper: Any, original: Function, owner: Any, name: str) -> Function:
+    """Makes the wrapper pass for the original with inspect, pickle and TorchScript."""
+    if isinstance(owner, types.ModuleType) and isinstance(original, types.BuiltinFunctionType):
+        wrapper = _BuiltinStandIn(wrapper)
+    functools.update_wrapper(wrapper, original)
+    if isinstance(original, types.FunctionType):
+        with contextlib.suppress(ValueError, TypeError):
+            wrapper.__signature__ = inspect.signature(original)  # getfullargspec does not follow __wrapped__
+    elif isinstance(original, types.MethodDescriptorType):
+        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
+    builtins = sys.modules.get("torch.jit._builtins")
+    if operator := getattr(builtins, "_find_builtin", lambda _: None)(original):
+        builtins._register_builtin(wrapper, operator)  # type: ignore[union-attr]
+        _scriptable.append(wrapper)
+    return wrapper  # type: ignore[no-any-return]

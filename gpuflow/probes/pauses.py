@@ -35,8 +35,10 @@ class PauseProbe:
         gc.callbacks.append(self._collecting)
         session.on_end.append(lambda: gc.callbacks.remove(self._collecting))
         self._time(torch.serialization, "save", Pause.SAVE)
-        session.patches.replace(torch, "save", torch.serialization.save)  # one object, so that it still pickles
-        self._time(torch.cuda, "empty_cache", Pause.EMPTY_CACHE)
+        self._time(torch.cuda.memory, "empty_cache", Pause.EMPTY_CACHE)
+        # One object under both names, so that it still pickles.
+        session.patches.replace(torch, "save", torch.serialization.save)
+        session.patches.replace(torch.cuda, "empty_cache", torch.cuda.memory.empty_cache)
         session.on_end += [
             watch_import("safetensors.torch", self._time_safetensors),
             # Dynamo remembers the methods that it finds at import as the originals.

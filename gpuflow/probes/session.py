@@ -140,7 +140,7 @@ class Session:
             self.recorder.writer.event("identity", **fields)
         self.distributed = fields.get("world_size", 1) > 1
         if self.distributed:
-            self._watch_once("collectives", self.waits.watch_collectives)
+            self.watch_once("collectives", self.waits.watch_collectives)
 
     @guarded("device clock")
     def _find_device(self, now: float) -> None:
@@ -148,9 +148,9 @@ class Session:
             self.describe_device(device)
             self.allocator.device = device
             self.tracker.use_device(DeviceClock(device), now)
-            self._watch_once("cuda", self.waits.watch_cuda)
+            self.watch_once("cuda", self.waits.watch_cuda)
 
-    def _watch_once(self, name: str, watch: Callable[[], None]) -> None:
+    def watch_once(self, name: str, watch: Callable[[], None]) -> None:
         if name not in self._watching:
             self._watching.add(name)
             watch()

@@ -23,14 +23,14 @@ CPU_INTERVAL = 0.05
 class LoaderState:
     """A loader, by creation site and settings, so that one rebuilt each epoch stays the same loader."""
 
-    def __init__(self, identity: int) -> None:
-        self.id = identity
+    def __init__(self, identity: int, owner: object) -> None:
+        self.id, self.owner = identity, owner
         self.fetches_per_step = 0  # 0 until an optimizer step has used its batches
         self.fetched = 0
         self.shapes: list[Any] = []
         self.elements = 0
         self.largest: tuple[int, list[Any]] = (0, [])
-        self.background = False
+        self.background: int | None = None  # the thread that iterates it, unless that is the loop's
         self.description: dict[str, Any] = {}
 
 

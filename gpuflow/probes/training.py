@@ -51,7 +51,23 @@ class TrainingProbe:
 
             return backward
 
+        def marked(original: Function) -> Function:
+            def grad(*args: Any, **kwargs: Any) -> Any:
+                """Its time is compute, but it is no sign of training: attacks and saliency maps use it too."""
+                if is_dynamo_compiling() or not (marks := self.session.tracker.marks).here() or marks.in_backward:
+                    return original(*args, **kwargs)
+                marks.in_backward = True
+                marks.enter(Phase.BACKWARD)
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    marks.in_backward = False
+                    marks.leave(Phase.BACKWARD)
+
+            return grad
+
         self.session.patches.wrap(torch.autograd, "backward", timed)
+        self.session.patches.wrap(torch.autograd, "grad", marked)
 
     @guarded("backward")
     def _backward_begins(self, args: tuple[Any, ...]) -> tuple[float, Any] | None:

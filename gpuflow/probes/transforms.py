@@ -12,43 +12,57 @@ MAX_VISITED = 300
 MAX_DEPTH = 5
 
 
-class _TimedList(list[Any]):
+class _Timed:
     """Times the gap between handing out one transform and the next, so the transforms need no proxies."""
 
-    def __init__(self, transforms: Any, totals: dict[str, float], names: list[str] | None = None) -> None:
-        super().__init__(transforms)
-        self._totals, self._names = totals, names or _names(transforms)
+    plain: Any  # the builtin type that it stands in for
+    totals: dict[str, float]
+    names: dict[int, str]
 
     def __iter__(self) -> Iterator[Any]:
-        for name, transform in zip(self._names, super().__iter__()):
+        for transform in self.plain.__iter__(self):
             started = perf_counter()
             yield transform
-            self._totals[name] = self._totals.get(name, 0.0) + perf_counter() - started
+            if name := self.names.get(id(transform)):
+                self.totals[name] = self.totals.get(name, 0.0) + perf_counter() - started
 
     def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        return _TimedList(item, self._totals, self._names[index]) if isinstance(index, slice) else item
+        item = self.plain.__getitem__(self, index)
+        return _timed(item, self.totals, self.names) if isinstance(index, slice) else item
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain, (list(self.plain.__iter__(self)),)
+
+
+_TIMED = {plain: type(plain.__name__, (_Timed, plain), {"plain": plain}) for plain in (list, tuple)}
+
+
+def _timed(transforms: Any, totals: dict[str, float], names: dict[int, str]) -> Any:
+    timed = _TIMED[type(transforms)](transforms)
+    timed.totals, timed.names = totals, names
+    return timed
 
 
 class TransformTimer:
     def __init__(self, dataset: Any) -> None:
         self._composes = _find_composes(dataset)
-        self._swapped: list[tuple[Any, Any, _TimedList]] = []
+        self._swapped: list[tuple[Any, Any, Any, tuple[Any, ...]]] = []
         self._totals: dict[str, float] = {}
 
     def start(self) -> bool:
         for compose in self._composes:
             original = vars(compose).get("transforms")
-            if type(original) in (list, tuple):
-                timed = vars(compose)["transforms"] = _TimedList(original, self._totals)
-                self._swapped.append((compose, original, timed))
+            if type(original) in _TIMED:
+                timed = vars(compose)["transforms"] = _timed(original, self._totals, _names(original))
+                self._swapped.append((compose, original, timed, tuple(original)))
         return bool(self._swapped)
 
     def stop(self) -> None:
-        for compose, original, timed in self._swapped:
+        for compose, original, timed, before in self._swapped:
             if vars(compose).get("transforms") is timed:
-                if type(original) is list:
-                    original[:] = list.__iter__(timed)  # keeps an edit that the dataset made meanwhile
+                after = list(timed.plain.__iter__(timed))
+                if list(map(id, after)) != list(map(id, before)):  # the dataset edited it meanwhile
+                    original[:] = after
                 vars(compose)["transforms"] = original
         self._swapped = []
 
@@ -58,13 +72,13 @@ class TransformTimer:
         return totals
 
 
-def _names(transforms: Any) -> list[str]:
-    names: list[str] = []
+def _names(transforms: Any) -> dict[int, str]:
+    names: dict[int, str] = {}
     for transform in transforms:
         function = getattr(transform, "__dict__", {}).get("lambd", transform)
         name = function.__name__ if isinstance(function, types.FunctionType) else type(transform).__name__
-        repeats = sum(known.partition(" ")[0] == name for known in names)
-        names.append(f"{name} ({repeats + 1})" if repeats else name)
+        repeats = sum(known.partition(" ")[0] == name for known in names.values())
+        names.setdefault(id(transform), f"{name} ({repeats + 1})" if repeats else name)
     return names
 
 

@@ -65,7 +65,6 @@ class WaitProbe:
 
     @guarded("copy")
     def watch_cuda(self) -> None:
-        from torch.jit._builtins import _register_builtin
         from torch.utils._device import _device_constructors
 
         methods: dict[str, Classifier] = {"to": self._to, "cuda": self._cuda, "cpu": self._cpu, "copy_": self._copy}
@@ -75,7 +74,7 @@ class WaitProbe:
                 torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(wrapper)
         _device_constructors()  # cached: it must list the originals
         for name in ("tensor", "as_tensor"):
-            _register_builtin(self._wrap(self._functions, torch, name, self._construct), f"aten::{name}")
+            self._wrap(self._functions, torch, name, self._construct)
         self._wrap(self._functions, torch.cuda, "synchronize", lambda args, kwargs: _SYNC)
         for owner in (torch.cuda.Stream, torch.cuda.Event):
             self._wrap(self._streams, owner, "synchronize", lambda args, kwargs: _SYNC)

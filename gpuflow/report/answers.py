@@ -50,6 +50,10 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     yield Paragraph(
         f"B is {outcome}." if comparison.step.significant else "A and B differ by no more than their noise."
     )
+    if samples := comparison.samples_per_step:
+        yield Paragraph(
+            f"A step has {samples[0]:,.0f} samples in A and {samples[1]:,.0f} in B. Both are timed for as many as A's."
+        )
     runs = zip("AB", (comparison.before, comparison.after), comparison.verdicts)
     yield Items([*(f"{name}: {folder} ({verdict})" for name, folder, verdict in runs), *comparison.settings])
     for title, changes in (("By class", [comparison.step, *comparison.classes]), ("By phase", comparison.phases)):

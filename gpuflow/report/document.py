@@ -8,8 +8,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpuflow.units import printable
+
 WIDTH = 80
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @dataclass
@@ -40,11 +41,6 @@ class Table:
 
 
 Block = Heading | Paragraph | Items | Code | Table
-
-
-def printable(text: str) -> str:
-    """Names come from the job, and must not steer a terminal."""
-    return _CONTROL.sub(" ", text)
 
 
 def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:

@@ -20,10 +20,10 @@ from gpuflow.analysis.verdict import classify
 from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
 from gpuflow.report import phrases
-from gpuflow.report.document import printable
 from gpuflow.report.perfetto_trace import perfetto_trace
 from gpuflow.report.prometheus_metrics import prometheus_metrics
 from gpuflow.report.view import ReportView
+from gpuflow.units import printable
 
 ROLES = ("startup", "warmup", "training", "evaluation")
 CSV_HEADER = (

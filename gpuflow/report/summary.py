@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from gpuflow import units
 from gpuflow.analysis.model import Finding, Frame, Report
 from gpuflow.report import phrases
-from gpuflow.report.document import WIDTH, printable, wrap
+from gpuflow.report.document import WIDTH, wrap
+from gpuflow.units import printable
 
 HEIGHT = 23  # and one more line for the shell's prompt
 BAR = 40

@@ -150,9 +150,8 @@ class Search:
         memory, device = outcome.analysis.report.memory, outcome.analysis.memory
         if device is None or not memory.total:
             raise GpuflowError("The command used no CUDA GPU, so there is no GPU memory to fit.", 1)
-        loaders = device.source.all(events.Loader)
         if not self._fills_batch:
-            batch = self._batch_used(loaders, batch)
+            batch = self._batch_used(_training_loader_first(outcome, device.source.all(events.Loader)), batch)
         self._total, self._others = memory.total, memory.other_processes or 0
         if outcome.out_of_memory:
             self._trials.say("  out of memory")
@@ -248,11 +247,20 @@ class Search:
         return found
 
 
+def _training_loader_first(outcome: Outcome, loaders: list[events.Loader]) -> list[events.Loader]:
+    """A validation loader may be used first. If the trial died before a step, the latest one was in use."""
+    evidence = outcome.analysis.evidence
+    fed = {feed.info.id: feed.record.fetches for feed in evidence.feeds if not feed.record.evaluates}
+    return sorted(loaders, key=lambda loader: (fed.get(loader.id, 0), loader.id), reverse=True)
+
+
 def from_points(readings: dict[int, int], gpu_memory: int | None, effective: int | None) -> Fit:
     """Readings from nvidia-smi include the context already, so only the allocator's headroom is taken off."""
     curve = fit_curve(readings)
     if curve.per_unit <= 1e-9 * abs(curve.fixed):
         raise GpuflowError("These readings do not grow with the batch, so nothing can be predicted from them.")
+    if curve.fixed < -0.05 * min(readings.values()):
+        raise GpuflowError("These readings grow faster than the batch, which memory does not. Check them.")
     points = [Point(batch=batch, fits=True, peak=peak) for batch, peak in readings.items()]
     fit = Fit(varies="batch", training=curve, points=points, gpu_memory=gpu_memory)
     if gpu_memory:

@@ -13,7 +13,7 @@ from gpuflow.analysis.causes.registry import loader_line
 from gpuflow.analysis.model import DATA, Frame, Settings
 from gpuflow.analysis.search import CLOSE_ENOUGH
 from gpuflow.analysis.verdict import FEWEST_STEPS
-from gpuflow.analysis.whatif import main_feed, what_if
+from gpuflow.analysis.whatif import main_feed, sustained_step_seconds, what_if
 from gpuflow.errors import GpuflowError
 from gpuflow.trials.runner import Trials
 
@@ -42,9 +42,9 @@ def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> T
     def attempt(settings: Settings, site: Frame | None) -> Analysis:
         trials.say(f"Trial {len(tried) + 1} of at most {most}: {describe(settings)}")
         overrides = {**settings, "site": [site.file, site.line]} if settings and site else dict(settings)
-        outcome = trials.run(
-            command, {"steps": TRIAL_STEPS, "seconds": seconds}, overrides, "off" if settings else "py-spy"
-        )
+        # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
+        steps = TRIAL_STEPS + int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)
+        outcome = trials.run(command, {"steps": steps, "seconds": seconds}, overrides, "off" if settings else "py-spy")
         outcome.require_steps(FEWEST_STEPS + 2)
         trials.say(f"  {units.duration(_step_seconds(outcome.analysis))} a step, {outcome.analysis.report.verdict}")
         return outcome.analysis
@@ -99,8 +99,7 @@ def describe(settings: Settings) -> str:
 
 
 def _step_seconds(analysis: Analysis) -> float:
-    """With evaluation and epoch changes spread over the steps, since a setting may help only there."""
-    return analysis.evidence.seconds / max(1, analysis.evidence.steady_steps)
+    return sustained_step_seconds(analysis.evidence)
 
 
 def _candidates(tried: list[tuple[Settings, Analysis]]) -> list[Settings]:
@@ -115,7 +114,7 @@ def _candidates(tried: list[tuple[Settings, Analysis]]) -> list[Settings]:
     together = {name: value for one in reversed(advice) for name, value in one.items()}
     candidates = [settings | change for change in (together, *advice) if change]
     workers = feed.info.num_workers
-    if not feed.info.iterable:
+    if not (feed.info.iterable or feed.record.on_device):
         if analysis.evidence.shares[DATA] > STILL_WAITING and workers < feed.most_workers[0]:
             candidates.append(settings | {"num_workers": workers + max(1, workers // 3)})
         elif "num_workers" in settings and workers > 1:

@@ -1,6 +1,7 @@
 """Uses the parts of torch that a profiler can break, inside a training loop, and prints what it sees."""
 
 import copy
+import inspect
 import io
 import os
 import pickle
@@ -15,7 +16,7 @@ from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader, TensorDataset
 
 DEVICE = sys.argv[1]
-seen = set()
+seen, kept = set(), []
 
 
 class Tagged(torch.Tensor):
@@ -37,7 +38,18 @@ class Net(nn.Module):
         return self.layers(x.to(torch.float32)) + torch.tensor(1.0, device=x.device)
 
 
+def scripted(x: torch.Tensor) -> torch.Tensor:
+    torch.autograd.backward([x.sum()])
+    torch.save(x, "/dev/null")
+    return torch.tensor(len(torch.autograd.grad([x.sum()], [x])))
+
+
 def use_features(step, x, plain, loader):
+    kept.append(torch.tensor)
+    functions = [kept[step // 2], torch.as_tensor, torch.Tensor.to, torch.cuda.empty_cache, torch.save]
+    seen.add(("pickled", *(function.__name__ for function in pickle.loads(pickle.dumps(functions)))))
+    if step == 2:
+        seen.add(("arguments", *inspect.getfullargspec(DataLoader.__init__).args, torch.jit.script(scripted).name))
     if step == 3:
         seen.add(("lazy", nn.LazyLinear(3).to(DEVICE)(x).shape))
     if step == 4:

@@ -42,6 +42,8 @@ def too_few_workers(loader: Starved) -> Iterator[Finding]:
                 "Without sharding, every worker yields every sample."
             ]
         }
+    if needs_cuda := loader.record.on_device and not info.num_workers:
+        fields["fixes"].insert(0, "First return CPU tensors, and move each batch in the loop: workers cannot use CUDA.")
     doing = (
         "loads in the training process" if not info.num_workers else f"has {units.plural(info.num_workers, 'worker')}"
     )
@@ -53,7 +55,7 @@ def too_few_workers(loader: Starved) -> Iterator[Finding]:
         + (f": most of its time is in {culprit.name}." if culprit else "."),
         evidence=facts,
         **fields,
-        **({"settings": {}} if info.iterable else {}),
+        **({"settings": {}} if info.iterable or needs_cuda else {}),
     )
 
 
@@ -311,7 +313,7 @@ def slow_source(evidence: Evidence) -> Iterator[Finding]:
         culprit = next(iter(lines.culprits(record.stacks())), None)
         can_add = (
             info.configurable
-            and not info.iterable
+            and not (info.iterable or record.on_device)
             and (info.num_workers < evidence.cores or (record.cpu_share or 1) < 0.5)
         )
         fields = gain_fields(

@@ -55,7 +55,7 @@ def pageable_copy(evidence: Evidence) -> Iterator[Finding]:
     feed = max(
         (feed for feed in evidence.feeds if feed.info.configurable), key=lambda feed: feed.record.fetches, default=None
     )
-    settings: Settings = {"pin_memory": True} if feed and not feed.info.pin_memory else {}
+    settings: Settings = {"pin_memory": True} if feed and not (feed.info.pin_memory or feed.record.on_device) else {}
     fixes = (
         [f"Pass non_blocking=True to the copy{f' in {site.name}' if site else ''}."]
         if record.blocking[copies].any()
@@ -63,6 +63,8 @@ def pageable_copy(evidence: Evidence) -> Iterator[Finding]:
     )
     if settings:
         fixes.insert(0, "Let the loader pin its batches.")
+    elif feed and feed.record.on_device:
+        fixes.insert(0, "Return CPU tensors from the loader, let it pin them, and copy each batch in the loop.")
     elif feed:
         fixes.insert(
             0,

@@ -80,8 +80,8 @@ class DeviceMemory:
             Phase.END: "between steps",
         }
         evaluating = self.evaluating()
-        # What an evaluation held at its end is not the peak of the phase that follows.
-        raised[1:] &= ~(evaluating[:-1] & ~evaluating[1:] & (peak[1:] < 1.01 * rows.filled("allocated")[:-1]))
+        # What was held before a step, such as an evaluation's leftovers, is not its forward's peak.
+        raised[1:] &= (rows["phase"][1:] != Phase.FORWARD) | (peak[1:] > 1.01 * rows.filled("allocated")[:-1])
         groups = [(name, (rows["phase"] == phase) & ~evaluating) for phase, name in names.items()]
         for name, members in (*groups, ("evaluation", evaluating)):
             if members.any():
