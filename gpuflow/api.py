@@ -16,6 +16,7 @@ from gpuflow.launch.node import Node, Options
 from gpuflow.probes.iterables import Instrumented
 from gpuflow.probes.startup import admit_tracer
 from gpuflow.record import environment
+from gpuflow.record.environment import STACK_SOURCES
 from gpuflow.record.folders import create_run, find_run
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from gpuflow.report.view import ReportView
 
 Batches = TypeVar("Batches", bound=Iterable[object])
-STACK_SOURCES = ("py-spy", "in-process", "off")
 
 
 class Profile:

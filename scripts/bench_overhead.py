@@ -1,6 +1,6 @@
 """Measures what gpuflow costs with its default settings, interleaved with the plain run and with TraceML.
 
-bench_overhead.py [--rounds N] [PART ...], where the parts are cpu, gpu, worker, memory, million and commands.
+bench_overhead.py [--rounds N] [PART ...], where the parts are cpu, edges, gpu, worker, memory, million and commands.
 """
 
 import argparse
@@ -15,6 +15,8 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -22,6 +24,7 @@ from benchmarking import ENV, GPUFLOW, ROOT, SIMULATOR, header, interval, output
 
 JOB = str(ROOT / "scripts" / "overhead_job.py")
 TRACEML = Path(tempfile.gettempdir()) / "gpuflow-bench-traceml"
+RIVALS = ["gpuflow", "traceml"]
 MIB = 1 << 20
 
 
@@ -43,69 +46,80 @@ def measure(tool: str, kind: str, steps: int) -> dict[str, float]:
     command, env = command_for(tool, kind, steps)
     with tempfile.TemporaryDirectory() as folder:
         launched = time.time()
-        output_of(*command, cwd=folder, env={**env, "TIMINGS": f"{folder}/timings"})
+        output_of(*command, cwd=folder, env={**env, "BENCH_FOLDER": folder})
         exited, result = time.time(), json.loads(Path(folder, "timings").read_text())
         result |= {"launch": result["started"] - launched, "exit": exited - result["ended"]}
-        result["start"] = result.get("first_step", launched) - launched
-        if tool == "gpuflow" and kind != "worker":
+        result["start"] = result["first_step"] - launched
+        if tool == "gpuflow":
             report = json.loads(output_of(*GPUFLOW, "report", "run", "--json", cwd=folder))
             size = sum(file.stat().st_size for file in Path(folder, "run").rglob("*") if file.is_file())
             result |= {"own": report["overhead"], "verdict": report["verdict"], "disk": size / report["steps"]}
     return result
 
 
-def interleaved(tools: list[str], kind: str, steps: int, rounds: int) -> dict[str, list[dict[str, float]]]:
-    results: dict[str, list[dict[str, float]]] = {tool: [] for tool in tools}
+@contextlib.contextmanager
+def waiting_job(tool: str, kind: str) -> Iterator[Callable[[int], float]]:
+    """Yields a function that has the job run some steps, and returns their mean time."""
+    command, env = command_for(tool, kind, 0)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        for name in ("asked", "answers"):
+            os.mkfifo(f"{folder}/{name}")
+        job = pool.submit(output_of, *command, cwd=folder, env={**env, "BENCH_FOLDER": folder})
+        with open(f"{folder}/asked", "w") as asked, open(f"{folder}/answers") as answers:
+            yield lambda steps: print(steps, file=asked, flush=True) or float(answers.readline())
+        job.result()
+
+
+def in_turns(tools: list[str], kind: str, block: int, turns: int, rounds: int) -> tuple[float, dict[str, list[float]]]:
+    """The plain step, and the seconds that each tool adds to it in each round. All jobs of a round live at once."""
+    plain, added = [], {tool: [] for tool in tools}
     for _ in range(rounds):
-        for tool in random.sample(tools, len(tools)):
-            results[tool].append(measure(tool, kind, steps))
-    return results
+        with contextlib.ExitStack() as stack:
+            jobs = {tool: stack.enter_context(waiting_job(tool, kind)) for tool in ["plain", *tools]}
+            times = dict.fromkeys(jobs, 0.0)
+            for _ in range(turns):
+                for tool in random.sample(list(jobs), len(jobs)):
+                    times[tool] += jobs[tool](block) / turns
+        plain.append(times["plain"])
+        for tool in tools:
+            added[tool].append(times[tool] - times["plain"])
+    return statistics.mean(plain), added
 
 
-def added(results: dict[str, list[dict[str, float]]], tool: str, key: str, scale: float = 1.0) -> list[float]:
-    return [scale * (profiled[key] - plain[key]) for profiled, plain in zip(results[tool], results["plain"])]
-
-
-def mean(results: list[dict[str, float]], key: str) -> float:
-    return statistics.mean(result[key] for result in results)
+def scaled(values: list[float], scale: float) -> list[float]:
+    return [scale * value for value in values]
 
 
 def cpu(rounds: int) -> None:
-    results = interleaved(["plain", "gpuflow", "traceml"], "cpu", 12_000, rounds)
-    header(f"On a CPU step of {1e3 * mean(results['plain'], 'step'):.2f} ms", "gpuflow", "TraceML")
-    measures = [
-        ("Added to a step", "step", 1e6, "µs", 1),
-        ("Added before the script's first line", "launch", 1, "s", 2),
-    ]
-    measures += [
-        ("Added before the first step", "start", 1, "s", 2),
-        ("Added to the first 400 steps", "opening", 1, "s", 2),
-    ]
-    for name, key, scale, unit, digits in [*measures, ("Added at exit", "exit", 1, "s", 2)]:
-        row(name, *(interval(added(results, tool, key, scale), unit, digits) for tool in ("gpuflow", "traceml")))
-    row("Disk for each step", f"{mean(results['gpuflow'], 'disk'):.0f} B", "")
+    step, added = in_turns(RIVALS, "cpu", 200, 50, rounds)
+    header(f"On a CPU step of {1e3 * step:.2f} ms", "gpuflow", "TraceML")
+    row("Added to a step", *(interval(scaled(added[tool], 1e6), "µs") for tool in RIVALS))
+
+
+def edges(rounds: int) -> None:
+    results = {tool: [] for tool in ["plain", *RIVALS]}
+    for _ in range(rounds):
+        for tool in random.sample(list(results), len(results)):
+            results[tool].append(measure(tool, "cpu", 2000))
+    header("Added", "gpuflow", "TraceML")
+    names = {"launch": "Before the script's first line", "start": "Before the first step ends"}
+    for key, name in (names | {"opening": "To the first 400 steps", "exit": "At exit"}).items():
+        gaps = ([ours[key] - plain[key] for ours, plain in zip(results[tool], results["plain"])] for tool in RIVALS)
+        row(name, *(interval(gap, "s", 2) for gap in gaps))
 
 
 def gpu(rounds: int) -> None:
     header("Simulated GPU", "Step", "Slowdown", "Probes' own time", "Disk for each step", "Verdict")
     for kind in ("compute-bound", "launch-bound", "data-bound"):
-        results = interleaved(["plain", "gpuflow"], kind, 1600, rounds)
-        step, profiled = mean(results["plain"], "step"), results["gpuflow"]
-        verdicts = ", ".join(sorted({str(result["verdict"]) for result in profiled}))
-        slowdown = interval(added(results, "gpuflow", "step", 100 / step), "%")
-        row(
-            kind,
-            f"{1e3 * step:.1f} ms",
-            slowdown,
-            f"{mean(profiled, 'own'):.2%}",
-            f"{mean(profiled, 'disk'):.0f} B",
-            verdicts,
-        )
+        step, added = in_turns(["gpuflow"], kind, 60, 16, rounds)
+        whole = measure("gpuflow", kind, 4000)
+        slowdown = interval(scaled(added["gpuflow"], 100 / step), "%")
+        row(kind, f"{1e3 * step:.1f} ms", slowdown, f"{whole['own']:.2%}", f"{whole['disk']:.0f} B", whole["verdict"])
 
 
 def worker(rounds: int) -> None:
-    results = interleaved(["plain", "gpuflow"], "worker", 8000, rounds)
-    print("\nAdded to a sample in a worker:", interval(added(results, "gpuflow", "step", 1e6), "µs", 2))
+    added = in_turns(["gpuflow"], "worker", 300, 20, rounds)[1]
+    print("\nAdded to a sample in a worker:", interval(scaled(added["gpuflow"], 1e6), "µs", 2))
 
 
 def million(_: int) -> None:
@@ -120,7 +134,7 @@ def memory(_: int) -> None:
     """Resident memory of the launcher and its helpers, with a client that keeps the dashboard analysing."""
     command, readings = command_for("gpuflow", "compute-bound", 11_000)[0], []
     with tempfile.TemporaryDirectory() as folder:
-        environment = {**ENV, "TIMINGS": f"{folder}/timings"}
+        environment = {**ENV, "BENCH_FOLDER": folder}
         with subprocess.Popen(command, cwd=folder, env=environment, stderr=subprocess.PIPE, text=True) as process:
             url = re.search(r"http://\S+", process.stderr.readline())[0].replace("/?", "/report.json?")
             (launcher,) = psutil.Process(process.pid).children()
@@ -149,7 +163,7 @@ def commands(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cpu, gpu, worker, memory, million, commands)}
+    parts = {part.__name__: part for part in (cpu, edges, gpu, worker, memory, million, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("parts", nargs="*", metavar="PART")

@@ -1,5 +1,6 @@
 """What the benchmarks share: running the workloads, and intervals."""
 
+import compileall
 import json
 import os
 import statistics
@@ -14,6 +15,10 @@ SIMULATOR = [sys.executable, str(ROOT / "tests" / "simgpu" / "simgpu"), "--"]
 ENV = {**os.environ, "PYTHONPATH": str(WORKLOADS)}
 # Student's t at 95%, by degrees of freedom.
 _T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 9: 2.26, 14: 2.14, 29: 2.05}
+
+# As pip does on installing, so that no timing includes compiling gpuflow's source.
+for _package in ("gpuflow", "dashboards"):
+    compileall.compile_dir(ROOT / _package, quiet=1)
 
 
 def output_of(*command: object, cwd: str | Path | None = None, env: dict[str, str] | None = None) -> str:

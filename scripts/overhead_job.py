@@ -1,10 +1,11 @@
-"""The loops that bench_overhead.py times: overhead_job.py KIND STEPS. It writes its own timings to $TIMINGS."""
+"""The loops that bench_overhead.py times: overhead_job.py KIND STEPS. With 0 steps, it takes turns."""
 
 import time
 
 STARTED = time.time()
 
 import contextlib  # noqa: E402
+import itertools  # noqa: E402
 import json  # noqa: E402
 import os  # noqa: E402
 import sys  # noqa: E402
@@ -16,6 +17,7 @@ from torch import nn  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
 OPENING = 400  # steps that gpuflow samples densely, whose cost is reported apart
+REFILLED = 12  # steps that use up what workers made, and refill the caches, after a pause
 ROW = torch.zeros(8)
 
 
@@ -24,7 +26,7 @@ def decode(index):
     return ROW
 
 
-def loop(kind, steps):
+def loop(kind):
     model, load, workers = {
         "cpu": lambda: (nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)), lambda _: ROW, 0),
         "compute-bound": lambda: (Model(5).cuda(), lambda _: ROW, 0),
@@ -38,33 +40,53 @@ def loop(kind, steps):
 
         traceml_ai.init(mode="auto")
         traced = traceml_ai.trace_step
-    marks = {}
-    for step, x in enumerate(DataLoader(Samples(8 * (OPENING + steps), load), 8, num_workers=workers), 1):
-        with traced(model):
-            optimizer.zero_grad()
-            model(x.to(device)).sum().backward()
-            optimizer.step()
-        if step in (1, OPENING, OPENING + steps // 10, OPENING + steps):
-            marks[step] = time.time(), psutil.Process().memory_info().rss
-    first, opened, settled, last = marks.values()
-    return {
-        "first_step": first[0],
-        "opening": opened[0] - first[0],
-        "step": (last[0] - opened[0]) / steps,
-        "growth": last[1] - settled[1],
-    }
+    batches = iter(DataLoader(Samples(10**9, load), 8, num_workers=workers))
+
+    def train(steps):
+        started = time.perf_counter()
+        for x in itertools.islice(batches, steps):
+            with traced(model):
+                optimizer.zero_grad()
+                model(x.to(device)).sum().backward()
+                optimizer.step()
+        return (time.perf_counter() - started) / steps
+
+    return train
 
 
-def worker_loop(batches):
+def worker_loop():
     """The worker's CPU time for each sample, in batches of 32 that cost next to nothing."""
-    loader = DataLoader(range(32 * batches), 32, num_workers=1, collate_fn=lambda _: time.thread_time())
-    times = list(loader)
-    return {"step": (times[-1] - times[100]) / (len(times) - 101) / 32}
+    batches = iter(DataLoader(range(10**9), 32, num_workers=1, collate_fn=lambda _: time.thread_time()))
+
+    def load(count):
+        times = list(itertools.islice(batches, count + 1))
+        return (times[-1] - times[0]) / count / 32
+
+    return load
+
+
+def take_turns(train, folder):
+    """Runs a block of steps each time that the benchmark asks, so that rival jobs meet the same noise."""
+    train(OPENING)
+    with open(f"{folder}/asked") as asked, open(f"{folder}/answers", "w") as answers:
+        for line in asked:
+            train(REFILLED)
+            print(train(int(line)), file=answers, flush=True)
+
+
+def run_through(train, steps):
+    train(1)
+    timings = {"first_step": time.time(), "opening": OPENING * train(OPENING)}
+    train(steps // 10)
+    settled = psutil.Process().memory_info().rss
+    train(steps - steps // 10)
+    return {**timings, "growth": psutil.Process().memory_info().rss - settled}
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    kind, steps = sys.argv[1], int(sys.argv[2])
-    timings = worker_loop(steps) if kind == "worker" else loop(kind, steps)
-    with open(os.environ["TIMINGS"], "w") as file:
-        json.dump({**timings, "started": STARTED, "ended": time.time()}, file)
+    kind, steps, folder = sys.argv[1], int(sys.argv[2]), os.environ["BENCH_FOLDER"]
+    train = worker_loop() if kind == "worker" else loop(kind)
+    timings = run_through(train, steps) if steps else take_turns(train, folder)
+    with open(f"{folder}/timings", "w") as file:
+        json.dump({**(timings or {}), "started": STARTED, "ended": time.time()}, file)

@@ -140,8 +140,9 @@ def test_doctor_names_each_problem_with_its_fix(tmp_path):
 
 
 def test_shell_completion(tmp_path):
-    environment = {"_GPUFLOW_COMPLETE": "complete_bash", "COMP_WORDS": "gpuflow re", "COMP_CWORD": "1"}
-    assert gpuflow(cwd=tmp_path, env=environment).stdout.split() == ["report", "rehearse"]
+    environment = {"_GPUFLOW_COMPLETE": "bash_complete", "COMP_WORDS": "gpuflow re", "COMP_CWORD": "1"}
+    assert gpuflow(cwd=tmp_path, env=environment).stdout.split() == ["plain,rehearse", "plain,report"]
+    assert "_GPUFLOW_COMPLETE" in gpuflow("completion", "zsh", cwd=tmp_path).stdout
 
 
 @pytest.mark.parametrize(

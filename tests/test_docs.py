@@ -4,7 +4,6 @@ import re
 import shlex
 
 import pytest
-import typer
 from support import GPUFLOW, ROOT, TESTS, call, script
 
 from gpuflow.cli.main import app
@@ -34,7 +33,7 @@ def sources(folder, pattern="*.py"):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_commands_and_options_exist(page):
-    text, commands = page.read_text(), typer.main.get_command(app).commands
+    text, commands = page.read_text(), app.commands
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists()
     for name, rest in re.findall(

@@ -126,7 +126,7 @@ def test_a_job_in_an_environment_without_gpuflow(tmp_path):
     call(sys.executable, "-m", "venv", "--without-pip", "other", cwd=tmp_path, check=True)
     (packages,) = (tmp_path / "other").glob("lib/*/site-packages")
     for entry in os.scandir(sysconfig.get_path("purelib")):
-        if not entry.name.startswith(("gpuflow", "__editable__", "psutil", "msgspec", "pynvml", "rich", "typer")):
+        if not entry.name.startswith(("gpuflow", "__editable__", "psutil", "msgspec", "pynvml", "rich", "click")):
             (packages / entry.name).symlink_to(entry.path)
     python = tmp_path / "other/bin/python"
     assert call(python, "-c", "import gpuflow", cwd=tmp_path).returncode

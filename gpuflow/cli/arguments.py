@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+import math
+from pathlib import Path
+from typing import Any
 
-import typer
+import click
 
 from gpuflow.errors import GpuflowError
 
-RunName = Annotated[
-    str | None, typer.Argument(metavar="[RUN]", help="A run's folder or name. Default: the latest.", show_default=False)
-]
-Command = Annotated[
-    list[str] | None, typer.Argument(metavar="[--] COMMAND...", help="A script, or any command.", show_default=False)
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-NoDashboard = Annotated[bool, typer.Option("--no-dashboard", help="Do not serve the dashboard.")]
-Port = Annotated[
-    int, typer.Option(min=0, max=65535, help="The dashboard's port. Default: a free one.", show_default=False)
-]
+
+class Number(click.FloatRange):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        return number if math.isfinite(number) else self.fail(f"{value} is not a number.", param, ctx)
+
+
+PATH = click.Path(path_type=Path, readable=False)
+COUNT = click.IntRange(1)
 # Whatever follows the first word that is no option belongs to the user's command.
 TAKES_COMMAND = {"allow_interspersed_args": False}
+
+run = click.argument("run", required=False, type=click.Path(readable=False))
+command = click.argument("command", nargs=-1, metavar="[--] COMMAND...", type=click.Path(readable=False))
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+no_dashboard = click.option("--no-dashboard", is_flag=True, help="Do not serve the dashboard.")
+port = click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's port. 0 is a free one.")
 
 _LEAST = {"num_workers": 0, "prefetch_factor": 1, "batch_size": 1}
 _SWITCHES = ("pin_memory", "persistent_workers", "in_order")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
-def parse_settings(assignments: list[str]) -> dict[str, int | bool]:
+def parse_settings(assignments: tuple[str, ...]) -> dict[str, int | bool]:
     settings: dict[str, int | bool] = {}
     for assignment in (part for given in assignments for part in given.split(",")):
         name, _, value = (piece.strip() for piece in assignment.partition("="))

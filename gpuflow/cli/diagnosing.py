@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import sys
-from typing import Annotated
 
-import typer
+import click
 
-from gpuflow.cli.arguments import AsJson
+from gpuflow.cli import arguments
 from gpuflow.cli.output import say
 from gpuflow.errors import GpuflowError
 
 
-def explain(
-    file: Annotated[
-        str,
-        typer.Argument(metavar="[FILE]", help="A log or a pasted error. Default: standard input.", show_default=False),
-    ] = "-",
-    as_json: AsJson = False,
-) -> None:
-    """Explain an out-of-memory error. Needs neither torch nor a GPU."""
+@click.command()
+@click.argument("file", default="-", type=click.Path(allow_dash=True, readable=False))
+@arguments.as_json
+def explain(file: str, as_json: bool) -> None:
+    """Explain an out-of-memory error, from a log or standard input. Needs neither torch nor a GPU."""
     import msgspec
 
     from gpuflow.explain import explain_stream, render
@@ -41,7 +37,9 @@ def explain(
     print(msgspec.json.format(msgspec.json.encode(explanation)).decode() if as_json else render(explanation))
 
 
-def doctor(as_json: AsJson = False) -> None:
+@click.command()
+@arguments.as_json
+def doctor(as_json: bool) -> None:
     """Check the driver, NVML, torch, ptrace, cores and /dev/shm."""
     import json
 

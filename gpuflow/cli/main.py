@@ -5,55 +5,41 @@ from __future__ import annotations
 import io
 import os
 import sys
-from typing import Annotated
 
-import typer
+import click
 
 from gpuflow import __version__
 from gpuflow.cli import diagnosing, reading, recording, trials
-from gpuflow.cli.arguments import TAKES_COMMAND
 from gpuflow.cli.output import say
 from gpuflow.errors import GpuflowError
 
-# Plain help: rendering it with rich would double the time that it takes.
-app = typer.Typer(
-    no_args_is_help=True,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
 
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print(f"gpuflow {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100})
+@click.version_option(__version__, message="gpuflow %(version)s")
+def app() -> None:
     """Find what your GPU waits for, which line causes it, and what the fix will gain."""
 
 
-app.command(context_settings=TAKES_COMMAND)(recording.run)
-for _reader in (reading.report, reading.dashboard, reading.whatif, reading.compare):
-    app.command()(_reader)
-for _trial in (trials.tune, trials.fit, trials.rehearse):
-    app.command(context_settings=TAKES_COMMAND)(_trial)
-for _other in (diagnosing.explain, recording.attach, reading.export, reading.merge, diagnosing.doctor, recording.demo):
-    app.command()(_other)
-app.command("list")(reading.list_runs)
+@app.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print a shell's completion script. Use: eval "$(gpuflow completion bash)"."""
+    from click.shell_completion import shell_complete
+
+    shell_complete(app, {}, "gpuflow", "_GPUFLOW_COMPLETE", f"{shell}_source")
+
+
+for _module in (recording, reading, trials, diagnosing):
+    for _command in vars(_module).values():
+        if isinstance(_command, click.Command):
+            app.add_command(_command)
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a job's names may not fit the console's encoding
     try:
-        app(prog_name="gpuflow")
+        app(prog_name="gpuflow", windows_expand_args=False)
     except GpuflowError as error:
         say(str(error))
         sys.exit(error.exit_status)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from gpuflow.cli.arguments import AsJson, Port, RunName
+from gpuflow.cli import arguments
+from gpuflow.cli.arguments import PATH, Number
 from gpuflow.cli.output import say, show, write_private
 from gpuflow.errors import GpuflowError
 
 if TYPE_CHECKING:
     from gpuflow.analysis.analyse import Analysis
 
-
-class Format(enum.Enum):
-    PERFETTO, SPEEDSCOPE, CSV, PROMETHEUS, FLAT = "perfetto", "speedscope", "csv", "prometheus", "flat"
+FORMATS = ("perfetto", "speedscope", "csv", "prometheus", "flat")
 
 
 def _analysis(name: str | None) -> Analysis:
@@ -27,14 +25,14 @@ def _analysis(name: str | None) -> Analysis:
     return analyse(find_run(name))
 
 
-def report(
-    run: RunName = None,
-    as_json: AsJson = False,
-    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a bug report.")] = False,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Write one offline page.")] = None,
-    schema: Annotated[bool, typer.Option("--schema", help="Print the JSON Schema of --json.")] = False,
-) -> None:
-    """Print a run's full report."""
+@click.command()
+@arguments.run
+@arguments.as_json
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
+@click.option("--html", type=PATH, metavar="FILE", help="Write one offline page.")
+@click.option("--schema", is_flag=True, help="Print the JSON Schema of --json.")
+def report(run: str | None, as_json: bool, markdown: bool, html: Path | None, schema: bool) -> None:
+    """Print a run's full report. RUN is a folder or a name, by default the latest."""
     from gpuflow.report.view import ReportView, json_schema
 
     if as_json + markdown + schema + (html is not None) > 1:
@@ -50,11 +48,11 @@ def report(
         print(view.to_json() if as_json else view.to_markdown() if markdown else view)
 
 
-def dashboard(
-    run: RunName = None,
-    port: Port = 0,
-    compare: Annotated[str | None, typer.Option(metavar="RUN", help="A run to compare with.")] = None,
-) -> None:
+@click.command()
+@arguments.run
+@arguments.port
+@click.option("--compare", metavar="RUN", help="A run to compare with.")
+def dashboard(run: str | None, port: int, compare: str | None) -> None:
     """Serve the dashboard of a run, live or finished."""
     from gpuflow.launch.dashboard_host import Address, listen
     from gpuflow.record.folders import find_run
@@ -69,41 +67,35 @@ def dashboard(
     serve(folder, listener, address.token, other or None)
 
 
-def whatif(
-    run: RunName = None,
-    num_workers: Annotated[int | None, typer.Option(min=0, max=1024)] = None,
-    prefetch_factor: Annotated[int | None, typer.Option(min=1, max=1024)] = None,
-    pin_memory: Annotated[bool | None, typer.Option("--pin-memory/--no-pin-memory", show_default=False)] = None,
-    persistent_workers: Annotated[
-        bool | None, typer.Option("--persistent-workers/--no-persistent-workers", show_default=False)
-    ] = None,
-    in_order: Annotated[bool | None, typer.Option("--in-order/--no-in-order", show_default=False)] = None,
-    cores: Annotated[float | None, typer.Option(min=0.1, max=1e5, help="Usable cores on each node.")] = None,
-    gpu_speed: Annotated[float, typer.Option(min=0.01, max=1000, help="2 is a GPU twice as fast.")] = 1.0,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@arguments.run
+@click.option("--num-workers", type=click.IntRange(0, 1024))
+@click.option("--prefetch-factor", type=click.IntRange(1, 1024))
+@click.option("--pin-memory/--no-pin-memory", default=None)
+@click.option("--persistent-workers/--no-persistent-workers", default=None)
+@click.option("--in-order/--no-in-order", default=None)
+@click.option("--cores", type=Number(0.1, 1e5), help="Usable cores on each node.")
+@click.option("--gpu-speed", type=Number(0.01, 1000), default=1.0, help="2 is a GPU twice as fast.")
+@arguments.as_json
+def whatif(run: str | None, cores: float | None, gpu_speed: float, as_json: bool, **given: int | None) -> None:
     """Predict a run's speed with other loader settings, more cores or a faster GPU."""
     from gpuflow.analysis.whatif import what_if
     from gpuflow.report.answers import what_if_blocks
 
-    given = {"num_workers": num_workers, "prefetch_factor": prefetch_factor, "pin_memory": pin_memory}
-    given |= {"persistent_workers": persistent_workers, "in_order": in_order}
-    if gpu_speed != gpu_speed or cores != cores:
-        raise GpuflowError("--cores and --gpu-speed take a number.")
     answer = what_if(
         _analysis(run), {name: value for name, value in given.items() if value is not None}, cores, gpu_speed
     )
     show(answer, what_if_blocks(answer), as_json)
 
 
-def compare(
-    before: Annotated[str, typer.Argument(metavar="A")],
-    after: Annotated[str, typer.Argument(metavar="B")],
-    fail_if_slower: Annotated[
-        float | None, typer.Option(min=0, metavar="PCT", help="Exit with 1 if B is this much slower, beyond noise.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command()
+@click.argument("before", metavar="A", type=click.Path(readable=False))
+@click.argument("after", metavar="B", type=click.Path(readable=False))
+@click.option(
+    "--fail-if-slower", type=Number(0), metavar="PCT", help="Exit with 1 if B is this much slower, beyond noise."
+)
+@arguments.as_json
+def compare(before: str, after: str, fail_if_slower: float | None, as_json: bool) -> None:
     """Show what changed between two runs."""
     from gpuflow.analysis.compare import compare as compare_runs
     from gpuflow.report.answers import comparison_blocks
@@ -114,28 +106,26 @@ def compare(
         raise GpuflowError(f"B is more than {fail_if_slower:g}% slower than A.", 1)
 
 
-def export(
-    run: RunName = None,
-    kind: Annotated[Format, typer.Option("--format", "-f")] = Format.PERFETTO,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: standard output.", show_default=False)
-    ] = None,
-) -> None:
+@click.command()
+@arguments.run
+@click.option("--format", "-f", "kind", type=click.Choice(FORMATS), default=FORMATS[0])
+@click.option("--output", "-o", type=PATH, help="Default: standard output.")
+def export(run: str | None, kind: str, output: Path | None) -> None:
     """Write a run for other tools: Perfetto, speedscope, CSV, Prometheus, or flat JSON."""
     from gpuflow.report.exports import export as export_text
 
-    text = export_text(_analysis(run), kind.value)
+    text = export_text(_analysis(run), kind)
     if output:
         write_private(output, text)
     else:
         print(text, end="")
 
 
-def list_runs(
-    folder: Annotated[Path | None, typer.Argument(help="Default: gpuflow-runs.", show_default=False)] = None,
-    last: Annotated[int, typer.Option(min=1, help="How many to show.")] = 20,
-    as_json: AsJson = False,
-) -> None:
+@click.command("list")
+@click.argument("folder", required=False, type=PATH)
+@click.option("--last", type=arguments.COUNT, default=20, help="How many to show.")
+@arguments.as_json
+def list_runs(folder: Path | None, last: int, as_json: bool) -> None:
     """List past runs."""
     from gpuflow.record.folders import runs_folder, stored_runs
     from gpuflow.report.listing import list_entry, listing_blocks
@@ -146,10 +136,10 @@ def list_runs(
     show(entries, listing_blocks(entries, folder or runs_folder()), as_json)
 
 
-def merge(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new folder.")],
-) -> None:
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=click.Path(readable=False))
+@click.option("--output", "-o", type=PATH, required=True, help="A new folder.")
+def merge(runs: tuple[str, ...], output: Path) -> None:
     """Join the folders that separate nodes recorded into one run."""
     from gpuflow.record.folders import find_run, merge_runs
 

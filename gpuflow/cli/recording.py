@@ -2,52 +2,44 @@
 
 from __future__ import annotations
 
-import enum
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from gpuflow import units
-from gpuflow.cli.arguments import Command, NoDashboard, Port, parse_settings
+from gpuflow.cli import arguments
 from gpuflow.cli.output import say, show_summary
 from gpuflow.errors import GpuflowError
+from gpuflow.record.environment import STACK_SOURCES
 
 if TYPE_CHECKING:
     from gpuflow.analysis.model import Report
     from gpuflow.launch.node import Options
 
-Output = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", help="The run's folder. Default: a new one in gpuflow-runs.", show_default=False),
-]
+output_option = click.option(
+    "--output", "-o", type=arguments.PATH, help="The run's folder. Default: a new one in gpuflow-runs."
+)
 
 
-class Stacks(enum.Enum):
-    PY_SPY, IN_PROCESS, OFF = "py-spy", "in-process", "off"
-
-
+@click.command(context_settings=arguments.TAKES_COMMAND)
+@arguments.command
+@output_option
+@arguments.no_dashboard
+@arguments.port
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a DataLoader argument.")
+@click.option("--join", is_flag=True, help="Share the folder of -o with other nodes.")
+@click.option("--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to sample stacks.")
+@click.option("--memory-trace", is_flag=True, help="Record the line of every GPU allocation.")
+@click.option("--disk-cap", metavar="SIZE", default="256MiB", help="For each process. Beyond it, detail thins.")
 def run(
-    command: Command = None,
-    output: Output = None,
-    no_dashboard: NoDashboard = False,
-    port: Port = 0,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Override a DataLoader argument.")
-    ] = None,
-    join: Annotated[bool, typer.Option("--join", help="Share the folder of -o with other nodes.")] = False,
-    stacks: Annotated[Stacks, typer.Option(help="How to sample stacks.")] = Stacks.PY_SPY,
-    memory_trace: Annotated[
-        bool, typer.Option("--memory-trace", help="Record the line of every GPU allocation.")
-    ] = False,
-    disk_cap: Annotated[
-        str, typer.Option(metavar="SIZE", help="For each process. Beyond it, detail thins.")
-    ] = "256MiB",
-) -> None:
+    command: tuple[str, ...], output: Path | None, no_dashboard: bool, port: int, settings: tuple[str, ...], join: bool,
+    stacks: str, memory_trace: bool, disk_cap: str,
+) -> None:  # fmt: skip
     """Run a command unchanged, and say what its GPU waits for."""
     from gpuflow.launch.node import Options
     from gpuflow.launch.signals import exit_as
@@ -55,9 +47,9 @@ def run(
     if join and output is None:
         raise GpuflowError("--join needs -o with a folder that all nodes share.")
     options = Options(
-        "run", stacks.value, memory_trace, parse_settings(settings or []), disk_cap=max(1, units.parse_size(disk_cap))
+        "run", stacks, memory_trace, arguments.parse_settings(settings), disk_cap=max(1, units.parse_size(disk_cap))
     )
-    status, _ = _record(command or [], output, options, None if no_dashboard else port, join)
+    status, _ = _record(list(command), output, options, None if no_dashboard else port, join)
     exit_as(status)
 
 
@@ -138,15 +130,13 @@ def _summarise(folder: Path) -> Report | None:
     return report
 
 
-def attach(
-    pid: Annotated[int, typer.Argument(min=1, help="The job's process id.")],
-    output: Output = None,
-    seconds: Annotated[
-        float | None, typer.Option("--seconds", "--duration", min=0.1, help="Stop after this long. Default: at Ctrl-C.")
-    ] = None,
-    no_dashboard: NoDashboard = False,
-    port: Port = 0,
-) -> None:
+@click.command()
+@click.argument("pid", type=arguments.COUNT)
+@output_option
+@click.option("--seconds", "--duration", type=arguments.Number(0.1), help="Stop after this long. Default: at Ctrl-C.")
+@arguments.no_dashboard
+@arguments.port
+def attach(pid: int, output: Path | None, seconds: float | None, no_dashboard: bool, port: int) -> None:
     """Sample the GPUs, host and stacks of a job that is already running."""
     import signal
     import threading
@@ -171,7 +161,10 @@ def attach(
     _summarise(folder)
 
 
-def demo(no_dashboard: NoDashboard = False, port: Port = 0) -> None:
+@click.command()
+@arguments.no_dashboard
+@arguments.port
+def demo(no_dashboard: bool, port: int) -> None:
     """Profile a small CNN with a slow loader, then again with the advice applied."""
     import importlib.util
     import shutil
@@ -201,12 +194,12 @@ def demo(no_dashboard: NoDashboard = False, port: Port = 0) -> None:
             if not status
             else "The demo's job failed."
         )
-        raise typer.Exit(1 if status else 0)
+        sys.exit(1 if status else 0)
     print(file=sys.stderr)
     say(f"Now the same script with {' '.join(f'--set {name}={value}' for name, value in advice.settings.items())}.")
     status, after = _record(command, None, Options(overrides=advice.settings), None if no_dashboard else port)
     if status or not (after and after.step_ms and before.step_ms):
-        raise typer.Exit(1)
+        sys.exit(1)
     print(file=sys.stderr)
     say(f"Predicted {units.ratio(advice.predicted_speedup)}, measured {units.ratio(before.step_ms / after.step_ms)}.")
     say(f"See it: gpuflow dashboard {Path(before.run.folder).name}")

@@ -4,48 +4,51 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from gpuflow import units
-from gpuflow.cli.arguments import AsJson, Command
+from gpuflow.cli import arguments
+from gpuflow.cli.arguments import COUNT, Number
 from gpuflow.cli.output import say, show
 from gpuflow.errors import GpuflowError
 
 if TYPE_CHECKING:
     from gpuflow.trials.runner import Trials
 
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before rerunning the command.")]
-Timeout = Annotated[float, typer.Option(min=1, help="Seconds after which a trial is ended.")]
+Words = tuple[str, ...]
+
+
+def _trial_options(function: Callable[..., None]) -> Callable[..., None]:
+    timeout = click.option("--timeout", type=Number(1), default=600, help="Seconds after which a trial is ended.")
+    yes = click.option("--yes", "-y", is_flag=True, help="Do not ask before rerunning the command.")
+    return arguments.command(timeout(yes(arguments.as_json(function))))
 
 
 @contextmanager
-def _trials(words: list[str] | None, yes: bool, timeout: float) -> Iterator[tuple[Trials, list[str]]]:
+def _trials(words: Words, yes: bool, timeout: float) -> Iterator[tuple[Trials, list[str]]]:
     from gpuflow.launch.command import resolve_command
     from gpuflow.trials.runner import Trials
 
-    command = resolve_command(words or [])
+    command = resolve_command(list(words))
     with Trials(say, timeout) as trials:
         say(f"This reruns your command in short trials. {trials.guard_description(command)}")
         if not yes:
             if not (sys.stdin and sys.stdin.isatty()):
                 raise GpuflowError("There is no terminal to ask on. Pass --yes to go ahead.")
-            if not typer.confirm("Go ahead?", err=True):
+            if not click.confirm("Go ahead?", err=True):
                 raise GpuflowError("Nothing was run.", 1)
         yield trials, command
 
 
-def tune(
-    command: Command = None,
-    trials: Annotated[int, typer.Option(min=2, help="At most this many, the first as written.")] = 4,
-    seconds: Annotated[float, typer.Option(min=0.1, help="Of steps in each trial.")] = 10,
-    timeout: Timeout = 600,
-    yes: Yes = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command(context_settings=arguments.TAKES_COMMAND)
+@click.option("--trials", type=click.IntRange(2), default=4, help="At most this many, the first as written.")
+@click.option("--seconds", type=Number(0.1), default=10, help="Of steps in each trial.")
+@_trial_options
+def tune(command: Words, trials: int, seconds: float, timeout: float, yes: bool, as_json: bool) -> None:
     """Try the most promising loader settings in short trials."""
     from gpuflow.report.answers import tuning_blocks
     from gpuflow.trials.tune import tune as run_tuning
@@ -55,31 +58,23 @@ def tune(
     show(tuning, tuning_blocks(tuning), as_json)
 
 
+@click.command(context_settings=arguments.TAKES_COMMAND)
+@click.option("--batch", type=COUNT, help="The batch that you want: the first tried, and the effective one.")
+@click.option("--size", type=COUNT, help="The value of {size} that you use now.")
+@click.option("--gpu-memory", metavar="SIZE", help="Answer for a card with this much, such as 24GiB.")
+@click.option("--points", metavar="32=3GB,64=4GB", help="Use these readings, and run nothing.")
+@click.option("--predict", multiple=True, metavar="N", help="Predict the peak at this batch or size.")
+@_trial_options
 def fit(
-    command: Command = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, help="The batch that you want: the first tried, and the effective one.")
-    ] = None,
-    size: Annotated[int | None, typer.Option(min=1, help="The value of {size} that you use now.")] = None,
-    gpu_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Answer for a card with this much, such as 24GiB.")
-    ] = None,
-    points: Annotated[
-        str | None, typer.Option(metavar="32=3GB,64=4GB", help="Use these readings, and run nothing.")
-    ] = None,
-    predict: Annotated[
-        list[str] | None, typer.Option(metavar="N", help="Predict the peak at this batch or size.")
-    ] = None,
-    timeout: Timeout = 600,
-    yes: Yes = False,
-    as_json: AsJson = False,
-) -> None:
+    command: Words, batch: int | None, size: int | None, gpu_memory: str | None, points: str | None, predict: Words,
+    timeout: float, yes: bool, as_json: bool,
+) -> None:  # fmt: skip
     """Find the largest batch that fits. The command may hold {batch} and {size}."""
     from gpuflow.report.answers import fit_blocks
     from gpuflow.trials.fit import Search, from_points
 
     card = units.parse_size(gpu_memory) if gpu_memory else None
-    wanted = [_whole_number(value, "--predict") for given in predict or [] for value in given.split(",")]
+    wanted = [_whole_number(value, "--predict") for given in predict for value in given.split(",")]
     if points is not None and command:
         raise GpuflowError("Give either --points or a command.")
     if points is not None:
@@ -110,14 +105,11 @@ def _readings(text: str) -> dict[int, int]:
     return readings
 
 
-def rehearse(
-    command: Command = None,
-    batches: Annotated[int, typer.Option(min=1, help="Cut every epoch to this many.")] = 6,
-    seconds: Annotated[float, typer.Option(min=0.1, help="Of steps, after which to stop waiting for evaluation.")] = 60,
-    timeout: Timeout = 600,
-    yes: Yes = False,
-    as_json: AsJson = False,
-) -> None:
+@click.command(context_settings=arguments.TAKES_COMMAND)
+@click.option("--batches", type=COUNT, default=6, help="Cut every epoch to this many.")
+@click.option("--seconds", type=Number(0.1), default=60, help="Of steps, after which to stop waiting for evaluation.")
+@_trial_options
+def rehearse(command: Words, batches: int, seconds: float, timeout: float, yes: bool, as_json: bool) -> None:
     """Cut every loader short, to reach evaluation now. Exits with 1 if the job would run out of memory."""
     from gpuflow.report.answers import rehearsal_blocks
     from gpuflow.trials.rehearse import rehearse as run_rehearsal
@@ -125,4 +117,4 @@ def rehearse(
     with _trials(command, yes, timeout) as (series, resolved):
         rehearsal = run_rehearsal(series, resolved, batches, seconds)
     show(rehearsal, rehearsal_blocks(rehearsal), as_json)
-    raise typer.Exit(rehearsal.survives is False)
+    sys.exit(int(rehearsal.survives is False))

@@ -6,6 +6,7 @@ OVERHEAD = 0.003  # of the run's time
 HIGHEST_RATE = 1 / 4  # also bounds the bytes per step
 OPENING = ((24, 1.0), (64, 1 / 2), (160, 1 / 4), (400, 1 / 16))  # so that a short run still gets a verdict
 MEMORY = 0.9
+LOOK_AHEAD = 256
 
 
 def draw(number: int) -> float:
@@ -25,6 +26,11 @@ class Budget:
         if number < OPENING[-1][0]:
             rate = max(rate, next(opening for last, opening in OPENING if number < last))
         return draw(number) < rate
+
+    def next_wanted(self, number: int, thinning: int) -> int:
+        """The first step from this one on that is wanted, or at which to ask again."""
+        ahead = range(number, number + LOOK_AHEAD)
+        return next((later for later in ahead if self.wants(later, thinning)), ahead.stop)
 
     def spent(self, cost: float, step_duration: float) -> None:
         """A detailed step of this length cost this much."""

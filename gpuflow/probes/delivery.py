@@ -27,8 +27,17 @@ def install(session: Session) -> None:
 
         return call
 
+    def timed_sampler(original: Function) -> Function:
+        def _next_index(iterator: Any) -> Any:
+            started = perf_counter()
+            indices = original(iterator)
+            session.tracker.sampler += perf_counter() - started
+            return indices
+
+        return _next_index
+
     wrap = session.patches.wrap
-    guarded("sampler")(lambda: wrap(dataloader._BaseDataLoaderIter, "_next_index", lambda f: timed("sampler", f)))()
+    guarded("sampler")(lambda: wrap(dataloader._BaseDataLoaderIter, "_next_index", timed_sampler))()
     guarded("handover")(lambda: wrap(ForkingPickler, "loads", lambda f: timed("receive", f), static=True))()
     guarded("pinning")(lambda: wrap(pin_memory, "pin_memory", lambda f: timed("pin", _self_contained(f))))()
 

@@ -19,6 +19,8 @@ NO_INDEX = 0xFFFFFFFF
 SLOW_SAMPLE = 100e-6  # below this, finer timing would cost more than a hundredth of the work
 SLOW_BATCH = 2e-3
 TRANSFORM_INTERVAL = 10.0
+_UNMEASURED = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
+_pack = BATCHES.pack
 
 
 class _StampedIndices(list[Any]):
@@ -47,7 +49,7 @@ class BatchTimer:
         self._process_cpu = process_time()
         self._count = 0
         self._closely = self._slow_batch = True
-        self._collate_started = 0.0
+        self._collate_started = self._routine_limit = 0.0
         self._transforms_due = 0.0 if time_transforms else perf_counter() + TRANSFORM_INTERVAL
 
     def collate(self, samples: Any) -> Any:
@@ -58,7 +60,12 @@ class BatchTimer:
         if not (self._closely or self._slow_batch):
             started = perf_counter()
             batch = original(fetcher, indices)
-            self._write_briefly(started, indices, fetcher.auto_collation)
+            now, load = perf_counter(), self._collate_started - started
+            # Inline, for speed.
+            if 0 < load < now - started < self._routine_limit and type(indices) is list and self._recorder.stride == 1:
+                self._append(_pack(started, load, now - started - load, *_UNMEASURED, len(indices), self._loader, 0))
+            else:
+                self._write_briefly(started, indices, fetcher.auto_collation)
             return batch
         timing_transforms = self._prepare()
         if self._closely and self._by_index and type(indices) is list:
@@ -80,7 +87,7 @@ class BatchTimer:
 
     @guarded("batch")
     def _write_briefly(self, started: float, indices: Any, batched: bool) -> None:
-        self._write(started, perf_counter(), indices, batched, UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
+        self._write(started, perf_counter(), indices, batched, *_UNMEASURED)
 
     @guarded("batch")
     def _write_fully(self, started: float, indices: Any, batched: bool, timed_transforms: bool) -> None:
@@ -107,13 +114,12 @@ class BatchTimer:
         samples = len(indices) if batched and hasattr(indices, "__len__") else 1
         load = max(0.0, self._collate_started - started)
         if self._count % self._recorder.stride == 0:
-            self._append(
-                BATCHES.pack(started, load, now - started - load, *measured, samples, self._loader, not self._count)
-            )
+            self._append(_pack(started, load, now - started - load, *measured, samples, self._loader, not self._count))
         self._count += 1
         # Once slow, watched for good: a rare slow sample is the one that the user wants named.
         self._closely = (self._closely and self._count > 1) or load > SLOW_SAMPLE * samples
         self._slow_batch = now - started > SLOW_BATCH
+        self._routine_limit = min(SLOW_BATCH, SLOW_SAMPLE * samples) if batched else 0.0
         return samples
 
 

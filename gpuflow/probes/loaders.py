@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 STATE = "_gpuflow_loader"  # set on iterators, which cannot be pickled anyway
 NO_BATCH = object()
 MAX_LOADERS = 1000
+DESCRIBED_BATCHES = (1, 16, 256)
 BACKGROUND, NESTED = -1.0, -2.0  # in place of a start time, for a fetch that is not the loop's own wait
 
 
@@ -87,7 +88,19 @@ class LoaderProbe:
             def __next__(iterator: Any) -> Any:
                 if is_dynamo_compiling():
                     return original(iterator)
-                state = iterator.__dict__.get(STATE)
+                state, tracker = iterator.__dict__.get(STATE), self.session.tracker
+                if state is tracker.expected and state and tracker.thread == get_ident():
+                    tracker.expected, tracker.in_fetch, began = None, True, perf_counter()
+                    try:
+                        batch = original(iterator)
+                    except BaseException as error:
+                        tracker.leave_routine()
+                        self.fetch_ends(state, began, NO_BATCH, isinstance(error, StopIteration))
+                        raise
+                    tracker.routine_fetch_ended(state, began)
+                    if tracker.clock or self.session.distributed:  # shapes explain OOMs and uneven ranks
+                        self._note_batch(state, batch, True)
+                    return batch
                 if (state is None or state.owner is not self._owner) and not (state := self._adopt(iterator)):
                     return original(iterator)
                 started = self.fetch_begins(state)
@@ -207,11 +220,11 @@ class LoaderProbe:
     def _note_batch(self, state: LoaderState, batch: Any, counts: bool) -> None:
         if state.shapes and (elements := state.elements) > state.largest[0]:
             state.largest = elements, state.shapes  # one behind, so that a failing batch is compared with earlier ones
-        state.shapes = tensors.quick_shapes(batch)
-        state.elements = sum([shape.numel() for shape in state.shapes])
+        if (shapes := tensors.quick_shapes(batch)) != state.shapes:
+            state.shapes, state.elements = shapes, sum([shape.numel() for shape in shapes])
         self.session.tracker.elements += state.elements * counts
         state.fetched += 1
-        if state.fetched in (1, 16, 256):
+        if state.fetched in DESCRIBED_BATCHES:
             found = list(islice(tensors.leaves(batch), tensors.MAX_LEAVES))
             plain = [leaf for leaf in found if tensors.is_plain_tensor(leaf)]
             self.session.recorder.writer.event(

@@ -14,7 +14,7 @@ from gpuflow.probes import delivery, identity, safety
 from gpuflow.probes.allocator import AllocatorProbe
 from gpuflow.probes.device_clock import DeviceClock, active_device
 from gpuflow.probes.forwards import ForwardProbe
-from gpuflow.probes.loaders import LoaderProbe
+from gpuflow.probes.loaders import DESCRIBED_BATCHES, LoaderProbe
 from gpuflow.probes.model import ModelProbe
 from gpuflow.probes.patches import Patches
 from gpuflow.probes.pauses import PauseProbe
@@ -103,6 +103,11 @@ class Session:
         if self.trial:
             self.trial.step_ended(now)
 
+    def allows_routine(self) -> bool:
+        loader = self.tracker.last_loader
+        described = loader is None or loader.fetched >= DESCRIBED_BATCHES[-1]
+        return described and not (self.trial or self.dormant or safety.failed)
+
     def _phase_ended(self, phase: int) -> None:
         self.allocator.read(phase)
 
@@ -128,6 +133,7 @@ class Session:
     def suspend_detail(self) -> None:
         """Takes every switchable wrapper off until the next detailed step."""
         self.tracker.marks.open = False
+        self.tracker.leave_routine()
         self.forwards.patches.restore()
         self.waits.switch_off()
 

@@ -39,11 +39,16 @@ class StepListener(Protocol):
 
     def first_activity(self) -> None: ...
     def step_ended(self, now: float, detailed: bool) -> None: ...
+    def allows_routine(self) -> bool: ...
     def choose_probes(self, detailed: bool, was_detailed: bool) -> None: ...
 
 
 class StepTracker:
-    """A step ends with its optimizer. Without one, it ends at the next fetch, backward or forward."""
+    """A step ends with its optimizer. Without one, it ends at the next fetch, backward or forward.
+
+    Torch leaves the caches cold, so each Python call here costs microseconds. In a `routine` step (not detailed, with
+    at most one batch, from the last step's loader) the hooks therefore only fill in this object's fields, inline.
+    """
 
     def __init__(self, recorder: Recorder, listener: StepListener) -> None:
         self.recorder, self.listener = recorder, listener
@@ -57,7 +62,9 @@ class StepTracker:
         self.last_loader: LoaderState | None = None
         self.capturing = False
         self.in_fetch = False
-        self.detailed = False
+        self.detailed = self.routine = False
+        self.expected: LoaderState | None = None  # the loader whose next batch is routine
+        self._routine_until = 0
         self.step_start = perf_counter()
         self.longest_step = 0.0
         self.last_kind = StepKind.OPTIMIZER
@@ -74,6 +81,9 @@ class StepTracker:
         self._loader = NO_LOADER
         self._fed_by: dict[LoaderState, int] = {}
 
+    def leave_routine(self) -> None:
+        self.routine, self.expected = False, None
+
     def adopt_thread(self) -> None:
         """The caller is the training thread."""
         if self.thread != get_ident():
@@ -85,6 +95,7 @@ class StepTracker:
                 self.listener.first_activity()
 
     def fetch_begins(self, loader: LoaderState) -> float:
+        self.leave_routine()
         if self.evaluating not in (None, loader):
             self.end_step(StepKind.LOADER, 0 if self.fetches else StepFlag.NO_BATCH)
             self.evaluating = None
@@ -126,6 +137,33 @@ class StepTracker:
             self.end_step(StepKind.LOADER, StepFlag.NO_BATCH)
             self.evaluating = None
 
+    def routine_fetch_ended(self, loader: LoaderState, started: float) -> None:
+        self.data = self._longest_fetch = perf_counter() - started
+        self.in_fetch = False
+        self._fetch_at = started - self.step_start
+        self._loader = loader.id
+        self._fed_by = {loader: 1}
+        self.fetches = 1
+
+    def routine_step_ended(self, now: float) -> None:
+        if now >= self._cpu_due or self.training_steps >= self._routine_until:
+            self.optimizer_stepped()
+            return
+        self.rows.write(
+            now, self.step, 1, now - self.step_start, self.data, self.backward, self.optimizer, self.sampler, self.pin,
+            self.receive, 0.0, 0.0, self._carried_cost, self.elements, self.fetches, self._fetch_at, self._loader,
+            StepKind.OPTIMIZER, self.flags,
+        )  # fmt: skip
+        self._carried_cost = 0.0
+        if now >= self._lag_due and self.clock:
+            self._read_device(self.clock, now)
+            self._carried_cost = perf_counter() - now
+        self.step += 1
+        self.training_steps += 1
+        self.step_start = now
+        self.expected = self.last_loader
+        self._clear()
+
     def optimizer_stepped(self, flags: int = 0) -> None:
         for loader, fetched in self._fed_by.items():
             # The first step of a loader is cut short, so its count says little. The margin above allows for that.
@@ -140,6 +178,7 @@ class StepTracker:
 
     @guarded("step")
     def end_step(self, kind: int, flags: int = 0) -> None:
+        self.leave_routine()
         if self.capturing:
             return
         detailed, marks = self.detailed, self.marks
@@ -176,9 +215,13 @@ class StepTracker:
         )
         if detailed or self.detailed:
             self.listener.choose_probes(self.detailed, detailed)
-        self._carried_cost = perf_counter() - now
         if detailed and self.step > 2:  # the first detailed steps pay for one-off set-up
-            budget.spent(cost + self._carried_cost, duration)
+            budget.spent(cost + perf_counter() - now, duration)
+        if kind == StepKind.OPTIMIZER and not self.detailed and self.listener.allows_routine():
+            self.routine, self.expected = True, self.last_loader
+            if detailed or self._routine_until < self.training_steps:
+                self._routine_until = budget.next_wanted(self.training_steps + 1, self.rows.stride) - 1
+        self._carried_cost = perf_counter() - now
         if self.detailed:
             marks.begin(self.step, now, self._typical_duration)
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
+from sys import _getframe
 from threading import get_ident
 from time import perf_counter
 from types import FrameType
@@ -40,7 +40,22 @@ class TrainingProbe:
     def _hook_backward(self) -> None:
         def timed(original: Function) -> Function:
             def backward(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or (begun := self._backward_begins(args)) is None:
+                if is_dynamo_compiling():
+                    return original(*args, **kwargs)
+                tracker = self.session.tracker
+                marks = tracker.marks
+                if tracker.routine and tracker.thread == get_ident() and not marks.in_backward:
+                    marks.in_backward, started = True, perf_counter()
+                    try:
+                        result = original(*args, **kwargs)
+                    finally:
+                        tracker.backward += perf_counter() - started
+                        tracker.backwards += 1
+                        marks.in_backward = False
+                    if self._stepped_in_backward:
+                        self._backward_succeeded()
+                    return result
+                if (begun := self._backward_begins(args)) is None:
                     return original(*args, **kwargs)
                 try:
                     result = original(*args, **kwargs)
@@ -118,11 +133,23 @@ class TrainingProbe:
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not is_dynamo_compiling():
-                self._optimizer_begins(sys._getframe(1))
+            if is_dynamo_compiling():
+                return
+            tracker = self.session.tracker
+            if tracker.routine and not (self._running or tracker.marks.in_backward) and tracker.thread == get_ident():
+                self._running, self._started, self._backward_before = id(_getframe(1)), perf_counter(), tracker.backward
+            else:
+                self._optimizer_begins(_getframe(1))
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not is_dynamo_compiling() and self._running == id(sys._getframe(1)):
+            if is_dynamo_compiling() or self._running != id(_getframe(1)):
+                return
+            tracker, lead = self.session.tracker, self._lead
+            if tracker.routine and lead and lead() is optimizer and not self._stepped:
+                self._running, now = None, perf_counter()
+                tracker.optimizer = now - self._started - (tracker.backward - self._backward_before)
+                tracker.routine_step_ended(now)
+            else:
                 self._optimizer_ends(optimizer)
 
         for handle in (register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)):

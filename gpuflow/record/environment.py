@@ -13,3 +13,4 @@ DISK_CAP = "GPUFLOW_DISK_CAP"  # bytes for each process, beyond which detail thi
 
 # Set by the user.
 RUNS_FOLDER = "GPUFLOW_RUNS"
+STACK_SOURCES = ("py-spy", "in-process", "off")  # the values of STACKS
