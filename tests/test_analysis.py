@@ -139,6 +139,11 @@ def test_a_queue_that_fills_during_warm_up_is_no_gain(steps, tmp_path):
     assert what_if(analysis, {"num_workers": 32}).predicted_speedup < 32.2
 
 
+def test_a_periodic_stall_is_no_slowdown(tmp_path):
+    report = report_of(tmp_path, steps=1200, compute=0.005, host=lambda rank, step: 0.15 * (step % 150 == 0))
+    assert [pattern.kind for pattern in report.patterns] == ["oscillation"]
+
+
 def test_no_number_when_the_model_cannot_reproduce_the_run(tmp_path):
     folder = write_run(tmp_path / "run", data=0.045)
     (theirs,) = write_run(tmp_path / "other", data=0.01).glob("processes/*/batches.bin")

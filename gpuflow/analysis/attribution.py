@@ -21,7 +21,9 @@ def lags_of(lags: Rows, steps: Rows) -> Array:
         return np.zeros(len(steps), np.float32)
     if len(lags) == len(steps) and lags["step"][-1] == steps["step"][-1]:
         return lags.filled("lag")
-    return np.interp(steps["step"], lags["step"], lags.filled("lag")).astype(np.float32)
+    # By time, not by step: a backlog drains during a long step, and not in the short ones before it.
+    measured_at = np.interp(lags["step"], steps["step"], steps["time"])
+    return np.interp(steps["time"], measured_at, lags.filled("lag")).astype(np.float32)
 
 
 def learn(known_x: Array, known_y: Array, x: Array) -> Array:

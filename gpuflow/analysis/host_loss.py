@@ -18,7 +18,6 @@ from gpuflow.record.reader import Array, SourceFrame
 from gpuflow.record.schema import MarkFlag, Pause, Phase
 
 LAUNCH_COST = 25e-6  # the host time that one tensor operation plausibly takes, Python included
-STACK_TIME_ERROR = 0.02
 _WAITS = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC)
 
 
@@ -39,7 +38,7 @@ class HostLoss:
         self._lost = np.where(self._rows, tables.own_host, 0)
         self.total = float(self._lost.sum())
         self.pauses = self._take_pauses()
-        self.launch = self.sync_calls = 0.0
+        self.launch = self.sync_calls = self._ordinary = 0.0
         self.launch_stacks: Weights = {}
         self.code: Weights = {}
         self.code_by_phase: dict[int, float] = defaultdict(float)
@@ -76,7 +75,8 @@ class HostLoss:
             idle[:, Phase.BETWEEN] - np.maximum(totals - np.minimum(remaining, usual), 0), 0
         )
         ordinary = np.minimum(self._lost, usual * count)
-        by_phase = idle.sum(axis=0) / max(float(idle.sum()), 1e-12) * float(ordinary.sum())
+        self._ordinary = float(ordinary.sum())
+        by_phase = idle.sum(axis=0) / max(float(idle.sum()), 1e-12) * self._ordinary
         self.sync_calls = float(by_phase[list(_WAITS)].sum())
 
         sampled = self._sampled(ordinary)
@@ -132,16 +132,14 @@ class HostLoss:
         )
 
     def _sampled(self, lost: Array) -> Weights:
-        """Stacks of the training thread, weighted by how much of their step was lost."""
+        """Stacks of the training thread, weighted by the time that was lost while each lasted."""
         tables, duration = self.tables, self.tables.steps.filled("duration")
-        parts, seen = [], []
+        parts, seen, lost_by = [], [], self._lost_by(lost)
         for source, times, lengths, identities in tables.stack_samples:
             row = tables.rows_at(times)
             inside = self._rows[row] & (times < tables.steps["time"][-1])
-            backlog = np.where(row > 0, tables.lag[row - 1], 0)
-            hidden = times < tables.steps["time"][row] - duration[row] + backlog - STACK_TIME_ERROR
-            exposure = lost[row] / np.maximum(duration[row] - backlog, np.maximum(lost[row], 1e-9))
-            parts.append(lines.weigh(source, identities, lengths * exposure * (inside & ~hidden)))
+            exposed = np.interp(times + lengths, *lost_by) - np.interp(times, *lost_by)
+            parts.append(lines.weigh(source, identities, np.maximum(exposed, 0)))
             seen.append(lines.weigh(source, identities, lengths * inside))
         everything = lines.combined(seen)
         for stack in everything:
@@ -162,6 +160,18 @@ class HostLoss:
             if lines.phase_of(stack) != Phase.FETCH and not _is_pause(stack, paused)
         }
 
+    def _lost_by(self, lost: Array) -> tuple[Array, Array]:
+        """Host times, and the seconds lost until each. A step loses nothing while earlier work is still queued."""
+        ends, duration = self.tables.steps["time"], self.tables.steps.filled("duration")
+        rows = np.flatnonzero(lost)
+        if not len(rows):
+            return np.zeros(1), np.zeros(1)
+        backlog = np.where(rows > 0, self.tables.lag[rows - 1], 0)
+        exposed = np.minimum(np.maximum(duration[rows] - backlog, lost[rows]), duration[rows])
+        after = np.cumsum(lost[rows], dtype=np.float64)
+        times = np.maximum.accumulate(np.column_stack((ends[rows] - exposed, ends[rows])).ravel())
+        return times, np.column_stack((after - lost[rows], after)).ravel()
+
     def _not_blocked(self, sampled: Weights, step_seconds: float) -> dict[object, float]:
         """A line that waits for the device is innocent for as long as it was measured to wait."""
         blocked: dict[object, float] = defaultdict(float)
@@ -174,7 +184,7 @@ class HostLoss:
         return {line: share if share > 0.5 else 0.0 for line, share in shares.items()}
 
     def hidden_without_syncs(self) -> float:
-        """What the loop would gain if the host could always run ahead of the device."""
+        """What the loop would gain if the host could run ahead of the device. No launch queue outlasts a rare stall."""
         tables, detail, known = self.tables, self.tables.detail, self.tables.steady_detail
         if not known.any() or not detail.syncs[known].any():
             return 0.0
@@ -184,7 +194,7 @@ class HostLoss:
         step = tables.track.seconds[:, detail.rows[known]].sum(axis=0)
         lost = tables.track.seconds[HOST, detail.rows[known]]
         hidden = np.clip(step - host, 0, lost)
-        return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * float(self._lost.sum())
+        return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * self._ordinary
 
 
 def _in_torch(stack: Stack, phase: int = Phase.FORWARD) -> bool:

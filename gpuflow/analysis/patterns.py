@@ -142,8 +142,10 @@ def _trend(evidence: Evidence) -> Iterator[Pattern]:
 
     per_step = (parts / np.maximum(steps, 1)).reshape(len(CLASSES), 4, -1)
     quarters = np.median(per_step.sum(axis=0), axis=1)
+    means = per_step.sum(axis=0).mean(axis=1)  # a median follows where a periodic stall happens to fall
     if (
         quarters[3] > SLOWDOWN * quarters[0] > 0
+        and means[3] > SLOWDOWN * means[0]
         and (np.diff(quarters) > -0.05 * quarters[:3]).all()
         and quarters[2] > 1.1 * quarters[0]
     ):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-OVERHEAD = 0.003  # of the run's time
+OVERHEAD = 0.002  # of the run's time
 HIGHEST_RATE = 1 / 4  # also bounds the bytes per step
 OPENING = ((24, 1.0), (64, 1 / 2), (160, 1 / 4), (400, 1 / 16))  # so that a short run still gets a verdict
 MEMORY = 0.9

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from multiprocessing.reduction import ForkingPickler
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import dataloader
@@ -16,14 +16,29 @@ from gpuflow.probes.safety import guarded
 if TYPE_CHECKING:
     from gpuflow.probes.session import Session
 
+# Receiving a tensor is an exchange with its worker, so it takes a few times our own CPU time. Any longer is a wait for
+# a worker that is busy loading, which a smaller batch would not shorten.
+EXCHANGE = 2.5
+
 
 def install(session: Session) -> None:
-    def timed(column: str, original: Function) -> Function:
+    def timed_pinning(original: Function) -> Function:
+        pin = _self_contained(original)
+
         def call(*args: Any, **kwargs: Any) -> Any:
             started = perf_counter()
-            result = original(*args, **kwargs)
-            session.tracker.__dict__[column] += perf_counter() - started
-            return result
+            batch = pin(*args, **kwargs)
+            session.tracker.pin += perf_counter() - started
+            return batch
+
+        return call
+
+    def timed_receiving(original: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started, cpu = perf_counter(), thread_time()
+            message = original(*args, **kwargs)
+            session.tracker.receive += min(perf_counter() - started, EXCHANGE * (thread_time() - cpu))
+            return message
 
         return call
 
@@ -38,8 +53,8 @@ def install(session: Session) -> None:
 
     wrap = session.patches.wrap
     guarded("sampler")(lambda: wrap(dataloader._BaseDataLoaderIter, "_next_index", timed_sampler))()
-    guarded("handover")(lambda: wrap(ForkingPickler, "loads", lambda f: timed("receive", f), static=True))()
-    guarded("pinning")(lambda: wrap(pin_memory, "pin_memory", lambda f: timed("pin", _self_contained(f))))()
+    guarded("handover")(lambda: wrap(ForkingPickler, "loads", timed_receiving, static=True))()
+    guarded("pinning")(lambda: wrap(pin_memory, "pin_memory", timed_pinning))()
 
 
 def _self_contained(function: Function) -> Function:

@@ -18,6 +18,8 @@ from gpuflow.record.step_writer import StepWriter
 
 LAG_INTERVAL = 1.5e-3  # an event at the end of every step, unless steps are shorter than this
 CPU_INTERVAL = 0.05
+# While neither the steps nor the device's backlog vary, an event every CPU_INTERVAL tells as much.
+WATCHED_AT_FIRST, WATCHED_AFTER_CHANGE = 400, 40
 
 
 class LoaderState:
@@ -64,7 +66,8 @@ class StepTracker:
         self.in_fetch = False
         self.detailed = self.routine = False
         self.expected: LoaderState | None = None  # the loader whose next batch is routine
-        self._routine_until = 0
+        self._routine_until, self._watched_until = 0, WATCHED_AT_FIRST
+        self._last_lag = 0.0
         self.step_start = perf_counter()
         self.longest_step = 0.0
         self.last_kind = StepKind.OPTIMIZER
@@ -146,16 +149,17 @@ class StepTracker:
         self.fetches = 1
 
     def routine_step_ended(self, now: float) -> None:
-        if now >= self._cpu_due or self.training_steps >= self._routine_until:
+        duration = now - self.step_start
+        if now >= self._cpu_due or self.training_steps >= self._routine_until or duration > 2 * self._typical_duration:
             self.optimizer_stepped()
             return
         self.rows.write(
-            now, self.step, 1, now - self.step_start, self.data, self.backward, self.optimizer, self.sampler, self.pin,
+            now, self.step, 1, duration, self.data, self.backward, self.optimizer, self.sampler, self.pin,
             self.receive, 0.0, 0.0, self._carried_cost, self.elements, self.fetches, self._fetch_at, self._loader,
             StepKind.OPTIMIZER, self.flags,
         )  # fmt: skip
-        self._carried_cost = 0.0
-        if now >= self._lag_due and self.clock:
+        self._carried_cost, self._typical_duration = 0.0, duration
+        if self.step < self._watched_until and now >= self._lag_due and self.clock:
             self._read_device(self.clock, now)
             self._carried_cost = perf_counter() - now
         self.step += 1
@@ -200,6 +204,8 @@ class StepTracker:
         training = kind <= StepKind.BACKWARD
         if self.step:
             self.longest_step = max(self.longest_step, duration)
+            if duration > 2 * self._typical_duration:
+                self._watched_until = max(self._watched_until, self.step + WATCHED_AFTER_CHANGE)
             self._typical_duration = duration
         if self.clock and (now >= self._lag_due or detailed):
             self._read_device(self.clock, now)
@@ -234,6 +240,9 @@ class StepTracker:
 
     def _write_lag(self, step: int, lag: float) -> None:
         self._append_lag(LAGS.pack(step, lag))
+        if abs(lag - self._last_lag) > self._typical_duration / 2:
+            self._watched_until = max(self._watched_until, self.step + WATCHED_AFTER_CHANGE)
+        self._last_lag = lag
 
     def use_device(self, clock: DeviceClock, now: float) -> None:
         self.clock = self.marks.clock = clock

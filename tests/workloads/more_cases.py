@@ -52,6 +52,16 @@ def many_tensors_a_batch(fixed, **loader):
     train((batch[0] for batch in batches), ms=6)
 
 
+def tokenise(index):
+    burn(1.5)
+    return torch.zeros(8)
+
+
+@case(verdict="data-bound", cause="slow-getitem", culprit="tokenise", cores=2)
+def receiving_waits_for_busy_workers(fixed, **loader):
+    train(DataLoader(Samples(2000, None if fixed else tokenise), 8, **{"num_workers": 2, **loader}), ms=2)
+
+
 def decode(index):
     burn(3)
     return torch.zeros(8)
@@ -209,6 +219,19 @@ def steps_of_varying_length(fixed, **loader):
     for step, x in enumerate(DataLoader(Samples(1600), 8, **loader)):
         model.ms = 10 + step * 7919 % 31
         update(model, optimizer, x.cuda()).item()
+
+
+def upload_histograms():
+    time.sleep(0.9)
+
+
+@case(verdict="host-bound", cause="slow-host-code", culprit="upload_histograms")
+def rare_stall_after_running_ahead(fixed, **loader):
+    def after(step, loss):
+        if step % 150 == 149 and not fixed:
+            upload_histograms()
+
+    train(DataLoader(Samples(8 * 760), 8, **{"pin_memory": True, **loader}), ms=5, non_blocking=True, after=after)
 
 
 def save_everything(state):

@@ -115,7 +115,7 @@ def host_sync(evidence: Evidence) -> Iterator[Finding]:
     yield Finding(
         cause="host-sync",
         summary=(
-            f"The host stops for the GPU {sum(calls.values()):.3g} times a step, "
+            f"The host stops for the GPU {units.plural(round(sum(calls.values()), 1), 'time')} a step, "
             "so it cannot prepare the next work meanwhile."
         ),
         evidence=[f"{site.weight:.3g} a step at {site.name}." for site in sites[:3]]
