@@ -4,6 +4,11 @@ import re
 
 import pytest
 from support import call, causes, functions, record, script, second_chance
+from synthetic import write_run
+
+from gpuflow.analysis.analyse import analyse
+from gpuflow.record import schema
+from gpuflow.record.writer import Writer
 
 MIB = 1 << 20
 LOOP = """
@@ -110,12 +115,6 @@ def test_a_worker_that_fills_shared_memory(tmp_path):
 
 @pytest.mark.parametrize(("kills", "cause"), [(1, "host-ram"), (0, "unknown")])
 def test_a_killed_worker_is_blamed_on_ram_only_with_evidence(kills, cause, tmp_path):
-    from synthetic import write_run
-
-    from gpuflow.analysis.analyse import analyse
-    from gpuflow.record import schema
-    from gpuflow.record.writer import Writer
-
     folder = str(write_run(tmp_path, status=1))
     rank, node = Writer(folder, schema.PROCESSES, "node0-0"), Writer(folder, schema.NODES, "node0")
     message = "DataLoader worker (pid 7) is killed by signal: Killed. "
@@ -124,3 +123,15 @@ def test_a_killed_worker_is_blamed_on_ram_only_with_evidence(kills, cause, tmp_p
     rank.flush()
     node.flush()
     assert [finding.cause for finding in analyse(tmp_path).report.memory.findings] == [cause]
+
+
+@pytest.mark.parametrize("after_last_step", [[], [0.1], [0.7, 0.4, 0.1]])
+def test_a_leak_in_ram_that_is_freed_at_exit_is_still_reported(after_last_step, tmp_path):
+    node = Writer(str(write_run(tmp_path, steps=2000)), schema.NODES, "node0")
+    node.event("member", time=3, pid=7, role="worker")
+    levels = [second * 100 * MIB for second in range(20)]
+    for second, level in enumerate([*levels, *(share * levels[-1] for share in after_last_step)], 4):
+        node.row(schema.USAGE, second, second, level, level, 0, 1, 7)
+    node.flush()
+    (leak,) = analyse(tmp_path).report.memory.leaks
+    assert (leak.where, leak.bytes_per_second) == ("workers", pytest.approx(100 * MIB))

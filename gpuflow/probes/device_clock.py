@@ -71,6 +71,9 @@ class DeviceClock:
             receiver(subject, max(0.0, anchor_time + self._elapsed(anchor, event) / 1e3 - recorded))
             self._pool.append(event)
 
+    def awaits_any_before(self, moment: float) -> bool:
+        return bool(self._pending) and self._pending[0][2] < moment
+
     def begin_step(self, now: float) -> None:
         if not self.on_training_stream():
             self.stream = torch.cuda.current_stream(self.device)

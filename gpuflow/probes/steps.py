@@ -16,7 +16,7 @@ from gpuflow.probes.safety import guarded
 from gpuflow.record.schema import LAGS, NO_LOADER, Phase, StepFlag, StepKind
 from gpuflow.record.step_writer import StepWriter
 
-LAG_INTERVAL = 1.5e-3  # an event at the end of every step, unless steps are shorter than this
+LAG_INTERVAL = 1.5e-3  # an event at the end of every step, unless the device's steps are shorter than this
 CPU_INTERVAL = 0.05
 # While neither the steps nor the device's backlog vary, an event every CPU_INTERVAL tells as much.
 WATCHED_AT_FIRST, WATCHED_AFTER_CHANGE = 400, 40
@@ -66,7 +66,7 @@ class StepTracker:
         self.in_fetch = False
         self.detailed = self.routine = False
         self.expected: LoaderState | None = None  # the loader whose next batch is routine
-        self._routine_until, self._watched_until = 0, WATCHED_AT_FIRST
+        self._routine_until, self._watched_until, self._ahead_until = 0, WATCHED_AT_FIRST, 0
         self._last_lag = 0.0
         self.step_start = perf_counter()
         self.longest_step = 0.0
@@ -236,7 +236,11 @@ class StepTracker:
         clock.begin_step(now)
         clock.stamp(self._write_lag, self.step)
         clock.collect()
-        self._lag_due = now + max(LAG_INTERVAL, self._typical_duration * (self.rows.stride - 1))
+        # While the host runs ahead, its short steps say nothing of the device's, and an event costs no wall time.
+        if clock.awaits_any_before(now - LAG_INTERVAL):
+            self._ahead_until = self.step + WATCHED_AFTER_CHANGE
+        shortest = 0.0 if self.step < self._ahead_until else LAG_INTERVAL
+        self._lag_due = now + max(shortest, self._typical_duration * (self.rows.stride - 1))
 
     def _write_lag(self, step: int, lag: float) -> None:
         self._append_lag(LAGS.pack(step, lag))

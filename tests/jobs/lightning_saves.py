@@ -1,6 +1,7 @@
 """A Lightning script that logs into argv[1] and overwrites the checkpoints there."""
 
 import sys
+import time
 
 import lightning
 import torch
@@ -25,6 +26,12 @@ class Regression(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
+class Rows(TensorDataset):
+    def __getitem__(self, index):
+        time.sleep(0.002)  # so that tune has something to try
+        return super().__getitem__(index)
+
+
 def main():
     output = sys.argv[1]
     checkpoints = ModelCheckpoint(output, every_n_train_steps=35, save_last=True, enable_version_counter=False)
@@ -37,7 +44,7 @@ def main():
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(Regression(), DataLoader(TensorDataset(torch.randn(2048, 16), torch.randn(2048, 1)), batch_size=8))
+    trainer.fit(Regression(), DataLoader(Rows(torch.randn(2048, 16), torch.randn(2048, 1)), batch_size=8))
 
 
 if __name__ == "__main__":

@@ -99,6 +99,7 @@ def device_finding(device: DeviceMemory, leak: Leak, memory: Memory) -> Finding:
 def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
     """The worst among the training processes, and the worst among the workers."""
     found: dict[str, list[tuple[Growth, Source, int, float]]] = {"rank": [], "worker": []}
+    last_step = max((float(track.end[-1]) for track in evidence.tracks), default=np.inf)
     for node in evidence.run.nodes[:MAX_NODES]:
         usage = node.read(schema.USAGE)
         members = [member for member in node.all(events.Member) if member.role in found][-64:]
@@ -107,6 +108,7 @@ def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
             # A forked worker's resident size stays flat while it copies its parent's pages. Its private size grows.
             for column in ("resident", "private"):
                 known = own.where(~np.isnan(own[column]))
+                known = known.where(slice(_before_teardown(known["time"], known[column], last_step)))
                 if growth := steady_growth(known["time"], known[column], SMALLEST_ON_HOST):
                     found[member.role].append((growth, node, member.pid, float(known["time"][-1])))
     for role, growths in found.items():
@@ -114,6 +116,14 @@ def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
             growth, node, _, last = max(growths, key=lambda entry: entry[0].grown)
             rate = sum({(id(n), p): g.slope for g, n, p, t in growths if n is node and abs(t - last) < 30}.values())
             yield _host_leak(evidence, role, growth, node, rate, last)
+
+
+def _before_teardown(times: Array, values: Array, last_step: float) -> int:
+    """How many readings count. A process frees what it leaked as it exits, and may be read while it does."""
+    if not len(values):
+        return 0
+    closing = max(0, min(int(np.searchsorted(times, last_step)) - 1, len(values) - 2))
+    return closing + int(values[closing:].argmax()) + 1
 
 
 def _host_leak(
