@@ -2,8 +2,12 @@
 
 import sys
 
+import numpy as np
 import pytest
 from support import JOBS, TORCHRUN, causes, functions, record, script, second_chance
+
+from gpuflow.record import schema
+from gpuflow.record.reader import Run
 
 STEPS = 24
 ALONE = [
@@ -195,3 +199,18 @@ def test_no_workers_are_pasted_for_a_dataset_that_uses_the_gpu(tmp_path):
     findings = record(tmp_path, script(tmp_path, job), gpus=1).report["findings"]
     assert not [finding for finding in findings if finding["settings"]]
     assert "CPU tensors" in findings[0]["fixes"][0]
+
+
+def test_one_hiccup_does_not_turn_on_costly_timing_for_good(tmp_path):
+    job = """
+        import time, torch
+        class Rows:
+            def __len__(self): return 160_000
+            def __getitem__(self, index): return time.sleep(0.02) or 0 if index == 800 else index
+        for batch in torch.utils.data.DataLoader(Rows(), 16):
+            pass
+    """
+    (process,) = Run(record(tmp_path, script(tmp_path, job)).folder).processes
+    watched = ~np.isnan(process.read(schema.BATCHES)["cpu"])
+    assert watched[51:200].all()
+    assert watched.mean() < 0.7

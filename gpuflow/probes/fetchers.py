@@ -18,6 +18,9 @@ from gpuflow.record.schema import BATCHES, UNKNOWN
 NO_INDEX = 0xFFFFFFFF
 SLOW_SAMPLE = 100e-6  # below this, finer timing would cost more than a hundredth of the work
 SLOW_BATCH = 2e-3
+# A rare slow sample is the one that the user wants named, so a slow batch buys a close watch on those after it. A
+# hiccup must not buy one for good: at this price the watch costs about half of the time that the slow batch took.
+PRICE_OF_WATCHING, MOST_WATCHED = 100e-6, 20_000
 TRANSFORM_INTERVAL = 10.0
 _UNMEASURED = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
 _pack = BATCHES.pack
@@ -48,7 +51,7 @@ class BatchTimer:
         self._clock: CpuClock | None = None
         self._process_cpu = process_time()
         self._count = 0
-        self._closely = self._slow_batch = True
+        self._closely, self._slow_batch = 2, True  # batches still to be watched closely
         self._collate_started = self._routine_limit = 0.0
         self._transforms_due = 0.0 if time_transforms else perf_counter() + TRANSFORM_INTERVAL
 
@@ -116,8 +119,8 @@ class BatchTimer:
         if self._count % self._recorder.stride == 0:
             self._append(_pack(started, load, now - started - load, *measured, samples, self._loader, not self._count))
         self._count += 1
-        # Once slow, watched for good: a rare slow sample is the one that the user wants named.
-        self._closely = (self._closely and self._count > 1) or load > SLOW_SAMPLE * samples
+        bought = int(load / PRICE_OF_WATCHING) if load > SLOW_SAMPLE * samples and self._count > 1 else 0
+        self._closely = min(MOST_WATCHED, max(0, self._closely - 1) + bought)
         self._slow_batch = now - started > SLOW_BATCH
         self._routine_limit = min(SLOW_BATCH, SLOW_SAMPLE * samples) if batched else 0.0
         return samples
