@@ -36,9 +36,9 @@ def without_batch_timer() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_optimizer_hooks() -> Iterator[None]:
-    with mock.patch.dict(_global_optimizer_pre_hooks, clear=True):
-        with mock.patch.dict(_global_optimizer_post_hooks, clear=True):
-            yield
+    before, after = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    with mock.patch.dict(before, clear=True), mock.patch.dict(after, clear=True):
+        yield
 
 
 # Each comes off after those above it, which depend on it.
