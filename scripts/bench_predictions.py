@@ -1,10 +1,10 @@
-"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 5 minutes."""
+"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 12 minutes."""
 
 import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of
+from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, median_seconds, output_of, row
 
 from gpuflow.analysis.analyse import analyse
 from gpuflow.analysis.whatif import what_if
@@ -26,12 +26,10 @@ def main() -> None:
     for name, settings_to_try in PAIRS.items():
         with tempfile.TemporaryDirectory() as folder:
             output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
-            analysis, as_written = analyse(Path(folder)), seconds_of(name, {})
-            for settings in settings_to_try:
-                predicted, measured = (
-                    what_if(analysis, settings).predicted_speedup,
-                    as_written / seconds_of(name, settings),
-                )
+            analysis = analyse(Path(folder))
+            as_written, *reruns = median_seconds(name, [{}, *settings_to_try])
+            for settings, rerun in zip(settings_to_try, reruns):
+                predicted, measured = what_if(analysis, settings).predicted_speedup, as_written / rerun
                 errors.append(abs((predicted or 0) / measured - 1))
                 described = ", ".join(f"{key}={value}" for key, value in settings.items())
                 row(

@@ -38,6 +38,12 @@ def seconds_of(name: str, settings: dict[str, int | bool]) -> float:
     return json.loads(output_of(*SIMULATOR, *loader_workload(name, settings)))["seconds"]
 
 
+def median_seconds(name: str, choices: list[dict[str, int | bool]], rounds: int = 3) -> list[float]:
+    """For each choice of settings, from interleaved runs."""
+    times = [[seconds_of(name, settings) for settings in choices] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times)]
+
+
 def interval(values: list[float], unit: str, digits: int = 1) -> str:
     """The mean, and half the width of its 95% interval."""
     if len(values) < 2:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuflow.analysis.loaders import Restart
 from gpuflow.analysis.pipeline import Batch, Layout, Step, simulate
 
 STEP = Step(fetches=1, work=0.01, busy=0.01, host_cpu=0.0, host_wait=0.0, slack=0.0)
@@ -46,6 +47,10 @@ def test_each_epoch_pays_for_its_workers():
     steps = [STEP._replace(new_epoch=number % 20 == 0) for number in range(600)]
     layout = Layout(2, restart_block=0.05, restart_delay=0.35)
     assert step_ms((layout, [Batch(0, 0)]), steps=steps) == pytest.approx(30, rel=0.01)
+
+
+def test_more_workers_take_longer_to_start_but_not_to_stop():
+    assert Restart(stop=0.02, start=0.01, delay=0.15).scaled(5, 1) == pytest.approx((0.02, 0.05, 0.13))
 
 
 def test_ranks_wait_for_the_slowest():

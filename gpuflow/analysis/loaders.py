@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,19 @@ from gpuflow.record.schema import Pause, Phase
 NO_INDEX = 0xFFFFFFFF
 SLOWEST_LISTED = 10
 _COLUMNS = ("time", "load", "collate", "cpu", "other_cpu", "queued", "slowest", "slowest_index", "samples", "first")
+
+
+class Restart(NamedTuple):
+    """Seconds that the loop spends stopping and starting workers, and then until the middle one begins a batch."""
+
+    stop: float
+    start: float
+    delay: float
+
+    def scaled(self, workers: int, recorded: int) -> Restart:
+        """Workers stop together. They start one by one, so the early ones get ready while the rest are started."""
+        added = self.start * (workers / recorded - 1)
+        return Restart(self.stop, self.start + added, max(0.0, self.delay - added / 2))
 
 
 class LoaderRecord:
@@ -101,8 +115,7 @@ class LoaderRecord:
         return starts, ends
 
     @functools.cached_property
-    def restart(self) -> tuple[float, float] | None:
-        """Seconds that stopping and starting workers blocks the loop, and seconds more until they begin a batch."""
+    def restart(self) -> Restart | None:
         starts, ends = self._epochs
         began = self.batches["time"][self.batches["first"] > 0]
         if not self.info.num_workers or not len(starts["time"]) or not len(began):
@@ -110,10 +123,10 @@ class LoaderRecord:
         epoch = np.maximum(np.searchsorted(starts["time"], began) - 1, 0)
         delay = np.maximum(began - starts["time"][epoch] - starts["duration"][epoch], 0)
         if self.info.persistent_workers:  # only the first epoch shows what a start costs
-            return float(starts["duration"][0]), float(np.median(delay[epoch == epoch.min()]))
+            return Restart(0.0, float(starts["duration"][0]), float(np.median(delay[epoch == epoch.min()])))
         later = slice(1, None) if len(starts["time"]) > 1 else slice(None)
         shutdown = float(ends["duration"].mean()) if len(ends["time"]) else 0.0
-        return float(starts["duration"][later].mean()) + shutdown, float(np.median(delay))
+        return Restart(shutdown, float(starts["duration"][later].mean()), float(np.median(delay)))
 
     def stacks(self, window: tuple[float, float] | None = None) -> Weights:
         """Where batches were being made, within the window or the steady state."""

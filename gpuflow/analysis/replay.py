@@ -208,8 +208,8 @@ def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:
 
 def _restart(loader: LoaderRecord, workers: int) -> tuple[float, float]:
     if loader.restart:
-        block, delay = loader.restart
-        return block * workers / loader.info.num_workers, delay
+        stop, start, delay = loader.restart.scaled(workers, loader.info.num_workers)
+        return stop + start, delay
     process = loader.source.last(events.Process)
     imports_again = loader.info.start_method != "fork" and process
     return FORK_SECONDS * workers, WORKER_SETUP_SECONDS + (process.import_seconds if imports_again and process else 0.0)
