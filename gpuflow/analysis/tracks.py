@@ -17,7 +17,7 @@ from gpuflow.record.schema import StepFlag, StepKind
 STARTUP, WARMUP, MAIN, EVALUATION = range(4)
 LONGEST_WARMUP = 10
 RARE = 2  # times the usual step
-PROBE_COST_PER_STEP = 40e-6  # the hooks that stay on, as scripts/bench_overhead.py measures them
+PROBE_COST_PER_STEP = 30e-6  # the hooks that stay on, as scripts/profile_step.py measures them
 
 
 @dataclass(eq=False)
