@@ -1,8 +1,8 @@
-"""Compares what `gpuflow tune` chooses with a full grid search, on the simulator. About 6 minutes."""
+"""Compares what `gpuflow tune` chooses with a full grid search, on the simulator. About 8 minutes."""
 
 import json
 
-from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of
+from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, median_seconds, output_of, row, seconds_of
 
 WORKERS = (1, 2, 3, 4, 6, 8)
 # Persistence cannot matter to a single epoch, so only the workload with several has it in its grid.
@@ -21,7 +21,9 @@ def main() -> None:
         tuning = json.loads(
             output_of(*SIMULATOR, *GPUFLOW, "tune", "--yes", "--json", "--", *loader_workload(name, {}))
         )
-        best, chosen = min(seconds_of(name, settings) for settings in grid), seconds_of(name, tuning["settings"])
+        # The least of many noisy times is too low, so the winner is timed afresh.
+        winner = min(grid, key=lambda settings: seconds_of(name, settings))
+        best, chosen = median_seconds(name, [winner, tuning["settings"]])
         choice = ", ".join(f"{key}={value}" for key, value in tuning["settings"].items())
         row(name, len(tuning["trials"]), choice, f"{chosen:.2f} s", f"{best:.2f} s", f"{chosen / best - 1:+.1%}")
 

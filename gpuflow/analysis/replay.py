@@ -19,7 +19,7 @@ RUN_AHEAD = 8  # steps, for a loop that never waits for its device
 
 # What workers and pinning cost, for a run that used neither and so could not show it.
 FORK_SECONDS, WORKER_SETUP_SECONDS = 0.012, 0.02
-RECEIVE_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 0.4e-3
+HANDOVER_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 1.5e-3
 SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
 
 
@@ -156,7 +156,7 @@ class Replay:
         receive = (
             (loader.per_batch("receive") or 0.0)
             if recorded.workers
-            else RECEIVE_PER_TENSOR * (batch.tensors if batch else 1)
+            else HANDOVER_PER_TENSOR * (batch.tensors if batch else 1)
         )
         pin = (loader.per_batch("pin") or 0.0) if recorded.pinned else (batch.bytes if batch else 0) / PINNING_RATE
         receive *= scenario.handover * (scenario.workers > 0)
@@ -184,9 +184,20 @@ class Replay:
         if scenario.without_tail:
             scale *= np.minimum(1, 1.5 * np.median(costs["wall"]) / np.maximum(costs["wall"], 1e-12))
         cpu, other = costs["cpu"] * scale, costs["other_cpu"] * scenario.worker_threads * scenario.handover
-        if scenario.workers and not self.recorded.workers:
-            cpu = cpu + HANDOVER_PER_BATCH + (loader.batch.bytes if loader.batch else 0) / SHARED_MEMORY_RATE
-        return list(map(pipeline.Batch, cpu.tolist(), (costs["io"] * scale).tolist(), other.tolist()))
+        io = costs["io"] * scale
+        if self.recorded.workers:
+            # A worker hands a batch over on another thread, but under the same GIL. So as far as loading computes, the
+            # two take turns, and loading's wait for its turn was recorded as I/O.
+            computing = costs["cpu"] / np.maximum(costs["cpu"] + costs["io"], 1e-12)
+            in_turns = np.minimum(costs["other_cpu"], loader.per_batch("receive") or 0.0) * computing
+            if scenario.workers:
+                cpu, other = cpu + in_turns * scenario.handover, np.maximum(other - in_turns * scenario.handover, 0)
+            else:
+                io = np.maximum(io - in_turns, 0)
+        elif scenario.workers:
+            tensors, size = (loader.batch.tensors, loader.batch.bytes) if loader.batch else (1, 0)
+            cpu = cpu + HANDOVER_PER_BATCH + HANDOVER_PER_TENSOR * tensors + size / SHARED_MEMORY_RATE
+        return list(map(pipeline.Batch, cpu.tolist(), io.tolist(), other.tolist()))
 
 
 def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:
