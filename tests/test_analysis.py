@@ -1,5 +1,7 @@
 """The analysis, on synthetic runs whose answers are known."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 from synthetic import GIB, write_run
 
 from gpuflow.analysis.analyse import analyse
+from gpuflow.analysis.causes.feeding import Starved
 from gpuflow.analysis.compare import compare
+from gpuflow.analysis.replay import Scenario
 from gpuflow.analysis.whatif import what_if
 from gpuflow.errors import GpuflowError
 from gpuflow.growth import GrowthWatch
@@ -127,7 +131,7 @@ def test_advises_the_fewest_workers_that_keep_up(steps, tmp_path):
     assert (finding.settings, finding.paste) == ({"num_workers": 5}, "DataLoader(..., num_workers=5)")
     assert (finding.change_at.line, finding.next_bottleneck) == (20, "compute")
     assert finding.predicted_speedup == pytest.approx(55.2 / 10.5, rel=0.05)
-    assert what_if(analysis, {"num_workers": 2}).step_ms == pytest.approx(22.7, rel=0.04)
+    assert what_if(analysis, {"num_workers": 2}).step_ms == pytest.approx((45 + 1.8) / 2, rel=0.04)  # with the handover
     assert what_if(analysis, {}, gpu_speed=2).step_ms == pytest.approx(50.2, rel=0.02)
     assert what_if(analysis, {}, cores=128).predicted_speedup == pytest.approx(1, abs=0.01)
 
@@ -223,3 +227,29 @@ def test_shares_always_sum_to_one(tmp_path_factory, ranks, steps, seed, scales):
     for breakdown in (report.breakdown, *(rank.breakdown for rank in report.ranks)):
         assert sum(breakdown.shares().values()) == pytest.approx(1)
         assert min(breakdown.shares().values()) >= 0
+
+
+@pytest.mark.parametrize(
+    ("late", "communication", "straggler"), [(0.002, 0.0, 1), (0.003, 0.03, None), (0.02, 0.03, 1)]
+)
+def test_a_straggler_must_matter_beside_the_other_stalls(late, communication, straggler, tmp_path):
+    write_run(
+        tmp_path,
+        2,
+        400,
+        host=lambda rank, step: 1e-4 + late * rank + 0 * step,
+        compute=0.004,
+        communication=communication,
+    )
+    assert analyse(tmp_path).report.straggler_rank == straggler
+
+
+@pytest.mark.parametrize(("io", "queued", "advised"), [(0.008, 0.01, False), (0.04, 0.0, True)])
+def test_stolen_time_on_full_cores_is_no_reason_for_more_workers(io, queued, advised):
+    costs = {"cpu": 0.05, "io": io, "queued": queued}
+    info, recorded = SimpleNamespace(num_workers=2), Scenario(2, 2, False, False, True, cores=2)
+    feed = SimpleNamespace(
+        record=SimpleNamespace(mean=costs.get, evaluates=False), info=info, lost_share=0.7, most_workers=(8, None)
+    )
+    replay = SimpleNamespace(recorded=recorded, local_ranks=1, gain=lambda scenario: min(scenario.workers, 3) / 2)
+    assert (Starved(None, feed, replay).with_workers.workers > 2) == advised

@@ -10,7 +10,7 @@ from gpuflow.analysis.model import COMMUNICATION, COMPUTE, DATA, HOST
 from gpuflow.analysis.tracks import MAIN, STARTUP, Track
 from gpuflow.record.reader import Array
 
-STRAGGLER_COST, STRAGGLER_BLAME = 0.05, 0.7
+STRAGGLER_COST, STRAGGLER_STALLS, STRAGGLER_BLAME = 0.05, 0.12, 0.7  # of the run, of its stalls, of all waits
 
 
 def cohorts_of(tracks: list[Track]) -> list[list[Track]]:
@@ -172,7 +172,10 @@ def _uneven_work(views: list[Array], known: Array, least_wait: Array, last: Arra
 
 def find_straggler(cohort: list[Track]) -> Track | None:
     worst = max(cohort, key=lambda track: track.waited_for)
-    costly = worst.waited_for > STRAGGLER_COST * float(worst.totals().sum())
+    # Jitter makes every rank the last now and then. Only what goes beyond that counts.
+    excess = worst.waited_for - float(np.median([track.waited_for for track in cohort if track is not worst] or 0))
+    totals = worst.totals()
+    costly = excess > max(STRAGGLER_COST * totals.sum(), STRAGGLER_STALLS * (totals.sum() - totals[COMPUTE]))
     # Among many ranks a clear straggler need not explain most waits, only far more than its share.
     blame = min(STRAGGLER_BLAME, max(0.3, 3 / len(cohort)))
     return worst if costly and worst.waited_for >= blame * sum(track.waited_for for track in cohort) else None
