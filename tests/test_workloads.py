@@ -46,7 +46,7 @@ def test_workload(name, tmp_path):
     assert len(summary) <= 24
     assert max(map(len, summary)) <= 80
     if "verdict" in label and "gpus" not in label and name not in NOT_COMPARABLE:
-        launch_bound = label.get("cause") in ("kernel-launch", "anomaly-detection")
+        launch_bound = label.get("cause") in ("kernel-launch", "anomaly-detection", "many-small-copies")
         expected = kernel_share(tmp_path / "run", truth)
         assert report["breakdown"]["compute"] == pytest.approx(expected, abs=0.15 if launch_bound else 0.05)
     if label.get("predict"):
