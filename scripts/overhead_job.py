@@ -74,13 +74,19 @@ def take_turns(train, folder):
             print(train(int(line)), file=answers, flush=True)
 
 
+def own_memory():
+    """Without the libraries' pages, which the system may drop at any time."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 def run_through(train, steps):
     train(1)
     timings = {"first_step": time.time(), "opening": OPENING * train(OPENING)}
     train(steps // 10)
-    settled = psutil.Process().memory_info().rss
+    settled = own_memory()
     train(steps - steps // 10)
-    return {**timings, "growth": psutil.Process().memory_info().rss - settled}
+    return {**timings, "growth": own_memory() - settled}
 
 
 if __name__ == "__main__":
