@@ -36,6 +36,20 @@ def test_the_pin_thread_is_one_thread():
     assert step_ms((Layout(8, pin_cost=0.025), [Batch(0.001, 0)])) == pytest.approx(25, rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        (Layout(4, loop_cost=0.006), 23),
+        (Layout(4, loop_cost=0.006, loop_load=0.5), 21.5),
+        (Layout(4, pin_cost=0.008), 24),
+        (Layout(4, pin_cost=0.008, pin_load=0.5), 22),
+    ],
+)
+def test_receiving_and_pinning_take_cores_from_the_workers(layout, expected):
+    steps = [STEP._replace(work=0.001, busy=0.001)] * 600
+    assert step_ms((layout, [Batch(0.04, 0)]), cores=2, steps=steps) == pytest.approx(expected, rel=0.02)
+
+
 def test_a_slow_batch_holds_up_those_behind_it_unless_order_is_free_or_the_queue_deep():
     batches = [Batch(0, 0.3)] + [Batch(0, 0.001)] * 39
     assert step_ms((Layout(3), batches)) == pytest.approx(10 + (300 - 60) / 40, rel=0.03)

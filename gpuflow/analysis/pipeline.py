@@ -39,6 +39,8 @@ class Layout:
     restart_block: float = 0.0
     restart_delay: float = 0.0
     threads: float = 1.0  # that the training loop keeps busy
+    loop_load: float = 1.0  # the share of `loop_cost` that needs a core
+    pin_load: float = 1.0
 
 
 class _Machine:
@@ -57,7 +59,7 @@ class _Machine:
     def run(self) -> None:
         sleeping, running = self._sleeping, self._running
         while sleeping or running:
-            speed = min(1.0, self._cores / self._load) if running else 1.0
+            speed = self._cores / max(self._cores, self._load)
             finishes = self.now + (running[0][0] - self._served) / speed if running else float("inf")
             if sleeping and sleeping[0][0] <= finishes:
                 moment, _, task = heapq.heappop(sleeping)
@@ -156,7 +158,7 @@ class _Rank:
             self._machine.wake(self._work(worker), max(0.0, self._workers_up - self._machine.now))
 
     def _work(self, worker: int) -> Task:
-        machine, queue = self._machine, self._queues[worker]
+        machine, layout, queue = self._machine, self._layout, self._queues[worker]
         while queue:
             number = queue.popleft()
             batch = self._batches[number % len(self._batches)]
@@ -165,7 +167,10 @@ class _Rank:
             yield (batch.cpu, 1)
             if batch.io:
                 yield batch.io
-            self._ready[number] = self._pin_free = max(machine.now, self._pin_free) + self._layout.pin_cost
+            pinning_from = max(machine.now, self._pin_free)
+            if layout.pin_cost:
+                machine.wake(_spin(layout.pin_cost * layout.pin_load), pinning_from - machine.now)
+            self._ready[number] = self._pin_free = pinning_from + layout.pin_cost
             if self._waiting:
                 self._waiting = False
                 machine.wake(self._task)
@@ -184,7 +189,7 @@ class _Rank:
             if (pinned_in := self._ready.pop(number) - self._machine.now) > 0:
                 yield pinned_in
             if layout.loop_cost:
-                yield layout.loop_cost
+                yield (layout.loop_cost, layout.loop_load)
             self._assigned[self._worker_of.pop(number)] -= 1
             self._issue()
         self._taken += 1
@@ -211,5 +216,6 @@ def least_seconds(ranks: list[tuple[Layout, list[Step], list[Batch]]], cores: fl
         fetched = list(itertools.accumulate((step.fetches for step in steps), initial=0))
         made = [batches[number % len(batches)] for number in range(fetched[first_step], fetched[-1])]
         cpu += sum(batch.cpu for batch in made) + sum(step.host_cpu for step in steps[first_step:])
+        cpu += len(made) * (layout.loop_cost * layout.loop_load + layout.pin_cost * layout.pin_load)
         slowest = max(slowest, sum(batch.cpu + batch.io for batch in made) / max(1, layout.workers))
     return max(slowest, cpu / cores)

@@ -21,6 +21,7 @@ RUN_AHEAD = 8  # steps, for a loop that never waits for its device
 FORK_SECONDS, WORKER_SETUP_SECONDS = 0.012, 0.02
 HANDOVER_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 1.5e-3
 SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
+RECEIVER_SHARE = 0.5  # of an exchange with a worker, in which the two sides take turns
 
 
 @dataclass(frozen=True)
@@ -164,12 +165,17 @@ class Replay:
         block, delay = (
             _restart(loader, scenario.workers) if scenario.workers and not scenario.persistent else (0.0, 0.0)
         )
+        sampler = (loader.per_batch("sampler") or 0.0) * scenario.sampler
+        loop_cost, pin_cost = (sampler, pin * scenario.handover + receive) if pinning else (sampler + receive, 0.0)
+        waiting = receive * (1 - RECEIVER_SHARE)
         return pipeline.Layout(
             workers=scenario.workers,
             prefetch=scenario.prefetch,
             in_order=scenario.in_order,
-            loop_cost=(loader.per_batch("sampler") or 0.0) * scenario.sampler + (0.0 if pinning else receive),
-            pin_cost=pin * scenario.handover + receive if pinning else 0.0,
+            loop_cost=loop_cost,
+            loop_load=1 - waiting / loop_cost if waiting and not pinning else 1.0,
+            pin_cost=pin_cost,
+            pin_load=1 - waiting / pin_cost if waiting and pinning else 1.0,
             restart_block=block,
             restart_delay=delay,
             threads=1.0 if track.binding else float(min(track.identity.threads or 1, recorded.cores)),
@@ -195,9 +201,13 @@ class Replay:
             else:
                 io = np.maximum(io - in_turns, 0)
         elif scenario.workers:
-            tensors, size = (loader.batch.tensors, loader.batch.bytes) if loader.batch else (1, 0)
-            cpu = cpu + HANDOVER_PER_BATCH + HANDOVER_PER_TENSOR * tensors + size / SHARED_MEMORY_RATE
+            cpu = cpu + HANDOVER_PER_BATCH + handover_of_contents(loader.batch)
         return list(map(pipeline.Batch, cpu.tolist(), io.tolist(), other.tolist()))
+
+
+def handover_of_contents(batch: events.Batch | None) -> float:
+    """A worker's typical CPU time to pass these tensors on, beyond what any batch costs."""
+    return HANDOVER_PER_TENSOR * batch.tensors + batch.bytes / SHARED_MEMORY_RATE if batch else HANDOVER_PER_TENSOR
 
 
 def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:

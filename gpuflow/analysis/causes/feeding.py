@@ -16,7 +16,7 @@ from gpuflow.analysis.causes.registry import NOTICEABLE, cause, line_fields, loa
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.lines import Culprit, Stack
 from gpuflow.analysis.model import DATA, Finding, Settings
-from gpuflow.analysis.replay import HANDOVER_PER_TENSOR, SHARED_MEMORY_RATE, TRUSTED_ERROR, Replay, Scenario
+from gpuflow.analysis.replay import TRUSTED_ERROR, Replay, Scenario, handover_of_contents
 from gpuflow.record.frames import module_of
 
 SIDE_EFFECTS = {
@@ -103,8 +103,7 @@ class Starved:
     @property
     def crowded_by_threads(self) -> bool:
         """A worker's other threads do far more than handing its batches over explains."""
-        batch = self.record.batch
-        handover = HANDOVER_PER_TENSOR * batch.tensors + batch.bytes / SHARED_MEMORY_RATE if batch else 0.0
+        handover = handover_of_contents(self.record.batch)
         return self.crowded and self.record.mean("other_cpu") > max(0.5 * self.record.mean("cpu"), 6 * handover)
 
     @functools.cached_property
