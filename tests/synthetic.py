@@ -34,6 +34,9 @@ def write_run(
     *,
     data=0.0,
     data_cpu_share=0.0,
+    data_queued_share=0.0,
+    workers=0,
+    machine=None,
     transfer=1e-4,
     compute=0.01,
     host=1e-4,
@@ -46,7 +49,7 @@ def write_run(
     command=("python", "train.py"),
     status=0,
 ):
-    """`data` is loaded in the training process. `clock_skew` is added to each further node's clock."""
+    """`data` is the wait for a batch, and `workers` never rest. `clock_skew` is added to each further node's clock."""
     folder = create_run(folder, command)
     numbers = np.arange(steps)
     costs = {"data": data, "transfer": transfer, "compute": compute, "host": host}
@@ -67,11 +70,12 @@ def write_run(
     for first in range(0, ranks, RANKS_PER_NODE):
         name, offset = f"node{first // RANKS_PER_NODE}", started + clock_skew * (first // RANKS_PER_NODE)
         members = range(first, min(ranks, first + RANKS_PER_NODE))
-        node = _start_node(folder, name, offset)
+        node = _start_node(folder, name, offset, machine or {})
         for rank in members:
             own = costs_of(rank)
-            own["data_cpu"] = data_cpu_share * own["data"]
-            _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated)
+            load = workers * duration if workers else own["data"]
+            own["batch"] = {"load": load, "cpu": data_cpu_share * load, "queued": data_queued_share * load}
+            _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated, workers)
             _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_function)
         if status is not None:
             node.event("exit", time=float(ends[-1]) + 1, status=status)
@@ -87,14 +91,14 @@ def append_rows(writer, table, **columns):
         writer.appender(table)(rows.tobytes())
 
 
-def _start_node(folder, name, offset):
+def _start_node(folder, name, offset, machine):
     node = Writer(str(folder), schema.NODES, name)
-    machine = {"cores": 64, "machine_cores": 64, "ram": 512 * GIB, "shm": 64 * GIB}
+    machine = {"cores": 64, "machine_cores": 64, "ram": 512 * GIB, "shm": 64 * GIB, **machine}
     node.event("node", time=0, host=name, wall_offset=offset, **machine)
     return node
 
 
-def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed, allocated):
+def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed, allocated, workers):
     writer, numbers = Writer(str(folder), schema.PROCESSES, f"{node}-{rank}"), np.arange(len(ends))
     writer.event("process", time=0, host=node, pid=1000 + rank, wall_offset=offset, torch="2.14.1")
     writer.event("identity", time=0, rank=rank, world_size=ranks, backend="nccl" if ranks > 1 else None)
@@ -102,7 +106,8 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     sizes = {"parameter_bytes": 4 * 10**7, "gradient_bytes": 4 * 10**7, "optimizer_bytes": 8 * 10**7}
     writer.event("model", time=0, name="Net", parameters=10**7, device="cuda", **sizes)
     site = writer.stack_id([("/project/train.py", 20, "main")])
-    writer.event("loader", time=0, id=0, site=site, type="DataLoader", batch_size=32, start_method="fork")
+    settings = {"batch_size": 32, "start_method": "fork", "num_workers": workers}
+    writer.event("loader", time=0, id=0, site=site, type="DataLoader", **settings)
     writer.event("batch", time=0, loader=0, bytes=1 << 20, tensors=1, other_leaves=0, shapes=["float32[32, 8192]"])
     flags = np.zeros(len(ends), np.uint8)
     flags[detailed] = StepFlag.DETAILED
@@ -110,9 +115,7 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     append_rows(writer, schema.STEPS, time=ends, step=numbers, count=1, fetches=1, backward=2 * LAUNCH, **step)
     append_rows(writer, schema.LAGS, step=numbers, lag=0)
     began = ends - duration + own["host"]
-    append_rows(
-        writer, schema.BATCHES, time=began, load=own["data"], cpu=own["data_cpu"], samples=32, slowest_index=0xFFFFFFFF
-    )
+    append_rows(writer, schema.BATCHES, time=began, samples=32, slowest_index=0xFFFFFFFF, **own["batch"])
     held = allocated(detailed)
     sizes = {"allocated": held, "reserved": held + GIB, "peak": held + GIB / 2}
     append_rows(writer, schema.MEMORY, time=ends[detailed], step=detailed, phase=Phase.END, **sizes)

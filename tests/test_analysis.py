@@ -1,7 +1,5 @@
 """The analysis, on synthetic runs whose answers are known."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,9 +7,7 @@ from hypothesis import strategies as st
 from synthetic import GIB, write_run
 
 from gpuflow.analysis.analyse import analyse
-from gpuflow.analysis.causes.feeding import Starved
 from gpuflow.analysis.compare import compare
-from gpuflow.analysis.replay import Scenario
 from gpuflow.analysis.whatif import what_if
 from gpuflow.errors import GpuflowError
 from gpuflow.growth import GrowthWatch
@@ -244,12 +240,13 @@ def test_a_straggler_must_matter_beside_the_other_stalls(late, communication, st
     assert analyse(tmp_path).report.straggler_rank == straggler
 
 
-@pytest.mark.parametrize(("io", "queued", "advised"), [(0.008, 0.01, False), (0.04, 0.0, True)])
-def test_stolen_time_on_full_cores_is_no_reason_for_more_workers(io, queued, advised):
-    costs = {"cpu": 0.05, "io": io, "queued": queued}
-    info, recorded = SimpleNamespace(num_workers=2), Scenario(2, 2, False, False, True, cores=2)
-    feed = SimpleNamespace(
-        record=SimpleNamespace(mean=costs.get, evaluates=False), info=info, lost_share=0.7, most_workers=(8, None)
-    )
-    replay = SimpleNamespace(recorded=recorded, local_ranks=1, gain=lambda scenario: min(scenario.workers, 3) / 2)
-    assert (Starved(None, feed, replay).with_workers.workers > 2) == advised
+@pytest.mark.parametrize(
+    ("workers", "cpu", "queued", "gain"),
+    [(2, 0.74, 0.14, 1), (3, 0.55, 0.34, 1), (2, 0.55, 0.0, 1 / 0.55), (2, 0.8, 0.01, 1 / 0.8)],
+    ids=["stolen", "stolen from more workers than cores", "much I/O", "a little I/O on idle cores"],
+)
+def test_stolen_time_on_full_cores_is_no_reason_for_more_workers(workers, cpu, queued, gain, tmp_path):
+    loading = {"workers": workers, "data": 0.05, "data_cpu_share": cpu, "data_queued_share": queued}
+    analysis = analyse(write_run(tmp_path, steps=400, machine={"cores": 2, "machine_cores": 2}, **loading))
+    assert what_if(analysis, {"num_workers": 8}).predicted_speedup == pytest.approx(gain, rel=0.04)
+    assert analysis.report.findings[0].cause == ("too-few-workers" if gain > 1 else "slow-getitem")

@@ -17,6 +17,7 @@ from gpuflow.record.schema import Pause, Phase
 
 NO_INDEX = 0xFFFFFFFF
 SLOWEST_LISTED = 10
+MOST_STOLEN = 0.25  # of CPU time: longer waits are taken for real I/O
 _COLUMNS = ("time", "load", "collate", "cpu", "other_cpu", "queued", "slowest", "slowest_index", "samples", "first")
 
 
@@ -99,6 +100,17 @@ class LoaderRecord:
     def cpu_share(self) -> float | None:
         busy = self.mean("cpu") + self.mean("io")
         return self.mean("cpu") / busy if busy else None
+
+    def stolen_share(self, cores: float) -> float:
+        """How much of `io` was no I/O, but a core lost to a hypervisor or to the GIL. No further worker can use that.
+
+        Workers that queue for these cores leave none idle. So core time that their CPU time does not explain was lost.
+        """
+        workers, cpu, io = self.info.num_workers, self.mean("cpu"), self.mean("io")
+        if workers < cores or not 0 < io < min(self.mean("queued"), MOST_STOLEN * cpu):
+            return 0.0
+        used = cpu + self.mean("other_cpu") + (self.per_batch("cpu") or 0.0)
+        return float(np.clip((self.mean("wall") * cores / workers - used) / io, 0, 1))
 
     @functools.cached_property
     def epoch_starts(self) -> Array:

@@ -77,6 +77,7 @@ class Replay:
             window.weight * float(tapes[0].observed[window.counted - window.first :].sum())
             for window, tapes in zip(self._windows, self._tapes)
         )
+        self._stolen = {loader: loader.stolen_share(cores / local_ranks) for loader in loaders}
         self._timing = functools.cache(self._simulate)
 
     @functools.cached_property
@@ -189,8 +190,9 @@ class Replay:
         scale = collating * scenario.collate + (1 - collating) * scenario.load
         if scenario.without_tail:
             scale *= np.minimum(1, 1.5 * np.median(costs["wall"]) / np.maximum(costs["wall"], 1e-12))
-        cpu, other = costs["cpu"] * scale, costs["other_cpu"] * scenario.worker_threads * scenario.handover
-        io = costs["io"] * scale
+        stolen = costs["io"] * self._stolen[loader]
+        cpu, io = (costs["cpu"] + stolen) * scale, (costs["io"] - stolen) * scale
+        other = costs["other_cpu"] * scenario.worker_threads * scenario.handover
         if self.recorded.workers:
             # A worker hands a batch over on another thread, but under the same GIL. So as far as loading computes, the
             # two take turns, and loading's wait for its turn was recorded as I/O.

@@ -56,13 +56,7 @@ class Starved:
 
     @functools.cached_property
     def with_workers(self) -> Scenario:
-        return self.recorded if self._cores_are_full else self.more_workers(self.recorded)
-
-    @property
-    def _cores_are_full(self) -> bool:
-        """Then the little that looks like I/O is time lost to the GIL or a hypervisor, which no worker can use."""
-        enough = self.info.num_workers * self.replay.local_ranks >= self.recorded.cores
-        return enough and self.record.mean("io") < min(self.record.mean("queued"), 0.25 * self.record.mean("cpu"))
+        return self.more_workers(self.recorded)
 
     @functools.cached_property
     def tail_share(self) -> float:
