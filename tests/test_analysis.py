@@ -139,6 +139,20 @@ def test_a_queue_that_fills_during_warm_up_is_no_gain(steps, tmp_path):
     assert what_if(analysis, {"num_workers": 32}).predicted_speedup < 32.2
 
 
+@pytest.mark.parametrize(
+    ("physical", "cpu", "workers", "doubted"), [(4, 1, 8, True), (4, 1, 4, False), (4, 0, 8, False), (8, 1, 8, False)]
+)
+def test_a_gain_that_needs_hyper_threads_may_be_that_of_the_physical_cores(physical, cpu, workers, doubted, tmp_path):
+    machine = {"cores": 8, "machine_cores": 8, "physical_cores": physical}
+    analysis = analyse(write_run(tmp_path, data=0.5, data_cpu_share=cpu, compute=0.001, machine=machine))
+    answer = what_if(analysis, {"num_workers": workers})
+    assert answer.predicted_speedup == pytest.approx(workers, rel=0.05)
+    assert answer.speedup_range[0] == pytest.approx(physical if doubted else 0.94 * workers, rel=0.05)
+    assert ("hyper-threads of 4 physical" in (answer.note or "")) == doubted
+    if doubted:
+        assert answer.note in analysis.report.findings[0].evidence
+
+
 def test_a_periodic_stall_is_no_slowdown(tmp_path):
     report = report_of(tmp_path, steps=1200, compute=0.005, host=lambda rank, step: 0.15 * (step % 150 == 0))
     assert [pattern.kind for pattern in report.patterns] == ["oscillation"]

@@ -1,6 +1,7 @@
 """The commands that read runs, and what every command does with bad input."""
 
 import json
+import os
 import shutil
 import sys
 
@@ -171,3 +172,13 @@ def test_cgroup_limits_bind_at_any_level(cgroup, files, tmp_path):
         (tmp_path / name).write_text(text)
     limits = Limits(1, tmp_path)
     assert (limits.cores(), limits.ram()) == ((0.5, "a cgroup CPU quota"), 1_000_000)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_hyper_threads_of_one_core_count_once(shared, tmp_path):
+    allowed = os.sched_getaffinity(0)
+    assert Limits(root=tmp_path).physical_cores() is None
+    for cpu in allowed:
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"0-{max(allowed)}\n" if shared else f"{cpu}\n")
+    assert Limits(root=tmp_path).physical_cores() == (1 if shared else len(allowed))

@@ -38,8 +38,8 @@ class Feed:
         records = [record for record in self.records if len(record.batches["time"]) and record.steady.any()]
         if not records or records[0] is not self.record:
             return None
-        local = self._evidence.local_ranks
-        return Replay(records, self._evidence.cores, local)
+        evidence = self._evidence
+        return Replay(records, evidence.cores, evidence.local_ranks, evidence.node and evidence.node.physical_cores)
 
     @functools.cached_property
     def most_in_flight(self) -> int:

@@ -59,8 +59,9 @@ class _Timing(NamedTuple):
 class Replay:
     """One loader, on a few of the ranks that use it. Speed-ups are of the whole steady state."""
 
-    def __init__(self, loaders: list[LoaderRecord], cores: float, local_ranks: int) -> None:
+    def __init__(self, loaders: list[LoaderRecord], cores: float, local_ranks: int, physical_cores: int | None = None) -> None:
         self.loaders, self.local_ranks = loaders, local_ranks
+        self._physical_share = min(1.0, (physical_cores or cores) / cores)
         info, track = loaders[0].info, loaders[0].tables.track
         self.recorded = Scenario(
             info.num_workers,
@@ -106,8 +107,16 @@ class Replay:
         on_cpu = self.loaders[0].tables.track.binding is None
         doubt = 0.04 + (abs(self.error) if abs(self.error) < TRUSTED_ERROR else 2 * abs(self.error)) + 0.15 * on_cpu
         doubt = doubt if scenario != self.recorded else 0.0
-        return Prediction(
-            speedup, speedup / (1 + 1.5 * doubt), speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds)
+        low = speedup * min(1 / (1 + 1.5 * doubt), self._kept_without_hyper_threads(scenario))
+        return Prediction(speedup, low, speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds))
+
+    def caveat(self, scenario: Scenario) -> str | None:
+        if not self.usable or self._kept_without_hyper_threads(scenario) > 1 - TRUSTED_ERROR:
+            return None
+        cores = self.recorded.cores
+        return (
+            f"The {cores:g} usable cores are hyper-threads of {cores * self._physical_share:g} physical ones. "
+            "The gain is at the low end of its range if a core's second thread adds nothing."
         )
 
     def settings(self, scenario: Scenario) -> Settings:
@@ -130,6 +139,14 @@ class Replay:
             pinned=bool(settings.get("pin_memory", recorded.pinned)),
             in_order=bool(settings.get("in_order", recorded.in_order)),
         )
+
+    def _kept_without_hyper_threads(self, scenario: Scenario) -> float:
+        """Of the gain. What a second thread adds to a core depends on the code, and no record shows it."""
+        before, after = (
+            self._timing(replace(one, cores=one.cores * self._physical_share)).sustained
+            for one in (self.recorded, scenario)
+        )
+        return min(1.0, self._of_whole_run(after / before) / self.gain(scenario))
 
     def _of_whole_run(self, time_ratio: float) -> float:
         return 1 / max(1 - self._share + self._share * time_ratio, 1e-6)

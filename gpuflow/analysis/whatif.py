@@ -81,6 +81,7 @@ def what_if(analysis: Analysis, settings: Settings, cores: float | None = None, 
             answer.note = "The loader returns GPU tensors, which workers cannot make. It must return CPU tensors first."
         elif scenario.workers > most and limit:
             answer.note = f"{limit} has room for only {most} workers."
+        answer.note = " ".join(filter(None, (answer.note, feed.replay.caveat(scenario)))) or None
     if prediction is None:
         answer.note = f"The model misses the recorded run by {abs(answer.model_error or 0):.0%}, so it gives no number."
         return plain(answer)

@@ -99,6 +99,7 @@ class Monitor:
             cores=cores,
             core_limit=core_limit,
             machine_cores=psutil.cpu_count() or 1,
+            physical_cores=limits.physical_cores(),
             ram=limits.ram(),
             shm=shared and shared[0],
             mode=options.mode,

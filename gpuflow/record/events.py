@@ -27,6 +27,7 @@ class Node(Event, tag="node"):
     driver: str | None = None
     nvml_problem: str | None = None
     overrides: dict[str, int | bool] = {}
+    physical_cores: Count | None = None  # behind the job's affinity
 
 
 class Device(Event, tag="device"):

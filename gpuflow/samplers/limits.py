@@ -14,6 +14,7 @@ SHARED_MEMORY = "/dev/shm"
 class Limits:
     def __init__(self, pid: int | None = None, root: Path = Path("/")) -> None:
         self._pid = pid or os.getpid()
+        self._root = root
         self._folders = _cgroup_folders(root, self._pid)
 
     def cores(self) -> tuple[float, str | None]:
@@ -27,6 +28,16 @@ class Limits:
         if quota < allowed:
             return quota, "a cgroup CPU quota"
         return allowed, "CPU affinity" if allowed < machine else None
+
+    def physical_cores(self) -> int | None:
+        """Behind the CPUs that the job may run on, where hyper-threads of one core count once."""
+        try:
+            allowed = os.sched_getaffinity(self._pid)
+        except (AttributeError, OSError):
+            return psutil.cpu_count(logical=False)
+        cpus = self._root / "sys/devices/system/cpu"
+        siblings = {tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) for cpu in allowed}
+        return None if () in siblings else len(siblings)
 
     def ram(self) -> int:
         return min([int(psutil.virtual_memory().total), *(limit for _, limit in self._ram_limits())])

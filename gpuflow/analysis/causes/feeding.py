@@ -130,6 +130,8 @@ class Starved:
         if abs(self.replay.error) > TRUSTED_ERROR:
             outcome = "the range is wider" if prediction else "no gain is predicted"
             facts.append(f"The pipeline model misses the recorded run by {abs(self.replay.error):.0%}, so {outcome}.")
+        if caveat := self.replay.caveat(scenario):
+            facts.append(caveat)
         fields = {**line_fields(culprit), **fields}
         if settings:
             fields |= {"paste": loader_line(settings), "change_at": self.record.created_at}
