@@ -1,5 +1,6 @@
-"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 12 minutes."""
+"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 20 minutes."""
 
+import argparse
 import statistics
 import tempfile
 from pathlib import Path
@@ -17,13 +18,19 @@ PAIRS = {
     "cpu_bound_light": [{"num_workers": count} for count in (0, 2, 6)],
     "mixed": [{"num_workers": count} for count in (0, 2, 3, 6)],
     "mixed_short_epochs": [LASTING, {"num_workers": 3}, {"num_workers": 2, **LASTING}, {"num_workers": 4, **LASTING}],
+    "numpy_images": [{"num_workers": 1}, {"num_workers": 2}, {"num_workers": 2, "pin_memory": True}],
+    "remote_text": [{"num_workers": count} for count in (1, 4, 8)],
+    "rare_slow_files": [{"prefetch_factor": 16}, {"in_order": False}, {"num_workers": 4}],
 }
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PAIRS, default=list(PAIRS), metavar="WORKLOAD")
+    chosen = {name: PAIRS[name] for name in parser.parse_args().only}
     errors = []
     header("Workload", "Setting", "Predicted", "Measured", "Error")
-    for name, settings_to_try in PAIRS.items():
+    for name, settings_to_try in chosen.items():
         with tempfile.TemporaryDirectory() as folder:
             output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
             analysis = analyse(Path(folder))

@@ -3,8 +3,10 @@
 import random
 import time
 
+import numpy as np
 import torch
-from harness import Samples, burn, case, main, train
+from harness import Model, Samples, burn, case, main, on_gpu, train, update
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
 
@@ -51,6 +53,45 @@ def mixed_short_epochs(fixed, **loader):
 
 def open_files(worker):
     time.sleep(0.15)
+
+
+@case()
+def numpy_images(fixed, **loader):
+    """A fixed amount of work that releases the GIL, and batches of 3 MB."""
+
+    def augment(index):
+        image = np.random.default_rng(index).normal(size=(3, 128, 128))
+        return torch.from_numpy(np.fft.fft2(image).real.astype(np.float32))
+
+    train(DataLoader(Samples(16 * 150, augment), 16, **loader), ms=10, non_blocking=True)
+
+
+@case()
+def remote_text(fixed, **loader):
+    """Batches are dictionaries of padded tensors, and the loop reads its loss on every step."""
+
+    def tokenise(index):
+        time.sleep(0.005)
+        words = [f"word{number}" for number in range(random.Random(index).randint(200, 1200))]
+        return torch.tensor([len(word.upper()) for word in words])
+
+    def pad(rows):
+        tokens = pad_sequence(rows, batch_first=True)
+        return {"tokens": tokens, "mask": tokens > 0, "labels": tokens.roll(1)}
+
+    model, optimizer = on_gpu(Model(14))
+    for batch in DataLoader(Samples(16 * 140, tokenise), 16, collate_fn=pad, **{"num_workers": 2, **loader}):
+        batch = {name: tensor.cuda() for name, tensor in batch.items()}
+        update(model, optimizer, batch["tokens"]).item()
+
+
+@case()
+def rare_slow_files(fixed, **loader):
+    def read(index):
+        time.sleep(0.25 if random.Random(index).random() < 0.006 else 0.001)
+        return torch.zeros(8)
+
+    train(DataLoader(Samples(8 * 240, read), 8, **{"num_workers": 2, **loader}), ms=12)
 
 
 if __name__ == "__main__":
