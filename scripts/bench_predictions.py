@@ -17,6 +17,7 @@ PAIRS = {
     "cpu_bound": [{"num_workers": count} for count in (1, 2, 4)],
     "cpu_bound_light": [{"num_workers": count} for count in (0, 2, 6)],
     "mixed": [{"num_workers": count} for count in (0, 2, 3, 6)],
+    "mixed_even": [{"num_workers": count} for count in (3, 4, 8)],
     "mixed_short_epochs": [LASTING, {"num_workers": 3}, {"num_workers": 2, **LASTING}, {"num_workers": 4, **LASTING}],
     "numpy_images": [{"num_workers": 1}, {"num_workers": 2}, {"num_workers": 2, "pin_memory": True}],
     "remote_text": [{"num_workers": count} for count in (1, 4, 8)],

@@ -39,7 +39,8 @@ class Feed:
         if not records or records[0] is not self.record:
             return None
         evidence = self._evidence
-        return Replay(records, evidence.cores, evidence.local_ranks, evidence.node and evidence.node.physical_cores)
+        physical_cores = evidence.node.physical_cores if evidence.node else None
+        return Replay(records, evidence.cores, evidence.local_ranks, physical_cores)
 
     @functools.cached_property
     def most_in_flight(self) -> int:

@@ -59,7 +59,9 @@ class _Timing(NamedTuple):
 class Replay:
     """One loader, on a few of the ranks that use it. Speed-ups are of the whole steady state."""
 
-    def __init__(self, loaders: list[LoaderRecord], cores: float, local_ranks: int, physical_cores: int | None = None) -> None:
+    def __init__(
+        self, loaders: list[LoaderRecord], cores: float, local_ranks: int, physical_cores: int | None = None
+    ) -> None:
         self.loaders, self.local_ranks = loaders, local_ranks
         self._physical_share = min(1.0, (physical_cores or cores) / cores)
         info, track = loaders[0].info, loaders[0].tables.track

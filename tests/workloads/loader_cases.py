@@ -47,6 +47,11 @@ def mixed(fixed, **loader):
 
 
 @case()
+def mixed_even(fixed, **loader):
+    run(2.5, 3, 6, loader, batches=144, num_workers=1)
+
+
+@case()
 def mixed_short_epochs(fixed, **loader):
     run(2, 1, 10, loader, batches=15, epochs=8, num_workers=1, worker_init_fn=open_files)
 
