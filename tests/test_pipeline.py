@@ -1,5 +1,7 @@
 """The pipeline model, against cases that arithmetic can answer."""
 
+import math
+
 import pytest
 
 from gpuflow.analysis.loaders import Restart
@@ -26,6 +28,20 @@ def step_ms(*ranks, cores=8, steps=(STEP,) * 600):
 )
 def test_the_slowest_stage_sets_the_pace(workers, batch, cores, expected):
     assert step_ms((Layout(workers), [batch]), cores=cores) == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("workers", "cores", "cpu", "io"), [(3, 2, 0.07, 0.05), (8, 2, 0.07, 0.05), (16, 8, 0.1, 0.1), (16, 4, 0.06, 0.18)]
+)
+def test_workers_that_compute_and_wait_share_cores_as_queueing_theory_says(workers, cores, cpu, io):
+    odds = [
+        math.comb(workers, computing)
+        * (cpu / io) ** computing
+        * math.prod(max(1, k / cores) for k in range(computing + 1))
+        for computing in range(workers + 1)
+    ]
+    busy_cores = sum(min(computing, cores) * weight for computing, weight in enumerate(odds)) / sum(odds)
+    assert step_ms((Layout(workers), [Batch(cpu, io)]), cores=cores) == pytest.approx(1e3 * cpu / busy_cores, rel=0.05)
 
 
 def test_loading_hides_behind_work_that_is_already_launched():

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
+import random
 from collections import deque
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from typing import NamedTuple
 
 # A task yields what it waits for: seconds of sleep, (seconds of CPU, threads), or None until it is woken.
 Task = Generator[float | tuple[float, float] | None, None, None]
+SLICES = 3
 
 
 class Batch(NamedTuple):
@@ -164,9 +167,7 @@ class _Rank:
             batch = self._batches[number % len(self._batches)]
             if batch.other_cpu > batch.cpu / 20:
                 machine.wake(_spin(batch.other_cpu))
-            yield (batch.cpu, 1)
-            if batch.io:
-                yield batch.io
+            yield from _making(batch, number)
             pinning_from = max(machine.now, self._pin_free)
             if layout.pin_cost:
                 machine.wake(_spin(layout.pin_cost * layout.pin_load), pinning_from - machine.now)
@@ -193,6 +194,23 @@ class _Rank:
             self._assigned[self._worker_of.pop(number)] -= 1
             self._issue()
         self._taken += 1
+
+
+def _making(batch: Batch, number: int) -> Task:
+    """Computing and waiting alternate unevenly, or workers that start together would all wait together, for good."""
+    slices = SLICES if min(batch.cpu, batch.io) > (batch.cpu + batch.io) / 20 else 1
+    for computing, waiting in _uneven_shares(slices, number % 1009):
+        yield (batch.cpu * computing, 1)
+        if batch.io:
+            yield batch.io * waiting
+
+
+@functools.cache
+def _uneven_shares(slices: int, seed: int) -> list[tuple[float, float]]:
+    """Two ways to cut a whole into this many slices."""
+    draw = random.Random(seed).expovariate
+    cuts = [[draw(1) for _ in range(slices)] for _ in range(2)]
+    return [(first / sum(cuts[0]), second / sum(cuts[1])) for first, second in zip(*cuts)]
 
 
 def _spin(seconds: float) -> Task:
