@@ -36,6 +36,7 @@ def write_run(
     data_cpu_share=0.0,
     data_queued_share=0.0,
     workers=0,
+    batch=None,
     machine=None,
     transfer=1e-4,
     compute=0.01,
@@ -49,7 +50,10 @@ def write_run(
     command=("python", "train.py"),
     status=0,
 ):
-    """`data` is the wait for a batch, and `workers` never rest. `clock_skew` is added to each further node's clock."""
+    """`data` is the wait for a batch. `workers` never rest, unless `batch` gives other columns for their batches.
+
+    `clock_skew` is added to each further node's clock.
+    """
     folder = create_run(folder, command)
     numbers = np.arange(steps)
     costs = {"data": data, "transfer": transfer, "compute": compute, "host": host}
@@ -75,6 +79,7 @@ def write_run(
             own = costs_of(rank)
             load = workers * duration if workers else own["data"]
             own["batch"] = {"load": load, "cpu": data_cpu_share * load, "queued": data_queued_share * load}
+            own["batch"] |= batch or {}
             _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated, workers)
             _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_function)
         if status is not None:

@@ -264,3 +264,17 @@ def test_stolen_time_on_full_cores_is_no_reason_for_more_workers(workers, cpu, q
     analysis = analyse(write_run(tmp_path, steps=400, machine={"cores": 2, "machine_cores": 2}, **loading))
     assert what_if(analysis, {"num_workers": 8}).predicted_speedup == pytest.approx(gain, rel=0.04)
     assert analysis.report.findings[0].cause == ("too-few-workers" if gain > 1 else "slow-getitem")
+
+
+@pytest.mark.parametrize(
+    ("costs", "batch", "causes"),
+    [
+        ({"data": 0.02}, {"load": 0.06, "cpu": 0.015, "queued": 0.045, "other_cpu": 0.04}, ["cpu-oversubscribed"]),
+        ({"host": 0.3}, {"load": 0.002, "cpu": 0.001, "queued": 0.001, "other_cpu": 0.008}, ["slow-host-code"]),
+        ({"host": 0.3}, {"load": 0.002, "cpu": 0.001, "queued": 0.001, "other_cpu": 0.3}, ["slow-host-code"]),
+    ],
+    ids=["thread pools", "threads that use little", "threads that delay nothing"],
+)
+def test_a_workers_threads_are_blamed_only_for_what_they_can_delay(costs, batch, causes, tmp_path):
+    report = report_of(tmp_path, workers=2, batch=batch, machine={"cores": 2, "machine_cores": 2}, **costs)
+    assert [finding.cause for finding in report.findings] == causes

@@ -201,6 +201,22 @@ def test_no_workers_are_pasted_for_a_dataset_that_uses_the_gpu(tmp_path):
     assert "CPU tensors" in findings[0]["fixes"][0]
 
 
+def test_the_sampler_in_a_worker_is_not_taken_for_a_thread_of_the_job(tmp_path):
+    job = """
+        import time, torch
+        def deep(levels): return deep(levels - 1) if levels else time.sleep(1) or 0
+        class Rows:
+            def __len__(self): return 5
+            def __getitem__(self, index): return deep(120)
+        for batch in torch.utils.data.DataLoader(Rows(), collate_fn=list, num_workers=1):
+            pass
+    """
+    (process,) = Run(record(tmp_path, script(tmp_path, job), options=("--stacks", "in-process")).folder).processes
+    (worker,) = process.workers
+    assert len(worker.read(schema.STACKS)) > 50
+    assert np.nanmedian(worker.read(schema.BATCHES)["other_cpu"]) < 0.005
+
+
 def test_one_hiccup_does_not_turn_on_costly_timing_for_good(tmp_path):
     job = """
         import time, torch

@@ -49,7 +49,7 @@ class BatchTimer:
         self._by_index = fetcher.auto_collation and _reads_one_index_at_a_time(fetcher.dataset)
         self._transforms = TransformTimer(fetcher.dataset)
         self._clock: CpuClock | None = None
-        self._process_cpu = process_time()
+        self._process_cpu = process_time() - recorder.cpu_seconds
         self._count = 0
         self._closely, self._slow_batch = 2, True  # batches still to be watched closely
         self._collate_started = self._routine_limit = 0.0
@@ -98,7 +98,7 @@ class BatchTimer:
         assert self._clock
         cpu, queued, other_cpu = self._clock.cpu(), self._clock.queued(), UNKNOWN
         if self._in_worker:  # thread pools, and the thread that hands batches over
-            before, self._process_cpu = self._process_cpu, process_time()
+            before, self._process_cpu = self._process_cpu, process_time() - self._recorder.cpu_seconds
             other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
         slowest, index = (0.0, None) if batched else (self._collate_started - started, indices)
         if len(stamps := getattr(indices, "stamps", ())) > 1:

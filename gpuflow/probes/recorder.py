@@ -28,6 +28,7 @@ class Recorder:
         self.training_thread: int | None = None
         self.on_tick: Callable[[], None] = lambda: None
         self.stride = 1
+        self.cpu_seconds = 0.0  # of the writing thread, which must not pass for one of the job's
         self._cap = int(settings.get(environment.DISK_CAP, DEFAULT_CAP))
         self._sampler: InProcessSampler | None = None
         self._complained = False
@@ -52,6 +53,7 @@ class Recorder:
             if time.perf_counter() >= next_flush:
                 self._flush()
                 next_flush = time.perf_counter() + FLUSH_INTERVAL
+            self.cpu_seconds = time.thread_time()
             time.sleep(self._sampler.pause() * self.stride if self._sampler and self.stride < 4 else FLUSH_INTERVAL)
             if self._sampler:
                 self._sample_stacks(self._sampler)

@@ -271,6 +271,9 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
         fair = max(1, int(evidence.cores / evidence.local_ranks))
         crowding = f"Workers stand without a core for {record.mean('queued') / record.mean('wall'):.0%} of their time."
         if loader.crowded_by_threads:
+            # Besides the loader's delay, crowding costs only as long as the loop itself stands without a core.
+            queued = (record.per_batch("queued") or 0.0) * record.fetches / evidence.seconds
+            lost = min(feed.lost_share + queued, 1 - float(evidence.shares[COMPUTE]))
             # Some of what the pools do is real work, and no record can say how much.
             yield Finding(
                 cause="cpu-oversubscribed",
@@ -283,7 +286,7 @@ def cpu_oversubscribed(evidence: Evidence) -> Iterator[Finding]:
                 fixes=[
                     "Call cv2.setNumThreads(0) in worker_init_fn, and set OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1."
                 ],
-                ceiling=max(loader.ceiling, evidence.speedup(1 - float(evidence.shares[COMPUTE]))),
+                ceiling=max(loader.ceiling, evidence.speedup(lost)),
                 loader=feed.info.id,
                 **line_fields(loader.culprit()),
             )

@@ -28,6 +28,7 @@ SIDE_EFFECTS = {
 }
 SMALL_ROW = 32 * units.KIB
 TINY_SAMPLE, LARGE_BATCH = 40e-6, 16
+CROWDING_SHARE = 0.1  # of a rank's cores
 
 
 class Starved:
@@ -96,9 +97,11 @@ class Starved:
 
     @property
     def crowded_by_threads(self) -> bool:
-        """A worker's other threads do far more than handing its batches over explains."""
-        handover = handover_of_contents(self.record.batch)
-        return self.crowded and self.record.mean("other_cpu") > max(0.5 * self.record.mean("cpu"), 6 * handover)
+        """A worker's other threads do far more than handing batches over explains, and enough to crowd the cores."""
+        record = self.record
+        core_seconds = (record.per_batch("duration") or 0.0) * self.recorded.cores / self.replay.local_ranks
+        least = max(0.5 * record.mean("cpu"), 6 * handover_of_contents(record.batch), CROWDING_SHARE * core_seconds)
+        return self.crowded and record.mean("other_cpu") > least
 
     @functools.cached_property
     def collate_culprit(self) -> Culprit | None:
