@@ -1,11 +1,11 @@
-"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 20 minutes."""
+"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 25 minutes."""
 
 import argparse
 import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, median_seconds, output_of, row
+from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of
 
 from gpuflow.analysis.analyse import analyse
 from gpuflow.analysis.whatif import what_if
@@ -23,31 +23,39 @@ PAIRS = {
     "remote_text": [{"num_workers": count} for count in (1, 4, 8)],
     "rare_slow_files": [{"prefetch_factor": 16}, {"in_order": False}, {"num_workers": 4}],
 }
+ROUNDS = 3
+
+
+def predictions(name: str, choices: list[dict[str, int | bool]]) -> list[float]:
+    """From one recorded run. A refusal to predict counts as an error of 100%."""
+    with tempfile.TemporaryDirectory() as folder:
+        output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
+        analysis = analyse(Path(folder))
+        return [what_if(analysis, settings).predicted_speedup or 0.0 for settings in choices]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PAIRS, default=list(PAIRS), metavar="WORKLOAD")
     chosen = {name: PAIRS[name] for name in parser.parse_args().only}
-    errors = []
-    header("Workload", "Setting", "Predicted", "Measured", "Error")
-    for name, settings_to_try in chosen.items():
-        with tempfile.TemporaryDirectory() as folder:
-            output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
-            analysis = analyse(Path(folder))
-            as_written, *reruns = median_seconds(name, [{}, *settings_to_try])
-            for settings, rerun in zip(settings_to_try, reruns):
-                predicted, measured = what_if(analysis, settings).predicted_speedup, as_written / rerun
-                errors.append(abs((predicted or 0) / measured - 1))
-                described = ", ".join(f"{key}={value}" for key, value in settings.items())
-                row(
-                    name,
-                    described,
-                    f"{predicted:.2f}x" if predicted else "none",
-                    f"{measured:.2f}x",
-                    f"{errors[-1]:.1%}",
-                )
-    print(f"\n{len(errors)} pairs: median error {statistics.median(errors):.1%}, worst {max(errors):.1%}")
+    errors, single_errors = [], []
+    header("Workload", "Setting", "Predicted", "Least to most", "Measured", "Error")
+    for name, choices in chosen.items():
+        predicted_rounds, timed_rounds = [], []
+        for _ in range(ROUNDS):
+            predicted_rounds.append(predictions(name, choices))
+            timed_rounds.append([seconds_of(name, settings) for settings in [{}, *choices]])
+        as_written, *reruns = map(statistics.median, zip(*timed_rounds))
+        for settings, singles, rerun in zip(choices, zip(*predicted_rounds), reruns):
+            predicted, measured = statistics.median(singles), as_written / rerun
+            errors.append(abs(predicted / measured - 1))
+            single_errors += [abs(single / measured - 1) for single in singles]
+            described = ", ".join(f"{key}={value}" for key, value in settings.items())
+            spread = f"{min(singles):.2f} to {max(singles):.2f}"
+            row(name, described, f"{predicted:.2f}x", spread, f"{measured:.2f}x", f"{errors[-1]:.1%}")
+    print()
+    for label, values in (("pairs", errors), ("predictions taken singly", single_errors)):
+        print(f"{len(values)} {label}: median error {statistics.median(values):.1%}, worst {max(values):.1%}")
 
 
 if __name__ == "__main__":
