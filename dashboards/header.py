@@ -120,6 +120,7 @@ def _first_fix(report: Report) -> Element | None:
         ),
         *(_code("Cause", frame, frame.source or frame.function) for frame in finding.stack[:1]),
         _code("Paste", finding.change_at, finding.paste, copy=True) if finding.paste else None,
+        *(_code("And", site, finding.paste, copy=True) for site in finding.also_change_at if finding.paste),
         *map(note, [] if finding.paste else finding.fixes[:1]),
     )
 

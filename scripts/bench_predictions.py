@@ -22,6 +22,7 @@ PAIRS = {
     "numpy_images": [{"num_workers": 1}, {"num_workers": 2}, {"num_workers": 2, "pin_memory": True}],
     "remote_text": [{"num_workers": count} for count in (1, 4, 8)],
     "rare_slow_files": [{"prefetch_factor": 16}, {"in_order": False}, {"num_workers": 4}],
+    "zipped_loaders": [{"num_workers": count} for count in (2, 4)],
 }
 ROUNDS = 3
 

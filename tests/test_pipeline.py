@@ -44,6 +44,17 @@ def test_workers_that_compute_and_wait_share_cores_as_queueing_theory_says(worke
     assert step_ms((Layout(workers), [Batch(cpu, io)]), cores=cores) == pytest.approx(1e3 * cpu / busy_cores, rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("workers", "other_workers", "other_every", "expected"),
+    [(0, 0, 1, 80), (8, 0, 1, 40), (1, 1, 1, 40), (8, 1, 1, 30), (8, 8, 1, 10), (8, 0, 3, 20)],
+)
+def test_a_step_waits_for_each_of_its_loaders(workers, other_workers, other_every, expected):
+    taken = [STEP._replace(fetches=int(number % other_every == 0)) for number in range(600)]
+    other = (Layout(other_workers), taken, [Batch(0.0, 0.03)])
+    ends = simulate([(Layout(workers), [STEP] * 600, [Batch(0.0, 0.04)])], 8, [[other]])
+    assert 1e3 * (ends[-1] - ends[119]) / 480 == pytest.approx(expected, rel=0.02)
+
+
 def test_loading_hides_behind_work_that_is_already_launched():
     assert step_ms((Layout(0), [Batch(0, 0.008)]), steps=[STEP._replace(slack=0.01)] * 600) == pytest.approx(10)
 

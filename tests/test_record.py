@@ -23,11 +23,12 @@ from gpuflow.report.view import ReportView
 
 STORED = TESTS / "runs" / "format-1"
 FILES = sorted(str(path.relative_to(STORED)) for path in STORED.rglob("*") if path.is_file())
+ZIPPED = TESTS / "runs" / "format-1-zipped"
 SEEDED = settings(derandomize=True, max_examples=80, deadline=None)
 
 
-def changed_copy(factory, name, change):
-    folder = shutil.copytree(STORED, factory.mktemp("run"), dirs_exist_ok=True)
+def changed_copy(factory, name, change, stored=STORED):
+    folder = shutil.copytree(stored, factory.mktemp("run"), dirs_exist_ok=True)
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     return folder
 
@@ -47,8 +48,26 @@ def test_the_stored_run_of_format_1_opens_whole():
     assert (report.findings[0].cause, report.findings[0].stack[0].function) == ("too-few-workers", "__getitem__")
     assert report.loaders[0].transforms[0].name == "flip"
     assert (len(report.devices), report.evaluation.steps, report.memory.total) == (2, 8, 8 << 30)
-    assert {f"{table.name}.bin" for table in schema.TABLES} <= {name.rpartition("/")[2] for name in FILES}
     jsonschema.validate(report.to_dict(), json.loads((ROOT / "docs/report.schema.json").read_text()))
+
+
+def test_the_stored_run_with_zipped_loaders_opens_whole():
+    report = gpuflow.load_report(ZIPPED)
+    assert (report.verdict, report.steps, [loader.batches for loader in report.loaders]) == ("data-bound", 40, [40, 40])
+    finding = report.findings[0]
+    assert sorted(site.line for site in (finding.change_at, *finding.also_change_at)) == [21, 22]
+
+
+def test_every_table_is_in_a_stored_run():
+    assert {table.file for table in schema.TABLES} <= {path.name for path in (TESTS / "runs").rglob("*.bin")}
+
+
+@settings(SEEDED, max_examples=25)
+@given(st.sampled_from([schema.STEPS, schema.SIDE_FETCHES]), st.floats(0, 1), st.binary(max_size=200))
+def test_side_fetches_and_their_steps_may_be_torn_or_damaged(tmp_path_factory, table, share, junk):
+    name = next(ZIPPED.rglob(table.file)).relative_to(ZIPPED)
+    report = render(changed_copy(tmp_path_factory, name, lambda data: data[: int(share * len(data))] + junk, ZIPPED))
+    assert junk or all(loader.batches <= 80 for loader in report.loaders)
 
 
 @SEEDED

@@ -13,7 +13,7 @@ from gpuflow.analysis.copies import CopyRecord
 from gpuflow.analysis.devices import Gpu, Gpus, check_against_nvml, largest
 from gpuflow.analysis.host_loss import HostLoss
 from gpuflow.analysis.loaders import LoaderRecord, loaders_of
-from gpuflow.analysis.model import CLASSES, COMPUTE, DATA, HOST
+from gpuflow.analysis.model import CLASSES, COMPUTE, DATA, HOST, Frame
 from gpuflow.analysis.replay import Replay
 from gpuflow.analysis.tracks import MAIN, Track, TrackTables, read_track
 from gpuflow.analysis.verdict import HEALTHY_STALL
@@ -33,21 +33,31 @@ class Feed:
 
     @functools.cached_property
     def replay(self) -> Replay | None:
-        if not (self.info.configurable and self.record.steady.any()) or self.info.background:
+        if not self.record.replayable:
             return None
-        records = [record for record in self.records if len(record.batches["time"]) and record.steady.any()]
-        if not records or records[0] is not self.record:
-            return None
-        evidence = self._evidence
+        evidence, records = self._evidence, [record for record in self.records if record.replayable]
         physical_cores = evidence.node.physical_cores if evidence.node else None
         return Replay(records, evidence.cores, evidence.local_ranks, physical_cores)
+
+    @property
+    def shared_loss(self) -> float:
+        """With its partners'. A loader that is waited for first hides that the next is as slow."""
+        partners = self.record.partners
+        return self.lost_share + sum(feed.lost_share for feed in self._evidence.feeds if feed.record in partners)
+
+    @property
+    def other_sites(self) -> list[Frame]:
+        """The lines that build its partners."""
+        sites = {(site.file, site.line): site for one in self.record.partners if (site := one.created_at)}
+        return [site for site in sites.values() if site != self.record.created_at]
 
     @functools.cached_property
     def most_in_flight(self) -> int:
         """Batches that one rank may keep in shared memory."""
-        node, batch = self._evidence.node, self.record.batch
+        node, loaders = self._evidence.node, (self.record, *self.record.partners)
+        size = sum(loader.batch.bytes for loader in loaders if loader.batch)
         room = min(node.shm or node.ram, node.ram) if node else None
-        return int(0.6 * room / self._evidence.local_ranks / batch.bytes) if room and batch and batch.bytes else 1 << 16
+        return int(0.6 * room / self._evidence.local_ranks / size) if room and size else 1 << 16
 
     @functools.cached_property
     def most_workers(self) -> tuple[int, str | None]:
@@ -61,7 +71,8 @@ class Feed:
             pids = [worker.pid for maker in self.record.makers for worker in maker.all(events.Worker)]
             each = largest(usage["private"][np.isin(usage["pid"], pids)]) or WORKER_RAM_GUESS
             if (spare := largest(-available)) is not None:
-                limits["RAM"] = self.info.num_workers + 0.7 * -spare / each / self._evidence.local_ranks
+                pools = self._evidence.local_ranks * (1 + len(self.record.partners))
+                limits["RAM"] = self.info.num_workers + 0.7 * -spare / each / pools
         reason = min(limits, key=limits.__getitem__)
         return int(limits[reason]), reason
 
@@ -186,10 +197,16 @@ class Evidence:
     @functools.cached_property
     def fetch_floor(self) -> float:
         """The share of the run that making batches takes, however fast the rest becomes."""
-        making = sum(
-            feed.record.fetches * feed.record.mean("wall") / max(1, feed.info.num_workers) for feed in self.feeds
-        )
-        return min(1.0, making / (self.seconds or 1.0))
+        making = {
+            feed.record: feed.record.fetches * feed.record.mean("wall") / max(1, feed.info.num_workers)
+            for feed in self.feeds
+        }
+        counted: list[LoaderRecord] = []
+        for record in sorted(making, key=lambda record: -making[record]):
+            beside = (other for other in record.companions if other in counted)
+            if not any(record.info.num_workers or other.info.num_workers for other in beside):  # else they overlap
+                counted.append(record)
+        return min(1.0, sum(making[record] for record in counted) / (self.seconds or 1.0))
 
     def ceiling(self, kind: int) -> float:
         """The speed-up if this class took no time."""

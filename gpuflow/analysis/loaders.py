@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from gpuflow.analysis import lines, model
 from gpuflow.analysis.lines import Weights
+from gpuflow.analysis.side_fetches import own_part, waits_by_loader
 from gpuflow.analysis.tracks import EVALUATION, TrackTables, samples_of
 from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Array
@@ -37,10 +39,12 @@ class Restart(NamedTuple):
 class LoaderRecord:
     def __init__(self, tables: TrackTables, info: events.Loader) -> None:
         self.tables, self.info, self.source = tables, info, tables.source
-        self.rows = tables.steps["loader"] == info.id
+        self.fetched = own_part(tables, info.id, "fetches")
+        self.rows = (tables.steps["loader"] == info.id) | (self.fetched > 0)
         self.steady = self.rows & tables.track.steady
-        self.lost = float(tables.own_data[self.steady].sum())
-        self.fetches = float(tables.steps.filled("fetches")[self.steady].sum())
+        self.lost = self.lost_in(tables.track.steady)
+        self.fetches = float(self.fetched[self.steady].sum())
+        self.companions: list[LoaderRecord] = []  # the other loaders that feed its steps, as in zip(a, b)
         self.site = lines.stack_at(self.source, info.site)
         self.created_at = lines.first_user_frame(self.site)
         self.batch = next((b for b in reversed(self.source.all(events.Batch)) if b.loader == info.id), None)
@@ -56,9 +60,28 @@ class LoaderRecord:
         """Such batches can be neither pinned nor made in a forked worker."""
         return bool(self.batch and self.batch.on_device)
 
+    @property
+    def replayable(self) -> bool:
+        recorded = self.steady.any() and len(self.batches["time"])
+        return bool(self.info.configurable and not self.info.background and recorded)
+
+    @functools.cached_property
+    def partners(self) -> list[LoaderRecord]:
+        """The companions that can be given the same settings as this loader."""
+        free = [one for one in (self, *self.companions) if one.replayable and not (one.info.iterable or one.on_device)]
+        return free[1:] if self in free else []
+
+    def lost_in(self, rows: Array) -> float:
+        """A step's loss is shared out by how long the loop waited for each loader."""
+        waited = self.tables.steps.filled("data")[rows]
+        share = own_part(self.tables, self.info.id, "data")[rows] / np.maximum(waited, 1e-12)
+        return float((self.tables.own_data[rows] * np.minimum(share, 1)).sum())
+
     def per_batch(self, column: str) -> float | None:
         """Mean seconds of a steps column, for each batch fetched."""
-        return float(self.tables.steps.filled(column)[self.steady].sum()) / self.fetches if self.fetches else None
+        divided = column in schema.SIDE_FETCHES.columns
+        seconds = own_part(self.tables, self.info.id, column) if divided else self.tables.steps.filled(column)
+        return float(seconds[self.steady].sum()) / self.fetches if self.fetches else None
 
     @functools.cached_property
     def batches(self) -> dict[str, Array]:
@@ -107,7 +130,7 @@ class LoaderRecord:
         Workers that queue for these cores leave none idle. So core time that their CPU time does not explain was lost.
         """
         workers, cpu, io = self.info.num_workers, self.mean("cpu"), self.mean("io")
-        if workers < cores or not 0 < io < min(self.mean("queued"), MOST_STOLEN * cpu):
+        if self.companions or workers < cores or not 0 < io < min(self.mean("queued"), MOST_STOLEN * cpu):
             return 0.0
         used = cpu + self.mean("other_cpu") + (self.per_batch("cpu") or 0.0)
         return float(np.clip((self.mean("wall") * cores / workers - used) / io, 0, 1))
@@ -217,7 +240,7 @@ class LoaderRecord:
             created_at=self.created_at,
             settings={name: getattr(info, name) for name in names} if info.configurable else {},
             length=info.length,
-            batches=int(self.tables.steps.filled("fetches")[self.rows].sum()),
+            batches=int(self.fetched.sum()),
             lost_share=lost_share,
             wait_ms=ms(self.per_batch("data")),
             load_ms=ms(self.mean("load"), made),
@@ -238,6 +261,10 @@ class LoaderRecord:
 def loaders_of(tables: TrackTables, most: int = 12) -> list[LoaderRecord]:
     """The loaders that the loop waited for longest."""
     described = {info.id: info for info in tables.source.all(events.Loader)}
-    waited = np.bincount(tables.steps["loader"], tables.steps.filled("data"), schema.NO_LOADER + 1)
+    waited = waits_by_loader(tables)
     longest = sorted(described, key=lambda identity: -waited[min(identity, schema.NO_LOADER)])[:most]
-    return [LoaderRecord(tables, described[identity]) for identity in sorted(longest)]
+    records = [LoaderRecord(tables, described[identity]) for identity in sorted(longest)]
+    for record, other in itertools.permutations(records, 2):
+        if len(tables.side_fetches[0]) and (record.fetched * other.fetched)[record.steady].any():
+            record.companions.append(other)
+    return records

@@ -20,7 +20,7 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
     loading = []
     for feed in evidence.feeds:
         record = feed.record
-        if lost := float(record.tables.own_data[rows & record.rows].sum()):
+        if lost := record.lost_in(rows):
             # Workers are sampled now and then, so a short window may have to borrow from the whole run.
             stacks = record.stacks(window) or record.stacks() or {(): 1.0}
             # A dataset from a library has no line of the user's but the one that made its loader.

@@ -55,6 +55,7 @@ class Finding(Struct, kw_only=True):
     library_call: str | None = None
     rank: int | None = None
     loader: int | None = None
+    also_change_at: list[Frame] = []
 
 
 class Stretch(Struct, kw_only=True):

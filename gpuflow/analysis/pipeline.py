@@ -7,7 +7,7 @@ import heapq
 import itertools
 import random
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -100,31 +100,28 @@ class _Lockstep:
         return True
 
 
+Supply = tuple[Layout, list[Step], list[Batch]]
+
+
 class _Rank:
-    def __init__(
-        self, machine: _Machine, group: _Lockstep, layout: Layout, steps: list[Step], batches: list[Batch]
-    ) -> None:
-        self._machine, self._group, self._layout, self._steps, self._batches = machine, group, layout, steps, batches
-        self._queues: list[deque[int]] = [deque() for _ in range(layout.workers)]
-        self._assigned = [0] * layout.workers
-        self._worker_of: dict[int, int] = {}
-        self._ready: dict[int, float] = {}
-        self._issued = self._taken = self._epoch_end = self._turn = 0
-        self._awake = [False] * layout.workers
-        self._workers_up = self._pin_free = 0.0
-        self._waiting = False
+    """Of its further loaders' steps, only `fetches` and `new_epoch` are read."""
+
+    def __init__(self, machine: _Machine, group: _Lockstep, supplies: Sequence[Supply]) -> None:
+        self._machine, self._group = machine, group
+        self._layout, self._steps, _ = supplies[0]
         self._task = self._loop()
+        self._loaders = [_Loader(machine, self._task, *supply) for supply in supplies]
         machine.wake(self._task)
 
     def _loop(self) -> Task:
         machine, layout, group = self._machine, self._layout, self._group
         for number, step in enumerate(self._steps):
-            if step.new_epoch or not number:
-                if step.new_epoch:
-                    yield layout.restart_block
-                self._begin_epoch(number, layout.restart_delay * step.new_epoch)
-            for _ in range(step.fetches):
-                yield from self._fetch()
+            for loader in self._loaders:
+                if loader.steps[number].new_epoch or not number:
+                    yield from loader.restart(number)
+            for loader in self._loaders:
+                for _ in range(loader.steps[number].fetches):
+                    yield from loader.fetch()
             fetched, device_free = machine.now, group.ends[-1] if group.ends else 0.0
             yield (step.host_cpu, layout.threads)
             starved = machine.now - fetched - step.host_cpu
@@ -136,11 +133,27 @@ class _Rank:
             if (ahead := group.ends[number] - step.slack - machine.now) > 0:
                 yield ahead
 
-    def _begin_epoch(self, first_step: int, delay: float) -> None:
-        following = itertools.takewhile(lambda step: not step.new_epoch, self._steps[first_step + 1 :])
-        self._epoch_end += self._steps[first_step].fetches + sum(step.fetches for step in following)
-        self._workers_up, self._turn = self._machine.now + delay, 0
-        for _ in range(self._layout.workers * self._layout.prefetch):
+
+class _Loader:
+    def __init__(self, machine: _Machine, loop: Task, layout: Layout, steps: list[Step], batches: list[Batch]) -> None:
+        self._machine, self._loop, self._layout, self.steps, self._batches = machine, loop, layout, steps, batches
+        self._queues: list[deque[int]] = [deque() for _ in range(layout.workers)]
+        self._assigned = [0] * layout.workers
+        self._worker_of: dict[int, int] = {}
+        self._ready: dict[int, float] = {}
+        self._issued = self._taken = self._epoch_end = self._turn = 0
+        self._awake = [False] * layout.workers
+        self._workers_up = self._pin_free = 0.0
+        self._waiting = False
+
+    def restart(self, first_step: int) -> Task:
+        layout, step = self._layout, self.steps[first_step]
+        if step.new_epoch:
+            yield layout.restart_block
+        following = itertools.takewhile(lambda step: not step.new_epoch, self.steps[first_step + 1 :])
+        self._epoch_end += step.fetches + sum(later.fetches for later in following)
+        self._workers_up, self._turn = self._machine.now + layout.restart_delay * step.new_epoch, 0
+        for _ in range(layout.workers * layout.prefetch):
             self._issue()
 
     def _issue(self) -> None:
@@ -174,10 +187,10 @@ class _Rank:
             self._ready[number] = self._pin_free = pinning_from + layout.pin_cost
             if self._waiting:
                 self._waiting = False
-                machine.wake(self._task)
+                machine.wake(self._loop)
         self._awake[worker] = False
 
-    def _fetch(self) -> Task:
+    def fetch(self) -> Task:
         layout = self._layout
         if not layout.workers:
             batch = self._batches[self._taken % len(self._batches)]
@@ -217,23 +230,23 @@ def _spin(seconds: float) -> Task:
     yield (seconds, 1)
 
 
-def simulate(ranks: list[tuple[Layout, list[Step], list[Batch]]], cores: float) -> list[float]:
-    """The time at which each step ends. All ranks must have as many steps."""
+def simulate(ranks: list[Supply], cores: float, companions: Sequence[list[Supply]] = ()) -> list[float]:
+    """The time at which each step ends. All ranks must have as many steps. `companions` are their further loaders."""
     machine = _Machine(cores)
     group = _Lockstep(machine, len(ranks))
-    for layout, steps, batches in ranks:
-        _Rank(machine, group, layout, steps, batches)
+    for number, supply in enumerate(ranks):
+        _Rank(machine, group, [supply, *(companions[number] if companions else ())])
     machine.run()
     return group.ends
 
 
-def least_seconds(ranks: list[tuple[Layout, list[Step], list[Batch]]], cores: float, first_step: int) -> float:
+def least_seconds(ranks: list[Supply], cores: float, first_step: int, companions: Sequence[list[Supply]] = ()) -> float:
     """What the workers and cores need for the steps from this one on. A full queue hides it, but only once."""
-    cpu = slowest = 0.0
-    for layout, steps, batches in ranks:
+    cpu, slowest = sum(step.host_cpu for _, steps, _ in ranks for step in steps[first_step:]), 0.0
+    for layout, steps, batches in itertools.chain(ranks, *companions):
         fetched = list(itertools.accumulate((step.fetches for step in steps), initial=0))
         made = [batches[number % len(batches)] for number in range(fetched[first_step], fetched[-1])]
-        cpu += sum(batch.cpu for batch in made) + sum(step.host_cpu for step in steps[first_step:])
+        cpu += sum(batch.cpu for batch in made)
         cpu += len(made) * (layout.loop_cost * layout.loop_load + layout.pin_cost * layout.pin_load)
         slowest = max(slowest, sum(batch.cpu + batch.io for batch in made) / max(1, layout.workers))
     return max(slowest, cpu / cores)

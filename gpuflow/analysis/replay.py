@@ -4,16 +4,24 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuflow.analysis import pipeline
 from gpuflow.analysis.loaders import LoaderRecord
 from gpuflow.analysis.model import Settings
-from gpuflow.analysis.tapes import Tape, choose_windows, cut_tape, usable_rows
+from gpuflow.analysis.tapes import LoaderTape, Tape, choose_windows, cut_tape, usable_rows
 from gpuflow.record import events
+from gpuflow.record.reader import Array
 
+FIELD_OF = {
+    "num_workers": "workers",
+    "prefetch_factor": "prefetch",
+    "persistent_workers": "persistent",
+    "pin_memory": "pinned",
+    "in_order": "in_order",
+}
 TRUSTED_ERROR, HOPELESS_ERROR = 0.08, 0.25
 RUN_AHEAD = 8  # steps, for a loop that never waits for its device
 
@@ -41,6 +49,7 @@ class Scenario:
     transfer: float = 1.0
     worker_threads: float = 1.0
     without_tail: bool = False
+    together: bool = True  # a changed setting also applies to the loader's partners
 
 
 class Prediction(NamedTuple):
@@ -64,15 +73,7 @@ class Replay:
     ) -> None:
         self.loaders, self.local_ranks = loaders, local_ranks
         self._physical_share = min(1.0, (physical_cores or cores) / cores)
-        info, track = loaders[0].info, loaders[0].tables.track
-        self.recorded = Scenario(
-            info.num_workers,
-            info.prefetch_factor or 2,
-            info.persistent_workers,
-            info.pin_memory,
-            info.in_order is not False,
-            cores,
-        )
+        self.recorded, track = _as_recorded(loaders[0].info, cores), loaders[0].tables.track
         self._windows = choose_windows(loaders[0], min(len(usable_rows(loader)) for loader in loaders))
         self._tapes = [[cut_tape(loader, window) for loader in loaders] for window in self._windows]
         self._share = float(track.totals(loaders[0].steady).sum() / max(track.totals().sum(), 1e-12))
@@ -123,11 +124,9 @@ class Replay:
 
     def settings(self, scenario: Scenario) -> Settings:
         """DataLoader arguments, where they differ from the run's."""
-        names = {"num_workers": "workers", "prefetch_factor": "prefetch", "persistent_workers": "persistent"}
-        names |= {"pin_memory": "pinned", "in_order": "in_order"}
         return {
             argument: getattr(scenario, name)
-            for argument, name in names.items()
+            for argument, name in FIELD_OF.items()
             if getattr(scenario, name) != getattr(self.recorded, name)
         }
 
@@ -159,21 +158,38 @@ class Replay:
         cores = scenario.cores * len(self.loaders) / self.local_ranks
         for window, tapes in zip(self._windows, self._tapes):
             ranks = [
-                (layout, _steps(tape, scenario), self._batches(loader, tape, scenario))
+                (layout, _steps(tape, scenario), self._batches(loader, tape.batches, scenario))
                 for layout, loader, tape in zip(layouts, self.loaders, tapes)
             ]
-            ends, skipped = pipeline.simulate(ranks, cores), window.counted - window.first
+            companions = [
+                [self._companion(loader, *pair, scenario) for pair in zip(loader.companions, tape.companions)]
+                for loader, tape in zip(self.loaders, tapes)
+            ]
+            ends, skipped = pipeline.simulate(ranks, cores, companions), window.counted - window.first
             seconds = ends[-1] - (ends[skipped - 1] if skipped else 0.0)
             total += window.weight * seconds
-            sustained += window.weight * max(seconds, pipeline.least_seconds(ranks, cores, skipped))
+            sustained += window.weight * max(seconds, pipeline.least_seconds(ranks, cores, skipped, companions))
             fed = [
                 [max(step.busy, step.host_cpu + step.host_wait) for step in steps[skipped:]] for _, steps, _ in ranks
             ]
             floor += window.weight * float(np.max(fed, axis=0).sum())
         return _Timing(max(float(total), 1e-12), float(min(floor, total)), max(float(sustained), 1e-12))
 
+    def _companion(
+        self, loader: LoaderRecord, companion: LoaderRecord, tape: LoaderTape, scenario: Scenario
+    ) -> pipeline.Supply:
+        columns = zip(tape.fetches.tolist(), tape.new_epoch.tolist())
+        steps = [pipeline.Step(fetches, 0.0, 0.0, 0.0, 0.0, 0.0, new_epoch) for fetches, new_epoch in columns]
+        if not companion.replayable:  # all that is known of it is how long the loop waited
+            return pipeline.Layout(0), steps, [pipeline.Batch(0.0, companion.per_batch("data") or 0.0)]
+        own = _as_recorded(companion.info, scenario.cores)
+        if scenario.together and companion in loader.partners:
+            changes: dict[str, Any] = {FIELD_OF[name]: value for name, value in self.settings(scenario).items()}
+            own = replace(own, **changes)
+        return self._layout(companion, own), steps, self._batches(companion, tape.batches, own)
+
     def _layout(self, loader: LoaderRecord, scenario: Scenario) -> pipeline.Layout:
-        batch, recorded, track = loader.batch, self.recorded, loader.tables.track
+        batch, recorded, track = loader.batch, _as_recorded(loader.info, self.recorded.cores), loader.tables.track
         receive = (
             (loader.per_batch("receive") or 0.0)
             if recorded.workers
@@ -201,18 +217,17 @@ class Replay:
             threads=1.0 if track.binding else float(min(track.identity.threads or 1, recorded.cores)),
         )
 
-    def _batches(self, loader: LoaderRecord, tape: Tape, scenario: Scenario) -> list[pipeline.Batch]:
-        costs = tape.batches
+    def _batches(self, loader: LoaderRecord, costs: dict[str, Array], scenario: Scenario) -> list[pipeline.Batch]:
         if not len(costs["wall"]):
             return [pipeline.Batch(0.0, 0.0)]
         collating = costs["collate"] / np.maximum(costs["wall"], 1e-12)
         scale = collating * scenario.collate + (1 - collating) * scenario.load
         if scenario.without_tail:
             scale *= np.minimum(1, 1.5 * np.median(costs["wall"]) / np.maximum(costs["wall"], 1e-12))
-        stolen = costs["io"] * self._stolen[loader]
+        stolen = costs["io"] * self._stolen.get(loader, 0.0)
         cpu, io = (costs["cpu"] + stolen) * scale, (costs["io"] - stolen) * scale
         other = costs["other_cpu"] * scenario.worker_threads * scenario.handover
-        if self.recorded.workers:
+        if loader.info.num_workers:
             # A worker hands a batch over on another thread, but under the same GIL. So as far as loading computes, the
             # two take turns, and loading's wait for its turn was recorded as I/O.
             computing = costs["cpu"] / np.maximum(costs["cpu"] + costs["io"], 1e-12)
@@ -224,6 +239,11 @@ class Replay:
         elif scenario.workers:
             cpu = cpu + HANDOVER_PER_BATCH + handover_of_contents(loader.batch)
         return list(map(pipeline.Batch, cpu.tolist(), io.tolist(), other.tolist()))
+
+
+def _as_recorded(info: events.Loader, cores: float) -> Scenario:
+    prefetch, in_order = info.prefetch_factor or 2, info.in_order is not False
+    return Scenario(info.num_workers, prefetch, info.persistent_workers, info.pin_memory, in_order, cores)
 
 
 def handover_of_contents(batch: events.Batch | None) -> float:

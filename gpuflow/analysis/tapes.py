@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,6 +26,15 @@ class Window:
 
 
 @dataclass
+class LoaderTape:
+    """What one loader gave to a window's steps."""
+
+    fetches: Array
+    new_epoch: Array
+    batches: dict[str, Array]
+
+
+@dataclass
 class Tape:
     """One rank's costs in one window. Every array is in seconds, for each step or each batch."""
 
@@ -41,6 +50,7 @@ class Tape:
     slack: Array
     runs_ahead: bool
     batches: dict[str, Array]
+    companions: list[LoaderTape] = field(default_factory=list)
 
 
 def usable_rows(loader: LoaderRecord) -> Array:
@@ -77,7 +87,8 @@ def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
     usable = usable_rows(loader)
     rows = usable[window.first : window.last]
     seconds = track.seconds[:, rows].astype(np.float64)
-    fetches = np.minimum(steps.filled("fetches")[rows], MAX_FETCHES).astype(int)
+    loaders = [loader, *loader.companions]
+    own, *companions = (_loader_tape(one, window, rows) for one in loaders)
 
     # A wait for another rank is no cost of this one's: the model produces it again.
     host = tables.own_host[rows].astype(np.float64)
@@ -89,14 +100,14 @@ def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
     # CPU time and time without a core are read every few steps, so only their means are known.
     steady = loader.steady
     outside_fetch = np.maximum(steps.filled("duration")[rows] - steps.filled("data")[rows], 0)
-    loading_here = loader.info.num_workers == 0 and not loader.info.background
-    made_here = {name: loader.mean(name) * fetches.mean() * loading_here for name in ("cpu", "queued")}
+    here = [one for one in loaders if one.info.num_workers == 0 and not one.info.background]
+    made_here = {name: sum(one.mean(name) * one.fetched[rows].mean() for one in here) for name in ("cpu", "queued")}
     cpu, queued = (max(0.0, float(steps.filled(name)[steady].mean()) - made_here[name]) for name in ("cpu", "queued"))
     detail, known = tables.detail, steady[tables.detail.rows]
     unblocked = detail.host[known][:, [Phase.BETWEEN, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]].sum(axis=1)
     usual = float(np.median(unblocked)) if known.any() else float(np.median(outside_fetch))
     host_time = np.minimum(np.minimum(outside_fetch, usual + host), work)
-    crowded = np.minimum(queued, (host if track.binding else work) / 2) * (loader.info.num_workers > 0)
+    crowded = np.minimum(queued, (host if track.binding else work) / 2) * any(one.info.num_workers for one in loaders)
     host_time = np.maximum(host_time - crowded, 0)
     if track.binding:
         host -= crowded
@@ -106,8 +117,8 @@ def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
 
     following = np.minimum(rows + 1, len(steps) - 1)
     return Tape(
-        fetches=fetches,
-        new_epoch=np.isin(rows, loader.epoch_starts),
+        fetches=own.fetches,
+        new_epoch=own.new_epoch,
         observed=seconds.sum(axis=0),
         compute=compute,
         transfer=transfer,
@@ -117,15 +128,21 @@ def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
         host_wait=host_time - host_cpu,
         slack=np.clip(tables.lag[rows] - steps.filled("fetch_at")[following], 0, None),
         runs_ahead=bool(track.binding and known.any() and np.median(detail.syncs[known]) == 0),
-        batches=_batches_for(loader, window, rows, int(fetches.sum())),
+        batches=own.batches,
+        companions=companions,
     )
+
+
+def _loader_tape(loader: LoaderRecord, window: Window, rows: Array) -> LoaderTape:
+    fetches = np.minimum(loader.fetched[rows], MAX_FETCHES).astype(int)
+    batches = _batches_for(loader, window, rows, int(fetches.sum()))
+    return LoaderTape(fetches, np.isin(rows, loader.epoch_starts), batches)
 
 
 def _batches_for(loader: LoaderRecord, window: Window, rows: Array, needed: int) -> dict[str, Array]:
     """By position where every batch was recorded, and by time where some were not."""
     batches, steps = loader.batches, loader.tables.steps
-    fetched = steps.filled("fetches")
-    first = int(fetched[: rows[0]][loader.rows[: rows[0]]].sum())
+    first = int(loader.fetched[: rows[0]].sum())
     in_flight = (loader.info.num_workers * (loader.info.prefetch_factor or 2)) + 2
     by_time = int(np.searchsorted(batches["time"], steps["time"][rows[0]] - steps.filled("duration")[rows[0]]))
     if window.first and abs(first - by_time) > in_flight:

@@ -102,6 +102,14 @@ class TrackTables:
         header = self.source.last(events.Process)
         return samples_of([self.source], {header.pid} if header else set())
 
+    @functools.cached_property
+    def side_fetches(self) -> tuple[Array, Rows]:
+        """With the row of each one's step. In a live run, a step may not have been written yet."""
+        side, numbers = self.source.read(schema.SIDE_FETCHES), self.steps["step"]
+        rows = np.minimum(np.searchsorted(numbers, side["step"]), len(numbers) - 1)
+        written = numbers[rows] == side["step"]
+        return rows[written], side.where(written)
+
     def rows_at(self, host_times: Array) -> Array:
         """Rows by the host's clock, on which stacks and pauses are stamped."""
         return np.asarray(np.minimum(np.searchsorted(self.steps["time"], host_times), len(self.steps) - 1))

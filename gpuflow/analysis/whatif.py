@@ -42,7 +42,7 @@ def sustained_step_seconds(evidence: Evidence) -> float:
     first, last = int(track.steady.argmax()), len(track.end)
     if feed and feed.info.num_workers and not feed.record.evaluates:
         workers, epochs = feed.info.num_workers, feed.record.epoch_starts[feed.record.epoch_starts >= first]
-        fetched = np.cumsum(feed.record.tables.steps.filled("fetches") * feed.record.rows)
+        fetched = np.cumsum(feed.record.fetched)
         drained = int(np.searchsorted(fetched, workers * (feed.info.prefetch_factor or 2))) + 1
         if len(epochs) >= 2:
             first, last = int(epochs[0]), int(epochs[-1])
@@ -81,7 +81,10 @@ def what_if(analysis: Analysis, settings: Settings, cores: float | None = None, 
             answer.note = "The loader returns GPU tensors, which workers cannot make. It must return CPU tensors first."
         elif scenario.workers > most and limit:
             answer.note = f"{limit} has room for only {most} workers."
-        answer.note = " ".join(filter(None, (answer.note, feed.replay.caveat(scenario)))) or None
+        shared = None
+        if partners := feed.record.partners:
+            shared = f"{len(partners) + 1} loaders feed each step, and a changed setting applies to all of them."
+        answer.note = " ".join(filter(None, (answer.note, shared, feed.replay.caveat(scenario)))) or None
     if prediction is None:
         answer.note = f"The model misses the recorded run by {abs(answer.model_error or 0):.0%}, so it gives no number."
         return plain(answer)

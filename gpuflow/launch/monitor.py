@@ -105,7 +105,7 @@ class Monitor:
             mode=options.mode,
             driver=self._gpus.driver,
             nvml_problem=self._gpus.problem,
-            overrides={name: value for name, value in options.overrides.items() if name != "site"},
+            overrides={name: value for name, value in options.overrides.items() if name != "sites"},
         )
         self._host.follow(self._pid)
         if options.stacks == "py-spy":

@@ -19,14 +19,14 @@ _NEED_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "multipro
 class Overrides:
     def __init__(self, settings: dict[str, str]) -> None:
         self._wanted: dict[str, Any] = json.loads(settings.get(environment.OVERRIDES, "{}"))
-        self._site = self._wanted.pop("site", None)
+        self._sites = self._wanted.pop("sites", None)
 
     def apply(
         self, constructor: Function, site: Sequence[RawFrame], args: Any, kwargs: Any
     ) -> tuple[Any, Any, list[str]]:
         """The arguments to use, and the names of those that were set."""
         line = next(([file, number] for file, number, _ in site if is_user_file(file)), None)
-        if not self._wanted or self._site not in (None, line):
+        if not self._wanted or (self._sites and line not in self._sites):
             return args, kwargs, []
         signature = inspect.signature(constructor)
         try:

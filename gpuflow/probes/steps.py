@@ -14,7 +14,7 @@ from gpuflow.probes.marks import Marks
 from gpuflow.probes.recorder import CpuClock, Recorder
 from gpuflow.probes.safety import guarded
 from gpuflow.record.schema import LAGS, NO_LOADER, Phase, StepFlag, StepKind
-from gpuflow.record.step_writer import StepWriter
+from gpuflow.record.step_writer import Costs, StepWriter, add_costs
 
 LAG_INTERVAL = 1.5e-3  # an event at the end of every step, unless the device's steps are shorter than this
 CPU_INTERVAL = 0.05
@@ -74,6 +74,8 @@ class StepTracker:
         self._budgets = (Budget(), Budget())
         self._typical_duration = self._lag_due = self._cpu_due = self._carried_cost = 0.0
         self._cpu_clock: CpuClock | None = None
+        self._by_loader: Costs = {}  # filled only in a step that uses several
+        self._before_fetch: tuple[float, ...] = ()
         self._append_lag = recorder.writer.appender(LAGS)
         self._clear()
 
@@ -107,7 +109,7 @@ class StepTracker:
             loader.fetches_per_step = 0
             self.evaluating = None if trained else loader
             self.end_step(StepKind.BACKWARD if trained else StepKind.LOADER)
-        self.in_fetch = True
+        self.in_fetch, self._before_fetch = True, self._fetch_costs()
         if self.marks.open:
             self.marks.enter(Phase.FETCH)
         now = perf_counter()
@@ -128,17 +130,28 @@ class StepTracker:
         waited = perf_counter() - started
         self.in_fetch = False
         self.data += waited
+        self.fetches += batches
+        if self._by_loader or self._loader not in (NO_LOADER, loader.id):
+            self._charge_fetch(loader)
         if waited > self._longest_fetch:
             self._longest_fetch, self._loader = waited, loader.id
         if self.marks.open:
             self.marks.leave(Phase.FETCH)
         if batches:
-            self.fetches += batches
             self._fed_by[loader] = self._fed_by.get(loader, 0) + batches
             self.last_loader = loader
         elif exhausted and self.evaluating is loader:
             self.end_step(StepKind.LOADER, StepFlag.NO_BATCH)
             self.evaluating = None
+
+    def _fetch_costs(self) -> tuple[float, ...]:
+        return self.data, self.sampler, self.pin, self.receive, self.fetches
+
+    def _charge_fetch(self, loader: LoaderState) -> None:
+        if not self._by_loader:  # until now the step has used one loader
+            self._by_loader[self._loader] = self._before_fetch
+        spent = [now - before for now, before in zip(self._fetch_costs(), self._before_fetch)]
+        add_costs(self._by_loader, loader.id, spent)
 
     def routine_fetch_ended(self, loader: LoaderState, started: float) -> None:
         self.data = self._longest_fetch = perf_counter() - started
@@ -201,6 +214,10 @@ class StepTracker:
             self.receive, cpu, queued, cost, self.elements, self.fetches, self._fetch_at, self._loader, kind,
             flags | self.flags,
         )  # fmt: skip
+        if self._by_loader:
+            side, self._by_loader = self._by_loader, {}
+            side.pop(self._loader, None)
+            self.rows.write_side_fetches(self.step, side)
         training = kind <= StepKind.BACKWARD
         if self.step:
             self.longest_step = max(self.longest_step, duration)

@@ -59,6 +59,7 @@ STEPS = Table(
     pin="f", receive="f", cpu="f", queued="f", probe="f", elements="f", fetches="f", fetch_at="f", loader="H",
     kind="B", flags="B",
 )  # fmt: skip
+SIDE_FETCHES = Table("side_fetches", step="I", data="f", sampler="f", pin="f", receive="f", fetches="f", loader="H")
 LAGS = Table("lags", step="I", lag="f")
 MARKS = Table("marks", step="I", at="f", lag="f", own="f", bytes="f", site="I", phase="B", flags="B")
 BATCHES = Table(
@@ -83,5 +84,6 @@ HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_us
 USAGE = Table("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
 
 TABLES = (
-    STEPS, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, UTILISATION, DEVICES, DEVICE_PROCESSES, HOST, USAGE,
+    STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, UTILISATION, DEVICES, DEVICE_PROCESSES,
+    HOST, USAGE,
 )  # fmt: skip

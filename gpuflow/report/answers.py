@@ -73,7 +73,7 @@ def tuning_blocks(tuning: Tuning) -> Iterator[Block]:
     ]
     yield Table(["settings", "step", "predicted", "measured"], rows)
     if tuning.paste:
-        where = phrases.location(tuning.change_at) if tuning.change_at else "the loader"
+        where = phrases.locations(tuning.change_at, tuning.also_change_at) if tuning.change_at else "the loader"
         yield Heading(f"For {units.ratio(tuning.speedup)} the speed, change {where} to:", 3)
         yield Code([tuning.paste])
     else:

@@ -55,7 +55,8 @@ def finding_blocks(finding: Finding, number: int) -> Iterator[Block]:
         ]
     )
     if finding.paste:
-        yield Paragraph(f"Change {phrases.location(finding.change_at)} to:" if finding.change_at else "Use:")
+        where = finding.change_at and phrases.locations(finding.change_at, finding.also_change_at)
+        yield Paragraph(f"Change {where} to:" if where else "Use:")
         yield Code([finding.paste])
 
 

@@ -5,11 +5,16 @@ from __future__ import annotations
 import os
 import shlex
 import signal
+from collections.abc import Sequence
 
 from gpuflow import units
 from gpuflow.analysis.model import Finding, Frame, Report, RunInfo
 
 ABSENT = "-"
+
+
+def locations(first: Frame, others: Sequence[Frame]) -> str:
+    return " and ".join(map(location, sorted((first, *others), key=lambda frame: (frame.file, frame.line))))
 
 
 def location(frame: Frame) -> str:

@@ -74,7 +74,8 @@ def _advice(finding: Finding) -> Iterator[Styled]:
         yield from labelled("  from", phrases.frame_line(finding.stack[1]), "dim", most=1)
     yield from labelled("  calls", finding.library_call, "dim", most=1)
     if finding.paste:
-        yield from labelled("Change", phrases.location(finding.change_at) if finding.change_at else None, most=1)
+        where = phrases.locations(finding.change_at, finding.also_change_at) if finding.change_at else None
+        yield from labelled("Change", where, most=1 + bool(finding.also_change_at))
         yield from labelled("  to", finding.paste, "bold")
         yield from labelled("  and", next((fix for fix in finding.fixes if "non_blocking" in fix), None))
     else:

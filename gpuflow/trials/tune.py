@@ -36,12 +36,13 @@ class Tuning(Struct, kw_only=True):
     paste: str | None
     change_at: Frame | None
     notes: list[str]
+    also_change_at: list[Frame] = []
 
 
 def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> Tuning:
-    def attempt(settings: Settings, site: Frame | None) -> Analysis:
+    def attempt(settings: Settings, sites: list[Frame]) -> Analysis:
         trials.say(f"Trial {len(tried) + 1} of at most {most}: {describe(settings)}")
-        overrides = {**settings, "site": [site.file, site.line]} if settings and site else dict(settings)
+        overrides = {**settings, "sites": [[site.file, site.line] for site in sites]} if settings else {}
         # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
         steps = TRIAL_STEPS + int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)
         outcome = trials.run(command, {"steps": steps, "seconds": seconds}, overrides, "off" if settings else "py-spy")
@@ -50,10 +51,10 @@ def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> T
         return outcome.analysis
 
     tried: list[tuple[Settings, Analysis]] = []
-    tried.append(({}, baseline := attempt({}, None)))
+    tried.append(({}, baseline := attempt({}, [])))
     if (feed := main_feed(baseline.evidence)) is None or baseline.report.verdict == "inconclusive":
         raise GpuflowError(baseline.report.reason or "The command uses no DataLoader whose settings can be tuned.", 1)
-    site, notes = feed.record.created_at, []
+    site, others, notes = feed.record.created_at, feed.other_sites, []
     rejected: list[Settings] = []
     while len(tried) + len(rejected) < most:
         candidate = next(
@@ -62,7 +63,7 @@ def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> T
         if candidate is None:
             break
         try:
-            tried.append((candidate, attempt(candidate, site)))
+            tried.append((candidate, attempt(candidate, [site, *others] if site else [])))
         except GpuflowError as error:  # such as a dataset that cannot run in a worker
             rejected.append(candidate)
             notes.append(f"{describe(candidate)} did not work: {str(error).splitlines()[-1]}")
@@ -90,7 +91,13 @@ def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> T
     notes += [f"No setting fixes this: {finding.summary}" for finding in remaining[:1] if not finding.settings]
     paste = loader_line(best.settings) if best.settings else None
     return Tuning(
-        trials=attempts, settings=best.settings, speedup=best.measured_speedup, paste=paste, change_at=site, notes=notes
+        trials=attempts,
+        settings=best.settings,
+        speedup=best.measured_speedup,
+        paste=paste,
+        change_at=site,
+        notes=notes,
+        also_change_at=others,
     )
 
 

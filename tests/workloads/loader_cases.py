@@ -99,5 +99,23 @@ def rare_slow_files(fixed, **loader):
     train(DataLoader(Samples(8 * 240, read), 8, **{"num_workers": 2, **loader}), ms=12)
 
 
+@case()
+def zipped_loaders(fixed, **loader):
+    """Two loaders feed each step, and differ in their workers, their costs and their batch sizes."""
+
+    def labelled(index):
+        time.sleep(0.004)
+        return torch.zeros(8)
+
+    def unlabelled(index):
+        time.sleep(0.002)
+        burn(0.5)
+        return torch.zeros(8)
+
+    first = DataLoader(Samples(8 * 140, labelled), 8, **loader)
+    second = DataLoader(Samples(16 * 140, unlabelled), 16, **{"num_workers": 1, **loader})
+    train((torch.cat(pair) for pair in zip(first, second)), ms=12)
+
+
 if __name__ == "__main__":
     main()

@@ -15,6 +15,7 @@ from gpuflow.analysis import lines, search
 from gpuflow.analysis.causes.registry import NOTICEABLE, cause, line_fields, loader_line
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.lines import Culprit, Stack
+from gpuflow.analysis.loaders import LoaderRecord
 from gpuflow.analysis.model import DATA, Finding, Settings
 from gpuflow.analysis.replay import TRUSTED_ERROR, Replay, Scenario, handover_of_contents
 from gpuflow.record.frames import module_of
@@ -37,11 +38,15 @@ class Starved:
     def __init__(self, evidence: Evidence, feed: Feed, replay: Replay) -> None:
         self.evidence, self.feed, self.replay = evidence, feed, replay
         self.record, self.info, self.recorded = feed.record, feed.info, replay.recorded
-        self.ceiling = 1 / max(1 - feed.lost_share, 0.01)
+        self.ceiling = 1 / max(1 - feed.shared_loss, 0.01)
         self.name = "the evaluation loader" if self.record.evaluates else "the loader"
 
     @functools.cached_property
     def stacks(self) -> lines.Weights:
+        """Loaders in the training process share its samples, which show mostly the one that loads longest."""
+        here = [one for one in (self.record, *self.record.companions) if not one.info.num_workers]
+        if self.record in here and max(here, key=lambda one: one.fetches * one.mean("wall")) is not self.record:
+            return {}
         return self.record.stacks()
 
     def culprit(self, keep: Callable[[Stack], bool] = lambda stack: True) -> Culprit | None:
@@ -125,11 +130,31 @@ class Starved:
             )
         return facts
 
+    @property
+    def shares_its_line(self) -> bool:
+        """Then a change of its settings is a change of a partner's too."""
+        return any(partner.created_at == self.record.created_at for partner in self.record.partners)
+
+    def _alone_if_enough(self, scenario: Scenario) -> Scenario:
+        if not self.record.partners or (self.shares_its_line and self.replay.settings(scenario)):
+            return scenario
+        alone = replace(scenario, together=False)
+        return alone if self.replay.gain(alone) >= search.CLOSE_ENOUGH * self.replay.gain(scenario) else scenario
+
     def finding(self, name: str, scenario: Scenario, culprit: Culprit | None, **fields: Any) -> Finding:
         """The prediction is for `scenario`, and the settings are those of it that a DataLoader takes."""
+        scenario = self._alone_if_enough(scenario)
         prediction = self.replay.predict(scenario)
         settings: Settings = fields.pop("settings", self.replay.settings(scenario))
         facts = [*fields.pop("evidence", []), *self.cost_evidence()]
+        if together := bool(self.record.partners) and scenario.together:
+            alone = self.replay.gain(replace(scenario, together=False))
+            facts.append(
+                f"{len(self.record.partners) + 1} loaders feed each step, and the gain is for changing all. "
+                f"In this one alone it gives {units.ratio(alone)}."
+            )
+            fields["also_change_at"] = self.feed.other_sites
+        most = 1 / max(1 - (self.feed.shared_loss if together else self.feed.lost_share), 0.01)
         if abs(self.replay.error) > TRUSTED_ERROR:
             outcome = "the range is wider" if prediction else "no gain is predicted"
             facts.append(f"The pipeline model misses the recorded run by {abs(self.replay.error):.0%}, so {outcome}.")
@@ -139,7 +164,7 @@ class Starved:
         if settings:
             fields |= {"paste": loader_line(settings), "change_at": self.record.created_at}
         if prediction:
-            ceiling = max(self.ceiling, prediction.speedup)
+            ceiling = max(most, prediction.speedup)
             fields |= {
                 "predicted_speedup": prediction.speedup,
                 "speedup_range": (prediction.low, min(prediction.high, ceiling)),
@@ -152,7 +177,7 @@ class Starved:
             evidence=facts,
             settings=settings,
             side_effects=[*(SIDE_EFFECTS[setting] for setting in settings), *fields.pop("side_effects", [])],
-            ceiling=max(self.ceiling, prediction.speedup if prediction else 1),
+            ceiling=max(most, prediction.speedup if prediction else 1),
             rank=self.evidence.rank,
             loader=self.info.id,
             **fields,
@@ -176,11 +201,21 @@ def _indexes_a_table(stack: Stack) -> bool:
 def starved_loaders(evidence: Evidence) -> list[Starved]:
     if "starved" not in evidence.memo:
         feeds = [feed for feed in evidence.feeds if feed.lost_share >= NOTICEABLE]
+        feeds.sort(key=lambda feed: -feed.lost_share)
         evidence.memo["starved"] = [Starved(evidence, feed, feed.replay) for feed in feeds if feed.replay]
     return list(evidence.memo["starved"])
 
 
 def loader_cause(function: Callable[[Starved], Iterator[Finding]]) -> Callable[[Starved], Iterator[Finding]]:
     """Registers a cause that is tried on each starved loader."""
-    cause(lambda evidence: (finding for loader in starved_loaders(evidence) for finding in function(loader)))
+
+    @cause
+    def on_each(evidence: Evidence) -> Iterator[Finding]:
+        covered: list[LoaderRecord] = []  # by the advice for a partner
+        for loader in starved_loaders(evidence):
+            for finding in () if loader.record in covered else function(loader):
+                if finding.also_change_at or (finding.settings and loader.shares_its_line):
+                    covered += loader.record.partners
+                yield finding
+
     return function

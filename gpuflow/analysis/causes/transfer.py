@@ -78,6 +78,7 @@ def pageable_copy(evidence: Evidence) -> Iterator[Finding]:
     fields = line_fields(site)
     if settings and feed:
         fields.update(paste=loader_line(settings), change_at=feed.record.created_at, loader=feed.info.id)
+        fields.update(also_change_at=feed.other_sites)
     yield Finding(
         cause="pageable-copy",
         summary=(
