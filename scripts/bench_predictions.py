@@ -1,4 +1,4 @@
-"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 25 minutes."""
+"""Compares speed-ups predicted from one recorded run with real reruns, on the simulator. About 35 minutes."""
 
 import argparse
 import statistics
@@ -24,7 +24,8 @@ PAIRS = {
     "rare_slow_files": [{"prefetch_factor": 16}, {"in_order": False}, {"num_workers": 4}],
     "zipped_loaders": [{"num_workers": count} for count in (2, 4)],
 }
-ROUNDS = 3
+FEWEST_ROUNDS, MOST_ROUNDS = 3, 9
+SETTLED_STANDARD_ERROR = 0.025
 
 
 def predictions(name: str, choices: list[dict[str, int | bool]]) -> list[float]:
@@ -35,25 +36,41 @@ def predictions(name: str, choices: list[dict[str, int | bool]]) -> list[float]:
         return [what_if(analysis, settings).predicted_speedup or 0.0 for settings in choices]
 
 
+def measurements(name: str, choices: list[dict[str, int | bool]]) -> list[float]:
+    """Against a run as written just before, since the machine's speed drifts."""
+    as_written = seconds_of(name, {})
+    return [as_written / seconds_of(name, settings) for settings in choices]
+
+
+def is_settled(measured_rounds: list[list[float]]) -> bool:
+    """Looks at the reruns alone, so that stopping cannot favour the predictions."""
+    return len(measured_rounds) >= FEWEST_ROUNDS and all(
+        statistics.stdev(gains) / len(gains) ** 0.5 <= SETTLED_STANDARD_ERROR * statistics.mean(gains)
+        for gains in zip(*measured_rounds)
+    )
+
+
+def with_spread(gains: tuple[float, ...]) -> str:
+    return f"{statistics.median(gains):.2f}x ({min(gains):.2f} to {max(gains):.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PAIRS, default=list(PAIRS), metavar="WORKLOAD")
     chosen = {name: PAIRS[name] for name in parser.parse_args().only}
     errors, single_errors = [], []
-    header("Workload", "Setting", "Predicted", "Least to most", "Measured", "Error")
+    header("Workload", "Setting", "Rounds", "Predicted", "Measured", "Error")
     for name, choices in chosen.items():
-        predicted_rounds, timed_rounds = [], []
-        for _ in range(ROUNDS):
+        predicted_rounds, measured_rounds = [], []
+        while len(measured_rounds) < MOST_ROUNDS and not is_settled(measured_rounds):
             predicted_rounds.append(predictions(name, choices))
-            timed_rounds.append([seconds_of(name, settings) for settings in [{}, *choices]])
-        as_written, *reruns = map(statistics.median, zip(*timed_rounds))
-        for settings, singles, rerun in zip(choices, zip(*predicted_rounds), reruns):
-            predicted, measured = statistics.median(singles), as_written / rerun
-            errors.append(abs(predicted / measured - 1))
+            measured_rounds.append(measurements(name, choices))
+        for settings, singles, reruns in zip(choices, zip(*predicted_rounds), zip(*measured_rounds)):
+            measured = statistics.median(reruns)
+            errors.append(abs(statistics.median(singles) / measured - 1))
             single_errors += [abs(single / measured - 1) for single in singles]
             described = ", ".join(f"{key}={value}" for key, value in settings.items())
-            spread = f"{min(singles):.2f} to {max(singles):.2f}"
-            row(name, described, f"{predicted:.2f}x", spread, f"{measured:.2f}x", f"{errors[-1]:.1%}")
+            row(name, described, len(reruns), with_spread(singles), with_spread(reruns), f"{errors[-1]:.1%}")
     print()
     for label, values in (("pairs", errors), ("predictions taken singly", single_errors)):
         print(f"{len(values)} {label}: median error {statistics.median(values):.1%}, worst {max(values):.1%}")
