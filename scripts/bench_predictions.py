@@ -5,7 +5,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of
+from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of, standard_error
 
 from gpuflow.analysis.analyse import analyse
 from gpuflow.analysis.whatif import what_if
@@ -45,8 +45,7 @@ def measurements(name: str, choices: list[dict[str, int | bool]]) -> list[float]
 def is_settled(measured_rounds: list[list[float]]) -> bool:
     """Looks at the reruns alone, so that stopping cannot favour the predictions."""
     return len(measured_rounds) >= FEWEST_ROUNDS and all(
-        statistics.stdev(gains) / len(gains) ** 0.5 <= SETTLED_STANDARD_ERROR * statistics.mean(gains)
-        for gains in zip(*measured_rounds)
+        standard_error(gains) <= SETTLED_STANDARD_ERROR * statistics.mean(gains) for gains in zip(*measured_rounds)
     )
 
 

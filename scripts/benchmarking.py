@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -44,14 +45,16 @@ def median_seconds(name: str, choices: list[dict[str, int | bool]], rounds: int 
     return [statistics.median(column) for column in zip(*times)]
 
 
+def standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / len(values) ** 0.5
+
+
 def interval(values: list[float], unit: str, digits: int = 1) -> str:
     """The mean, and half the width of its 95% interval."""
     if len(values) < 2:
         return f"{values[0]:.{digits}f} {unit}"
     t = _T[max(freedom for freedom in _T if freedom < len(values))]
-    return (
-        f"{statistics.mean(values):.{digits}f} ± {t * statistics.stdev(values) / len(values) ** 0.5:.{digits}f} {unit}"
-    )
+    return f"{statistics.mean(values):.{digits}f} ± {t * standard_error(values):.{digits}f} {unit}"
 
 
 def row(*cells: object) -> None:
