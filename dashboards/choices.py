@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from gpuflow.analysis.analyse import Analysis, analyse
-from gpuflow.analysis.timeline_levels import Window
+from gpuflow.advice.advise import AdvisedRun, advise
+from gpuflow.analysis.over_time.levels import Window
 from gpuflow.record import schema
 from gpuflow.record.folders import stored_runs
 from gpuflow.record.reader import LONGEST_RUN
@@ -23,7 +23,7 @@ class OtherRuns:
 
     def __init__(self, run: Path, given: Path | None) -> None:
         self._run, self._given = run, given
-        self._analyse = functools.lru_cache(1)(lambda folder, _sizes: analyse(folder))
+        self._analyse = functools.lru_cache(1)(lambda folder, _sizes: advise(folder))
 
     def folders(self) -> dict[str, Path]:
         """The run given at the start, and then those beside this one, latest first."""
@@ -34,7 +34,7 @@ class OtherRuns:
         given = {f"{self._given.name} (--compare)": self._given} if self._given else {}
         return given | {run.name: run for run in beside[:MOST_OTHER_RUNS]}
 
-    def analysis(self, folder: Path) -> Analysis:
+    def analysis(self, folder: Path) -> AdvisedRun:
         sizes = sum(file.stat().st_size for file in folder.glob(f"{schema.NODES}/*/{schema.EVENTS}"))
         return self._analyse(folder, sizes)  # a run that has ended since is read again
 

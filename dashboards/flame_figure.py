@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from gpuflow import units
-from gpuflow.analysis import lines
-from gpuflow.analysis.model import CLASSES
+from gpuflow.analysis.facts import lines
+from gpuflow.results import CLASSES
 
 from . import plotting
 from .plotting import CLASS_COLOURS, GREY, SKY, Figure, label

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import textwrap
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.analysis.model import CLASSES, Finding, Frame, Report
+from gpuflow.advice.words import short_location
 from gpuflow.report import phrases
+from gpuflow.report.finding import Row, badge_of, first_finding, rows_of
+from gpuflow.results import CLASSES, Finding, Report
 
 from .markup import Element, note, tag
 from .plotting import CLASS_COLOURS
@@ -50,7 +51,7 @@ def _alert(title: str, text: str, level: str = "severe") -> Element:
 
 def _alerts(report: Report) -> Iterator[Element]:
     if hang := report.hang:
-        yield _alert("Hang", hang.summary + (f" At {_place(hang.stack[0])}." if hang.stack else ""))
+        yield _alert("Hang", hang.summary + (f" At {short_location(hang.stack[0])}." if hang.stack else ""))
     if report.run.error:
         yield _alert("The job failed", textwrap.shorten(report.run.error, 170, placeholder="…"))
     for finding in report.memory.findings[:MOST_WARNINGS]:
@@ -98,7 +99,7 @@ def _facts(report: Report) -> Iterator[Element]:
 
 
 def _first_fix(report: Report) -> Element | None:
-    finding = phrases.first_finding(report)
+    finding = first_finding(report)
     if finding is None:
         if report.verdict == "inconclusive":
             return None
@@ -109,46 +110,28 @@ def _first_fix(report: Report) -> Element | None:
             tag("h2", "", "No change to the loop or its loaders would gain 5%."),
             *map(note, report.hints[:2]),
         )
-    return tag(
-        "section",
-        "card fix",
-        tag(
+    cause, *rows = (row for row in rows_of(finding) if row.brief)
+    title = tag("div", "", tag("div", "eyebrow", f"first fix · {finding.cause}"), tag("h2", "", cause.text))
+    return tag("section", "card fix", tag("div", "lead", title, _badge(finding)), *map(_row, rows))
+
+
+def _badge(finding: Finding) -> Element | None:
+    badge = badge_of(finding)
+    return (
+        tag("div", f"gain {badge.basis or 'ceiling'}", tag("b", "", badge.figure), tag("span", "", badge.caption))
+        if badge
+        else None
+    )
+
+
+def _row(row: Row) -> Element:
+    if row.role == "paste":
+        return tag(
             "div",
-            "lead",
-            tag("div", "", tag("div", "eyebrow", f"first fix · {finding.cause}"), tag("h2", "", finding.summary)),
-            _gain(finding),
-        ),
-        *(_code("Cause", frame, frame.source or frame.function) for frame in finding.stack[:1]),
-        _code("Paste", finding.change_at, finding.paste, copy=True) if finding.paste else None,
-        *(_code("And", site, finding.paste, copy=True) for site in finding.also_change_at if finding.paste),
-        *map(note, [] if finding.paste else finding.fixes[:1]),
-    )
-
-
-def _gain(finding: Finding) -> Element | None:
-    if finding.predicted_speedup is None:
-        ceiling = units.ratio(finding.ceiling)
-        return tag("div", "gain", tag("b", "", ceiling), tag("span", "", "at most")) if finding.ceiling else None
-    spread = " to ".join(map(units.ratio, finding.speedup_range or ()))
-    return tag(
-        "div",
-        "gain",
-        tag("b", "", units.ratio(finding.predicted_speedup)),
-        tag("span", "", f"predicted: {spread}" if spread else "predicted"),
-        title=phrases.gain(finding),
-    )
-
-
-def _code(title: str, frame: Frame | None, text: str, copy: bool = False) -> Element:
-    return tag(
-        "div",
-        "code paste" if copy else "code",
-        tag("span", "what", title),
-        tag("span", "place", _place(frame), title=phrases.location(frame)) if frame else None,
-        tag("code", "", text),
-        tag("button", "copy", "Copy") if copy else None,
-    )
-
-
-def _place(frame: Frame) -> str:
-    return f"{os.path.basename(frame.file)}:{frame.line}"
+            "code paste",
+            tag("span", "what", row.label),
+            tag("code", "", row.text),
+            tag("button", "copy", "Copy"),
+        )
+    text = tag("code" if row.role in ("line", "caller", "call") else "span", "", row.text)
+    return tag("div", "row", tag("span", "what", row.label), text)

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from gpuflow import units
-from gpuflow.analysis.analyse import Analysis
+from gpuflow.advice.advise import AdvisedRun
 from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
-from gpuflow.analysis.model import Leak, Report
-from gpuflow.analysis.timeline import BINS, Timeline, memory_stack
-from gpuflow.analysis.timeline_levels import Window
+from gpuflow.analysis.over_time.levels import Window
+from gpuflow.analysis.over_time.timeline import BINS, Timeline, memory_stack
+from gpuflow.results import Leak, Report
 
 from . import plotting
 from .plotting import BLUE, GREY, LINE_COLOURS, ORANGE, PINK, RED, SKY, Figure, axis, line, rule
@@ -21,7 +21,7 @@ from .plotting import BLUE, GREY, LINE_COLOURS, ORANGE, PINK, RED, SKY, Figure, 
 NEAR_CAPACITY = 0.2  # of the GPU. Below this, drawing its size would flatten everything else.
 
 
-def device_memory_figure(analysis: Analysis, whole: Window, window: Window | None) -> Figure | None:
+def device_memory_figure(analysis: AdvisedRun, whole: Window, window: Window | None) -> Figure | None:
     memory = analysis.report.memory
     if analysis.memory is None or not len(analysis.memory.rows):
         return None

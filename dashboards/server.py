@@ -11,8 +11,8 @@ from pathlib import Path
 from flask import Flask, Response, send_file
 from werkzeug.serving import WSGIRequestHandler, make_server
 
-from gpuflow.analysis.model import Report
 from gpuflow.report.view import ReportView
+from gpuflow.results import Report
 
 from .access import require_token
 from .app import add_dashboard
@@ -58,7 +58,7 @@ def create_server(run: Path, token: str, compare: Path | None = None) -> Flask:
 
     @server.get("/metrics")
     def metrics() -> Response:
-        from gpuflow.report.prometheus_metrics import prometheus_metrics
+        from gpuflow.report.exports.prometheus_metrics import prometheus_metrics
 
         return from_report(prometheus_metrics, "text/plain; version=0.0.4; charset=utf-8")
 

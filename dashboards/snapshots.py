@@ -12,16 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.analysis.analyse import Analysis, analyse_run
+from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.model import Report
-from gpuflow.analysis.status import run_info
-from gpuflow.analysis.timeline import Timeline
-from gpuflow.analysis.timeline_lanes import Lanes
-from gpuflow.analysis.timeline_levels import Window
+from gpuflow.analysis.facts.status import run_info
+from gpuflow.analysis.over_time.lanes import Lanes
+from gpuflow.analysis.over_time.levels import Window
+from gpuflow.analysis.over_time.timeline import Timeline
 from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
 from gpuflow.record.reader import Run
+from gpuflow.results import Report
 
 SHORTEST_PAUSE, PATIENT_PAUSE = 2.0, 15.0
 DUTY, HEAVY_DUTY = 0.007, 0.1  # of a core. The second applies where the first would outlast anyone's patience.
@@ -31,10 +31,10 @@ FRESH_WAIT = 2.0
 
 
 class Snapshot:
-    def __init__(self, analysis: Analysis, unread: int = 0) -> None:
+    def __init__(self, analysis: AdvisedRun, unread: int = 0) -> None:
         self.analysis, self.report = analysis, analysis.report
         self.unread = unread  # processes left out of a preview
-        self.timeline = Timeline(analysis)
+        self.timeline = Timeline(analysis.evidence, self.report.run, self.report.hang is not None)
         self._lanes: Lanes | None = None
 
     def lanes(self, rank: int | None, window: Window) -> Lanes | None:
@@ -138,7 +138,7 @@ class Follower:
             self._publish(preview)
             self.shown.wait(PREVIEW_HEAD_START)
             del preview
-        snapshot = Snapshot(analyse_run(Run(self.folder)))
+        snapshot = Snapshot(advise(self.folder))
         (self.folder / schema.MANIFEST).stat()  # a run deleted meanwhile reads as an empty one
         self._sizes = sizes
         self._publish(snapshot)
@@ -170,4 +170,4 @@ def _preview(run: Run) -> Snapshot | None:
     run.processes, run.nodes = kept, [node for node in run.nodes if node.host in hosts]
     evidence = Evidence(run)  # and no more of the analysis, whose verdict a few ranks could not support
     report = Report(run=run_info(run), gpu_used=evidence.on_gpu if evidence.cohort else None)
-    return Snapshot(Analysis(report, evidence, None), len(sizes) - len(kept))
+    return Snapshot(AdvisedRun(figures=report, report=report, evidence=evidence), len(sizes) - len(kept))

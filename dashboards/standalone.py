@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.analysis.analyse import Analysis
+from gpuflow.advice.advise import AdvisedRun
 
 from .choices import Choices
 from .header import header, run_line
@@ -24,7 +24,7 @@ _DRAW = """const {figures, config} = JSON.parse(document.getElementById("figures
 for (const [id, figure] of Object.entries(figures)) Plotly.newPlot(id, figure.data, figure.layout, config);"""
 
 
-def html_report(analysis: Analysis) -> str:
+def html_report(analysis: AdvisedRun) -> str:
     with np.errstate(all="ignore"):  # a damaged record may hold any numbers
         snapshot = Snapshot(analysis)
         cards, figures = _cards(snapshot)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from gpuflow.analysis.compare import Comparison
-from gpuflow.analysis.model import Report
-from gpuflow.analysis.timeline import Timeline
-from gpuflow.analysis.timeline_levels import Window
+from gpuflow.analysis.over_time.levels import Window
+from gpuflow.analysis.over_time.timeline import Timeline
 from gpuflow.analysis.whatif import WhatIf
+from gpuflow.results import Report
 
 from . import plotting
 from .plotting import BLUE, CLASS_COLOURS, ORANGE, RED, Figure, axis, faded, line, packed

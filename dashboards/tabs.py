@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gpuflow import explain, units
-from gpuflow.analysis.compare import compare
+from gpuflow.advice.data import sample_list
+from gpuflow.advice.questions import compare, what_if
 from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
-from gpuflow.analysis.model import Loader, Settings
-from gpuflow.analysis.whatif import main_feed, what_if
+from gpuflow.analysis.thresholds import CLOSE_ENOUGH
+from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Heading, Items, Table
 from gpuflow.report.full import MAX_ROWS, memory_blocks, report_blocks
+from gpuflow.results import Loader, Settings
 
 from . import memory_figures, summary_figures
 from .choices import Choices
@@ -76,9 +78,8 @@ def _lost_time(snapshot: Snapshot, choices: Choices) -> Contents:
     evidence, timeline, window = snapshot.analysis.evidence, snapshot.timeline, choices.window
     if evidence.cohort:
         flame = flame_figure("lost time", lost_stacks(evidence, window))
-        caption = (
-            f"Time in which rank {evidence.track.rank}'s {evidence.device_word} waited, by the code that held it up."
-        )
+        device = "GPU" if evidence.on_gpu else "model"
+        caption = f"Time in which rank {evidence.track.rank}'s {device} waited, by the code that held it up."
     else:
         flame = flame_figure("all samples", {"sampled": sampled_stacks(evidence, window)})
         caption = "No steps were seen, so this is all sampled time, lost or not."
@@ -131,7 +132,7 @@ def _loader(loader: Loader) -> Element:
         for item in loader.transforms[: 2 * MAX_ROWS]
     ]  # fmt: skip
     head = tag("tr", "", *(tag("th", "", text) for text in ("transform", "a sample", "of loading", "")))
-    slowest = ", ".join(f"{sample.index} ({phrases.milliseconds(sample.ms)})" for sample in loader.slowest_samples)
+    slowest = sample_list(loader.slowest_samples)
     return tag(
         "div",
         "loader document",
@@ -141,7 +142,7 @@ def _loader(loader: Loader) -> Element:
         tag("table", "", tag("thead", "", head), tag("tbody", "", *rows))
         if rows
         else note("No transforms were timed. gpuflow finds them in a dataset's attributes, such as a Compose."),
-        note(f"Slowest samples, by index: {slowest}.") if slowest else None,
+        note(f"Slowest samples: {slowest}.") if slowest else None,
     )
 
 
@@ -166,11 +167,11 @@ def _what_if(snapshot: Snapshot, choices: Choices) -> Contents:
         if answer.predicted_speedup is None:
             raise GpuflowError(answer.note or "This run cannot be replayed.")
     top = max(answer.predicted_speedup or 0 for answer in answers.values())
-    enough, best = next(pair for pair in answers.items() if (pair[1].predicted_speedup or 0) >= 0.97 * top)
+    enough, best = next(pair for pair in answers.items() if (pair[1].predicted_speedup or 0) >= CLOSE_ENOUGH * top)
     sentences = [
         f"With {units.plural(best.cores, 'core')}, num_workers={enough} is enough: "
         f"{units.ratio(best.predicted_speedup)} this run's speed, and then {best.next_bottleneck}-bound.",
-        f"The model reproduces this run within {abs(best.model_error or 0):.1%}.",
+        f"This is replayed, by a model that reproduces the run within {abs(best.model_error or 0):.1%}.",
         *dict.fromkeys(answer.note for answer in answers.values() if answer.note),
     ]
     figure = summary_figures.workers_figure(snapshot.report, answers, recorded)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpuflow import units
-from gpuflow.analysis.model import CLASSES, Report
-from gpuflow.analysis.timeline import BINS, Gauges, StepView, Timeline
-from gpuflow.analysis.timeline_lanes import DEVICE, THREAD, Lanes, Span
-from gpuflow.analysis.timeline_levels import Window
+from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes, Span
+from gpuflow.analysis.over_time.levels import Window
+from gpuflow.analysis.over_time.timeline import BINS, Gauges, StepView, Timeline
+from gpuflow.results import CLASSES, Report
 
 from . import plotting
 from .plotting import CLASS_COLOURS, GREY, LINE_COLOURS, RED, Figure, axis, faded, label, packed
@@ -86,7 +86,7 @@ def _machine(timeline: Timeline, report: Report, window: Window) -> Iterator[Str
     busy, used = (timeline.utilisation, timeline.memory) if on_gpu else (timeline.cpu, timeline.ram)
     if busy.shown:
         name, which = ("GPU", "least busy") if on_gpu else ("CPU", "busiest")
-        title = f"{name} utilisation{_selection(busy, which)}"
+        title = f"{name} {'utilisation' if on_gpu else 'load'}{_selection(busy, which)}"
         scale = {"range": [0, 104], "tickvals": [0, 50, 100], "ticksuffix": "%"}
         yield Strip(title, 72, _gauges(busy, window, 100, "%{y:.0f}%"), scale)
     if used.shown:

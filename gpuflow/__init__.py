@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-# This file loads in every process of a job, so it imports nothing until it is asked to.
+from gpuflow.version import __version__
+
+# This file loads in every process of a job, so it imports nothing else until it is asked to.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuflow.api import Profile, instrument, load_report, profile
     from gpuflow.errors import GpuflowError
 
-__version__ = "0.1.0"
 __all__ = ["GpuflowError", "Profile", "__version__", "instrument", "load_report", "profile"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import subprocess
 import sys
@@ -13,16 +14,18 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.node import Node, Options
-from gpuflow.probes.iterables import Instrumented
-from gpuflow.probes.startup import admit_tracer
+from gpuflow.probes.core import notebook
+from gpuflow.probes.core.iterables import Instrumented
+from gpuflow.probes.core.launcher import admit_tracer
 from gpuflow.record import environment
 from gpuflow.record.environment import STACK_SOURCES
-from gpuflow.record.folders import create_run, find_run
+from gpuflow.record.folders import create_run, find_run, source_paths
 
 if TYPE_CHECKING:
     from gpuflow.probes.session import Session
     from gpuflow.report.view import ReportView
 
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Batches = TypeVar("Batches", bound=Iterable[object])
 
 
@@ -31,11 +34,24 @@ class Profile:
 
     folder: Path
 
-    def __init__(self, output: str | os.PathLike[str] | None, stacks: str, memory_trace: bool) -> None:
+    def __init__(
+        self,
+        output: str | os.PathLike[str] | None,
+        stacks: str,
+        memory_trace: bool,
+        source: Paths = (),
+        show: bool | None = None,
+    ) -> None:
         if stacks not in STACK_SOURCES:
             raise GpuflowError(f"stacks must be one of {', '.join(STACK_SOURCES)}, not {stacks!r}.")
         self._output = None if output is None else Path(output)
-        self._options = Options(mode="profile", stacks=stacks, memory_trace=memory_trace)
+        self._options = Options(
+            mode="profile",
+            stacks=stacks,
+            memory_trace=memory_trace,
+            sources=source_paths([source] if isinstance(source, str | os.PathLike) else source),
+        )
+        self._show = show
         self._session: Session | None = None
         self._sampler: subprocess.Popen[bytes] | None = None
 
@@ -45,7 +61,7 @@ class Profile:
         except ImportError as error:
             raise GpuflowError(f"gpuflow.profile() needs torch 2.4 or later: {error}.") from None
         if session.current:  # under `gpuflow run`, or inside another block: there is one recording already
-            self._session, self.folder = session.current, Path(session.current.settings[environment.RUN])
+            self._session, self.folder = session.current, Path(session.current.process.settings[environment.RUN])
             return self
         # Ranks that name one folder share it.
         self.folder = create_run(self._output, sys.argv, join=int(os.environ.get("WORLD_SIZE") or 1) > 1)
@@ -56,7 +72,7 @@ class Profile:
             stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True,
         )  # fmt: skip
         self._session = session.begin(node.settings())
-        self._session.recorder.tell_launcher("torch")
+        self._session.process.recorder.tell_launcher("torch")
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
@@ -64,21 +80,45 @@ class Profile:
             self._session.end(error if isinstance(error, Exception) else None)
             with contextlib.suppress(OSError, subprocess.TimeoutExpired):
                 self._sampler.communicate(b"\n", timeout=10)  # a word, as forked workers keep the pipe open
+            try:
+                self._conclude(self._session)
+            except Exception as problem:  # the block's own outcome stands
+                print(f"gpuflow: No report. {problem}", file=sys.stderr)
+
+    def _conclude(self, session: Session) -> None:
+        from gpuflow.record.reader import Run
+
+        if notebook.shell():
+            frames = {frame for node in Run(self.folder).nodes for stack in node.stacks.values() for frame in stack}
+            notebook.record_lines(session.process.recorder, [(frame.file, frame.line) for frame in frames])
+        if notebook.shell() and self._show is not False:
+            importlib.import_module("IPython.display").display(self.report().brief())
+        elif self._show:
+            print(self.report().brief(), file=sys.stderr)
 
     def report(self) -> ReportView:
         """The report so far. It renders in a notebook, prints as text, and has the JSON's keys as attributes."""
         if self._session is None:
             raise GpuflowError("Nothing was recorded. Use `with gpuflow.profile() as run:` around the loop.")
-        if not self._session.dormant and self._session.recorder.started:
+        if not self._session.process.dormant and self._session.process.recorder.started:
             self._session.flush()
         return load_report(self.folder)
 
 
 def profile(
-    output: str | os.PathLike[str] | None = None, *, stacks: str = "py-spy", memory_trace: bool = False
+    output: str | os.PathLike[str] | None = None,
+    *,
+    stacks: str = "py-spy",
+    memory_trace: bool = False,
+    source: Paths = (),
+    show: bool | None = None,
 ) -> Profile:
-    """Record the code inside a `with` block, as `gpuflow run` records a command."""
-    return Profile(output, stacks, memory_trace)
+    """Record the code inside a `with` block, as `gpuflow run` records a command.
+
+    `source` names paths that hold your own code. `show` says whether the report appears when the block ends, as it
+    does by default in a notebook.
+    """
+    return Profile(output, stacks, memory_trace, source, show)
 
 
 def instrument(loader: Batches, name: str | None = None) -> Batches:
@@ -93,7 +133,7 @@ def instrument(loader: Batches, name: str | None = None) -> Batches:
 
 def load_report(run: str | os.PathLike[str] | None = None) -> ReportView:
     """The report of a stored run, by default the latest."""
-    from gpuflow.analysis.analyse import analyse
+    from gpuflow.advice.advise import advise
     from gpuflow.report.view import ReportView
 
-    return ReportView(analyse(find_run(run)).report)
+    return ReportView(advise(find_run(run)).report)

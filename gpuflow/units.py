@@ -47,8 +47,8 @@ def percent(share: float | None) -> str:
     return UNKNOWN if share is None else f"{share:.0%}"
 
 
-def ratio(speedup: float | None) -> str:
-    return UNKNOWN if speedup is None else f"{speedup:.2f}x" if speedup < 10 else f"{speedup:.0f}x"
+def ratio(speedup: float | None, decimals: int = 2) -> str:
+    return UNKNOWN if speedup is None else f"{speedup:.{decimals}f}x" if speedup < 10 else f"{speedup:.0f}x"
 
 
 def quantity(count: float) -> str:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchmarking import GPUFLOW, SIMULATOR, header, loader_workload, output_of, row, seconds_of, standard_error
 
-from gpuflow.analysis.analyse import analyse
-from gpuflow.analysis.whatif import what_if
+from gpuflow.advice.advise import advise
+from gpuflow.advice.questions import what_if
 
 LASTING = {"persistent_workers": True}
 PAIRS = {
@@ -32,7 +32,7 @@ def predictions(name: str, choices: list[dict[str, int | bool]]) -> list[float]:
     """From one recorded run. A refusal to predict counts as an error of 100%."""
     with tempfile.TemporaryDirectory() as folder:
         output_of(*SIMULATOR, *GPUFLOW, "run", "-o", folder, "--", *loader_workload(name, {}))
-        analysis = analyse(Path(folder))
+        analysis = advise(Path(folder))
         return [what_if(analysis, settings).predicted_speedup or 0.0 for settings in choices]
 
 

@@ -93,18 +93,3 @@ def causes(findings):
 
 def functions(finding):
     return [frame["function"] for frame in finding["stack"]]
-
-
-def second_chance(test):
-    """For a test of a real job's timing: a neighbour that takes the cores for a while really does change the answer."""
-
-    @functools.wraps(test)
-    def run(*args, tmp_path, **kwargs):
-        try:
-            test(*args, tmp_path=tmp_path, **kwargs)
-        except AssertionError as first:
-            print("First attempt:", first)
-            (tmp_path / "again").mkdir()
-            test(*args, tmp_path=tmp_path / "again", **kwargs)
-
-    return run

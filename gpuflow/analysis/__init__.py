@@ -1,1 +1,1 @@
-"""Pure functions from a recorded run to a typed report. Never imports torch."""
+"""From a recorded run to numbers and diagnoses. It holds no sentence, and never imports torch."""

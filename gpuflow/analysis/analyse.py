@@ -1,61 +1,61 @@
-"""From a run folder to its report."""
+"""From a run to its figures and diagnoses."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
-from gpuflow.analysis import narrative, status
+from gpuflow.analysis import judgement
 from gpuflow.analysis.causes import find_causes
+from gpuflow.analysis.diagnosis import Diagnosis
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.hang import find_hang
+from gpuflow.analysis.facts import status
+from gpuflow.analysis.facts.hang import Stopped, find_hang
 from gpuflow.analysis.lost_time import costliest_lines
 from gpuflow.analysis.memory import analyse_memory
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.model import CLASSES, Rank, Report, plain
-from gpuflow.analysis.patterns import find_patterns
-from gpuflow.analysis.tracks import EVALUATION, MAIN, WARMUP, Track
-from gpuflow.analysis.verdict import breakdown_of, classify, stretch_of, verdict_of
+from gpuflow.analysis.over_time.patterns import Rhythm, find_patterns
+from gpuflow.analysis.steps.tracks import EVALUATION, MAIN, WARMUP, Track
+from gpuflow.analysis.steps.verdict import breakdown_of, classify, stretch_of, verdict_of
 from gpuflow.record.reader import Array, Run
 from gpuflow.record.schema import Phase
+from gpuflow.results import CLASSES, Rank, Report
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Analysis:
-    """The report, with the series behind it for timelines and exports."""
+    figures: Report  # with its numbers, and none of its sentences or findings
+    evidence: Evidence  # the series behind them, for timelines and exports
+    memory: DeviceMemory | None = None
+    diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
+    memory_diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
+    patterns: list[Rhythm] = field(default_factory=list)
+    hang: Stopped | None = None
+    doubt: judgement.Doubt | None = None
+    straggler_class: str | None = None
+    caveats: judgement.Caveats = field(default_factory=judgement.Caveats)
 
-    report: Report
-    evidence: Evidence
-    memory: DeviceMemory | None
 
-
-def analyse(folder: Path) -> Analysis:
-    with np.errstate(all="ignore"):  # a damaged record may hold any numbers
-        return analyse_run(Run(folder))
-
-
-def analyse_run(run: Run) -> Analysis:
+def analyse(run: Run) -> Analysis:
     evidence = Evidence(run)
-    report = Report(run=status.run_info(run), hosts=status.host_summaries(run), hang=find_hang(run))
-    report.devices = [gpu.summary() for gpu in evidence.gpus.all]
-    report.memory, memory = analyse_memory(evidence, report.run)
-    report.model = narrative.model_size(evidence)
-    report.lines = costliest_lines(evidence)
+    figures = Report(run=status.run_info(run), hosts=status.host_summaries(run), lines=costliest_lines(evidence))
+    figures.devices, figures.model = [gpu.summary() for gpu in evidence.gpus.all], judgement.model_size(evidence)
+    analysis = Analysis(figures=figures, evidence=evidence, hang=find_hang(run))
+    figures.memory, analysis.memory, analysis.memory_diagnoses = analyse_memory(evidence, figures.run)
     if evidence.cohort:
-        _describe_steps(evidence, report)
-        _judge(evidence, report)
+        _describe_steps(evidence, figures)
+        analysis.doubt = judgement.doubt(evidence)
     else:
-        report.reason = (
-            "Waiting for the first step."
-            if report.run.state == "running" and run.processes
-            else status.why_no_steps(run)
-        )
-    report.headline = narrative.headline(report)
-    report.warnings += [*status.notices(run), *sorted(run.warnings)]
-    return Analysis(plain(report), evidence, memory)
+        analysis.doubt = judgement.Doubt(judgement.why_no_steps(run, figures.run.state == "running"))
+    if analysis.doubt is None:
+        figures.verdict, figures.straggler_rank = verdict_of(evidence.totals), evidence.rank
+        analysis.straggler_class = judgement.straggler_class(evidence)
+        analysis.diagnoses, analysis.patterns = find_causes(evidence), find_patterns(evidence)
+    analysis.caveats = judgement.caveats(evidence, figures)
+    return analysis
 
 
 def _describe_steps(evidence: Evidence, report: Report) -> None:
@@ -91,7 +91,7 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
     report.copies = evidence.copies.summary()
     report.loaders = [feed.record.summary(feed.lost_share) for feed in evidence.feeds]
     samples = sum(
-        feed.record.fetches * (feed.info.batch_size or 0) for feed in evidence.feeds if not feed.record.evaluates
+        feed.record.fetches * (feed.record.batch_size or 0) for feed in evidence.feeds if not feed.record.evaluates
     )
     if samples and main[track][0].sum():
         report.samples_per_second = len(evidence.cohort) * samples / float(main[track][0].sum())
@@ -113,17 +113,3 @@ def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array
         else None,
         others_wait_for_it=sum(track.waited_for for track in tracks) / seconds if together else None,
     )
-
-
-def _judge(evidence: Evidence, report: Report) -> None:
-    report.reason = narrative.doubt(evidence)
-    if report.reason is None:
-        report.verdict = verdict_of(evidence.totals)
-        report.straggler_rank, report.straggler_doing = evidence.rank, narrative.straggler_doing(evidence)
-        report.findings = find_causes(evidence)
-        report.patterns = find_patterns(evidence)
-    report.hints = list(narrative.hints(evidence, report))
-    report.warnings += narrative.limits(evidence, report)
-    size = evidence.track.identity.world_size
-    if size > 1 and (missing := status.missing_ranks({track.rank for track in evidence.cohort}, size)):
-        report.warnings.append(missing)

@@ -6,16 +6,11 @@ import numpy as np
 from msgspec import Struct
 
 from gpuflow.analysis.analyse import Analysis
-from gpuflow.analysis.model import CLASSES, Verdict
-from gpuflow.analysis.tracks import MAIN
-from gpuflow.errors import GpuflowError
+from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.thresholds import COMPARED_BLOCKS, CONFIDENCE, OTHER_BATCH, RERUN_NOISE
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
-
-BLOCKS = 10  # means of blocks are nearly independent, as single steps are not
-CONFIDENCE = 2.26  # Student's t at 95%, for those blocks
-RERUN_NOISE = 0.02  # of a step: two runs differ by this much for reasons that neither can show
-OTHER_BATCH = 0.05
+from gpuflow.results import CLASSES, Verdict
 
 
 class Change(Struct, kw_only=True):
@@ -44,9 +39,6 @@ class Comparison(Struct, kw_only=True):
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
-    for analysis in (before, after):
-        if analysis.report.verdict == "inconclusive":
-            raise GpuflowError(f"{analysis.report.run.folder} cannot be compared. {analysis.report.reason}")
     samples = _samples_per_step(before), _samples_per_step(after)
     scale = samples[0] / samples[1] if all(samples) and abs(samples[0] / samples[1] - 1) > OTHER_BATCH else 1.0
     old, new = _blocks(before), scale * _blocks(after)
@@ -54,9 +46,9 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     step = _change("step", old.sum(axis=0), new.sum(axis=0), floor)
     old_phases, new_phases = _phases(before), {name: scale * ms for name, ms in _phases(after).items()}
     return Comparison(
-        before=before.report.run.folder,
-        after=after.report.run.folder,
-        verdicts=(before.report.verdict, after.report.verdict),
+        before=before.figures.run.folder,
+        after=after.figures.run.folder,
+        verdicts=(before.figures.verdict, after.figures.verdict),
         speedup=step.before_ms / max(step.after_ms, 1e-9),
         step=step,
         samples_per_step=samples if scale != 1 else None,
@@ -68,7 +60,7 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         ],
         settings=[
             f"{name}: {first.settings[name]} to {value}"
-            for first, second in zip(before.report.loaders, after.report.loaders)
+            for first, second in zip(before.figures.loaders, after.figures.loaders)
             for name, value in second.settings.items()
             if first.settings.get(name, value) != value
         ],
@@ -76,14 +68,14 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
 
 
 def _samples_per_step(analysis: Analysis) -> float:
-    return (analysis.report.samples_per_second or 0.0) * (analysis.report.step_ms or 0.0) / 1e3
+    return (analysis.figures.samples_per_second or 0.0) * (analysis.figures.step_ms or 0.0) / 1e3
 
 
 def _blocks(analysis: Analysis) -> Array:
     """Milliseconds a step, by class and block of steps."""
     track = analysis.evidence.track
     rows = np.flatnonzero(track.role == MAIN)
-    edges = np.linspace(0, len(rows), min(BLOCKS, len(rows)) + 1).astype(int)[:-1]
+    edges = np.linspace(0, len(rows), min(COMPARED_BLOCKS, len(rows)) + 1).astype(int)[:-1]
     steps = np.add.reduceat(track.count[rows].astype(np.int64), edges)
     return np.asarray(
         1e3 * np.add.reduceat(track.seconds[:, rows].astype(np.float64), edges, axis=1) / np.maximum(steps, 1)

@@ -7,21 +7,31 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow import units
-from gpuflow.analysis import lockstep, subject
-from gpuflow.analysis.copies import CopyRecord
-from gpuflow.analysis.devices import Gpu, Gpus, check_against_nvml, largest
-from gpuflow.analysis.host_loss import HostLoss
-from gpuflow.analysis.loaders import LoaderRecord, loaders_of
-from gpuflow.analysis.model import CLASSES, COMPUTE, DATA, HOST, Frame
-from gpuflow.analysis.replay import Replay
-from gpuflow.analysis.tracks import MAIN, Track, TrackTables, read_track
-from gpuflow.analysis.verdict import HEALTHY_STALL
+from gpuflow.analysis.facts.copies import CopyRecord
+from gpuflow.analysis.facts.devices import Gpu, Gpus, check_against_nvml, largest
+from gpuflow.analysis.facts.host_loss import HostLoss
+from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
+from gpuflow.analysis.predict.replay import Replay
+from gpuflow.analysis.steps import lockstep, subject
+from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables, read_track
+from gpuflow.analysis.thresholds import (
+    AT_THE_FLOOR,
+    DEFAULT_PREFETCH,
+    HEALTHY_STALL,
+    LEAST_LEFT,
+    MOST_WORKERS,
+    USABLE_RAM,
+    USABLE_SHARED_MEMORY,
+    WORKER_RAM_GUESS,
+)
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run, Source
+from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, Frame
 
-MAX_WORKERS = 32
-WORKER_RAM_GUESS = 300 * units.MIB
+# These bound the work on a large run.
+BLOCKS_IN_ALL, BLOCKS_FOR_EACH_RANK = 128, 16
+LONG_TRACK = 200_000  # steps, beyond which one rank is read closely, and not two
+UNBOUNDED = 1 << 16
 
 
 class Feed:
@@ -57,22 +67,24 @@ class Feed:
         node, loaders = self._evidence.node, (self.record, *self.record.partners)
         size = sum(loader.batch.bytes for loader in loaders if loader.batch)
         room = min(node.shm or node.ram, node.ram) if node else None
-        return int(0.6 * room / self._evidence.local_ranks / size) if room and size else 1 << 16
+        return int(USABLE_SHARED_MEMORY * room / self._evidence.local_ranks / size) if room and size else UNBOUNDED
 
     @functools.cached_property
     def most_workers(self) -> tuple[int, str | None]:
         """How many workers fit, and what limits them."""
         limits: dict[str | None, float] = {
-            None: MAX_WORKERS,
-            "/dev/shm": self.most_in_flight / (self.info.prefetch_factor or 2),
+            None: MOST_WORKERS,
+            "/dev/shm": self.most_in_flight / (self.info.prefetch_factor or DEFAULT_PREFETCH),
         }
+        if self.record.origin.most_workers is not None:
+            limits["framework"] = self.record.origin.most_workers
         if source := self._evidence.node_source:
             available, usage = source.read(schema.HOST)["ram_available"], source.read(schema.USAGE)
             pids = [worker.pid for maker in self.record.makers for worker in maker.all(events.Worker)]
             each = largest(usage["private"][np.isin(usage["pid"], pids)]) or WORKER_RAM_GUESS
             if (spare := largest(-available)) is not None:
                 pools = self._evidence.local_ranks * (1 + len(self.record.partners))
-                limits["RAM"] = self.info.num_workers + 0.7 * -spare / each / pools
+                limits["RAM"] = self.info.num_workers + USABLE_RAM * -spare / each / pools
         reason = min(limits, key=limits.__getitem__)
         return int(limits[reason]), reason
 
@@ -81,7 +93,7 @@ class Evidence:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.memo: dict[str, Any] = {}  # for what several causes share
-        blocks = int(np.clip(128 // max(1, len(run.processes)), 1, 16))
+        blocks = int(np.clip(BLOCKS_IN_ALL // max(1, len(run.processes)), 1, BLOCKS_FOR_EACH_RANK))
         tracks = [track for source in run.processes if (track := read_track(source, blocks))]
         self.gpus = Gpus(run, tracks)
         for gpu in self.gpus.all:
@@ -107,7 +119,7 @@ class Evidence:
         ranked = sorted(
             self.cohort, key=lambda track: (track is not self.straggler, -track.own_stall[track.steady].sum())
         )
-        return [TrackTables(track) for track in ranked[: 1 if ranked and len(ranked[0].end) > 200_000 else 2]]
+        return [TrackTables(track) for track in ranked[: 1 if ranked and len(ranked[0].end) > LONG_TRACK else 2]]
 
     @property
     def track(self) -> Track:
@@ -126,10 +138,6 @@ class Evidence:
     def gpu(self) -> Gpu | None:
         return self.gpus.of(self.track.source)
 
-    @property
-    def device_word(self) -> str:
-        return "GPU" if self.on_gpu else "model"
-
     @functools.cached_property
     def steady_steps(self) -> int:
         return int(self.track.count[self.track.role == MAIN].sum())
@@ -139,8 +147,8 @@ class Evidence:
         """The length of the steady state."""
         return float(self.track_totals[self.track].sum())
 
-    def per_step(self, share: float) -> str:
-        return units.duration(share * self.seconds / max(1, self.steady_steps))
+    def per_step(self, share: float) -> float:
+        return float(share) * self.seconds / max(1, self.steady_steps)
 
     @functools.cached_property
     def model(self) -> events.Model | None:
@@ -182,6 +190,12 @@ class Evidence:
         lost = sum(records[0].lost for records in by_id.values()) or 1.0
         return [Feed(self, records, float(self.shares[DATA]) * records[0].lost / lost) for records in by_id.values()]
 
+    @property
+    def training_feed(self) -> Feed | None:
+        """The DataLoader that gives most batches outside evaluation."""
+        feeds = [feed for feed in self.feeds if feed.info.configurable and not feed.record.evaluates]
+        return max(feeds, key=lambda feed: feed.record.fetches, default=None)
+
     @functools.cached_property
     def host(self) -> HostLoss:
         return HostLoss(max(self.focus, key=lambda tables: tables.own_host[tables.track.steady].sum()))
@@ -210,16 +224,16 @@ class Evidence:
 
     def ceiling(self, kind: int) -> float:
         """The speed-up if this class took no time."""
-        return 1 / max(1 - float(self.shares[kind]), 0.01)
+        return 1 / max(1 - float(self.shares[kind]), LEAST_LEFT)
 
     def speedup(self, removed: float) -> float:
         """Of removing this share of the time, outside the loaders, which may then become the limit."""
-        return 1 / max(1 - removed, 0.01, self.fetch_floor)
+        return 1 / max(1 - removed, LEAST_LEFT, self.fetch_floor)
 
     def next_bottleneck(self, kind: int, speedup: float) -> str:
         left = self.shares.copy()
         left[kind] = max(0.0, left[kind] - (1 - 1 / speedup))
-        if kind != DATA and 1 / speedup <= self.fetch_floor * 1.02:
+        if kind != DATA and 1 / speedup <= self.fetch_floor * AT_THE_FLOOR:
             return CLASSES[DATA]
         if left[COMPUTE] > (1 - HEALTHY_STALL) * left.sum():
             return CLASSES[COMPUTE]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from gpuflow.analysis import lines, model
+from gpuflow import results
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.host_loss import HostLoss
-from gpuflow.analysis.lines import Weights
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.host_loss import HostLoss
+from gpuflow.analysis.facts.lines import Weights
+from gpuflow.analysis.thresholds import SMALLEST_LINE
 from gpuflow.record import schema
 
 MAX_LINES = 10
-SMALLEST_SHARE = 0.01
 
 
 def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -> dict[str, Weights]:
@@ -33,7 +34,7 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
     copying = lines.combined([lines.weigh(copies.source, copies.sites, copies.seconds), copies.downloads])
     return {
         "data": lines.combined(loading),
-        "transfer": lines.rescaled(copying, float(track.seconds[model.TRANSFER][rows].sum())),
+        "transfer": lines.rescaled(copying, float(track.seconds[results.TRANSFER][rows].sum())),
         "host": lines.combined([host.code, host.launch_stacks, *(loss.sites for loss in host.pauses.values())]),
     }
 
@@ -49,16 +50,16 @@ def sampled_stacks(evidence: Evidence, window: tuple[float, float] | None = None
     return lines.combined(parts)
 
 
-def costliest_lines(evidence: Evidence) -> list[model.Line]:
+def costliest_lines(evidence: Evidence) -> list[results.Line]:
     by_kind = lost_stacks(evidence) if evidence.cohort else {"sampled": sampled_stacks(evidence)}
     total = evidence.seconds if evidence.cohort else sum(by_kind["sampled"].values())
     found = []
     for kind, weights in by_kind.items():
         every_function = {(frame.file, frame.function) for stack in weights for frame in stack}
         for culprit in lines.culprits(weights, every_function)[:MAX_LINES]:
-            if culprit.weight >= SMALLEST_SHARE * total > 0:
+            if culprit.weight >= SMALLEST_LINE * total > 0:
                 found.append(
-                    model.Line(
+                    results.Line(
                         share=culprit.weight / total, kind=kind, stack=culprit.stack, library_call=culprit.library_call
                     )
                 )

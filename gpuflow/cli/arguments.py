@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from gpuflow.errors import GpuflowError
+from gpuflow.record.folders import source_paths
 
 
 class Number(click.FloatRange):
@@ -29,6 +30,10 @@ command = click.argument("command", nargs=-1, metavar="[--] COMMAND...", type=cl
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 no_dashboard = click.option("--no-dashboard", is_flag=True, help="Do not serve the dashboard.")
 port = click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's port. 0 is a free one.")
+source = click.option(
+    "--source", "sources", multiple=True, metavar="PATH", callback=lambda _, __, paths: source_paths(paths),
+    help="A folder or file that holds your own code, even if pip installed it. May be repeated.",
+)  # fmt: skip
 
 _LEAST = {"num_workers": 0, "prefetch_factor": 1, "batch_size": 1}
 _SWITCHES = ("pin_memory", "persistent_workers", "in_order")

@@ -8,10 +8,10 @@ import sys
 
 import click
 
-from gpuflow import __version__
 from gpuflow.cli import diagnosing, reading, recording, trials
 from gpuflow.cli.output import say
 from gpuflow.errors import GpuflowError
+from gpuflow.version import __version__
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 100})

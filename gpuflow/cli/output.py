@@ -13,8 +13,8 @@ from gpuflow.errors import GpuflowError
 from gpuflow.units import printable
 
 if TYPE_CHECKING:
-    from gpuflow.analysis.model import Report
     from gpuflow.report.document import Block
+    from gpuflow.results import Report
 
 
 def say(text: str) -> None:

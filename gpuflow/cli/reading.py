@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,16 +14,16 @@ from gpuflow.cli.output import say, show, write_private
 from gpuflow.errors import GpuflowError
 
 if TYPE_CHECKING:
-    from gpuflow.analysis.analyse import Analysis
+    from gpuflow.advice.advise import AdvisedRun
 
 FORMATS = ("perfetto", "speedscope", "csv", "prometheus", "flat")
 
 
-def _analysis(name: str | None) -> Analysis:
-    from gpuflow.analysis.analyse import analyse
+def _analysis(name: str | None, sources: tuple[str, ...] = ()) -> AdvisedRun:
+    from gpuflow.advice.advise import advise
     from gpuflow.record.folders import find_run
 
-    return analyse(find_run(name))
+    return advise(find_run(name), [os.path.abspath(path) for path in sources])
 
 
 @click.command()
@@ -31,7 +32,13 @@ def _analysis(name: str | None) -> Analysis:
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
 @click.option("--html", type=PATH, metavar="FILE", help="Write one offline page.")
 @click.option("--schema", is_flag=True, help="Print the JSON Schema of --json.")
-def report(run: str | None, as_json: bool, markdown: bool, html: Path | None, schema: bool) -> None:
+@click.option(
+    "--source", "sources", multiple=True, metavar="PATH", type=click.Path(readable=False),
+    help="Count this path of the job's machine as your own code. May be repeated.",
+)  # fmt: skip
+def report(
+    run: str | None, as_json: bool, markdown: bool, html: Path | None, schema: bool, sources: tuple[str, ...]
+) -> None:
     """Print a run's full report. RUN is a folder or a name, by default the latest."""
     from gpuflow.report.view import ReportView, json_schema
 
@@ -42,9 +49,9 @@ def report(run: str | None, as_json: bool, markdown: bool, html: Path | None, sc
     elif html:
         from gpuflow.dashboards.standalone import html_report
 
-        write_private(html, html_report(_analysis(run)))
+        write_private(html, html_report(_analysis(run, sources)))
     else:
-        view = ReportView(_analysis(run).report)
+        view = ReportView(_analysis(run, sources).report)
         print(view.to_json() if as_json else view.to_markdown() if markdown else view)
 
 
@@ -79,7 +86,7 @@ def dashboard(run: str | None, port: int, compare: str | None) -> None:
 @arguments.as_json
 def whatif(run: str | None, cores: float | None, gpu_speed: float, as_json: bool, **given: int | None) -> None:
     """Predict a run's speed with other loader settings, more cores or a faster GPU."""
-    from gpuflow.analysis.whatif import what_if
+    from gpuflow.advice.questions import what_if
     from gpuflow.report.answers import what_if_blocks
 
     answer = what_if(
@@ -97,7 +104,7 @@ def whatif(run: str | None, cores: float | None, gpu_speed: float, as_json: bool
 @arguments.as_json
 def compare(before: str, after: str, fail_if_slower: float | None, as_json: bool) -> None:
     """Show what changed between two runs."""
-    from gpuflow.analysis.compare import compare as compare_runs
+    from gpuflow.advice.questions import compare as compare_runs
     from gpuflow.report.answers import comparison_blocks
 
     comparison = compare_runs(_analysis(before), _analysis(after))

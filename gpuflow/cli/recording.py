@@ -18,8 +18,8 @@ from gpuflow.errors import GpuflowError
 from gpuflow.record.environment import STACK_SOURCES
 
 if TYPE_CHECKING:
-    from gpuflow.analysis.model import Report
     from gpuflow.launch.node import Options
+    from gpuflow.results import Report
 
 output_option = click.option(
     "--output", "-o", type=arguments.PATH, help="The run's folder. Default: a new one in gpuflow-runs."
@@ -36,9 +36,10 @@ output_option = click.option(
 @click.option("--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to sample stacks.")
 @click.option("--memory-trace", is_flag=True, help="Record the line of every GPU allocation.")
 @click.option("--disk-cap", metavar="SIZE", default="256MiB", help="For each process. Beyond it, detail thins.")
+@arguments.source
 def run(
     command: tuple[str, ...], output: Path | None, no_dashboard: bool, port: int, settings: tuple[str, ...], join: bool,
-    stacks: str, memory_trace: bool, disk_cap: str,
+    stacks: str, memory_trace: bool, disk_cap: str, sources: tuple[str, ...],
 ) -> None:  # fmt: skip
     """Run a command unchanged, and say what its GPU waits for."""
     from gpuflow.launch.node import Options
@@ -47,7 +48,12 @@ def run(
     if join and output is None:
         raise GpuflowError("--join needs -o with a folder that all nodes share.")
     options = Options(
-        "run", stacks, memory_trace, arguments.parse_settings(settings), disk_cap=max(1, units.parse_size(disk_cap))
+        "run",
+        stacks,
+        memory_trace,
+        arguments.parse_settings(settings),
+        disk_cap=max(1, units.parse_size(disk_cap)),
+        sources=sources,
     )
     status, _ = _record(list(command), output, options, None if no_dashboard else port, join)
     exit_as(status)
@@ -108,21 +114,22 @@ class _HangAlarm:
     def _tell(self) -> None:
         from contextlib import suppress
 
-        from gpuflow.analysis.hang import find_hang
+        from gpuflow.advice.narrative import hang_of
+        from gpuflow.analysis.facts.hang import find_hang
         from gpuflow.record.reader import Run
 
         with suppress(GpuflowError):
             if hang := find_hang(Run(self._folder)):
-                say(hang.summary)
+                say(hang_of(hang).summary)
         self._waiting = False
 
 
 def _summarise(folder: Path) -> Report | None:
     """Whatever goes wrong here, the job's exit status stands."""
     try:
-        from gpuflow.analysis.analyse import analyse
+        from gpuflow.advice.advise import advise
 
-        report = analyse(folder).report
+        report = advise(folder).report
         show_summary(report)
     except Exception as error:
         say(f"No report. {error if isinstance(error, GpuflowError) else repr(error)}")

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import codecs
-import json
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import IO, NamedTuple
+
+import webencodings
 
 from gpuflow.errors import GpuflowError
 
@@ -30,16 +31,13 @@ class Block(NamedTuple):
 
 
 def decoded(stream: IO[bytes]) -> Iterator[str]:
-    """The stream as text. Messages are ASCII, so legacy code pages need no telling apart from UTF-8."""
-    data = stream.read(BLOCK_SIZE)
-    if data.startswith(_GZIP):
+    """The stream as text, by its byte order mark or else as UTF-8. Messages are ASCII, so that serves any code page."""
+    head = stream.read(BLOCK_SIZE)
+    if head.startswith(_GZIP):
         raise GpuflowError("This log is compressed. Unpack it first: zcat FILE | gpuflow explain -")
-    # A log that was rotated while open starts with zeros, which say nothing about its encoding.
-    encoding = json.detect_encoding(data[:4].replace(bytes(4), b""))
-    decoder = codecs.getincrementaldecoder(encoding)(errors="ignore")
-    while data:
-        yield decoder.decode(data)
-        data = stream.read(BLOCK_SIZE)
+    chunks = itertools.chain([head], iter(lambda: stream.read(BLOCK_SIZE), b""))
+    pieces: Iterator[str] = webencodings.iter_decode(chunks, "utf-8", errors="ignore")[0]
+    return pieces
 
 
 def blocks(pieces: Iterable[str]) -> Iterator[Block]:

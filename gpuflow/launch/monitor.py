@@ -16,6 +16,7 @@ import psutil
 from gpuflow.launch.node import Node
 from gpuflow.record import inbox, schema
 from gpuflow.record.folders import host_name
+from gpuflow.record.frames import Roots
 from gpuflow.record.step_writer import thinning
 from gpuflow.record.writer import wall_offset
 from gpuflow.samplers.host import HostSampler
@@ -107,6 +108,8 @@ class Monitor:
             nvml_problem=self._gpus.problem,
             overrides={name: value for name, value in options.overrides.items() if name != "sites"},
         )
+        if options.sources:
+            self._writer.event("code", sources=options.sources)
         self._host.follow(self._pid)
         if options.stacks == "py-spy":
             self._stacks = StackSampler(self._writer)
@@ -143,7 +146,7 @@ class Monitor:
         elif kind in ("rank", "worker"):
             self._host.follow(pid)
             if kind == "rank":
-                self._eager_until = now + EAGER_SECONDS
+                self._eager_until, self._writer.roots = now + EAGER_SECONDS, Roots(**note["roots"])
             if self._stacks and kind == "rank":
                 self._stacks.follow_loop(pid, note["thread"])
             elif self._stacks:

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ from typing import Any
 from gpuflow.errors import GpuflowError
 from gpuflow.record import environment, schema
 from gpuflow.record.folders import host_name
+from gpuflow.record.frames import Roots
 from gpuflow.record.step_writer import DEFAULT_CAP
 from gpuflow.record.writer import Writer
 
 BOOTSTRAP = str(Path(__file__).resolve().parent.parent / "probes" / "bootstrap")
-_INHERITED_FROM_OUTER_RUN = (environment.OVERRIDES, environment.TRIAL, environment.MEMORY_TRACE)
+_INHERITED_FROM_OUTER_RUN = (environment.OVERRIDES, environment.TRIAL, environment.MEMORY_TRACE, environment.SOURCES)
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Options:
     overrides: dict[str, Any] = field(default_factory=dict)
     trial: dict[str, Any] | None = None
     disk_cap: int = DEFAULT_CAP
+    sources: Sequence[str] = ()  # paths that hold the user's code, wherever they are
 
 
 class Node:
@@ -36,7 +38,7 @@ class Node:
         self.run, self.options, self._launcher = run, options, launcher or os.getpid()
         self.name = f"{host_name()}-{self._launcher}"
         self.writer = Writer(str(run), schema.NODES, self.name)
-        self.folder = self.writer.folder
+        self.folder, self.writer.roots = self.writer.folder, Roots(sources=options.sources)
         try:
             os.makedirs(os.path.join(self.folder, schema.INBOX), 0o700, exist_ok=True)
         except OSError as error:
@@ -53,6 +55,7 @@ class Node:
             environment.DISK_CAP: str(options.disk_cap),
             environment.MEMORY_TRACE: "1" if options.memory_trace else "",
             environment.OVERRIDES: json.dumps(options.overrides) if options.overrides else "",
+            environment.SOURCES: json.dumps(options.sources) if options.sources else "",
             environment.TRIAL: json.dumps(options.trial) if options.trial else "",
         }
         return {name: value for name, value in settings.items() if value}

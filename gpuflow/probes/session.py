@@ -3,213 +3,196 @@
 from __future__ import annotations
 
 import atexit
+import json
 import os
-import time
-from collections.abc import Callable
 from multiprocessing.util import Finalize
+from typing import Any
 
 import torch
 
-from gpuflow.probes import delivery, identity, safety
-from gpuflow.probes.allocator import AllocatorProbe
-from gpuflow.probes.device_clock import DeviceClock, active_device
-from gpuflow.probes.forwards import ForwardProbe
-from gpuflow.probes.loaders import DESCRIBED_BATCHES, LoaderProbe
-from gpuflow.probes.model import ModelProbe
-from gpuflow.probes.patches import Patches
-from gpuflow.probes.pauses import PauseProbe
-from gpuflow.probes.postmortem import PostMortem
-from gpuflow.probes.recorder import Recorder
-from gpuflow.probes.safety import guarded
-from gpuflow.probes.steps import StepTracker
-from gpuflow.probes.training import TrainingProbe
-from gpuflow.probes.trial import Trial
-from gpuflow.probes.waits import WaitProbe
-from gpuflow.probes.workers import Ticket, WorkerProbe
+from gpuflow.probes.core import notebook, process, roots, safety
+from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.pytorch import delivery
+from gpuflow.probes.pytorch.allocator import AllocatorProbe
+from gpuflow.probes.pytorch.detail import DetailSwitch
+from gpuflow.probes.pytorch.device_clock import CudaClock, active_device
+from gpuflow.probes.pytorch.forwards import ForwardProbe
+from gpuflow.probes.pytorch.identity import Identity
+from gpuflow.probes.pytorch.loaders import LoaderProbe
+from gpuflow.probes.pytorch.model import ModelProbe
+from gpuflow.probes.pytorch.pauses import PauseProbe
+from gpuflow.probes.pytorch.postmortem import PostMortem
+from gpuflow.probes.pytorch.training import TrainingProbe
+from gpuflow.probes.pytorch.waits import WaitProbe
+from gpuflow.probes.pytorch.workers import Ticket, WorkerProbe
+from gpuflow.probes.trial.plan import Trial
 from gpuflow.record import environment, schema
 from gpuflow.record.folders import host_name
 from gpuflow.record.writer import wall_offset
 
+DESCRIBED_STEPS = 3  # the model is described after each of these, and then whenever the count of steps has doubled
+
 current: Session | None = None
-_inherited: list[object] = []  # a forked child must never destroy its parent's CUDA events
 
 
 class Session:
-    def __init__(self, settings: dict[str, str], import_seconds: float) -> None:
-        self.settings, self._import_seconds = settings, import_seconds
-        self.dormant = False  # in a worker, and after the end
-        self.patches = Patches()
-        self.on_end: list[Callable[[], None]] = []
-        self.forwards, self.waits = ForwardProbe(self), WaitProbe(self)
-        self.loaders, self.workers = LoaderProbe(self), WorkerProbe(self)
-        self.postmortem = PostMortem(self)
-        self.trial = Trial(self, settings[environment.TRIAL]) if environment.TRIAL in settings else None
-        self._watching: set[str] = set()
-        self._begin_process()
+    """The core's `Framework`, for torch."""
 
-    def _begin_process(self) -> None:
-        self.recorder = Recorder(
-            self.settings, schema.PROCESSES, f"{host_name()}-{os.getpid()}-{time.time_ns() % 10**9}"
-        )
-        self.recorder.on_tick = self.postmortem.check_progress
-        self.tracker = StepTracker(self.recorder, self)
-        self.model, self.allocator = ModelProbe(), AllocatorProbe(self)
-        self.tracker.marks.on_phase_end = self._phase_ended
-        self.distributed = False
-        self._described_device: int | None = None
-        self._rank: dict[str, object] = {}
+    def __init__(self, settings: dict[str, str], import_seconds: float) -> None:
+        self.process, self._import_seconds = Process(settings), import_seconds
+        self.model, self.allocator, self.identity = ModelProbe(), AllocatorProbe(self.process), Identity(self.process)
+        self.detail = DetailSwitch(self.process, ForwardProbe(self.process, self.model), WaitProbe(self.process))
+        self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
+        self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
+        self.trial: Trial | None = None
+        if environment.TRIAL in settings:
+            self.trial = Trial(self.process, self.model, self.allocator, self.detail.forwards)
+        self.process.on_start.append(self._write_header)
+        self._open_record()
+
+    def _open_record(self) -> None:
+        self.process.open_record(self, self.loaders.read_batch)
+        self.process.recorder.on_tick = self._tick
+        self.process.tracker.marks.on_phase_end = self.allocator.read
+        self.process.tracker.tells_every_step = self.trial is not None
         self._describe_at = 0
+        self._cells: dict[str, int] = {}
 
     def install(self) -> None:
-        safety.failed.clear()
-        safety.listeners[:] = [lambda text: self.recorder.writer.event("notice", text=text)]
-        self.patches.apply()
-        delivery.install(self)
-        for probe in (
-            self.loaders,
-            self.workers,
-            TrainingProbe(self),
-            self.forwards,
-            PauseProbe(self),
-            self.postmortem,
-        ):
+        safety.listeners[:] = [lambda text: self.process.recorder.writer.event("notice", text=text)]
+        self.process.patches.apply()
+        delivery.install(self.process)
+        training, pauses = TrainingProbe(self.process, self.detail), PauseProbe(self.process, self.detail)
+        for probe in (self.loaders, self.workers, training, self.detail.forwards, pauses, self.postmortem):
             probe.install()
         if self.trial:
-            self.trial.install()
-        self.resume_scouting()
+            self.trial.install(self.loaders)
+        self.detail.resume_scouting()
 
-    def start_recording(self) -> None:
-        if not self.recorder.started:
-            fields = {"host": host_name(), "pid": os.getpid(), "wall_offset": wall_offset(), "torch": torch.__version__}
-            self.recorder.writer.event("process", **fields, import_seconds=self._import_seconds)
-            self.recorder.start()
-            self._describe_rank()
-            Finalize(None, self.end, exitpriority=100)  # atexit does not run in a forked rank
+    def _write_header(self) -> None:
+        writer = self.process.recorder.writer
+        fields = {"host": host_name(), "pid": os.getpid(), "wall_offset": wall_offset(), "torch": torch.__version__}
+        writer.event("process", **fields, import_seconds=self._import_seconds)
+        writer.event("code", libraries=writer.roots.libraries, sources=writer.roots.sources)
+        self._describe_rank()
+        Finalize(None, self.end, exitpriority=100)  # atexit does not run in a forked rank
+
+    def _tick(self) -> None:
+        self.postmortem.check_progress()
+        self._write_cells()
+
+    @guarded("notebook")
+    def _write_cells(self) -> None:
+        if new := dict(notebook.cell_numbers().items() - self._cells.items()):
+            self._cells |= new
+            self.process.recorder.writer.event("cells", numbers=new)
+
+    def grad_enabled(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
+    def in_autograd(self) -> bool:
+        return bool(torch._C._current_graph_task_id() >= 0)
 
     def first_activity(self) -> None:
-        self.start_recording()
-        self.recorder.tell_launcher("rank", thread=self.tracker.thread)
+        self.process.start_recording()
+        found = {"libraries": roots.current.libraries, "sources": roots.current.sources}
+        self.process.recorder.tell_launcher("rank", thread=self.process.tracker.thread, roots=found)
+
+    def saw_optimizer(self, optimizer: object) -> None:
+        self.model.saw_optimizer(optimizer)
 
     def step_ended(self, now: float, detailed: bool) -> None:
-        step = self.tracker.step
-        if step >= self._describe_at:
-            self._describe_at = step + 1 if step < 3 else 2 * step
+        tracker = self.process.tracker
+        if tracker.step >= self._describe_at:
+            self._describe_at = tracker.step + 1 if tracker.step < DESCRIBED_STEPS else 2 * tracker.step
             self._describe_rank()
-            self.model.write(self.recorder.writer)
-        if self.tracker.clock is None and (detailed or not step):
+            self.model.write(self.process.recorder.writer)
+        if tracker.clock is None and (detailed or not tracker.step):
             self._find_device(now)
-        if self.tracker.clock and (detailed or now >= self.allocator.due):
+        if tracker.clock and (detailed or now >= self.allocator.due):
             self.allocator.step_ended(now)
         if self.trial:
             self.trial.step_ended(now)
 
-    def allows_routine(self) -> bool:
-        loader = self.tracker.last_loader
-        described = loader is None or loader.fetched >= DESCRIBED_BATCHES[-1]
-        return described and not (self.trial or self.dormant or safety.failed)
-
-    def _phase_ended(self, phase: int) -> None:
-        self.allocator.read(phase)
-
     def choose_probes(self, detailed: bool, was_detailed: bool) -> None:
-        if detailed:
-            if self.tracker.clock and not was_detailed:
-                self.allocator.read(schema.Phase.END)  # so that the step's allocations can be counted
-            self.forwards.patches.apply()
-            self.waits.switch_on()
-        else:
-            self.waits.switch_off()
-            if not self._scouting():
-                self.forwards.patches.restore()
-
-    def _scouting(self) -> bool:
-        """Until a loader or a backward pass is seen, a forward pass is the only sign of a step."""
-        return not self.dormant and self.tracker.strongest_kind == schema.StepKind.FORWARD
-
-    def resume_scouting(self) -> None:
-        if self._scouting():
-            self.forwards.patches.apply()
-
-    def suspend_detail(self) -> None:
-        """Takes every switchable wrapper off until the next detailed step."""
-        self.tracker.marks.open = False
-        self.tracker.leave_routine()
-        self.forwards.patches.restore()
-        self.waits.switch_off()
-
-    @guarded("rank")
-    def _describe_rank(self) -> None:
-        if self.distributed:
+        if not detailed:
+            self.detail.turn_off()
             return
-        if (fields := identity.rank_fields()) != self._rank:
-            self._rank = fields
-            self.recorder.writer.event("identity", **fields)
-        self.distributed = fields.get("world_size", 1) > 1
-        if self.distributed:
-            self.watch_once("collectives", self.waits.watch_collectives)
+        if self.process.tracker.clock and not was_detailed:
+            self.allocator.read(schema.Phase.END)  # so that the step's allocations can be counted
+        self.detail.turn_on()
+
+    def _describe_rank(self) -> None:
+        self.identity.describe_rank()
+        if self.process.distributed:
+            self.process.fetches.reads_every_batch = True
+            self.detail.waits.watch_collectives()
 
     @guarded("device clock")
     def _find_device(self, now: float) -> None:
         if (device := active_device()) is not None:
-            self.describe_device(device)
-            self.allocator.device = device
-            self.tracker.use_device(DeviceClock(device), now)
-            self.watch_once("cuda", self.waits.watch_cuda)
-
-    def watch_once(self, name: str, watch: Callable[[], None]) -> None:
-        if name not in self._watching:
-            self._watching.add(name)
-            watch()
-
-    def describe_device(self, device: int) -> None:
-        if self._described_device != device:
-            self._described_device = device
-            self.recorder.writer.event("binding", **identity.cuda_fields(device))
+            self.identity.describe_device(device)
+            self.allocator.device, self.process.fetches.reads_every_batch = device, True
+            self.process.tracker.use_device(clock := CudaClock(device), now)
+            self.detail.waits.watch_cuda(clock)
 
     def become_worker(self, ticket: Ticket) -> None:
-        self.dormant, self.workers.ticket, self.trial = True, ticket, None
-        self.suspend_detail()
+        self.process.dormant, self.workers.ticket = True, ticket
+        self.detail.suspend()
 
     def forked(self) -> None:
         """The child is a worker, a helper or a rank. In no case is the parent's record its own."""
-        self.suspend_detail()
-        _inherited.append(self.tracker)
+        self.detail.suspend()
         ticket, self.workers.leaving = self.workers.leaving, None
         self.workers.forget_recorder()
-        self.loaders.forget_states()
-        self._begin_process()
+        self.detail.waits.clock = None
+        for probe in (self.model, self.allocator, self.identity):
+            probe.reset()
+        self._open_record()
         if ticket:
             self.become_worker(ticket)
-        self.resume_scouting()
+        self.detail.resume_scouting()
 
     def flush(self) -> None:
-        self.tracker.collect()
-        self.recorder.writer.flush()
+        self.process.tracker.collect()
+        self.process.recorder.writer.flush()
 
     def end(self, error: BaseException | None = None) -> None:
         global current
-        if self.dormant:
+        if self.process.dormant:
             return
         if error := error or self.postmortem.uncaught_error():
             self.postmortem.crashed(error)
-        self.dormant, current = True, None
-        self.suspend_detail()
-        if self.recorder.started:
-            self.tracker.collect()
+        self.process.dormant, current, process.current = True, None, None
+        self.detail.suspend()
+        recorder = self.process.recorder
+        if recorder.started:
+            self.process.tracker.collect()
             self.allocator.finish()
-            self.model.write(self.recorder.writer)
-            self.recorder.writer.event("exit")
-        self.recorder.stop()
-        self.patches.restore()
-        for undo in self.on_end:
+            self.model.write(recorder.writer)
+            self._write_cells()
+            recorder.writer.event("exit")
+        recorder.stop()
+        self.process.patches.restore()
+        for undo in self.process.on_end:
             undo()
 
 
 def begin(settings: dict[str, str], import_seconds: float = 0.0) -> Session:
     global current
-    current = Session(settings, import_seconds)
+    safety.failed.clear()
+    roots.discover(json.loads(settings.get(environment.SOURCES, "[]")))
+    # A spawned worker has another main module, so it could not find the same ones.
+    current = Session({**settings, environment.SOURCES: json.dumps(roots.current.sources)}, import_seconds)
+    process.current = current.process
     current.install()
     return current
+
+
+def _worker_arrives(*fields: Any) -> None:
+    ticket = Ticket(*fields)
+    (current or begin(ticket.settings)).become_worker(ticket)
 
 
 atexit.register(lambda: current.end() if current else None)

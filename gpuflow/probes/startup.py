@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 
-from gpuflow.probes.imports import watch_import
-from gpuflow.record import environment, schema
-
-_PR_SET_PTRACER = 0x59616D61
+from gpuflow.probes.core.imports import watch_import
+from gpuflow.probes.core.launcher import admit_tracer, announce
+from gpuflow.record import environment
 
 
 def start() -> None:
     if os.environ.get(environment.GUARD):
-        from gpuflow.probes import write_guard
+        from gpuflow.probes.trial import write_guard
 
         write_guard.install()
     if environment.RUN not in os.environ:
@@ -32,30 +30,10 @@ def start() -> None:
         except Exception as error:
             announce(settings, "notice", text=f"The probes could not start: {error!r}.")
 
+    def watch_options() -> None:
+        from gpuflow.probes.origins import options
+
+        options.watch_argparse()
+
+    watch_import("argparse", watch_options)  # many scripts read their options before they import torch
     watch_import("torch", before=lambda: announce(settings, "torch"), after=begin_session)
-
-
-def node_folder(settings: dict[str, str]) -> str:
-    return os.path.join(settings[environment.RUN], schema.NODES, settings.get(environment.NODE, ""))
-
-
-def announce(settings: dict[str, str], kind: str, /, **fields: object) -> None:
-    """Tell the launcher, unless it is on another node (srun, ssh), where our process id means nothing."""
-    from gpuflow.record import inbox
-
-    host = os.uname().nodename if hasattr(os, "uname") else ""
-    if settings.get(environment.HOST, "") == host:
-        inbox.post(node_folder(settings), kind, **fields)
-
-
-def admit_tracer(launcher: int) -> None:
-    """Under Yama's default, only an ancestor may read a process. py-spy is the launcher's child, so name it."""
-    try:
-        with open("/proc/sys/kernel/yama/ptrace_scope", encoding="ascii") as file:
-            restricted = file.read().strip() == "1"
-        if restricted and launcher and sys.platform == "linux":
-            import ctypes
-
-            ctypes.CDLL(None).prctl(_PR_SET_PTRACER, ctypes.c_ulong(launcher), 0, 0, 0)
-    except (OSError, ImportError):
-        return  # no Yama, or py-spy will be refused and the in-process sampler takes over

@@ -7,6 +7,7 @@ HOST = "GPUFLOW_HOST"  # its host name, where the system has uname
 STACKS = "GPUFLOW_STACKS"  # py-spy, in-process or off
 OVERRIDES = "GPUFLOW_SET"  # JSON: DataLoader arguments, and optionally the `site` that they apply to
 MEMORY_TRACE = "GPUFLOW_MEMORY_TRACE"
+SOURCES = "GPUFLOW_SOURCES"  # JSON: paths that hold the user's own code, wherever they are
 TRIAL = "GPUFLOW_TRIAL"  # JSON: when a trial has seen enough
 GUARD = "GPUFLOW_GUARD"
 DISK_CAP = "GPUFLOW_DISK_CAP"  # bytes for each process, beyond which detail thins

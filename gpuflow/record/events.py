@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -110,6 +110,64 @@ class Loader(Event, tag="loader"):
     overridden: list[str] = []
 
 
+class Code(Event, tag="code"):
+    """Where the job's interpreter keeps its libraries, and the paths that hold the user's code even inside those."""
+
+    libraries: list[str] = []
+    sources: list[str] = []
+
+
+class Cells(Event, tag="cells"):
+    """A notebook's cells have no files, so only the job knows their numbers and their text."""
+
+    numbers: dict[str, Count]  # by file name
+    lines: list[tuple[str, Count, str]] = []  # file name, line and text, for what was sampled from outside
+
+
+class Flag(msgspec.Struct, frozen=True):
+    """A command-line option that the job really has. It takes a value after `prefix`, or is a switch."""
+
+    prefix: str | None = None  # such as "--workers " or "data.workers="
+    on: str | None = None
+    off: str | None = None
+
+
+class Place(msgspec.Struct):
+    """Where the user gives a framework its arguments."""
+
+    name: str  # of what is called, or of a settings file
+    # `base` is a subclass's call of `super().__init__`, and `no-base` a constructor that lacks one.
+    kind: Literal["call", "file", "base", "no-base"] = "call"
+    site: Count = 0
+    flags: dict[str, Flag] = {}  # by argument, where its value came from the command line
+
+
+class Origin(Event, tag="origin"):
+    """Who built a loader, and how its user can change it."""
+
+    loader: Count
+    framework: str = "pytorch"
+    version: str | None = None
+    role: Literal["training", "evaluation"] | None = None
+    program: str = ""  # that the flags belong to
+    library: str | None = None  # that called DataLoader, if gpuflow does not know its arguments
+    place: Place | None = None  # takes the loader's settings
+    trainer: Place | None = None  # takes those of the loop, such as accumulation
+    values: dict[str, bool | int | float | str | None] = {}  # the framework's arguments, under its own names
+    fixed: list[str] = []  # DataLoader settings that the framework gives its user no say in
+    most_workers: Count | None = None
+    cache_replaces: list[str] = []  # the functions whose work the framework's own cache would save
+    own_workers: Count | None = None  # of a pool that the framework runs in place of DataLoader's
+
+
+class Sample(Event, tag="sample"):
+    """The file or key of a slow sample."""
+
+    loader: Count
+    index: Count
+    name: str
+
+
 class Batch(Event, tag="batch"):
     loader: Count
     bytes: Count
@@ -117,6 +175,7 @@ class Batch(Event, tag="batch"):
     other_leaves: Count
     shapes: list[str]
     on_device: bool = False
+    rows: Count | None = None  # the first dimension, if all its tensors share one
 
 
 class Worker(Event, tag="worker"):
@@ -206,5 +265,5 @@ class Inference(Event, tag="inference"):
 
 AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
-    | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference
+    | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
 )  # fmt: skip

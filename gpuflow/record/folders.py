@@ -8,12 +8,12 @@ import re
 import shutil
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from gpuflow import __version__
 from gpuflow.errors import GpuflowError
 from gpuflow.record import environment, schema
+from gpuflow.version import __version__
 
 MASK = "***"
 _SECRET_WORD = r"(?:token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|auth|(?:api|access|private|secret)?key)"
@@ -33,6 +33,14 @@ _SECRET_VALUES = (
 
 def runs_folder() -> Path:
     return Path(os.environ.get(environment.RUNS_FOLDER) or "gpuflow-runs")
+
+
+def source_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
+    """Those that the user names as their own code, in both forms under which Python may know their files."""
+    found = [os.path.expanduser(path) for path in paths]
+    if missing := [path for path in found if not os.path.exists(path)]:
+        raise GpuflowError(f"{missing[0]} cannot be a source: there is no such folder or file.")
+    return tuple(dict.fromkeys(form(path) for path in found for form in (os.path.abspath, os.path.realpath)))
 
 
 def host_name() -> str:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from gpuflow.record.schema import Phase
 
 RawFrame = tuple[str, int, str]  # file, line, function. Stacks are innermost first.
 
-_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|/Lib/|^<(frozen|string|eval_with|built)|/bin/[^/.]+$")
+_GENERATED = re.compile("<(frozen|string|eval_with|built)")
+_INSTALLED = re.compile("/(site|dist)-packages/")
+_USUAL_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|/Lib/|/bin/[^/.]+$")
 _PHASE_ROOTS = (
     ("torch/utils/data/dataloader.py", None, Phase.FETCH),
     ("stateful_dataloader.py", None, Phase.FETCH),
-    ("gpuflow/probes/iterables.py", None, Phase.FETCH),
+    ("gpuflow/probes/core/iterables.py", None, Phase.FETCH),
+    ("gpuflow/probes/iterables.py", None, Phase.FETCH),  # its place in the first release
     ("torch/autograd/__init__.py", "backward", Phase.BACKWARD),
     ("torch/nn/modules/module.py", "_call_impl", Phase.FORWARD),
 )
@@ -29,10 +32,30 @@ def is_own_file(file: str) -> bool:
     return re.search(r"gpuflow/(probes|record)/", _slashed(file)) is not None
 
 
-@functools.lru_cache(maxsize=4096)
-def is_user_file(file: str) -> bool:
-    """Judged by the path alone, so that a run reads the same on another machine."""
-    return not (_LIBRARY.search(_slashed(file)) or is_own_file(file))
+class Roots:
+    """Whose code a file is. Of the folders that hold it, the innermost decides.
+
+    `libraries` come from the job's own interpreter. Without them, as in a run of the first release or of a job that
+    has no probes, the path's shape decides.
+    """
+
+    def __init__(self, libraries: Iterable[str] = (), sources: Iterable[str] = ()) -> None:
+        self.libraries, self.sources = sorted(set(libraries)), sorted(set(sources))
+        self.is_user_file = functools.lru_cache(maxsize=4096)(self._judge)
+
+    def _judge(self, file: str) -> bool:
+        path = _slashed(file)
+        if is_own_file(file) or _GENERATED.match(path):
+            return False
+        by_shape = (_INSTALLED if self.libraries else _USUAL_LIBRARY).finditer(path)
+        library = max([_depth(path, self.libraries), *(match.end() - 1 for match in by_shape)])
+        return _depth(path, self.sources) >= library
+
+
+def _depth(path: str, roots: list[str]) -> int:
+    """The length of the longest root that holds this path, or -1."""
+    folders = (_slashed(root).rstrip("/") for root in roots)
+    return max((len(folder) for folder in folders if f"{path}/".startswith(f"{folder}/")), default=-1)
 
 
 @functools.lru_cache(maxsize=4096)

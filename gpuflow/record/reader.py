@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from gpuflow.record import events, schema
 from gpuflow.record.folders import read_manifest
+from gpuflow.record.frames import Roots
 
 Array = NDArray[Any]
 E = TypeVar("E", bound=events.Event)
@@ -27,6 +29,8 @@ class SourceFrame(NamedTuple):
     line: int
     function: str
     source: str
+    is_users: bool
+    cell: int | None
 
 
 class _Name(msgspec.Struct):
@@ -128,7 +132,7 @@ class Source:
     def stacks(self) -> dict[int, tuple[SourceFrame, ...]]:
         """Innermost frame first."""
         names: list[_Name] = self._decode(schema.STACK_NAMES, _NAME)
-        frames = {name.frame: SourceFrame(name.file, name.line, name.function, name.source) for name in names}
+        frames = {name.frame: self.run.frame(name.file, name.line, name.function, name.source) for name in names}
         return {name.stack: tuple(frames[i] for i in name.frames if i in frames) for name in names if name.stack}
 
     def warn(self, file: str) -> None:
@@ -157,12 +161,26 @@ class Source:
 
 
 class Run:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, sources: Sequence[str] = ()) -> None:
+        """`sources` are paths that hold the user's code, beside those that the job recorded."""
         self.folder = folder
         self.started, self.command = read_manifest(folder)
         self.warnings: set[str] = set()
         self.nodes = self._sources(schema.NODES)
         self.processes = self._sources(schema.PROCESSES)
+        writers = [*self.nodes, *self.processes]
+        code = [event for source in writers for event in source.all(events.Code)]
+        self._roots = Roots(
+            (root for event in code for root in event.libraries),
+            [*sources, *(root for event in code for root in event.sources)],
+        )
+        cells = [event for source in writers for event in source.all(events.Cells)]
+        self._cell_numbers = {file: number for event in cells for file, number in event.numbers.items()}
+        self._cell_lines = {(file, line): text for event in cells for file, line, text in event.lines}
+
+    def frame(self, file: str, line: int, function: str, source: str) -> SourceFrame:
+        source = source or self._cell_lines.get((file, line), "")
+        return SourceFrame(file, line, function, source, self._roots.is_user_file(file), self._cell_numbers.get(file))
 
     def _sources(self, part: str) -> list[Source]:
         sources = [Source(self, folder) for folder in _subfolders(self.folder / part)]

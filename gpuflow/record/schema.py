@@ -51,7 +51,8 @@ class Pause:
     GARBAGE, SAVE, COMPILE, EMPTY_CACHE = range(4)
 
 
-NO_LOADER = 0xFFFF
+STEPS_THAT_ALLOCATE_STATE = 2  # an optimizer's state arrives with the first steps, and is no leak
+NO_LOADER, NO_INDEX = 0xFFFF, 0xFFFFFFFF
 
 # Written inside the job. `time` is the node's monotonic clock, and durations are seconds.
 STEPS = Table(

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuflow.record import schema
-from gpuflow.record.frames import RawFrame, is_user_file
+from gpuflow.record.frames import RawFrame, Roots
 
 MAX_STACKS = 20_000
 MAX_SOURCE_LINE = 200
@@ -37,6 +37,7 @@ class Writer:
         self.folder = os.path.join(root, *parts)
         self.error: str | None = None
         self.bytes_written = 0
+        self.roots = Roots()  # only the user's own lines have their text stored
         self._queues: dict[str, deque[bytes]] = {}
         self._opened: set[str] = set()
         self._named: set[int] = set()
@@ -81,7 +82,7 @@ class Writer:
         if identity not in self._named:
             self._named.add(identity)
             file, line, function = frame
-            source = linecache.getline(file, line).strip()[:MAX_SOURCE_LINE] if is_user_file(file) else ""
+            source = linecache.getline(file, line).strip()[:MAX_SOURCE_LINE] if self.roots.is_user_file(file) else ""
             fields = {"frame": identity, "file": _valid(file), "line": line, "function": function}
             self._line(schema.STACK_NAMES, {**fields, "source": _valid(source)})
         return identity

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from gpuflow import units
 from gpuflow.analysis.compare import Change, Comparison
 from gpuflow.analysis.memory.sizing import Curve, Fit
+from gpuflow.analysis.thresholds import WORTHWHILE
 from gpuflow.analysis.whatif import WhatIf
-from gpuflow.report import phrases
-from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
-from gpuflow.report.full import memory_blocks
+from gpuflow.report.document import Block, Heading, Items, Paragraph, Table
+from gpuflow.report.finding import edit_rows
+from gpuflow.report.full import memory_blocks, row_blocks
 from gpuflow.report.phrases import ABSENT, milliseconds, size
 from gpuflow.trials.rehearse import Rehearsal
 from gpuflow.trials.tune import Tuning, describe
@@ -23,14 +24,16 @@ def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
     facts = []
     if answer.predicted_speedup and answer.speedup_range:
         low, high = map(units.ratio, answer.speedup_range)
-        helps = "" if answer.predicted_speedup >= 1.05 else " It would not help."
+        helps = "" if answer.predicted_speedup >= WORTHWHILE else " It would not help."
         facts = [
             f"A step takes {milliseconds(answer.step_ms)}, against {milliseconds(answer.recorded_step_ms)} now.",
             f"That is {units.ratio(answer.predicted_speedup)} the speed ({low} to {high}).{helps}",
             f"The run is then {answer.next_bottleneck}-bound.",
         ]
         if answer.model_error is not None:
-            facts.append(f"The model reproduces the recorded run within {abs(answer.model_error):.1%}.")
+            facts.append(f"This is replayed, by a model that reproduces the run within {abs(answer.model_error):.1%}.")
+        else:
+            facts.append("This is assumed, and not replayed: the run has no DataLoader to replay.")
     yield Items([*facts, *filter(None, [answer.note])])
 
 
@@ -73,9 +76,8 @@ def tuning_blocks(tuning: Tuning) -> Iterator[Block]:
     ]
     yield Table(["settings", "step", "predicted", "measured"], rows)
     if tuning.paste:
-        where = phrases.locations(tuning.change_at, tuning.also_change_at) if tuning.change_at else "the loader"
-        yield Heading(f"For {units.ratio(tuning.speedup)} the speed, change {where} to:", 3)
-        yield Code([tuning.paste])
+        yield Heading(f"For {units.ratio(tuning.speedup)} the speed, as measured in a trial:", 3)
+        yield from row_blocks(edit_rows(tuning.edits))
     else:
         yield Heading("Keep the loader's settings as they are.", 3)
     yield Items(tuning.notes)

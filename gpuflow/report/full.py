@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 from gpuflow import units
-from gpuflow.analysis.model import CLASSES, Breakdown, Finding, Loader, Memory, Report
+from gpuflow.advice.data import SAMPLES_LISTED, sample_list
+from gpuflow.advice.narrative import memory_comes_first
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
+from gpuflow.report.finding import Row, first_finding, rows_of
 from gpuflow.report.phrases import ABSENT, milliseconds, share, size
+from gpuflow.results import CLASSES, Breakdown, Finding, Loader, Memory, Report
 
 MAX_ROWS = 16
 _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 
 def report_blocks(report: Report) -> list[Block]:
-    sections = (_opening, _findings, _time, _patterns, _lines, _loaders, _ranks, _memory, _machine, _notes)
+    speed = _findings, _time, _patterns, _lines, _loaders, _ranks
+    sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
+
+
+def brief_blocks(report: Report) -> list[Block]:
+    finding = first_finding(report)
+    rows = [row for row in rows_of(finding) if row.brief] if finding else []
+    return [Heading(f"gpuflow: {report.verdict}", 3), Paragraph(report.headline), *row_blocks(rows)]
 
 
 def _opening(report: Report) -> Iterator[Block]:
@@ -32,7 +43,7 @@ def _opening(report: Report) -> Iterator[Block]:
         (device := phrases.device_line(report)) and f"Device: {device}",
         run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
         report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
-        f"Is the model too small for this GPU? {report.model.answer}",
+        f"{'Model:' if report.gpu_used is False else 'Is the model too small for this GPU?'} {report.model.answer}",
     ]
     yield Items([fact for fact in facts if isinstance(fact, str) and fact])
     if report.hang:
@@ -43,26 +54,38 @@ def _opening(report: Report) -> Iterator[Block]:
 
 def finding_blocks(finding: Finding, number: int) -> Iterator[Block]:
     yield Heading(f"{number}. {finding.cause}", 3)
-    yield Paragraph(" ".join(filter(None, [finding.summary, phrases.gain(finding)])))
-    if finding.stack or finding.library_call:
-        beneath = [f"in {finding.library_call}"] if finding.library_call else []
-        yield Code([*beneath, *(phrases.frame_line(frame) for frame in finding.stack[:4])])
-    yield Items(
-        [
-            *finding.evidence,
-            *(f"Fix: {fix}" for fix in finding.fixes),
-            *(f"Side effect: {text}" for text in finding.side_effects),
-        ]
-    )
-    if finding.paste:
-        where = finding.change_at and phrases.locations(finding.change_at, finding.also_change_at)
-        yield Paragraph(f"Change {where} to:" if where else "Use:")
-        yield Code([finding.paste])
+    yield from row_blocks(rows_of(finding))
+
+
+def row_blocks(rows: Iterable[Row]) -> Iterator[Block]:
+    forms = {
+        "cause": "text",
+        "gain": "text",
+        "where": "edit",
+        "paste": "edit",
+        "line": "code",
+        "caller": "code",
+        "call": "code",
+    }
+    for form, members in itertools.groupby(rows, lambda row: forms.get(row.role)):
+        group = list(members)
+        if form == "text":
+            yield from (Paragraph(row.text) for row in group)
+        elif form == "code":
+            yield Code([row.text if row.role == "line" else f"  {row.label} {row.text}" for row in group])
+        elif form == "edit":
+            for where, paste in zip(group[::2], group[1::2]):
+                yield Paragraph(
+                    f"{where.label} {where.text}{' to' if paste.label == 'to' else f', and {paste.label}'}:"
+                )
+                yield Code(paste.text.split("\n"))
+        else:
+            yield Items([row.text if row.role == "evidence" else f"{row.label}: {row.text}" for row in group])
 
 
 def _findings(report: Report) -> Iterator[Block]:
     if report.verdict != "inconclusive":
-        yield Heading("What to change")
+        yield Heading("What to change" + " for speed" * memory_comes_first(report))
         if not report.findings:
             yield Paragraph("Nothing: gpuflow found no change to the loop or its loaders that would gain 5%.")
     for number, finding in enumerate(report.findings, 1):
@@ -158,9 +181,7 @@ def _loader_facts(loader: Loader) -> Iterator[str]:
     if loader.worker_startup_ms is not None:
         yield f"Workers take {milliseconds(loader.worker_startup_ms)} to start; {units.plural(loader.epochs, 'epoch')}."
     if loader.slowest_samples:
-        yield "Slowest samples: " + ", ".join(
-            f"{sample.index} ({milliseconds(sample.ms)})" for sample in loader.slowest_samples[:5]
-        )
+        yield f"Slowest samples: {sample_list(loader.slowest_samples[:SAMPLES_LISTED])}"
 
 
 def _ranks(report: Report) -> Iterator[Block]:
@@ -192,6 +213,10 @@ def _memory(report: Report) -> Iterator[Block]:
 
 
 def memory_blocks(memory: Memory) -> Iterator[Block]:
+    for number, finding in enumerate(memory.findings, 1):
+        yield from finding_blocks(finding, number)
+    if memory.findings and memory.peak_allocated is not None:
+        yield Heading("Where the memory went", 3)
     if memory.peak_allocated is not None:
         facts = [
             (
@@ -233,8 +258,6 @@ def memory_blocks(memory: Memory) -> Iterator[Block]:
         ]
         yield Heading("Holders", 3)
         yield Table(["size", "tensors", "allocated at, or held by"], rows)
-    for number, finding in enumerate(memory.findings, 1):
-        yield from finding_blocks(finding, number)
 
 
 def _machine(report: Report) -> Iterator[Block]:

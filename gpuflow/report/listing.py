@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from gpuflow.analysis.analyse import analyse
+from gpuflow.advice.advise import advise
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Paragraph, Table
@@ -25,7 +25,7 @@ class Entry(Struct, kw_only=True):
 
 def list_entry(folder: Path) -> Entry:
     try:
-        report = analyse(folder).report
+        report = advise(folder).report
     except GpuflowError:
         return Entry(name=folder.name, folder=str(folder), state="unreadable")
     return Entry(

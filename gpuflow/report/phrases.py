@@ -8,17 +8,20 @@ import signal
 from collections.abc import Sequence
 
 from gpuflow import units
-from gpuflow.analysis.model import Finding, Frame, Report, RunInfo
+from gpuflow.advice.words import short_location
+from gpuflow.results import Frame, Report, RunInfo
 
 ABSENT = "-"
 
 
-def locations(first: Frame, others: Sequence[Frame]) -> str:
-    return " and ".join(map(location, sorted((first, *others), key=lambda frame: (frame.file, frame.line))))
+def locations(frames: Sequence[Frame]) -> str:
+    return " and ".join(map(location, sorted(frames, key=lambda frame: (frame.file, frame.line))))
 
 
 def location(frame: Frame) -> str:
     """Relative to the working folder where that is shorter, so that terminals and editors can open it."""
+    if frame.cell is not None:
+        return short_location(frame)
     try:
         return f"{frame.file.removeprefix(os.getcwd() + os.sep)}:{frame.line}"
     except OSError:  # the job deleted it
@@ -27,27 +30,6 @@ def location(frame: Frame) -> str:
 
 def frame_line(frame: Frame) -> str:
     return f"{location(frame)} in {frame.function}" + (f": {frame.source}" if frame.source else "")
-
-
-def gain(finding: Finding) -> str | None:
-    if finding.predicted_speedup is None:
-        return f"No prediction; at most {units.ratio(finding.ceiling)} faster." if finding.ceiling else None
-    details = (
-        [f"{units.ratio(finding.speedup_range[0])} to {units.ratio(finding.speedup_range[1])}"]
-        if finding.speedup_range
-        else []
-    )
-    details += [f"ceiling {units.ratio(finding.ceiling)}"] if finding.ceiling else []
-    then = f" Then {finding.next_bottleneck}-bound." if finding.next_bottleneck else ""
-    return f"About {units.ratio(finding.predicted_speedup)} faster ({', '.join(details)}).{then}"
-
-
-def first_finding(report: Report) -> Finding | None:
-    """A memory problem that kills the job, or soon will, matters more than its speed."""
-    memory = report.memory
-    soon = any(leak.seconds_left is not None and leak.seconds_left < 24 * 3600 for leak in memory.leaks)
-    urgent = report.run.state == "failed" or soon
-    return next(iter(memory.findings + report.findings if urgent else report.findings + memory.findings), None)
 
 
 def command_line(run: RunInfo) -> str:

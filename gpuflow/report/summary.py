@@ -6,9 +6,10 @@ import shlex
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.analysis.model import Finding, Frame, Report
 from gpuflow.report import phrases
 from gpuflow.report.document import WIDTH, wrap
+from gpuflow.report.finding import Row, first_finding, rows_of
+from gpuflow.results import Finding, Frame, Report
 from gpuflow.units import printable
 
 HEIGHT = 23  # and one more line for the shell's prompt
@@ -21,12 +22,14 @@ COLOURS = {
     "host": "indian_red",
     "communication": "steel_blue",
 }
+# By a row's role: its style, and the most lines that it may take.
+_STYLES = {"line": ("", 2), "caller": ("dim", 1), "call": ("dim", 1), "paste": ("bold", 3), "fix": ("bold", 3)}
 
 
 def summary_lines(report: Report, block: str = "#") -> list[Styled]:
     top = [*_verdict(report), *_bars(report, block)]
-    finding = phrases.first_finding(report)
-    advice = [("", ""), *_advice(finding)] if finding else []
+    finding = first_finding(report)
+    advice = [("", ""), *_advice(finding, HEIGHT - 3 - len(top))] if finding else []
     extras = [[(line, "") for line in wrap(text, label)[:3]] for label, text in _extras(report, finding)]
     folder = shlex.quote(phrases.location(Frame(report.run.folder, 0, "")).removesuffix(":0"))
     full = f"Full report: gpuflow report {printable(folder)}"
@@ -60,27 +63,24 @@ def _bars(report: Report, block: str) -> Iterator[Styled]:
             yield f"  {name:<14}{share:>4.0%} {block * round(share * BAR)}".rstrip(), COLOURS[name]
 
 
-def _advice(finding: Finding) -> Iterator[Styled]:
-    def labelled(label: str, text: str | None, style: str = "", most: int = 2) -> list[Styled]:
-        lines = wrap(text or "", f"{label:<9}")
-        if len(lines) > most:
-            lines[most - 1] = lines[most - 1][: WIDTH - 3] + "..."
-        return [(line, style) for line in lines[:most]]
+def _advice(finding: Finding, room: int) -> list[Styled]:
+    rows = [row for row in rows_of(finding) if row.brief]
+    for dispensable in ("caller", "call", "line"):
+        if sum(len(_drawn(row, finding.cause)) for row in rows) > room:
+            rows = [row for row in rows if row.role != dispensable]
+    return [line for row in rows for line in _drawn(row, finding.cause)]
 
-    yield from labelled("Cause", f"{finding.summary} [{finding.cause}]", most=3)
-    if finding.stack:
-        yield from labelled("Line", phrases.frame_line(finding.stack[0]))
-    if len(finding.stack) > 1:
-        yield from labelled("  from", phrases.frame_line(finding.stack[1]), "dim", most=1)
-    yield from labelled("  calls", finding.library_call, "dim", most=1)
-    if finding.paste:
-        where = phrases.locations(finding.change_at, finding.also_change_at) if finding.change_at else None
-        yield from labelled("Change", where, most=1 + bool(finding.also_change_at))
-        yield from labelled("  to", finding.paste, "bold")
-        yield from labelled("  and", next((fix for fix in finding.fixes if "non_blocking" in fix), None))
-    else:
-        yield from labelled("Fix", next(iter(finding.fixes), None), "bold", most=3)
-    yield from labelled("Gain", phrases.gain(finding))
+
+def _drawn(row: Row, cause: str) -> list[Styled]:
+    style, most = _STYLES.get(row.role, ("", 3))
+    label = f"{row.label if row.label.istitle() else f'  {row.label}':<9}"
+    if row.role == "paste":  # never cut, or it would not be what the gain is for
+        texts = row.text.split("\n")
+        return [(line, style) for at, text in enumerate(texts) for line in wrap(text, " " * 9 if at else label)]
+    lines = wrap(f"{row.text} [{cause}]" if row.role == "cause" else row.text, label)
+    if len(lines) > most:
+        lines[most - 1] = lines[most - 1][: WIDTH - 3] + "..."
+    return [(line, style) for line in lines[:most]]
 
 
 def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:

@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from gpuflow.analysis.model import Report
 from gpuflow.report import document
-from gpuflow.report.full import report_blocks
+from gpuflow.report.full import brief_blocks, report_blocks
+from gpuflow.report.summary import summary_lines
+from gpuflow.results import Report
 
 
 class ReportView:
@@ -54,11 +55,28 @@ class ReportView:
         }
         return {prefix + name: float(value) for name, value in values.items() if value is not None}
 
+    def brief(self) -> BriefView:
+        return BriefView(self._report)
+
     def __repr__(self) -> str:
         return document.as_text(report_blocks(self._report))
 
     def _repr_html_(self) -> str:
         return f"<div>{document.as_html(report_blocks(self._report))}</div>"
+
+
+class BriefView:
+    """The verdict and the first finding. In a notebook, the full report folds out beneath them."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+
+    def __repr__(self) -> str:
+        return "\n".join(line for line, _ in summary_lines(self._report))
+
+    def _repr_html_(self) -> str:
+        brief, full = (document.as_html(blocks(self._report)) for blocks in (brief_blocks, report_blocks))
+        return f"<div>{brief}<details><summary>Full report</summary>{full}</details></div>"
 
 
 def json_text(value: Any) -> str:

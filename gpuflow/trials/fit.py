@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow import units
 from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point, accumulation, fit_curve
-from gpuflow.analysis.tracks import MAIN
+from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
 from gpuflow.trials.runner import Outcome, Trials
@@ -256,6 +256,8 @@ def _training_loader_first(outcome: Outcome, loaders: list[events.Loader]) -> li
 
 def from_points(readings: dict[int, int], gpu_memory: int | None, effective: int | None) -> Fit:
     """Readings from nvidia-smi include the context already, so only the allocator's headroom is taken off."""
+    if len(readings) <= 1:
+        raise GpuflowError("A memory model needs readings at two different sizes, such as 32=3.0GB,64=4.0GB.")
     curve = fit_curve(readings)
     if curve.per_unit <= 1e-9 * abs(curve.fixed):
         raise GpuflowError("These readings do not grow with the batch, so nothing can be predicted from them.")

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from gpuflow import units
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.model import Finding, Memory
 from gpuflow.explain import fixes_for
 from gpuflow.record.schema import Phase
+from gpuflow.results import Finding, Memory
 from gpuflow.trials.runner import Trials
 
 SMALLEST_GROWTH = 64 * units.KIB

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from gpuflow.analysis.analyse import Analysis, analyse
+from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.guard import guard, remove_scratch, stopped_write
 from gpuflow.launch.monitor import Monitor
@@ -30,7 +30,7 @@ SETTLE = 0.35  # so that workers and other ranks have written their last rows
 
 @dataclass
 class Outcome:
-    analysis: Analysis
+    analysis: AdvisedRun
     status: int | None  # None when gpuflow ended it
     stopped_at: str | None  # the write that the guard did not allow
     timed_out: bool
@@ -111,7 +111,7 @@ class Trials:
             monitor.finish(status)
         tail = "\n".join(_tail(scratch / "log").splitlines()[-LOG_TAIL:])
         timed_out = status is None and time.monotonic() >= deadline
-        return Outcome(analyse(run), status, stopped_write(scratch), timed_out, tail)
+        return Outcome(advise(run), status, stopped_write(scratch), timed_out, tail)
 
     def keep(self, outcome: Outcome) -> Path:
         """Stores a trial among the user's runs."""

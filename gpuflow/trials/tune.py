@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from gpuflow import units
-from gpuflow.analysis.analyse import Analysis
-from gpuflow.analysis.causes.feeding import SIDE_EFFECTS
-from gpuflow.analysis.causes.registry import loader_line
-from gpuflow.analysis.model import DATA, Frame, Settings
-from gpuflow.analysis.search import CLOSE_ENOUGH
-from gpuflow.analysis.verdict import FEWEST_STEPS
-from gpuflow.analysis.whatif import main_feed, sustained_step_seconds, what_if
+from gpuflow.advice.advise import AdvisedRun
+from gpuflow.advice.data import SIDE_EFFECTS
+from gpuflow.advice.edits import edits_for
+from gpuflow.advice.questions import what_if
+from gpuflow.analysis.diagnosis import changes_of
+from gpuflow.analysis.thresholds import CLOSE_ENOUGH, FEWEST_STEPS
+from gpuflow.analysis.whatif import main_feed, sustained_step_seconds
 from gpuflow.errors import GpuflowError
+from gpuflow.results import DATA, Basis, Edit, Frame, Settings
 from gpuflow.trials.runner import Trials
 
 TRIAL_STEPS = 20
@@ -37,10 +38,12 @@ class Tuning(Struct, kw_only=True):
     change_at: Frame | None
     notes: list[str]
     also_change_at: list[Frame] = []
+    edits: list[Edit] = []  # `paste` is the first
+    gain_basis: Basis | None = None
 
 
 def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> Tuning:
-    def attempt(settings: Settings, sites: list[Frame]) -> Analysis:
+    def attempt(settings: Settings, sites: list[Frame]) -> AdvisedRun:
         trials.say(f"Trial {len(tried) + 1} of at most {most}: {describe(settings)}")
         overrides = {**settings, "sites": [[site.file, site.line] for site in sites]} if settings else {}
         # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
@@ -50,7 +53,7 @@ def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> T
         trials.say(f"  {units.duration(_step_seconds(outcome.analysis))} a step, {outcome.analysis.report.verdict}")
         return outcome.analysis
 
-    tried: list[tuple[Settings, Analysis]] = []
+    tried: list[tuple[Settings, AdvisedRun]] = []
     tried.append(({}, baseline := attempt({}, [])))
     if (feed := main_feed(baseline.evidence)) is None or baseline.report.verdict == "inconclusive":
         raise GpuflowError(baseline.report.reason or "The command uses no DataLoader whose settings can be tuned.", 1)
@@ -85,19 +88,24 @@ def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> T
         key=lambda a: (bool(a.settings), "in_order" in a.settings, a.settings.get("num_workers", 0), len(a.settings)),
     )
     notes += [SIDE_EFFECTS[name] for name in best.settings]
-    if feed.info.iterable:
+    if feed.record.workers_are_the_frameworks:
+        notes.append("A trial cannot change the framework's own workers. `gpuflow run` predicts what they would gain.")
+    elif feed.info.iterable:
         notes.append("The dataset is iterable, so its worker count was left alone: it decides which samples are seen.")
     remaining = next(analysis for settings, analysis in tried if settings is best.settings).report.findings
     notes += [f"No setting fixes this: {finding.summary}" for finding in remaining[:1] if not finding.settings]
-    paste = loader_line(best.settings) if best.settings else None
+    edits, cautions = edits_for(changes_of(best.settings), [one.origin for one in (feed.record, *feed.record.partners)])
+    lines = next((edit.at for edit in edits if edit.at), [])
     return Tuning(
         trials=attempts,
         settings=best.settings,
         speedup=best.measured_speedup,
-        paste=paste,
-        change_at=site,
-        notes=notes,
-        also_change_at=others,
+        paste=edits[0].paste if edits else None,
+        change_at=lines[0] if lines else site,
+        notes=[*cautions, *notes],
+        also_change_at=lines[1:] if lines else others,
+        edits=edits,
+        gain_basis="measured" if best.settings else None,
     )
 
 
@@ -105,11 +113,11 @@ def describe(settings: Settings) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items()) or "as written"
 
 
-def _step_seconds(analysis: Analysis) -> float:
+def _step_seconds(analysis: AdvisedRun) -> float:
     return sustained_step_seconds(analysis.evidence)
 
 
-def _candidates(tried: list[tuple[Settings, Analysis]]) -> list[Settings]:
+def _candidates(tried: list[tuple[Settings, AdvisedRun]]) -> list[Settings]:
     """First what the best trial's own report advises, then one worker more or fewer."""
     settings, analysis = min(tried, key=lambda pair: _step_seconds(pair[1]))
     feed = main_feed(analysis.evidence)
@@ -126,4 +134,6 @@ def _candidates(tried: list[tuple[Settings, Analysis]]) -> list[Settings]:
             candidates.append(settings | {"num_workers": workers + max(1, workers // 3)})
         elif "num_workers" in settings and workers > 1:
             candidates.append(settings | {"num_workers": workers - 1})
-    return candidates
+    # A trial sets DataLoader's own arguments. It is no use to try one that the user could not then set.
+    fixed = {*feed.record.origin.fixed, *["num_workers"] * feed.info.iterable}
+    return [candidate for candidate in candidates if fixed.isdisjoint(candidate)]

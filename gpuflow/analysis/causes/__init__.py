@@ -1,27 +1,32 @@
-"""Causes of slowness. Each is one function from the evidence to findings, registered by its decorator."""
+"""Causes of slowness. Each is one function from the evidence to diagnoses, registered by its decorator."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from gpuflow.analysis.causes import data, device, host, ranks, transfer
-from gpuflow.analysis.causes.registry import CAUSES, WORTHWHILE
+from gpuflow.analysis.causes.registry import CAUSES
+from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.model import Finding
+from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.thresholds import NEAR_TIE, WORTHWHILE
+from gpuflow.results import COMPUTE
 
 __all__ = ["data", "device", "find_causes", "host", "ranks", "transfer"]
 
 GENERAL = ("too-few-workers", "cpu-limited")
-NEAR_TIE = 1.15
 
 
-def find_causes(evidence: Evidence) -> list[Finding]:
-    """Largest gain first. In a near tie, a specific cause goes before more workers or more cores."""
-    found = [finding for cause in CAUSES for finding in cause(evidence)]
+def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
+    """Those of the stall that the verdict names come first, and then the largest gain."""
+    verdict = int(classify(evidence.totals[:, None])[0])
 
-    def gain(finding: Finding) -> float:
+    def order(diagnosis: Diagnosis[Any]) -> tuple[bool, float]:
         # Without a prediction, only half of what could be gained counts.
-        return finding.predicted_speedup or (1 + (finding.ceiling or 2 * WORTHWHILE - 1)) / 2
+        gain = diagnosis.gain.speedup or (1 + (diagnosis.gain.ceiling or 2 * WORTHWHILE - 1)) / 2
+        aside = verdict != COMPUTE and verdict not in diagnosis.classes
+        return aside, -gain / (NEAR_TIE if diagnosis.cause in GENERAL else 1)
 
-    worthwhile = [
-        finding for finding in found if (finding.predicted_speedup or finding.ceiling or WORTHWHILE) >= WORTHWHILE
-    ]
-    return sorted(worthwhile, key=lambda finding: -gain(finding) / (NEAR_TIE if finding.cause in GENERAL else 1))
+    found = [diagnosis for cause in CAUSES for diagnosis in cause(evidence)]
+    worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
+    return one_for_each_cause(sorted(worthwhile, key=order))

@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
 
-from gpuflow import units
-from gpuflow.analysis.causes.registry import cause, gain_fields
-from gpuflow.analysis.devices import BUSY, mean
+from gpuflow.analysis.causes.registry import Diagnoses, cause, removing
+from gpuflow.analysis.diagnosis import Diagnosis, Gain
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.model import COMPUTE, Finding
+from gpuflow.analysis.facts.devices import mean
+from gpuflow.analysis.thresholds import (
+    CLOCK_DOUBT,
+    NEIGHBOUR_BUSY,
+    NEIGHBOUR_MATTERS_AT,
+    NEIGHBOUR_TAKES_AT_MOST,
+    POWER_CAPPED,
+    SLOWED,
+)
+from gpuflow.results import COMPUTE
 
-# Under full load a healthy GPU sits at its power cap, somewhat below its highest clock.
-POWER_CAPPED, SLOWED = 0.7, 0.9
+
+class Throttled(NamedTuple):
+    gpu: int
+    host: str
+    clock: float  # of its highest
+    reasons: list[str]
+    gpus_slowed: int
 
 
 @cause
-def throttled(evidence: Evidence) -> Iterator[Finding]:
+def throttled(evidence: Evidence) -> Diagnoses:
     slowed = []
     for gpu in evidence.gpus.all:
         if gpu.tracks and gpu.info.max_clock and (reasons := gpu.slowdown_reasons()):
@@ -25,34 +39,25 @@ def throttled(evidence: Evidence) -> Iterator[Finding]:
     if slowed:
         clock, reasons, gpu = min(slowed, key=lambda entry: entry[0])
         share = float(evidence.shares[COMPUTE]) * (1 - clock)
-        yield Finding(
-            cause="throttled",
-            summary=(
-                f"GPU {gpu.info.index} on {gpu.source.host} runs at {clock:.0%} of its clock: {', '.join(reasons)}."
-            ),
-            evidence=[
-                f"{units.plural(len(slowed), 'GPU')} slowed down. Memory-bound kernels gain less than the clock does."
-            ],
-            fixes=["Check cooling and airflow, the power supply, and the limit in `nvidia-smi -q -d POWER`."],
-            **gain_fields(
-                evidence, COMPUTE, share, doubt=0.4, ceiling=evidence.speedup(share), rank=gpu.tracks[0].rank
-            ),
-        )
+        gain = replace(removing(evidence, COMPUTE, share, CLOCK_DOUBT), ceiling=evidence.speedup(share), limit="clock")
+        facts = Throttled(gpu.info.index, gpu.source.host, clock, reasons, len(slowed))
+        yield Diagnosis("throttled", facts, (COMPUTE,), gain, rank=gpu.tracks[0].rank)
+
+
+class GpuShared(NamedTuple):
+    gpu: int
+    busy_before: float
 
 
 @cause
-def gpu_shared(evidence: Evidence) -> Iterator[Finding]:
+def gpu_shared(evidence: Evidence) -> Diagnoses:
     """Holding memory costs no time. The other process must have been seen to compute."""
+    compute = float(evidence.shares[COMPUTE])
     for gpu in [gpu for gpu in evidence.gpus.all if gpu.tracks]:
         track = gpu.tracks[0]
         before = gpu.utilisation_before(track.first_start) or 0.0
-        if before >= 2 * BUSY and gpu.has_company(*track.steady_span) and evidence.shares[COMPUTE] > 0.2:
-            yield Finding(
-                cause="gpu-shared",
-                summary=f"Another process computes on GPU {gpu.info.index}, and its time counts as this job's compute.",
-                evidence=[f"The GPU was {before:.0%} busy before this job used it, and another process stayed on it."],
-                fixes=["Find it with nvidia-smi, or choose a free GPU with CUDA_VISIBLE_DEVICES."],
-                ceiling=evidence.speedup(float(evidence.shares[COMPUTE]) * min(before, 0.6)),
-                rank=track.rank if len(evidence.cohort) > 1 else None,
-            )
+        if before >= NEIGHBOUR_BUSY and gpu.has_company(*track.steady_span) and compute > NEIGHBOUR_MATTERS_AT:
+            gain = Gain(ceiling=evidence.speedup(compute * min(before, NEIGHBOUR_TAKES_AT_MOST)), limit="sharing")
+            rank = track.rank if len(evidence.cohort) > 1 else None
+            yield Diagnosis("gpu-shared", GpuShared(gpu.info.index, before), (COMPUTE,), gain, rank=rank)
             return

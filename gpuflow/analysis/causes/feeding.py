@@ -1,35 +1,75 @@
-"""What the causes of slow loading share: the best settings for a loader, and the shape of its findings."""
+"""What the causes of slow loading share: the best settings for a loader, and the shape of its diagnoses."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, NamedTuple
 
 import numpy as np
 
-from gpuflow import units
-from gpuflow.analysis import lines, search
-from gpuflow.analysis.causes.registry import NOTICEABLE, cause, line_fields, loader_line
+from gpuflow.analysis.causes.registry import Diagnoses, cause
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Spot
 from gpuflow.analysis.evidence import Evidence, Feed
-from gpuflow.analysis.lines import Culprit, Stack
-from gpuflow.analysis.loaders import LoaderRecord
-from gpuflow.analysis.model import DATA, Finding, Settings
-from gpuflow.analysis.replay import TRUSTED_ERROR, Replay, Scenario, handover_of_contents
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.lines import Stack
+from gpuflow.analysis.facts.loaders import LoaderRecord
+from gpuflow.analysis.predict import search
+from gpuflow.analysis.predict.replay import HyperThreads, Replay, Scenario, handover_of_contents
+from gpuflow.analysis.thresholds import (
+    CLOSE_ENOUGH,
+    CROWDED,
+    CROWDING_SHARE,
+    FEWEST_BATCHES_FOR_A_TAIL,
+    FEWEST_SLOW_BATCHES,
+    HEAVY_TAIL,
+    IN_TABLES,
+    LARGE_BATCH,
+    LEAST_LEFT,
+    NOTICEABLE,
+    ROWS_ARE_CPU,
+    SLOW_BATCH,
+    SMALL_ROW,
+    TAIL_EXPLAINS_ALL,
+    TAIL_IS_RARE,
+    THREADS_OVER_HANDOVER,
+    THREADS_OVER_LOADING,
+    TINY_SAMPLE,
+    TRANSFORM_STANDS_OUT,
+    TRUSTED_ERROR,
+    WORTHWHILE,
+)
 from gpuflow.record.frames import module_of
+from gpuflow.results import DATA, Transform
 
-SIDE_EFFECTS = {
-    "num_workers": "Each worker has its own random stream and its own copy of the dataset, so augmentations differ.",
-    "persistent_workers": "Workers keep their random streams, and miss changes such as dataset.set_epoch().",
-    "prefetch_factor": "More batches wait in shared memory.",
-    "in_order": "Batches arrive in a different order on each run.",
-    "pin_memory": "Pinned batches use RAM that cannot be swapped.",
-}
-SMALL_ROW = 32 * units.KIB
-TINY_SAMPLE, LARGE_BATCH = 40e-6, 16
-CROWDING_SHARE = 0.1  # of a rank's cores
+
+class Costs(NamedTuple):
+    """What a loader's batches cost. Times are for one batch."""
+
+    evaluates: bool
+    lost_share: float
+    samples: float
+    load: float
+    collate: float
+    workers: int
+    cores: float
+    cpu_share: float | None
+    transform: Transform | None  # one that stands out
+
+
+@dataclass
+class Loading(Generic[Facts]):
+    """A cause's own facts, with those that every slow loader has."""
+
+    own: Facts
+    costs: Costs
+    loaders: int = 1  # that the gain is for
+    gain_alone: float | None = None  # if that is several
+    model_error: float | None = None  # if it is too large to trust
+    predicted: bool = True
+    hyper_threads: HyperThreads | None = None
 
 
 class Starved:
@@ -38,8 +78,7 @@ class Starved:
     def __init__(self, evidence: Evidence, feed: Feed, replay: Replay) -> None:
         self.evidence, self.feed, self.replay = evidence, feed, replay
         self.record, self.info, self.recorded = feed.record, feed.info, replay.recorded
-        self.ceiling = 1 / max(1 - feed.shared_loss, 0.01)
-        self.name = "the evaluation loader" if self.record.evaluates else "the loader"
+        self.ceiling = 1 / max(1 - feed.shared_loss, LEAST_LEFT)
 
     @functools.cached_property
     def stacks(self) -> lines.Weights:
@@ -49,12 +88,17 @@ class Starved:
             return {}
         return self.record.stacks()
 
-    def culprit(self, keep: Callable[[Stack], bool] = lambda stack: True) -> Culprit | None:
-        return next(iter(lines.culprits({stack: weight for stack, weight in self.stacks.items() if keep(stack)})), None)
+    def culprit(self, keep: Callable[[Stack], bool] = lambda stack: True) -> Spot | None:
+        return lines.costliest({stack: weight for stack, weight in self.stacks.items() if keep(stack)})
+
+    def helps(self, scenario: Scenario, by: float = WORTHWHILE) -> bool:
+        return self.replay.gain(scenario) >= by
 
     def more_workers(self, base: Scenario) -> Scenario:
         """New workers would restart each epoch, so keeping them is part of the same advice."""
-        lasting = replace(base, persistent=base.persistent or not base.workers)
+        lasting = replace(
+            base, persistent=base.persistent or (not base.workers and self.record.can_set("persistent_workers"))
+        )
         best = search.best_workers(self.replay, lasting, self.feed.most_workers[0], self.ceiling)
         if best.workers == base.workers:
             return base
@@ -62,32 +106,37 @@ class Starved:
 
     @functools.cached_property
     def with_workers(self) -> Scenario:
-        return self.more_workers(self.recorded)
+        return self.more_workers(self.recorded) if self.record.can_set("num_workers") else self.recorded
 
     @functools.cached_property
     def tail_share(self) -> float:
         """The share of loading time that a few slow batches take beyond the ordinary ones."""
         batches = self.record.batches
         wall = np.maximum(batches["cpu"] + batches["io"] - self.record.collecting, 0)[batches["first"] == 0]
-        if len(wall) < 10:
+        if len(wall) < FEWEST_BATCHES_FOR_A_TAIL:
             return 0.0
-        slow = wall > 4 * np.median(wall)
-        return float(wall[slow].sum() / wall.sum()) if slow.sum() >= 2 and slow.mean() < 0.25 else 0.0
+        slow = wall > SLOW_BATCH * np.median(wall)
+        return (
+            float(wall[slow].sum() / wall.sum())
+            if slow.sum() >= FEWEST_SLOW_BATCHES and slow.mean() < TAIL_IS_RARE
+            else 0.0
+        )
 
     @property
     def heavy_tail(self) -> bool:
-        return self.tail_share >= 0.4 and not self.row_by_row
+        return self.tail_share >= HEAVY_TAIL and not self.row_by_row
 
     @functools.cached_property
     def row_by_row(self) -> bool:
         samples = self.record.mean("samples")
         in_tables = sum(weight for stack, weight in self.stacks.items() if _indexes_a_table(stack))
-        if in_tables > 0.5 * sum(self.stacks.values()) and samples > 1:
+        if in_tables > IN_TABLES * sum(self.stacks.values()) and samples > 1:
             return True
         default_collate = self.collate_culprit is None or not self.collate_culprit.stack
-        cheap = self.record.mean("load") < TINY_SAMPLE * samples and (self.record.cpu_share or 0) > 0.6
-        # Small rows, evenly slow: large ones cost by their bytes, and a slow few are another cause.
-        cheap &= self.tail_share < 0.7 and (not self.record.batch or self.record.batch.bytes < SMALL_ROW * samples)
+        cheap = self.record.mean("load") < TINY_SAMPLE * samples and (self.record.cpu_share or 0) > ROWS_ARE_CPU
+        cheap &= self.tail_share < TAIL_EXPLAINS_ALL and (
+            not self.record.batch or self.record.batch.bytes < SMALL_ROW * samples
+        )
         ordinary_collate = default_collate or self.record.mean("collate") < self.record.mean("load")
         return (
             samples >= LARGE_BATCH
@@ -98,37 +147,38 @@ class Starved:
 
     @property
     def crowded(self) -> bool:
-        return self.info.num_workers > 0 and self.record.mean("queued") >= 0.3 * self.record.mean("wall")
+        return self.info.num_workers > 0 and self.record.mean("queued") >= CROWDED * self.record.mean("wall")
 
     @property
     def crowded_by_threads(self) -> bool:
         """A worker's other threads do far more than handing batches over explains, and enough to crowd the cores."""
         record = self.record
         core_seconds = (record.per_batch("duration") or 0.0) * self.recorded.cores / self.replay.local_ranks
-        least = max(0.5 * record.mean("cpu"), 6 * handover_of_contents(record.batch), CROWDING_SHARE * core_seconds)
+        least = max(
+            THREADS_OVER_LOADING * record.mean("cpu"),
+            THREADS_OVER_HANDOVER * handover_of_contents(record.batch),
+            CROWDING_SHARE * core_seconds,
+        )
         return self.crowded and record.mean("other_cpu") > least
 
     @functools.cached_property
-    def collate_culprit(self) -> Culprit | None:
+    def collate_culprit(self) -> Spot | None:
         return self.culprit(is_collating)
 
-    def cost_evidence(self) -> list[str]:
-        record, cpu = self.record, self.record.cpu_share
-        facts = [
-            f"The {self.evidence.device_word} waits {units.percent(self.feed.lost_share)} of the time for {self.name}.",
-            f"A batch of {record.mean('samples'):.0f} takes {units.duration(record.mean('load'))} to load and "
-            f"{units.duration(record.mean('collate'))} to collate, "
-            f"with {units.plural(self.info.num_workers, 'worker')} "
-            f"on {units.plural(self.evidence.cores, 'usable core')}.",
-        ]
-        if cpu is not None:
-            facts.append(f"Of that, {units.percent(cpu)} is CPU time and {units.percent(1 - cpu)} is waiting on I/O.")
-        if (transforms := record.transforms()) and transforms[0].share >= 0.25:
-            top = transforms[0]
-            facts.append(
-                f"The transform {top.name} takes {top.ms_per_sample:.2f} ms a sample, {top.share:.0%} of loading."
-            )
-        return facts
+    @functools.cached_property
+    def costs(self) -> Costs:
+        record = self.record
+        return Costs(
+            evaluates=record.evaluates,
+            lost_share=self.feed.lost_share,
+            samples=record.samples_per_batch,
+            load=record.mean("load"),
+            collate=record.mean("collate"),
+            workers=self.info.num_workers,
+            cores=self.evidence.cores,
+            cpu_share=record.cpu_share,
+            transform=next((top for top in record.transforms()[:1] if top.share >= TRANSFORM_STANDS_OUT), None),
+        )
 
     @property
     def shares_its_line(self) -> bool:
@@ -139,48 +189,55 @@ class Starved:
         if not self.record.partners or (self.shares_its_line and self.replay.settings(scenario)):
             return scenario
         alone = replace(scenario, together=False)
-        return alone if self.replay.gain(alone) >= search.CLOSE_ENOUGH * self.replay.gain(scenario) else scenario
+        return alone if self.replay.gain(alone) >= CLOSE_ENOUGH * self.replay.gain(scenario) else scenario
 
-    def finding(self, name: str, scenario: Scenario, culprit: Culprit | None, **fields: Any) -> Finding:
-        """The prediction is for `scenario`, and the settings are those of it that a DataLoader takes."""
-        scenario = self._alone_if_enough(scenario)
-        prediction = self.replay.predict(scenario)
-        settings: Settings = fields.pop("settings", self.replay.settings(scenario))
-        facts = [*fields.pop("evidence", []), *self.cost_evidence()]
-        if together := bool(self.record.partners) and scenario.together:
-            alone = self.replay.gain(replace(scenario, together=False))
-            facts.append(
-                f"{len(self.record.partners) + 1} loaders feed each step, and the gain is for changing all. "
-                f"In this one alone it gives {units.ratio(alone)}."
-            )
-            fields["also_change_at"] = self.feed.other_sites
-        most = 1 / max(1 - (self.feed.shared_loss if together else self.feed.lost_share), 0.01)
-        if abs(self.replay.error) > TRUSTED_ERROR:
-            outcome = "the range is wider" if prediction else "no gain is predicted"
-            facts.append(f"The pipeline model misses the recorded run by {abs(self.replay.error):.0%}, so {outcome}.")
-        if caveat := self.replay.caveat(scenario):
-            facts.append(caveat)
-        fields = {**line_fields(culprit), **fields}
-        if settings:
-            fields |= {"paste": loader_line(settings), "change_at": self.record.created_at}
-        if prediction:
-            ceiling = max(most, prediction.speedup)
-            fields |= {
-                "predicted_speedup": prediction.speedup,
-                "speedup_range": (prediction.low, min(prediction.high, ceiling)),
-                "next_bottleneck": self.evidence.next_bottleneck(DATA, prediction.speedup),
-            }
-        fields["stack"] = fields.get("stack") or lines.user_frames(self.record.site)
-        fields["change_at"] = fields.get("change_at") or self.record.created_at
-        return Finding(
-            cause=name,
-            evidence=facts,
+    def diagnose(
+        self,
+        name: str,
+        facts: Facts,
+        scenario: Scenario,
+        spot: Spot | None = None,
+        changes: Sequence[Change] = (),
+        settable: bool = True,
+    ) -> Diagnosis[Loading[Facts]]:
+        """The gain is for `scenario`. Its DataLoader settings are advised if they are `settable` with no other work."""
+        scenario, replay, record = self._alone_if_enough(scenario), self.replay, self.record
+        loading = Loading(facts, self.costs, hyper_threads=replay.hyper_threads(scenario))
+        partners = record.partners if scenario.together else []
+        if partners:
+            loading.loaders, loading.gain_alone = len(partners) + 1, replay.gain(replace(scenario, together=False))
+        if abs(replay.error) > TRUSTED_ERROR:
+            loading.model_error, loading.predicted = abs(replay.error), replay.usable
+        settings = replay.settings(scenario) if settable else {}
+        return Diagnosis(
+            name,
+            loading,
+            classes=(DATA,),
+            gain=self._gain(scenario, bool(partners)),
+            spot=spot,
+            change_at=spot.stack[0] if spot and spot.stack and not settings else record.created_at,
             settings=settings,
-            side_effects=[*(SIDE_EFFECTS[setting] for setting in settings), *fields.pop("side_effects", [])],
-            ceiling=max(most, prediction.speedup if prediction else 1),
+            changes=list(changes),
+            origins=[one.origin for one in (record, *partners)],
             rank=self.evidence.rank,
             loader=self.info.id,
-            **fields,
+            loader_stack=lines.user_frames(record.site),
+            also_change_at=self.feed.other_sites if partners else [],
+        )
+
+    def _gain(self, scenario: Scenario, together: bool) -> Gain:
+        most = 1 / max(1 - (self.feed.shared_loss if together else self.feed.lost_share), LEAST_LEFT)
+        gain = Gain(ceiling=most, limit="loaders" if together else "loader")
+        if (prediction := self.replay.predict(scenario)) is None:
+            return gain
+        ceiling = max(most, prediction.speedup)
+        return replace(
+            gain,
+            speedup=prediction.speedup,
+            range=(prediction.low, min(prediction.high, ceiling)),
+            basis="assumed" if scenario.assumes_costs else "replayed",
+            ceiling=ceiling,
+            next_bottleneck=self.evidence.next_bottleneck(DATA, prediction.speedup),
         )
 
 
@@ -206,16 +263,16 @@ def starved_loaders(evidence: Evidence) -> list[Starved]:
     return list(evidence.memo["starved"])
 
 
-def loader_cause(function: Callable[[Starved], Iterator[Finding]]) -> Callable[[Starved], Iterator[Finding]]:
+def loader_cause(function: Callable[[Starved], Diagnoses]) -> Callable[[Starved], Diagnoses]:
     """Registers a cause that is tried on each starved loader."""
 
     @cause
-    def on_each(evidence: Evidence) -> Iterator[Finding]:
+    def on_each(evidence: Evidence) -> Diagnoses:
         covered: list[LoaderRecord] = []  # by the advice for a partner
         for loader in starved_loaders(evidence):
-            for finding in () if loader.record in covered else function(loader):
-                if finding.also_change_at or (finding.settings and loader.shares_its_line):
+            for diagnosis in () if loader.record in covered else function(loader):
+                if len(diagnosis.origins) > 1 and (diagnosis.settings or loader.feed.other_sites):
                     covered += loader.record.partners
-                yield finding
+                yield diagnosis
 
     return function

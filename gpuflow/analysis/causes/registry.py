@@ -1,18 +1,17 @@
-"""The list of causes, and what their findings share."""
+"""The list of causes, and what their diagnoses share."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Limit, Spot
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.lines import Culprit
-from gpuflow.analysis.model import Finding, Settings
+from gpuflow.analysis.thresholds import MEASURED_DOUBT
+from gpuflow.results import CLASSES
 
-WORTHWHILE = 1.05
-NOTICEABLE = 1 - 1 / WORTHWHILE  # the share of time whose removal is worthwhile
-
-Cause = Callable[[Evidence], Iterator[Finding]]
+Diagnoses = Iterator[Diagnosis[Any]]
+Cause = Callable[[Evidence], Diagnoses]
 CAUSES: list[Cause] = []
 
 
@@ -21,27 +20,33 @@ def cause(function: Cause) -> Cause:
     return function
 
 
-def gain_fields(evidence: Evidence, kind: int, removed: float, doubt: float = 0.15, **changes: Any) -> dict[str, Any]:
-    """For a finding that removes this share of the run's time from one class. `doubt` is relative to that share."""
-    speedup, ceiling = evidence.speedup(removed), evidence.ceiling(kind)
-    return {
-        "predicted_speedup": speedup,
-        "speedup_range": (
-            evidence.speedup(removed * (1 - doubt)),
-            max(speedup, min(ceiling, evidence.speedup(removed * (1 + doubt)))),
-        ),
-        "ceiling": max(speedup, ceiling),
-        "next_bottleneck": evidence.next_bottleneck(kind, speedup),
-        "rank": evidence.rank,
-        **changes,
-    }
+def removing(evidence: Evidence, kind: int, share: float, doubt: float = MEASURED_DOUBT) -> Gain:
+    """Of a fix that is assumed to remove this share of the run's time from one class."""
+    speedup, ceiling = evidence.speedup(share), evidence.ceiling(kind)
+    spread = evidence.speedup(share * (1 - doubt)), max(speedup, min(ceiling, evidence.speedup(share * (1 + doubt))))
+    limit = cast(Limit, CLASSES[kind])
+    return Gain(speedup, spread, "assumed", max(speedup, ceiling), limit, evidence.next_bottleneck(kind, speedup))
 
 
-def line_fields(culprit: Culprit | None) -> dict[str, Any]:
-    if culprit is None:
-        return {}
-    return {"stack": culprit.stack, "library_call": culprit.library_call, "change_at": next(iter(culprit.stack), None)}
-
-
-def loader_line(settings: Settings) -> str:
-    return f"DataLoader(..., {', '.join(f'{name}={value}' for name, value in settings.items())})"
+def diagnose(
+    evidence: Evidence,
+    name: str,
+    facts: Facts,
+    kind: int,
+    gain: Gain,
+    spot: Spot | None = None,
+    changes: Sequence[Change] = (),
+) -> Diagnosis[Facts]:
+    """For a cause in the loop. Its framework is that of the loader which feeds training."""
+    feed = evidence.training_feed
+    return Diagnosis(
+        name,
+        facts,
+        classes=(kind,),
+        gain=gain,
+        spot=spot,
+        change_at=spot.stack[0] if spot and spot.stack else None,
+        changes=list(changes),
+        origins=[feed.record.origin] if feed else [],
+        rank=evidence.rank,
+    )

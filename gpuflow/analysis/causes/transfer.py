@@ -2,20 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
-from gpuflow import units
-from gpuflow.analysis import lines
-from gpuflow.analysis.causes.feeding import SIDE_EFFECTS
-from gpuflow.analysis.causes.registry import NOTICEABLE, cause, gain_fields, line_fields, loader_line
-from gpuflow.analysis.copies import LINK_EFFICIENCY, link_of, nominal_rate
+from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
+from gpuflow.analysis.diagnosis import Spot
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.lines import Culprit
-from gpuflow.analysis.model import COMPUTE, TRANSFER, Finding, Settings
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.copies import link_of, nominal_rate, pinned_time_ratio
+from gpuflow.analysis.thresholds import (
+    CRAWLING_LINK,
+    ESTIMATED_DOUBT,
+    LINK_EFFICIENCY,
+    MANY_COPIES,
+    NOTICEABLE,
+    OVERLAP_DOUBT,
+    SAVED_BY_FEWER_BYTES,
+    SAVED_BY_STACKING,
+    SAVED_BY_UINT8,
+    SMALL_COPY,
+)
 from gpuflow.record.reader import Array
+from gpuflow.results import COMPUTE, TRANSFER
 
-SMALL_COPY, MANY_COPIES = 256 << 10, 12
-USUAL_PINNING_GAIN = 2.0
+
+class Volume(NamedTuple):
+    """For one step."""
+
+    bytes: float
+    copies: float
+    seconds: float
+    compute: float
 
 
 def _share(evidence: Evidence, copies: Array) -> float:
@@ -23,77 +39,44 @@ def _share(evidence: Evidence, copies: Array) -> float:
     return float(evidence.shares[TRANSFER] * evidence.copies.seconds[copies].sum() / evidence.copies.total)
 
 
-def _site(evidence: Evidence, copies: Array) -> Culprit | None:
+def _site(evidence: Evidence, copies: Array) -> Spot | None:
     record = evidence.copies
-    return next(iter(lines.culprits(lines.weigh(record.source, record.sites[copies], record.seconds[copies]))), None)
+    return lines.costliest(lines.weigh(record.source, record.sites[copies], record.seconds[copies]))
 
 
-def _volume(evidence: Evidence, copies: Array) -> str:
+def _volume(evidence: Evidence, copies: Array) -> Volume:
     record = evidence.copies
-    return (
-        f"{units.size(record.bytes[copies].sum() / record.steps)} a step in {copies.sum() / record.steps:.3g} copies "
-        f"takes {evidence.per_step(_share(evidence, copies))}, "
-        f"against {evidence.per_step(evidence.shares[COMPUTE])} of compute."
-    )
+    seconds, compute = evidence.per_step(_share(evidence, copies)), evidence.per_step(evidence.shares[COMPUTE])
+    return Volume(float(record.bytes[copies].sum()) / record.steps, int(copies.sum()) / record.steps, seconds, compute)
 
 
-def pinned_time_ratio(evidence: Evidence) -> float:
-    """How long a pinned copy would take, as a share of the same copy from pageable memory."""
-    link, best = link_of(evidence.gpu)
-    pageable, nominal = evidence.copies.rate(pinned=False), nominal_rate(link or best)
-    pinned = evidence.copies.rate(pinned=True) or (nominal and nominal * LINK_EFFICIENCY)
-    return min(1.0, pageable / pinned) if pageable and pinned else 1 / USUAL_PINNING_GAIN
+class PageableCopy(NamedTuple):
+    volume: Volume
+    rate: float | None
+    blocking: bool
+    loader: Literal["does not pin", "pins", "returns GPU tensors", "none"]
 
 
 @cause
-def pageable_copy(evidence: Evidence) -> Iterator[Finding]:
+def pageable_copy(evidence: Evidence) -> Diagnoses:
     record = evidence.copies
     copies = ~record.pinned & (record.bytes >= SMALL_COPY)
     if (share := _share(evidence, copies)) < NOTICEABLE:
         return
-    site = _site(evidence, copies)
-    feed = max(
-        (feed for feed in evidence.feeds if feed.info.configurable), key=lambda feed: feed.record.fetches, default=None
-    )
-    settings: Settings = {"pin_memory": True} if feed and not (feed.info.pin_memory or feed.record.on_device) else {}
-    fixes = (
-        [f"Pass non_blocking=True to the copy{f' in {site.name}' if site else ''}."]
-        if record.blocking[copies].any()
-        else []
-    )
-    if settings:
-        fixes.insert(0, "Let the loader pin its batches.")
-    elif feed and feed.record.on_device:
-        fixes.insert(0, "Return CPU tensors from the loader, let it pin them, and copy each batch in the loop.")
+    feeds = [feed for feed in evidence.feeds if feed.info.configurable]
+    feed = max(feeds, key=lambda feed: feed.record.fetches, default=None)
+    facts = PageableCopy(_volume(evidence, copies), record.rate(False), bool(record.blocking[copies].any()), "none")
+    if feed and feed.record.on_device:
+        facts = facts._replace(loader="returns GPU tensors")
     elif feed:
-        fixes.insert(
-            0,
-            (
-                "The loader pins its batches, but this tensor is made afterwards. Copy first and convert on the GPU; "
-                "give a custom batch class a pin_memory() method."
-            ),
-        )
-    else:
-        fixes.insert(0, "Keep the data in a pinned buffer (tensor.pin_memory(), once) and copy from that.")
-    fields = line_fields(site)
-    if settings and feed:
-        fields.update(paste=loader_line(settings), change_at=feed.record.created_at, loader=feed.info.id)
-        fields.update(also_change_at=feed.other_sites)
-    yield Finding(
-        cause="pageable-copy",
-        summary=(
-            f"Batches are copied from pageable memory, at {(record.rate(False) or 0) / 1e9:.2g} GB/s, "
-            "while the GPU waits."
-        )
-        if record.rate(False)
-        else "Batches are copied from pageable memory while the GPU waits.",
-        evidence=[_volume(evidence, copies)],
-        fixes=fixes,
-        settings=settings,
-        side_effects=[SIDE_EFFECTS["pin_memory"]],
-        **fields,
-        **gain_fields(evidence, TRANSFER, share * (1 - pinned_time_ratio(evidence)), doubt=0.3),
-    )
+        facts = facts._replace(loader="pins" if feed.info.pin_memory else "does not pin")
+    gain = removing(evidence, TRANSFER, share * (1 - pinned_time_ratio(record, evidence.gpu)), ESTIMATED_DOUBT)
+    diagnosis = diagnose(evidence, "pageable-copy", facts, TRANSFER, gain, _site(evidence, copies))
+    if feed and facts.loader == "does not pin":
+        diagnosis.settings, diagnosis.loader = {"pin_memory": True}, feed.info.id
+        diagnosis.change_at = feed.record.created_at
+        diagnosis.origins = [one.origin for one in (feed.record, *feed.record.partners)]
+    yield diagnosis
 
 
 def _healthy_rate(evidence: Evidence) -> float | None:
@@ -101,88 +84,75 @@ def _healthy_rate(evidence: Evidence) -> float | None:
     link, best = link_of(evidence.gpu)
     measured, nominal = evidence.copies.rate(pinned=True), nominal_rate(best)
     narrowed = link and nominal and (nominal_rate(link) or nominal) < nominal
-    crawling = measured and nominal and measured < nominal / 2
+    crawling = measured and nominal and measured < CRAWLING_LINK * nominal
     return nominal * LINK_EFFICIENCY if nominal and (narrowed or crawling) else None
 
 
+class SlowLink(NamedTuple):
+    volume: Volume
+    link: tuple[int, int] | None  # generation and width
+    best: tuple[int, int]
+    rate: float
+    healthy_rate: float
+
+
 @cause
-def slow_link(evidence: Evidence) -> Iterator[Finding]:
+def slow_link(evidence: Evidence) -> Diagnoses:
     record, (link, best), healthy = evidence.copies, link_of(evidence.gpu), _healthy_rate(evidence)
     copies = record.bytes >= SMALL_COPY
-    if not healthy or not best or (share := _share(evidence, copies)) < NOTICEABLE:
-        return
-    rate = record.rate(pinned=True) or LINK_EFFICIENCY * (nominal_rate(link) or healthy)
-    state = f"runs at Gen{link[0]} x{link[1]}" if link and link != best else f"carries {rate / 1e9:.2g} GB/s"
-    yield Finding(
-        cause="slow-link",
-        summary=(
-            f"Under load the PCIe link {state}, where Gen{best[0]} x{best[1]} should give {healthy / 1e9:.2g} GB/s."
-        ),
-        evidence=[_volume(evidence, copies)],
-        fixes=["Check the slot, any riser, and lanes shared with other devices. Run on the GPU's own NUMA node."],
-        **line_fields(_site(evidence, copies)),
-        **gain_fields(evidence, TRANSFER, share * max(0.0, 1 - rate / healthy), doubt=0.3),
-    )
+    if healthy and best and (share := _share(evidence, copies)) >= NOTICEABLE:
+        rate = record.rate(pinned=True) or LINK_EFFICIENCY * (nominal_rate(link) or healthy)
+        gain = removing(evidence, TRANSFER, share * max(0.0, 1 - rate / healthy), ESTIMATED_DOUBT)
+        facts = SlowLink(_volume(evidence, copies), link, best, rate, healthy)
+        yield diagnose(evidence, "slow-link", facts, TRANSFER, gain, _site(evidence, copies))
+
+
+class PinnedCopies(NamedTuple):
+    volume: Volume
+    outlast_compute: bool
+    floats: bool
 
 
 @cause
-def small_model(evidence: Evidence) -> Iterator[Finding]:
+def small_model(evidence: Evidence) -> Diagnoses:
     record = evidence.copies
     copies = record.pinned & (record.bytes >= SMALL_COPY)
-    share, compute = _share(evidence, copies), float(evidence.shares[COMPUTE])
-    if share < NOTICEABLE or _healthy_rate(evidence):
+    if (share := _share(evidence, copies)) < NOTICEABLE or _healthy_rate(evidence):
         return
-    outlasts = share > compute
-    floats = any(
-        "float32" in shape for feed in evidence.feeds if feed.record.batch for shape in feed.record.batch.shapes[:1]
+    batches = [feed.record.batch for feed in evidence.feeds if feed.record.batch]
+    floats = any("float32" in shape for batch in batches for shape in batch.shapes[:1])
+    facts = PinnedCopies(_volume(evidence, copies), share > float(evidence.shares[COMPUTE]), floats)
+    saved = (SAVED_BY_UINT8 if floats else SAVED_BY_FEWER_BYTES) if facts.outlast_compute else 1.0
+    name, gain = (
+        "small-model" if facts.outlast_compute else "serial-copy",
+        removing(evidence, TRANSFER, share * saved, OVERLAP_DOUBT),
     )
-    smaller = (
-        "Send uint8 and convert on the GPU, if the values allow: a quarter of the bytes."
-        if floats
-        else "Send fewer bytes."
-    )
-    overlap = "Copy the next batch on a second CUDA stream while this one computes."
-    yield Finding(
-        cause="small-model" if outlasts else "serial-copy",
-        summary="Copying a batch outlasts computing on it, although it is pinned already."
-        if outlasts
-        else "The GPU waits for each copy, because copies share a stream with the model.",
-        evidence=[_volume(evidence, copies)],
-        fixes=[smaller, "Keep the dataset on the GPU if it fits.", overlap] if outlasts else [overlap, smaller],
-        **line_fields(_site(evidence, copies)),
-        **gain_fields(evidence, TRANSFER, share * (0.75 if floats else 0.5) if outlasts else share, doubt=0.25),
-    )
+    yield diagnose(evidence, name, facts, TRANSFER, gain, _site(evidence, copies))
+
+
+class ManySmallCopies(NamedTuple):
+    volume: Volume
 
 
 @cause
-def many_small_copies(evidence: Evidence) -> Iterator[Finding]:
+def many_small_copies(evidence: Evidence) -> Diagnoses:
     record = evidence.copies
     copies = record.bytes < SMALL_COPY
     if copies.sum() >= MANY_COPIES * record.steps and (share := _share(evidence, copies)) >= NOTICEABLE:
-        yield Finding(
-            cause="many-small-copies",
-            summary=(
-                f"Each step makes {copies.sum() / record.steps:,.0f} small copies to the GPU, "
-                "and pays the latency of each."
-            ),
-            evidence=[_volume(evidence, copies)],
-            fixes=["Stack the pieces on the CPU, best in collate_fn, and copy once."],
-            **line_fields(_site(evidence, copies)),
-            **gain_fields(evidence, TRANSFER, 0.9 * share, doubt=0.3),
-        )
+        gain = removing(evidence, TRANSFER, SAVED_BY_STACKING * share, ESTIMATED_DOUBT)
+        facts = ManySmallCopies(_volume(evidence, copies))
+        yield diagnose(evidence, "many-small-copies", facts, TRANSFER, gain, _site(evidence, copies))
+
+
+class CopyToHost(NamedTuple):
+    bytes: float  # a step
+    seconds: float
 
 
 @cause
-def copy_to_host(evidence: Evidence) -> Iterator[Finding]:
+def copy_to_host(evidence: Evidence) -> Diagnoses:
     record = evidence.copies
     share = float(evidence.shares[TRANSFER]) * sum(record.downloads.values()) / record.total
     if share >= NOTICEABLE:
-        site = lines.culprits(record.downloads)[0]
-        yield Finding(
-            cause="copy-to-host",
-            summary=f"{site.name} copies {units.size(record.download_bytes)} a step back from the GPU.",
-            evidence=[f"The GPU waits {evidence.per_step(share)} a step for it."],
-            fixes=["Reduce on the GPU, and copy only the result."],
-            **line_fields(site),
-            **gain_fields(evidence, TRANSFER, share),
-        )
+        facts, gain = CopyToHost(record.download_bytes, evidence.per_step(share)), removing(evidence, TRANSFER, share)
+        yield diagnose(evidence, "copy-to-host", facts, TRANSFER, gain, lines.costliest(record.downloads))

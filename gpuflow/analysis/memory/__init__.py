@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.memory import host, leaks, oom
 from gpuflow.analysis.memory.usage import DeviceMemory, most_pressed
-from gpuflow.analysis.model import Memory, RunInfo
+from gpuflow.results import Memory, RunInfo
 
 
-def analyse_memory(evidence: Evidence, info: RunInfo) -> tuple[Memory, DeviceMemory | None]:
+def analyse_memory(evidence: Evidence, info: RunInfo) -> tuple[Memory, DeviceMemory | None, list[Diagnosis[Any]]]:
     device = most_pressed(evidence, info)
     memory = device.summary() if device else Memory()
-    growth = []
-    if device and (leak := leaks.device_leak(device)):
-        memory.leaks.append(leak)
-        growth.append(leaks.device_finding(device, leak, memory))
-    for leak, finding in leaks.host_leaks(evidence):
-        memory.leaks.append(leak)
-        growth.append(finding)
-    fatal = oom.post_mortem(device, memory, growth) if device and memory.oom and memory.oom.fatal else []
+    leak = device and leaks.device_leak(device)
+    on_device = leaks.diagnose_device_leak(device, leak, memory) if device and leak else None
+    growth: list[Diagnosis[Any]] = [*filter(None, [on_device]), *leaks.host_leaks(evidence)]
+    memory.leaks = [diagnosis.facts.leak for diagnosis in growth]
+    fatal = oom.post_mortem(device, memory, on_device) if device and memory.oom and memory.oom.fatal else []
+    if any(diagnosis.facts.growth for diagnosis in fatal):  # the post-mortem tells of it
+        del growth[0]
     killed = [] if fatal else list(host.deaths(evidence, info))
     warnings = list(oom.risks(device, memory)) if device and not fatal else []
-    memory.findings = [*fatal, *killed, *(finding for finding in growth if finding not in fatal), *warnings]
-    return memory, device
+    return memory, device, one_for_each_cause([*fatal, *killed, *growth, *warnings])

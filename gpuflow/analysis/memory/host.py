@@ -3,76 +3,89 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow import units
-from gpuflow.analysis import lines
-from gpuflow.analysis.devices import largest
+from gpuflow.analysis.diagnosis import Diagnosis, Spot
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.model import Finding, RunInfo
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.devices import largest
+from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, LAST_HOST_SAMPLES, NEARLY_FULL
 from gpuflow.errors import GpuflowError
-from gpuflow.explain import explain_text, fixes_for
+from gpuflow.explain import explain_text
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Source
+from gpuflow.results import RunInfo
 
 KILLED = (-9, 137)
-NEARLY_FULL = 0.1
 
 
-def deaths(evidence: Evidence, info: RunInfo) -> Iterator[Finding]:
+class Ram(NamedTuple):
+    """Near the end of the run."""
+
+    host: str
+    free: float
+    total: int
+    kills: int
+    ran_out: bool | None  # None where the system does not count its kills
+
+
+class SharedMemory(NamedTuple):
+    size: int | None
+    queues: list[tuple[int, int]]  # for each loader, its batches in flight and their size
+
+
+class Death(NamedTuple):
+    error: str | None  # as the job raised it
+    ram: Ram | None
+    shared: SharedMemory | None = None
+    killed_with_ram_to_spare: bool = False
+
+
+def deaths(evidence: Evidence, info: RunInfo) -> Iterator[Diagnosis[Death]]:
     if info.state != "failed" and not info.error:
         return
-    run = evidence.run
-    ram_facts, ram_ran_out = _ram(run.nodes)
-    for source in run.processes:
+    ram = _ram(evidence.run.nodes)
+    for source in evidence.run.processes:
         if not (crash := source.last(events.Crash)):
             continue
+        error = f"{crash.type}: {crash.message}"
         try:
-            explanation = explain_text(f"{crash.type}: {crash.message}")
+            cause = explain_text(error).cause
         except GpuflowError:
             continue
-        cause, summary, facts = explanation.cause, explanation.summary, list(ram_facts)
-        if "killed by signal: Killed" in crash.message and ram_ran_out is False:
-            cause, summary = (
-                "unknown",
-                "A DataLoader worker was killed, but not for want of RAM as far as the record shows.",
-            )
-        if cause == "shared-memory":
-            facts = _shared_memory(source)
+        to_spare = "killed by signal: Killed" in crash.message and ram is not None and ram.ran_out is False
+        cause = "unknown" if to_spare else cause
         if cause != "unknown" or "memory" in crash.message.lower() or "Killed" in crash.message:
-            stack = lines.user_frames(lines.stack_at(source, crash.site))
-            yield Finding(cause=cause, summary=summary, evidence=facts, fixes=fixes_for(cause), stack=stack)
+            facts = Death(error, ram, _shared_memory(source) if cause == "shared-memory" else None, to_spare)
+            yield Diagnosis(cause, facts, spot=Spot(lines.user_frames(lines.stack_at(source, crash.site))))
             return
-    if ram_ran_out and (info.exit_status in KILLED or info.error):
-        summary = "The system killed a process of the job because RAM ran out."
-        yield Finding(cause="host-ram", summary=summary, evidence=ram_facts, fixes=fixes_for("host-ram"))
+    if ram and ram.ran_out and (info.exit_status in KILLED or info.error):
+        yield Diagnosis("host-ram", Death(None, ram))
 
 
-def _ram(nodes: list[Source]) -> tuple[list[str], bool | None]:
-    """The facts, and whether RAM ran out: None where the system does not count its kills."""
-    verdict: bool | None = None
-    facts: list[str] = []
+def _ram(nodes: list[Source]) -> Ram | None:
+    """Of the first node on which it ran out, or else of the last."""
+    found, counted = None, False
     for source in nodes:
         rows, node = source.read(schema.HOST), source.last(events.Node)
-        least, kills = largest(-rows["ram_available"][-10:]), rows["oom_kills"][~np.isnan(rows["oom_kills"])]
-        if least is None or node is None:
-            continue
-        facts = [f"Near the end, {units.size(-least)} of {units.size(node.ram)} RAM was free on {node.host}."]
-        if killed := int(kills[-1] - kills[0]) if len(kills) else 0:
-            facts.append(f"The kernel's out-of-memory killer struck {units.plural(killed, 'time')}.")
-        if killed or -least < NEARLY_FULL * node.ram:
-            return facts, True
-        verdict = False if len(kills) else verdict
-    return facts, verdict
+        least = largest(-rows["ram_available"][-LAST_HOST_SAMPLES:])
+        kills = rows["oom_kills"][~np.isnan(rows["oom_kills"])]
+        if least is not None and node is not None:
+            killed, counted = int(kills[-1] - kills[0]) if len(kills) else 0, counted or len(kills) > 0
+            if killed or -least < NEARLY_FULL * node.ram:
+                return Ram(node.host, -least, node.ram, killed, True)
+            found = Ram(node.host, -least, node.ram, 0, False if counted else None)
+    return found
 
 
-def _shared_memory(source: Source) -> list[str]:
+def _shared_memory(source: Source) -> SharedMemory:
     node = next((node.last(events.Node) for node in source.run.nodes if node.host == source.host), None)
-    facts = [f"/dev/shm holds {units.size(node.shm)}."] if node and node.shm else []
     sizes = {batch.loader: batch.bytes for batch in source.all(events.Batch)}
-    for loader in source.all(events.Loader):
-        if loader.num_workers and loader.id in sizes:
-            queued = loader.num_workers * (loader.prefetch_factor or 2)
-            facts.append(f"The loader keeps up to {queued} batches of {units.size(sizes[loader.id])} there.")
-    return facts
+    queues = [
+        (loader.num_workers * (loader.prefetch_factor or DEFAULT_PREFETCH), sizes[loader.id])
+        for loader in source.all(events.Loader)
+        if loader.num_workers and loader.id in sizes
+    ]
+    return SharedMemory(node.shm if node else None, queues)

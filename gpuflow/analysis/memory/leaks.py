@@ -3,30 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow import units
-from gpuflow.analysis import lines
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.model import Finding, Leak, Memory
-from gpuflow.explain import fixes_for
+from gpuflow.analysis.thresholds import (
+    KEPT_BLOCKS,
+    LAST_READINGS,
+    LEAKING_TOGETHER,
+    SMALLEST_ON_DEVICE,
+    SMALLEST_ON_HOST,
+)
 from gpuflow.growth import Growth, GrowthWatch
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
 from gpuflow.record.schema import Phase
+from gpuflow.results import Holder, Leak, Memory
 
-SMALLEST_ON_DEVICE, SMALLEST_ON_HOST = 16 * units.MIB, 200 * units.MIB
-MAX_POINTS = 500
-MAX_NODES = 16
+# These bound the work on a large run.
+MAX_POINTS, LATEST_POINTS = 500, 64
+MAX_NODES, MAX_MEMBERS = 16, 64
 
 
 def steady_growth(positions: Array, values: Array, smallest: int) -> Growth | None:
     if not len(values) or values[-1] - values.min() < smallest:
         return None
     stride = max(1, len(values) // MAX_POINTS)
-    older = (len(values) // stride - (stride > 1) * 64) * stride  # the latest readings are kept one by one
+    older = (len(values) // stride - (stride > 1) * LATEST_POINTS) * stride  # the latest readings are kept one by one
     watch = GrowthWatch()
     floors = values[:older].reshape(-1, stride).min(axis=1)
     for position, value in zip(
@@ -38,7 +44,9 @@ def steady_growth(positions: Array, values: Array, smallest: int) -> Growth | No
 
 
 def device_leak(device: DeviceMemory) -> Leak | None:
-    rows = device.rows.where((device.rows["phase"] == Phase.END) & (device.rows["step"] >= 2))
+    rows = device.rows.where(
+        (device.rows["phase"] == Phase.END) & (device.rows["step"] >= schema.STEPS_THAT_ALLOCATE_STATE)
+    )
     rows = rows.where(np.diff(rows["step"].astype(np.int64), prepend=-1) > 0)
     growth = steady_growth(rows["step"], rows.filled("allocated"), SMALLEST_ON_DEVICE)
     if not growth:
@@ -63,46 +71,44 @@ def device_leak(device: DeviceMemory) -> Leak | None:
     )
 
 
-def device_finding(device: DeviceMemory, leak: Leak, memory: Memory) -> Finding:
-    # Traced at the end of a step, when what is alive is what is kept. One block is just the latest output.
-    traced = [holder for event in device.source.all(events.Holders) for holder in event.holders if holder.blocks >= 3]
-    variables = [holder for holder in memory.holders if holder.variable]
+class DeviceLeak(NamedTuple):
+    leak: Leak
+    traced: bool  # to the line that allocated what is kept
+    variable: Holder | None
+    cached: int | None
+    fatal: bool
+    evaluating: bool
+
+
+def diagnose_device_leak(device: DeviceMemory, leak: Leak, memory: Memory) -> Diagnosis[DeviceLeak]:
+    # Traced at the end of a step, when what is alive is what is kept.
+    traced = [one for event in device.source.all(events.Holders) for one in event.holders if one.blocks >= KEPT_BLOCKS]
     stack = device.frames(max(traced, key=lambda holder: holder.bytes).site) if traced else []
     stack = stack or (memory.oom.stack if memory.oom else [])
-    facts = [f"Live tensors grew by {units.size(leak.grown)}, to {units.size(leak.level)}."]
-    if traced and stack:
-        facts.append(f"What is kept was allocated in {lines.place(stack[0])}.")
-    if variables:
-        facts.append(
-            f"The variable {variables[0].variable} holds {units.size(variables[0].bytes)} in "
-            f"{units.plural(variables[0].blocks, 'tensor')}."
-        )
-    facts.append(
-        f"empty_cache() could free at most the {units.size(memory.cached)} of cache, and none of the live tensors. "
-        "`del` frees a tensor only when no list, dict or autograd graph still refers to it."
-    )
-    outlook = ", until it ran out" if device.fatal else ""
-    if leak.steps_left:
-        outlook = f", and will run out in about {leak.steps_left:,} steps ({units.duration(leak.seconds_left)})"
-    during = " during evaluation" if device.evaluating()[-3:].all() else ""
-    return Finding(
-        cause="leak",
-        summary=f"GPU memory grows by {units.size(leak.bytes_per_step)} a step{during}{outlook}.",
-        evidence=facts,
-        fixes=fixes_for("leak"),
-        stack=stack,
+    variable = next((holder for holder in memory.holders if holder.variable), None)
+    evaluating = bool(device.evaluating()[-LAST_READINGS:].all())
+    return Diagnosis(
+        "leak",
+        DeviceLeak(leak, bool(traced and stack), variable, memory.cached, device.fatal, evaluating),
+        spot=Spot(stack),
         change_at=next(iter(stack), None) if traced else None,
+        changes=[Change(Knob.OFFLOAD_PREDICTIONS, True)] * evaluating,
+        origins=device.origins(evaluating),
         rank=device.rank if len(device.evidence.cohort) > 1 else None,
     )
 
 
-def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
+class HostLeak(NamedTuple):
+    leak: Leak
+
+
+def host_leaks(evidence: Evidence) -> Iterator[Diagnosis[HostLeak]]:
     """The worst among the training processes, and the worst among the workers."""
     found: dict[str, list[tuple[Growth, Source, int, float]]] = {"rank": [], "worker": []}
     last_step = max((float(track.end[-1]) for track in evidence.tracks), default=np.inf)
     for node in evidence.run.nodes[:MAX_NODES]:
         usage = node.read(schema.USAGE)
-        members = [member for member in node.all(events.Member) if member.role in found][-64:]
+        members = [member for member in node.all(events.Member) if member.role in found][-MAX_MEMBERS:]
         for member in members:
             own = usage.where((usage["pid"] == member.pid) & (usage["time"] > node.when(member)))
             # A forked worker's resident size stays flat while it copies its parent's pages. Its private size grows.
@@ -114,7 +120,11 @@ def host_leaks(evidence: Evidence) -> Iterator[tuple[Leak, Finding]]:
     for role, growths in found.items():
         if growths:
             growth, node, _, last = max(growths, key=lambda entry: entry[0].grown)
-            rate = sum({(id(n), p): g.slope for g, n, p, t in growths if n is node and abs(t - last) < 30}.values())
+            rate = sum(
+                {
+                    (id(n), p): g.slope for g, n, p, t in growths if n is node and abs(t - last) < LEAKING_TOGETHER
+                }.values()
+            )
             yield _host_leak(evidence, role, growth, node, rate, last)
 
 
@@ -128,7 +138,7 @@ def _before_teardown(times: Array, values: Array, last_step: float) -> int:
 
 def _host_leak(
     evidence: Evidence, role: str, growth: Growth, node: Source, rate: float, last: float
-) -> tuple[Leak, Finding]:
+) -> Diagnosis[HostLeak]:
     rows = node.read(schema.HOST)
     available = float(np.interp(last, rows["time"], rows.filled("ram_available"))) if len(rows) else None
     step = evidence.seconds / evidence.steady_steps if evidence.cohort and evidence.steady_steps else None
@@ -144,20 +154,4 @@ def _host_leak(
         level=int(growth.level),
         limit=None if available is None else int(growth.level + available),
     )
-    who = "DataLoader workers" if role == "worker" else "the training process"
-    fix = (
-        "Keep the dataset's lists in NumPy arrays or tensors: "
-        "reading Python objects copies their pages into every worker. "
-        "Bound any cache in the dataset."
-        if role == "worker"
-        else (
-            "Look for a list or dict that grows each step, such as outputs moved with .cpu(), "
-            "or a loss kept without .item()."
-        )
-    )
-    summary = (
-        f"The RAM of {who} grows by {units.size(rate * 60)} a minute, "
-        f"which fills it in about {units.duration(seconds_left)}."
-    )
-    facts = [f"One process grew by {units.size(growth.grown)}, to {units.size(growth.level)}."]
-    return leak, Finding(cause="leak", summary=summary, evidence=facts, fixes=[fix])
+    return Diagnosis("leak", HostLeak(leak))

@@ -3,92 +3,103 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from gpuflow import units
-from gpuflow.analysis import lines
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.memory.leaks import DeviceLeak
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.model import Finding, Memory
-from gpuflow.explain import Numbers, ProcessMemory, diagnose, fixes_for
+from gpuflow.analysis.thresholds import EVALUATION_MARGIN, EVALUATION_OVER_TRAINING, LEAK_MATTERS, SPIKE, UNLIMITED
+from gpuflow.explain import Numbers, ProcessMemory, diagnose
 from gpuflow.record import events
+from gpuflow.results import Memory, MemorySplit, OutOfMemory
 
-SPIKE = 1.25
-LEAK_MATTERS = 0.1  # of the memory in live tensors
+BY_SIZE_ALONE = ("capacity", "single-huge-allocation", "unknown", "fragmentation")  # so the history says more
 
 
-def post_mortem(device: DeviceMemory, memory: Memory, leaks: list[Finding]) -> list[Finding]:
+class EvaluationWithGrad(NamedTuple):
+    held: int | None  # from earlier batches
+
+
+class InputSpike(NamedTuple):
+    shapes: list[str]
+    earlier_shapes: list[str]
+    ratio: float
+
+
+class StrayContexts(NamedTuple):
+    bytes: int
+    ranks: int
+
+
+class ByNumbers(NamedTuple):
+    numbers: Numbers
+    split: MemorySplit | None = None
+
+
+@dataclass
+class Fatal:
+    """A cause's own facts, with those of the error."""
+
+    own: EvaluationWithGrad | InputSpike | StrayContexts | ByNumbers | DeviceLeak
+    oom: OutOfMemory
+    growth: DeviceLeak | None = None  # that this cause accounts for
+
+
+def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak] | None) -> list[Diagnosis[Fatal]]:
     """Likeliest cause first."""
     oom, told = device.oom, memory.oom
     assert oom and told
-    where = "evaluation" if oom.evaluating else told.phase
-    facts = [
-        f"In {where} after {units.plural(told.step, 'step')}, {units.size(oom.requested)} was refused with "
-        f"{units.size(oom.free)} of {units.size(oom.total)} free.",
-        (
-            f"Live tensors held {units.size(oom.allocated)}, "
-            f"and the cache {units.size(oom.reserved - oom.allocated)} more."
-        ),
-    ]
+    origins = device.origins(oom.evaluating)
 
-    def finding(cause: str, summary: str, *more: str) -> Finding:
-        return Finding(
-            cause=cause,
-            summary=summary,
-            evidence=[*more, *facts],
-            fixes=fixes_for(cause),
-            stack=told.stack,
-            change_at=next(iter(told.stack), None),
-            rank=device.rank if len(device.evidence.run.processes) > 1 else None,
-        )
+    def found(cause: str, facts: Any) -> Diagnosis[Fatal]:
+        rank = device.rank if len(device.evidence.run.processes) > 1 else None
+        line = next(iter(told.stack), None)
+        return Diagnosis(cause, Fatal(facts, told), spot=Spot(told.stack), change_at=line, origins=origins, rank=rank)
 
     history = []
     if oom.evaluating and oom.grad_enabled:
-        held = (
-            f"{units.size(oom.held_at_step_end)} was still held from earlier batches." if oom.held_at_step_end else ""
-        )
-        summary = "Evaluation ran with gradients on, so it kept the activations of its batches."
-        history.append(
-            finding(
-                "eval-with-grad", summary, *filter(None, [held]), "`gpuflow rehearse` reaches evaluation in a minute."
-            )
-        )
-    if memory.leaks and memory.leaks[0].where == "device" and memory.leaks[0].grown >= LEAK_MATTERS * oom.allocated:
-        if history:  # the graphs that it keeps are that growth
-            history[0].evidence.insert(0, leaks.pop(0).summary)
-        else:
-            leaks[0].evidence += facts
-            history.append(leaks[0])
+        history.append(found("eval-with-grad", EvaluationWithGrad(oom.held_at_step_end)))
+    if leak and leak.facts.leak.grown >= LEAK_MATTERS * oom.allocated:
+        if not history:  # otherwise the graphs that evaluation keeps are that growth
+            history.append(Diagnosis(**{**vars(leak), "facts": Fatal(leak.facts, told)}))
+        history[0].facts.growth = leak.facts
     if spike := _spike(device):
-        history.append(finding("input-spike", spike))
-    by_numbers = _by_numbers(device, oom)
-    verdict = finding(*by_numbers)
-    if verdict.cause == "capacity" and memory.split:
-        split = memory.split
-        verdict.evidence.append(
-            f"Parameters take {units.size(split.parameters)}, gradients {units.size(split.gradients)}, optimizer state "
-            f"{units.size(split.optimizer_state)}, and activations and the rest "
-            f"{units.size(split.activations + split.batch)}."
-        )
-    if verdict.cause in ("capacity", "unknown", "single-huge-allocation", "fragmentation"):
-        return history + [verdict] * (not history or verdict.cause == "fragmentation")
+        history.append(found("input-spike", spike))
+    cause, facts = _by_numbers(device, oom)
+    verdict = found(
+        cause, facts._replace(split=memory.split) if isinstance(facts, ByNumbers) and cause == "capacity" else facts
+    )
+    # One huge tensor in training is more often a mistake. In evaluation it is usually the batch's outputs.
+    half_fits = cause == "single-huge-allocation" and oom.evaluating and oom.allocated + oom.requested / 2 < oom.total
+    if origins and (cause == "capacity" or half_fits):
+        verdict = replace(verdict, changes=_smaller_batches(oom.evaluating, origins[0].values["batch_size"]))
+    if cause in BY_SIZE_ALONE:
+        return history + [verdict] * (not history or cause == "fragmentation")
     mostly_ours = oom.reserved > oom.total / 2
     return [*history, verdict] if mostly_ours else [verdict, *history]
 
 
-def _spike(device: DeviceMemory) -> str | None:
+def _smaller_batches(evaluating: bool, batch_size: int | None) -> list[Change]:
+    halves = (batch_size or 0) > 1
+    if evaluating:
+        return [Change(Knob.EVALUATION_BATCH, 1 / 2)] * halves + [Change(Knob.OFFLOAD_PREDICTIONS, True)]
+    return [Change(Knob.BATCH, 1 / 2), Change(Knob.ACCUMULATION, 2)] * halves
+
+
+def _spike(device: DeviceMemory) -> InputSpike | None:
     oom, crash, model = device.oom, device.source.last(events.Crash), device.model
     assert oom
     now, before = (oom.batch_elements, oom.batch), (oom.largest_elements, oom.largest_batch)
     if not oom.batch_elements and crash and model:
         now, before = (crash.input_elements, crash.inputs), (model.input_elements, model.inputs)
     if oom.step and now[0] and before[0] and now[0] > SPIKE * before[0]:
-        return (
-            f"This batch, {' '.join(now[1])}, is {now[0] / before[0]:.1f} times the largest before it, "
-            f"{' '.join(before[1])}."
-        )
+        return InputSpike(now[1], before[1], now[0] / before[0])
     return None
 
 
-def _by_numbers(device: DeviceMemory, oom: events.OutOfMemory) -> tuple[str, ...]:
+def _by_numbers(device: DeviceMemory, oom: events.OutOfMemory) -> tuple[str, StrayContexts | ByNumbers]:
     others = device.neighbours(device.source.when(oom))
     numbers = Numbers(
         requested=oom.requested,
@@ -96,11 +107,11 @@ def _by_numbers(device: DeviceMemory, oom: events.OutOfMemory) -> tuple[str, ...
         free=oom.free,
         allocated=oom.allocated,
         reserved=oom.reserved,
-        allowed=oom.limit if oom.limit < 0.99 * oom.total else None,
+        allowed=oom.limit if oom.limit < UNLIMITED * oom.total else None,
     )
     strays = _stray_contexts(device, others or {})
-    if strays and sum(strays.values()) + oom.free >= oom.requested:
-        return "stray-context", _stray_summary(strays)
+    if strays and strays.bytes + oom.free >= oom.requested:
+        return "stray-context", strays
     if others is not None:
         numbers.other_processes = [ProcessMemory(pid=pid, bytes=size) for pid, size in others.items()]
         # NVML's sample is up to a second old, so a newcomer may be missing from it.
@@ -109,15 +120,10 @@ def _by_numbers(device: DeviceMemory, oom: events.OutOfMemory) -> tuple[str, ...
             numbers.own_process = (
                 oom.reserved + outside if outside is not None else oom.total - oom.free - sum(others.values())
             )
-    diagnosis = diagnose(numbers)
-    listed = [
-        f"Process {pid} holds {units.size(size)}."
-        for pid, size in sorted((others or {}).items(), key=lambda item: -item[1])[:4]
-    ]
-    return diagnosis.cause, diagnosis.reason, *listed
+    return diagnose(numbers).cause, ByNumbers(numbers)
 
 
-def _stray_contexts(device: DeviceMemory, others: dict[int, int]) -> dict[int, int]:
+def _stray_contexts(device: DeviceMemory, others: dict[int, int]) -> StrayContexts | None:
     """The job's other ranks, where they hold a context on this rank's GPU although they train on another."""
     gpus = device.evidence.gpus
     elsewhere = [
@@ -126,36 +132,21 @@ def _stray_contexts(device: DeviceMemory, others: dict[int, int]) -> dict[int, i
         if source.host == device.source.host and gpus.of(source) is not device.gpu
     ]
     pids = {header.pid for source in elsewhere if (header := source.last(events.Process))}
-    return {pid: size for pid, size in others.items() if pid in pids}
+    sizes = [size for pid, size in others.items() if pid in pids]
+    return StrayContexts(sum(sizes), len(sizes)) if sizes else None
 
 
-def _stray_summary(strays: dict[int, int]) -> str:
-    size = units.size(sum(strays.values()))
-    return (
-        f"{size} of this GPU is held by {units.plural(len(strays), 'other rank')} of the job, "
-        "which train on other GPUs."
-    )
+class CostlyEvaluation(NamedTuple):
+    bytes: int
 
 
-def risks(device: DeviceMemory, memory: Memory) -> Iterator[Finding]:
+def risks(device: DeviceMemory, memory: Memory) -> Iterator[Diagnosis[Any]]:
     """What has not killed the job, but costs it memory."""
-    if strays := _stray_contexts(
-        device, device.neighbours(float(device.rows["time"][-1])) or {} if len(device.rows) else {}
-    ):
-        yield Finding(
-            cause="stray-context", summary=_stray_summary(strays), fixes=fixes_for("stray-context"), rank=device.rank
-        )
+    others = device.neighbours(float(device.rows["time"][-1])) if len(device.rows) else None
+    if strays := _stray_contexts(device, others or {}):
+        yield Diagnosis("stray-context", strays, rank=device.rank)
     phases = {phase.phase: phase.allocated for phase in memory.phases}
-    if (
-        phases.get("evaluation", 0) > 1.2 * phases.get("forward", float("inf")) + 64 * units.MIB
-        and device.evaluates_with_grad()
-    ):
+    enough = EVALUATION_OVER_TRAINING * phases.get("forward", float("inf")) + EVALUATION_MARGIN
+    if phases.get("evaluation", 0) > enough and device.evaluates_with_grad():
         site = next((feed.record.site for feed in device.evidence.feeds if feed.record.evaluates), ())
-        yield Finding(
-            cause="eval-with-grad",
-            summary=(
-                f"Evaluation runs with gradients on, and takes {units.size(phases['evaluation'])}: more than training."
-            ),
-            fixes=fixes_for("eval-with-grad"),
-            stack=lines.user_frames(site),
-        )
+        yield Diagnosis("eval-with-grad", CostlyEvaluation(phases["evaluation"]), spot=Spot(lines.user_frames(site)))

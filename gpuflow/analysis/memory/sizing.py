@@ -8,8 +8,6 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
-from gpuflow.errors import GpuflowError
-
 FIT_FILE = "fit.json"  # in the run that `gpuflow fit` keeps
 
 
@@ -67,12 +65,10 @@ class Fit(Struct, kw_only=True):
 
 
 def fit_curve(readings: Mapping[int, float], quadratic: bool = False) -> Curve:
-    if len(readings) < 2:
-        raise GpuflowError("A memory model needs readings at two different sizes, such as 32=3.0GB,64=4.0GB.")
     x, y = np.array(list(readings), float), np.array(list(readings.values()), float)
     if quadratic:
         # With two readings, assume the steeper law: a wrong guess then errs on the safe side.
-        powers = (0, 1, 2) if len(x) > 2 else (0, 2)
+        powers = (0, 2, 1)[: len(x)]
         terms = dict(zip(powers, np.linalg.lstsq(np.power.outer(x, powers), y, rcond=None)[0].tolist()))
         if terms[2] > 0:
             return Curve(terms[0], terms.get(1, 0.0), terms[2])

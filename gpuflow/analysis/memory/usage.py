@@ -6,15 +6,21 @@ import functools
 
 import numpy as np
 
-from gpuflow.analysis import lines, model
+from gpuflow import results
+from gpuflow.analysis.diagnosis import Origin
 from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.origins import origin_of
+from gpuflow.analysis.thresholds import FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD, NEW_PEAK
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
 from gpuflow.record.schema import Phase, StepFlag, StepKind
 
+ROWS_OF_A_STEP = 8  # at most, for a detailed one
+
 
 class DeviceMemory:
-    def __init__(self, evidence: Evidence, source: Source, info: model.RunInfo) -> None:
+    def __init__(self, evidence: Evidence, source: Source, info: results.RunInfo) -> None:
         self.evidence, self.source, self.info = evidence, source, info
         self.rows, self.gpu = source.read(schema.MEMORY), evidence.gpus.of(source)
         self.track = next((track for track in evidence.tracks if track.source is source), None)
@@ -68,7 +74,7 @@ class DeviceMemory:
         )
         return max(0, int(np.median(own["used"] - self.reserved_at(own["time"])))) if len(own) else None
 
-    def phases(self, own_peaks: bool = False) -> list[model.PhaseMemory]:
+    def phases(self, own_peaks: bool = False) -> list[results.PhaseMemory]:
         """The peak counter is the job's, so a phase's peak is known only if it raised that counter."""
         rows, found = self.rows, []
         peak = rows.filled("peak")
@@ -81,7 +87,7 @@ class DeviceMemory:
         }
         evaluating = self.evaluating()
         # What was held before a step, such as an evaluation's leftovers, is not its forward's peak.
-        raised[1:] &= (rows["phase"][1:] != Phase.FORWARD) | (peak[1:] > 1.01 * rows.filled("allocated")[:-1])
+        raised[1:] &= (rows["phase"][1:] != Phase.FORWARD) | (peak[1:] > NEW_PEAK * rows.filled("allocated")[:-1])
         groups = [(name, (rows["phase"] == phase) & ~evaluating) for phase, name in names.items()]
         for name, members in (*groups, ("evaluation", evaluating)):
             if members.any():
@@ -89,7 +95,7 @@ class DeviceMemory:
                 highest = int(peak[members & raised].max(initial=0))
                 known = highest >= allocated and (own_peaks or name != "between steps")
                 found.append(
-                    model.PhaseMemory(
+                    results.PhaseMemory(
                         phase=name, allocated=allocated, reserved=reserved, peak=highest if known else None
                     )
                 )
@@ -108,9 +114,9 @@ class DeviceMemory:
         steps = self.source.read(schema.STEPS)
         flags = steps["flags"][steps["kind"] == StepKind.LOADER]
         seen = flags[flags & (StepFlag.DETAILED | StepFlag.NO_BATCH) == StepFlag.DETAILED]
-        return bool(len(seen) >= 2 and ((seen & StepFlag.GRAD_ON) > 0).mean() > 0.7)
+        return bool(len(seen) >= FEWEST_EVALUATION_STEPS and ((seen & StepFlag.GRAD_ON) > 0).mean() > MOSTLY_WITH_GRAD)
 
-    def split(self, peak: int) -> model.MemorySplit | None:
+    def split(self, peak: int) -> results.MemorySplit | None:
         if not self.model or self.model.device != "cuda":
             return None
         batch = max((batch.bytes for batch in self.source.all(events.Batch)), default=0)
@@ -118,31 +124,48 @@ class DeviceMemory:
         for size in (self.model.parameter_bytes, self.model.optimizer_bytes, self.model.gradient_bytes, batch):
             parts.append(min(size, left))
             left -= parts[-1]
-        return model.MemorySplit(
+        return results.MemorySplit(
             parameters=parts[0], optimizer_state=parts[1], gradients=parts[2], batch=parts[3], activations=left
         )
 
-    def holders(self) -> list[model.Holder]:
+    def holders(self) -> list[results.Holder]:
         """By allocating line where allocations were traced, and by variable where the job died."""
         traced, crash = self.source.last(events.Holders), self.source.last(events.Crash)
         blocks = (self.oom.holders if self.oom and self.fatal else []) or (traced.holders if traced else [])
-        found = [model.Holder(bytes=h.bytes, blocks=h.blocks, stack=self.frames(h.site)) for h in blocks]
+        found = [results.Holder(bytes=h.bytes, blocks=h.blocks, stack=self.frames(h.site)) for h in blocks]
         for variable in crash.variables if crash else ():
-            name = variable.name + " (with its autograd graph)" * variable.with_graph
             found.append(
-                model.Holder(
-                    bytes=variable.bytes, blocks=variable.tensors, stack=self.frames(variable.site), variable=name
+                results.Holder(
+                    bytes=variable.bytes,
+                    blocks=variable.tensors,
+                    stack=self.frames(variable.site),
+                    variable=variable.name,
+                    with_graph=variable.with_graph,
                 )
             )
         return found
 
-    def frames(self, site: int) -> list[model.Frame]:
+    def origins(self, evaluating: bool) -> list[Origin]:
+        """That of the loader which feeds this stage, if it is known. A job may die before any step shows its role."""
+        own = [feed.record for feed in self.evidence.feeds] if self.evidence.cohort else []
+        roles = {
+            record.info.id: record.evaluates for record in own if record.source is self.source and record.steady.any()
+        }
+        infos = [info for info in self.source.all(events.Loader) if info.configurable]
+        for info in reversed(infos):
+            origin = origin_of(self.source, info)
+            in_use = evaluating if info is infos[-1] and (len(infos) > 1 or not evaluating) else None
+            if (origin.role == "evaluation" if origin.role else roles.get(info.id, in_use)) == evaluating:
+                return [origin]
+        return []
+
+    def frames(self, site: int) -> list[results.Frame]:
         return lines.user_frames(lines.stack_at(self.source, site))
 
-    def summary(self) -> model.Memory:
+    def summary(self) -> results.Memory:
         rows, oom = self.rows, self.oom
         died = oom if self.fatal else None
-        memory = model.Memory(rank=self.rank, total=self.total, holders=self.holders())
+        memory = results.Memory(rank=self.rank, total=self.total, holders=self.holders())
         memory.caught_ooms = len(self.source.all(events.OutOfMemory)) - bool(died)
         allocated, reserved, peak = (rows.filled(name).tolist()[-1:] for name in ("allocated", "reserved", "peak"))
         if len(rows):
@@ -166,7 +189,7 @@ class DeviceMemory:
         memory.outside_allocator = self.outside_allocator()
         if oom:
             stack = lines.stack_at(self.source, oom.site)
-            memory.oom = model.OutOfMemory(
+            memory.oom = results.OutOfMemory(
                 time=self.source.when(oom),
                 fatal=self.fatal,
                 rank=self.rank,
@@ -186,7 +209,7 @@ class DeviceMemory:
         return memory
 
 
-def is_fatal(source: Source, info: model.RunInfo) -> bool:
+def is_fatal(source: Source, info: results.RunInfo) -> bool:
     """An error that the script caught is not: it ended well, stepped again, or died of something else."""
     oom, crash = source.last(events.OutOfMemory), source.last(events.Crash)
     if oom is None:
@@ -197,7 +220,7 @@ def is_fatal(source: Source, info: model.RunInfo) -> bool:
     return info.state == "failed" and not stepped
 
 
-def most_pressed(evidence: Evidence, info: model.RunInfo) -> DeviceMemory | None:
+def most_pressed(evidence: Evidence, info: results.RunInfo) -> DeviceMemory | None:
     """The process that ran out of memory first or, failing that, the one that holds most."""
     sources = [source for source in evidence.run.processes if source.last(events.Binding)]
     failed = [
@@ -208,6 +231,6 @@ def most_pressed(evidence: Evidence, info: model.RunInfo) -> DeviceMemory | None
         return DeviceMemory(evidence, sources[min(fatal or failed)[1]], info)
 
     def held(source: Source) -> float:
-        return float(source.read(schema.MEMORY).where(slice(-8, None)).filled("peak").max(initial=0))
+        return float(source.read(schema.MEMORY).where(slice(-ROWS_OF_A_STEP, None)).filled("peak").max(initial=0))
 
     return DeviceMemory(evidence, max(sources, key=held), info) if sources else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpuflow.probes.write_guard import VARIABLE
+from gpuflow.probes.trial.write_guard import VARIABLE
 
 _NO_UPLOADS = {
     # WANDB_DISABLED would make a Trainer that reports to W&B raise an error.

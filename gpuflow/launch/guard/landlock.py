@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuflow.launch.guard import kernel
-from gpuflow.probes.write_guard import SETTINGS_FILE
+from gpuflow.probes.trial.write_guard import SETTINGS_FILE
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from gpuflow.errors import GpuflowError
-from gpuflow.probes.write_guard import DIVERTED_FOLDER, SETTINGS_FILE, SHARED_MEMORY, STOP_FILE
+from gpuflow.probes.trial.write_guard import DIVERTED_FOLDER, SETTINGS_FILE, SHARED_MEMORY, STOP_FILE
 
 
 def prepare_scratch(scratch: Path) -> Path:

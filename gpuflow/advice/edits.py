@@ -1,0 +1,81 @@
+"""From the changes that would help to the text that this user types, and where."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+
+from gpuflow.advice.frameworks import framework_of
+from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered
+from gpuflow.analysis.diagnosis import Change, Origin, Place
+from gpuflow.record.events import Flag
+from gpuflow.results import Edit
+
+
+def edits_for(changes: Sequence[Change], origins: Sequence[Origin]) -> tuple[list[Edit], list[str]]:
+    """The edits, and what their reader must also be told."""
+    edits: dict[tuple[str, str], Edit] = {}
+    notes = []
+    for origin in origins:
+        framework, fallback = framework_of(origin)
+        phrases = [framework.phrase(change, origin) for change in changes]
+        arguments = [one for phrase in phrases if not isinstance(phrase, NotOffered) for one in phrase]
+        notes += [phrase.text for phrase in phrases if isinstance(phrase, NotOffered)]
+        found = list(_edits(framework, origin, arguments))
+        notes += [fallback] if fallback and any(edit.kind != "command" for edit in found) else []
+        for edit in found:
+            same = edits.setdefault((edit.paste, edit.where), edit)
+            same.at += [frame for frame in edit.at if frame not in same.at]
+    return list(edits.values()), list(dict.fromkeys(notes))
+
+
+def _edits(framework: Framework, origin: Origin, arguments: list[Argument]) -> Iterator[Edit]:
+    words: list[str] = []
+    in_code: dict[bool, list[Argument]] = {}
+    for argument in arguments:
+        place = origin.trainer if argument.of_trainer else origin.place
+        if place and (word := _on_command_line(place.flags.get(argument.name), argument.value)):
+            words.append(word)
+        else:
+            in_code.setdefault(argument.of_trainer, []).append(argument)
+    edits = [_in_code(framework, origin, of_trainer, group) for of_trainer, group in in_code.items()]
+    if words:
+        command = Edit(paste=" ".join(words), kind="command", where=f"the command that starts {origin.program}")
+        edits.insert(0 if arguments[0] not in in_code.get(arguments[0].of_trainer, ()) else len(edits), command)
+    yield from edits
+
+
+def _on_command_line(flag: Flag | None, value: float | str) -> str | None:
+    if flag is None:
+        return None
+    if flag.prefix:
+        return flag.prefix + shlex.quote(str(value))
+    return None if not isinstance(value, bool) else flag.on if value else flag.off
+
+
+def _in_code(framework: Framework, origin: Origin, of_trainer: bool, arguments: list[Argument]) -> Edit:
+    text = ", ".join(
+        f"{one.name}={json.dumps(one.value) if isinstance(one.value, str) else one.value}" for one in arguments
+    )
+    place = origin.trainer if of_trainer else origin.place
+    if not (of_trainer or framework.builds_loaders):
+        at = place.at if place and place.name == "DataLoader" else origin.used_at
+        return Edit(
+            paste=f"DataLoader(..., {text})", kind="code", where="" if at else "the loader", at=[at] if at else []
+        )
+    place = place or Place("")
+    if place.kind == "file":
+        form = "{}: {}" if not place.name.endswith(".json") else '"{}": {},'
+        lines = [form.format(one.name, json.dumps(one.value)) for one in arguments]
+        return Edit(paste="\n".join(lines), kind="file", where=place.name)
+    if place.at is None:
+        where = f"the arguments of {place.name or framework.title}, whose line gpuflow could not find"
+        return Edit(paste=text, kind="code", where=where)
+    where = {
+        "base": f"{place.name}'s call of super().__init__",
+        "no-base": f"the start of {place.name}.__init__",
+    }.get(place.kind, f"the call of {place.name}")
+    return Edit(
+        paste=f"super().__init__({text})" if place.kind == "no-base" else text, kind="code", where=where, at=[place.at]
+    )

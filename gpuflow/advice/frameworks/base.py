@@ -1,0 +1,59 @@
+"""What advice needs to know of a framework."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar, NamedTuple
+
+from gpuflow.analysis.diagnosis import Change, Knob, Origin
+
+LOADER_KNOBS = (Knob.WORKERS, Knob.PIN, Knob.PERSISTENT, Knob.PREFETCH, Knob.IN_ORDER)
+
+
+class Argument(NamedTuple):
+    name: str
+    value: float | str
+    of_trainer: bool = False  # it goes to what runs the loop, and not to what makes the loader
+
+
+class NotOffered(NamedTuple):
+    """Says so, and names the nearest change that the framework does offer."""
+
+    text: str
+
+
+Phrase = list[Argument] | NotOffered  # an empty list where the finding's own words are all there is to say
+
+
+class Framework:
+    """A plain DataLoader, which a framework's class overrides where it differs."""
+
+    title = "PyTorch"
+    versions: tuple[int, ...] = ()  # the major ones whose arguments are known; none listed means any
+    builds_loaders = False
+    # By cause, for a finding whose usual fixes would mean editing the framework's own loop. These replace them.
+    fixes: ClassVar[dict[str, list[str]]] = {}
+    # By cause, further ways that this framework has.
+    alternatives: ClassVar[dict[str, list[str]]] = {}
+    # What makes its own loop cheaper. Its user cannot move or skip that code.
+    lighter_loop = ""
+
+    def fixes_for(self, cause: str, usual: list[str], in_own_code: bool) -> list[str]:
+        if in_own_code and cause in ("slow-host-code", "host-sync", "garbage-collection"):
+            usual = [f"{self.title} does this itself, and has no argument for it. {self.lighter_loop}"]
+        return self.fixes.get(cause, usual) + self.alternatives.get(cause, [])
+
+    def phrase(self, change: Change, origin: Origin) -> Phrase:
+        if change.knob in LOADER_KNOBS:
+            return [Argument(change.knob.value, change.value)]
+        if change.knob in (Knob.BATCH, Knob.EVALUATION_BATCH):
+            return scaled("batch_size", change, origin)
+        return []
+
+
+def scaled(name: str, change: Change, origin: Origin, of_trainer: bool = False) -> list[Argument]:
+    """The argument times the change's factor, if it is a count and that changes it."""
+    now = origin.values.get(name)
+    if isinstance(now, int | float) and now >= 1 and (wanted := math.ceil(now * change.value)) != now:
+        return [Argument(name, wanted, of_trainer)]
+    return []

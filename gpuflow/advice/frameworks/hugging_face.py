@@ -1,0 +1,58 @@
+"""Hugging Face's Trainer, and the trainers built on it. They take everything through TrainingArguments."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
+from gpuflow.analysis.diagnosis import Change, Knob, Origin
+
+_SCALED = {
+    Knob.BATCH: "per_device_train_batch_size",
+    Knob.EVALUATION_BATCH: "per_device_eval_batch_size",
+    Knob.ACCUMULATION: "gradient_accumulation_steps",
+    Knob.SAVE_INTERVAL: "save_steps",
+}
+
+
+class HuggingFace(Framework):
+    title = "Transformers"
+    versions = (4, 5)
+    builds_loaders = True
+    lighter_loop = "The nearest are a larger per_device_train_batch_size, and larger logging_steps and eval_steps."
+    fixes: ClassVar = {
+        "pageable-copy": [
+            'Let the loader pin its batches, and set accelerator_config={"non_blocking": True} in TrainingArguments.'
+        ],
+        "serial-copy": ["The Trainer has no way to copy on a second stream. Send fewer bytes, such as uint8 images."],
+        "kernel-launch": [
+            "Use a larger batch.",
+            'Set torch_compile=True and optim="adamw_torch_fused" in TrainingArguments.',
+        ],
+        "checkpoint": ["Save less often, or set save_only_model=True in TrainingArguments if you never resume."],
+        "worker-restart": ["Keep the workers alive."],
+        "gradient-sync": [
+            "Accumulate gradients over more batches. The Trainer then exchanges them once for all.",
+            "Set ddp_find_unused_parameters=False in TrainingArguments if every parameter is used.",
+        ],
+    }
+    alternatives: ClassVar = {
+        "capacity": ["In TrainingArguments, gradient_checkpointing=True and bf16=True each store less for backward."],
+        "host-sync": ["In TrainingArguments, logging_nan_inf_filter=False removes a read of the loss in every step."],
+        "slow-getitem": ["With the datasets library, do the work once in dataset.map(), which stores its result."],
+    }
+
+    def phrase(self, change: Change, origin: Origin) -> Phrase:
+        knob = change.knob
+        if knob in LOADER_KNOBS and knob.value in origin.fixed:
+            return NotOffered(
+                f"This version of the Trainer has no argument for {knob.value}. "
+                "Upgrade transformers, or raise dataloader_num_workers."
+            )
+        if knob in LOADER_KNOBS:
+            return [Argument(f"dataloader_{knob.value}", change.value)]
+        if knob in _SCALED:
+            return scaled(_SCALED[knob], change, origin)
+        if knob is Knob.OFFLOAD_PREDICTIONS and origin.values.get("eval_accumulation_steps") != 1:
+            return [Argument("eval_accumulation_steps", 1)]
+        return [Argument("use_cpu", False)] if knob is Knob.USE_GPU and origin.values.get("use_cpu") else []

@@ -1,0 +1,48 @@
+"""Keras 3 on torch. Its DataLoader is only a wrapper, and a PyDataset has a pool of its own."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
+from gpuflow.analysis.diagnosis import Change, Knob, Origin
+
+BATCHES_FOR_EACH_WORKER = 2  # in the queue: Keras keeps no more workers busy than the queue has places
+
+
+class Keras(Framework):
+    title = "Keras"
+    versions = (3,)
+    builds_loaders = True
+    lighter_loop = "The nearest are a larger batch, fewer metrics, and verbose=2 in model.fit()."
+    fixes: ClassVar = {
+        "kernel-launch": ["Use a larger batch.", "Pass jit_compile=True to model.compile()."],
+        "pageable-copy": ["Keras has no argument that pins batches. Send fewer bytes: uint8, and a Rescaling layer."],
+        "checkpoint": ["Save less often, with save_freq= or save_best_only=True in ModelCheckpoint."],
+        "capacity": [
+            "Lower the batch size. gradient_accumulation_steps= in the optimizer keeps the effective batch.",
+            'Store less for backward with keras.mixed_precision.set_global_policy("mixed_float16").',
+        ],
+    }
+
+    def phrase(self, change: Change, origin: Origin) -> Phrase:
+        knob = change.knob
+        if knob in (Knob.BATCH, Knob.EVALUATION_BATCH):  # a PyDataset or a generator makes its own batches
+            validates = knob is Knob.EVALUATION_BATCH and origin.trainer and origin.trainer.name.endswith("fit")
+            found = scaled("batch_size", change, origin, of_trainer=True)
+            return [one._replace(name="validation_batch_size") if validates else one for one in found]
+        if knob is Knob.WORKERS and origin.own_workers is None:
+            return NotOffered(
+                "Keras has no workers for arrays or a generator. The nearest it offers is a keras.utils.PyDataset, "
+                f"built with workers={max(2, change.value):g}."
+            )
+        if knob is Knob.WORKERS:
+            workers = max(2, change.value)  # one worker means no pool at all
+            queue = workers * BATCHES_FOR_EACH_WORKER
+            longer = [Argument("max_queue_size", queue)] if queue > origin.values.get("max_queue_size", queue) else []
+            return [Argument("workers", workers), *longer]
+        if knob is Knob.WORKER_PROCESSES and origin.own_workers is not None:
+            return [Argument("use_multiprocessing", True)]
+        if knob in LOADER_KNOBS and origin.own_workers is not None:
+            return NotOffered(f"Keras has no argument for {knob.value}. The nearest is a PyDataset's max_queue_size=.")
+        return []

@@ -1,0 +1,149 @@
+"""The words for memory that leaks, or ran out."""
+
+from __future__ import annotations
+
+from gpuflow import units
+from gpuflow.advice.words import Context, Words, words_for
+from gpuflow.analysis.memory import host, leaks, oom
+from gpuflow.explain import diagnose, explain_text, fixes_for
+from gpuflow.results import Holder
+
+PROCESSES_LISTED = 4
+_SMALLER_EVALUATION = [
+    "Lower the batch size of evaluation. That leaves training as it is.",
+    "Reduce each batch's outputs to metrics, or move them to the CPU, before the next batch.",
+    "Check the change with `gpuflow rehearse -- COMMAND`, which reaches evaluation early.",
+]
+
+
+@words_for.register
+def fatal(facts: oom.Fatal, context: Context) -> Words:
+    error, words = facts.oom, words_for(facts.own, context)
+    if facts.growth and facts.growth is not facts.own:
+        words.evidence.insert(0, device_leak(facts.growth, context).summary)
+    words.evidence += [
+        f"In {'evaluation' if error.evaluating else error.phase} after {units.plural(error.step, 'step')}, "
+        f"{units.size(error.requested)} was refused with {units.size(error.free)} of {units.size(error.total)} free.",
+        f"Live tensors held {units.size(error.allocated)}, "
+        f"and the cache {units.size(error.reserved - error.allocated)} more.",
+    ]
+    if isinstance(facts.own, oom.ByNumbers) and (split := facts.own.split):
+        words.evidence.append(
+            f"Parameters take {units.size(split.parameters)}, gradients {units.size(split.gradients)}, optimizer state "
+            f"{units.size(split.optimizer_state)}, and activations and the rest "
+            f"{units.size(split.activations + split.batch)}."
+        )
+    if error.evaluating and context.cause == "capacity":
+        words.fixes, words.of_evaluation = list(_SMALLER_EVALUATION), True
+    elif context.cause == "capacity":
+        words.side_effects.append("A smaller batch changes training, unless gradients accumulate over as many samples.")
+    return words
+
+
+@words_for.register
+def evaluation_with_grad(facts: oom.EvaluationWithGrad, context: Context) -> Words:
+    held = [f"{units.size(facts.held)} was still held from earlier batches."] if facts.held else []
+    return Words(
+        "Evaluation ran with gradients on, so it kept the activations of its batches.",
+        evidence=[*held, "`gpuflow rehearse` reaches evaluation in a minute."],
+        fixes=fixes_for(context.cause),
+    )
+
+
+@words_for.register
+def costly_evaluation(facts: oom.CostlyEvaluation, context: Context) -> Words:
+    summary = f"Evaluation runs with gradients on, and takes {units.size(facts.bytes)}: more than training."
+    return Words(summary, fixes=fixes_for(context.cause))
+
+
+@words_for.register
+def input_spike(facts: oom.InputSpike, context: Context) -> Words:
+    now, before = " ".join(facts.shapes), " ".join(facts.earlier_shapes)
+    summary = f"This batch, {now}, is {facts.ratio:.1f} times the largest before it, {before}."
+    return Words(summary, fixes=fixes_for(context.cause))
+
+
+@words_for.register
+def stray_contexts(facts: oom.StrayContexts, context: Context) -> Words:
+    return Words(
+        f"{units.size(facts.bytes)} of this GPU is held by {units.plural(facts.ranks, 'other rank')} of the job, "
+        "which train on other GPUs.",
+        fixes=fixes_for(context.cause),
+    )
+
+
+@words_for.register
+def by_numbers(facts: oom.ByNumbers, context: Context) -> Words:
+    largest = sorted(facts.numbers.other_processes, key=lambda process: -process.bytes)[:PROCESSES_LISTED]
+    listed = [f"Process {process.pid} holds {units.size(process.bytes)}." for process in largest]
+    return Words(diagnose(facts.numbers).reason, listed, fixes_for(context.cause))
+
+
+@words_for.register
+def device_leak(facts: leaks.DeviceLeak, context: Context) -> Words:
+    leak = facts.leak
+    evidence = [f"Live tensors grew by {units.size(leak.grown)}, to {units.size(leak.level)}."]
+    if facts.traced:
+        evidence.append(f"What is kept was allocated in {context.culprit}.")
+    if held := facts.variable:
+        evidence.append(
+            f"The variable {holder_name(held)} holds {units.size(held.bytes)} in {units.plural(held.blocks, 'tensor')}."
+        )
+    evidence.append(
+        f"empty_cache() could free at most the {units.size(facts.cached)} of cache, and none of the live tensors. "
+        "`del` frees a tensor only when no list, dict or autograd graph still refers to it."
+    )
+    outlook = ", until it ran out" if facts.fatal else ""
+    if leak.steps_left:
+        outlook = f", and will run out in about {leak.steps_left:,} steps ({units.duration(leak.seconds_left)})"
+    during = " during evaluation" if facts.evaluating else ""
+    summary = f"GPU memory grows by {units.size(leak.bytes_per_step)} a step{during}{outlook}."
+    return Words(summary, evidence, fixes_for("leak"))
+
+
+def holder_name(holder: Holder) -> str | None:
+    return holder.variable and holder.variable + " (with its autograd graph)" * holder.with_graph
+
+
+@words_for.register
+def host_leak(facts: leaks.HostLeak, context: Context) -> Words:
+    leak, who = facts.leak, "the training process"
+    fix = (
+        "Look for a list or dict that grows each step, such as outputs moved with .cpu(), "
+        "or a loss kept without .item()."
+    )
+    if leak.where == "workers":
+        who = "DataLoader workers"
+        fix = (
+            "Keep the dataset's lists in NumPy arrays or tensors: reading Python objects copies their pages into every "
+            "worker. Bound any cache in the dataset."
+        )
+    return Words(
+        f"The RAM of {who} grows by {units.size(leak.bytes_per_second * 60)} a minute, "
+        f"which fills it in about {units.duration(leak.seconds_left)}.",
+        evidence=[f"One process grew by {units.size(leak.grown)}, to {units.size(leak.level)}."],
+        fixes=[fix],
+    )
+
+
+@words_for.register
+def death(facts: host.Death, context: Context) -> Words:
+    summary = (
+        explain_text(facts.error).summary
+        if facts.error
+        else "The system killed a process of the job because RAM ran out."
+    )
+    if facts.killed_with_ram_to_spare:
+        summary = "A DataLoader worker was killed, but not for want of RAM as far as the record shows."
+    evidence = []
+    if shared := facts.shared:
+        evidence += [f"/dev/shm holds {units.size(shared.size)}."] if shared.size else []
+        evidence += [
+            f"The loader keeps up to {count} batches of {units.size(size)} there." for count, size in shared.queues
+        ]
+    elif ram := facts.ram:
+        evidence.append(f"Near the end, {units.size(ram.free)} of {units.size(ram.total)} RAM was free on {ram.host}.")
+        evidence += (
+            [f"The kernel's out-of-memory killer struck {units.plural(ram.kills, 'time')}."] if ram.kills else []
+        )
+    return Words(summary, evidence, fixes_for(context.cause))

@@ -1,0 +1,207 @@
+"""The report's sentences that belong to no finding: the headline, doubts, hints and warnings."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpuflow import units
+from gpuflow.advice.words import place
+from gpuflow.analysis.diagnosis import Diagnosis
+from gpuflow.analysis.facts.hang import Stopped
+from gpuflow.analysis.judgement import Caveats, Doubt
+from gpuflow.analysis.thresholds import FEWEST_STEPS, URGENT_LEAK
+from gpuflow.results import CLASSES, COMPUTE, Hang, ModelSize, Report
+
+RANKS_LISTED = 8
+WAITS_FOR = {
+    "data": "for data",
+    "transfer": "for copies",
+    "host": "for Python code",
+    "communication": "for gradient exchange",
+}
+DOING = {"data": "waiting for its loader", "transfer": "copying", "host": "running host code", "compute": "computing"}
+_WHILE_COMPUTING = {
+    "throttled": "It runs below its full clock.",
+    "gpu-shared": "Part of that is another process's work.",
+    "model-on-cpu": "This machine's GPU is not used.",
+    "uneven-work": "The work is uneven, so some ranks wait for the others.",
+}
+_NO_VERDICT = {
+    "waiting": "Waiting for the first step.",
+    "attached": "gpuflow attached to a running job, so it has no probes inside. It cannot know the steps, the loaders, "
+    "or what the GPU waits for. Start the job with `gpuflow run` for those.",
+    "failed early": "The job failed before its first step ended.",
+    "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
+    "no torch": "No probe started, because the job did not import torch. Device, "
+    "host and stack samples were still taken.",
+    "no python": "No probe started: the command ran no Python 3.10 or later that saw gpuflow's PYTHONPATH. "
+    "A script that "
+    "overwrites it, `python -I`, `-E` or `-S`, sudo and containers all hide it.",
+    "no detail": "No step could be measured in detail, so compute cannot be told from other work.",
+}
+
+
+def reason(doubt: Doubt) -> str:
+    match doubt.kind:
+        case "few steps":
+            return f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}."
+        case "no clock":
+            return (
+                f"The model runs on {doubt.device}, whose clock could not be read. "
+                "Host times alone would blame the wrong thing."
+            )
+        case "own probes":
+            return (
+                f"The steps lasted only {units.duration(doubt.seconds)}, of which gpuflow's own probes took "
+                f"{doubt.share:.0%}. Run for longer."
+            )
+        case "sources disagree":
+            return (
+                f"The sources disagree: the training stream looks {doubt.share:.0%} busy, but NVML saw kernels "
+                f"{doubt.gap:.0%} less of the time. The stream may be waiting for work that gpuflow cannot see."
+            )
+    return _NO_VERDICT[doubt.kind]
+
+
+def memory_comes_first(report: Report) -> bool:
+    """A memory problem that kills the job, or soon will, matters more than its speed."""
+    soon = any(leak.seconds_left is not None and leak.seconds_left < URGENT_LEAK for leak in report.memory.leaks)
+    return bool(report.memory.findings) and (report.run.state == "failed" or soon or not report.findings)
+
+
+def headline(report: Report, first: Diagnosis[Any] | None) -> str:
+    """It names the cause of the finding that the reader is shown first. `first` is the first about speed."""
+    if not memory_comes_first(report):
+        return _speed(report, first)
+    died_early = report.verdict == "inconclusive" and report.run.state == "failed"
+    return _memory_trouble(report) if died_early else f"{_memory_trouble(report)} {_speed(report, first)}"
+
+
+def _memory_trouble(report: Report) -> str:
+    oom, cause = report.memory.oom, report.memory.findings[0].cause
+    if oom and oom.fatal:
+        return f"The job ran out of GPU memory{' in evaluation' * oom.evaluating}."
+    troubles = {
+        "leak": "Memory is leaking.",
+        "stray-context": "Other ranks hold memory on one rank's GPU.",
+        "eval-with-grad": "Evaluation takes more memory than it needs.",
+        "unknown": "The job died, perhaps for want of memory.",
+    }
+    return troubles.get(cause, "The job ran out of memory.")
+
+
+def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
+    if report.verdict == "inconclusive":
+        return report.reason or ""
+    shares, kind = report.breakdown.shares(), report.verdict.removesuffix("-bound")
+    if kind != "compute":
+        verdict = f"The {'GPU' if report.gpu_used else 'model'} waits {shares[kind]:.0%} of the time {WAITS_FOR[kind]}."
+        if first is None or CLASSES.index(kind) in first.classes:
+            return verdict
+        return f"{verdict} gpuflow found no change for that. {_aside(first, shares)}"
+    if first and first.cause == "uneven-work":
+        return "Some rank is nearly always computing, but the work is uneven and the others wait for it."
+    busy = f"The {'GPU' if report.gpu_used else 'CPU'} computes {shares['compute']:.0%} of the time."
+    if first:
+        return f"{busy} {_aside(first, shares)}"
+    return busy if report.memory.findings else f"{busy} Nothing is holding it up."
+
+
+def _aside(first: Diagnosis[Any], shares: dict[str, float]) -> str:
+    if first.classes == (COMPUTE,):
+        return _WHILE_COMPUTING[first.cause]
+    kind = max((CLASSES[index] for index in first.classes), key=shares.__getitem__)
+    return f"It waits {shares[kind]:.0%} of the time {WAITS_FOR[kind]}."
+
+
+def model_answer(size: ModelSize) -> str:
+    if size.compute_ms is None:
+        return size.answer
+    has = (
+        "An unknown number of parameters"
+        if size.parameters is None
+        else f"{units.quantity(size.parameters)} parameters"
+    )
+    compute = units.duration(size.compute_ms / 1e3)
+    if size.transfer_ms is None or size.launch_ms is None:
+        return f"No GPU was used. {has}, {compute} of CPU compute a step."
+    return (
+        f"{'Yes, at this batch size' if size.too_small else 'No'}. {has}; a step has {compute} of compute, against "
+        f"{units.duration(size.transfer_ms / 1e3)} of copying and {units.duration(size.launch_ms / 1e3)} of waiting "
+        "for launches."
+    )
+
+
+def hang_of(stopped: Stopped) -> Hang:
+    rank, where = stopped.rank, place(next(iter(stopped.stack), None))
+    together = stopped.world_size > 1 and rank in stopped.waiting_ranks
+    if stopped.silent:
+        detail = f"Rank {rank} is silent: it has exited, was killed, or is stuck holding the GIL."
+    elif together:
+        detail = f"Every rank stopped at the same point; rank {rank} is in {where}."
+    else:
+        detail = (
+            f"Rank {rank} did not arrive: it is in {where}." if stopped.world_size > 1 else f"The job is in {where}."
+        )
+    return Hang(
+        summary=f"No step has ended for {units.duration(stopped.seconds)}, since step {stopped.step:,}. {detail}",
+        seconds=stopped.seconds,
+        rank=None if together else rank,
+        stack=stopped.stack,
+        waiting_ranks=stopped.waiting_ranks,
+    )
+
+
+def hints(report: Report, caveats: Caveats) -> Iterator[str]:
+    if report.verdict == "compute-bound" and report.gpu_used and not report.findings:
+        yield (
+            "More speed must come from the model: mixed precision, torch.compile, or a faster GPU. "
+            "Loader settings will gain nothing."
+        )
+    if report.memory.caught_ooms:
+        yield f"The script caught {units.plural(report.memory.caught_ooms, 'out-of-memory error')} and went on."
+    if caveats.unsharded_workers:
+        yield "Every worker of an iterable dataset yields every sample, unless the dataset shards by get_worker_info()."
+    if caveats.cudnn_searches_again:
+        yield "cudnn.benchmark is on and batch shapes vary, so cuDNN searches again for each new shape."
+    if caveats.many_skipped_steps:
+        yield (
+            f"GradScaler skipped {report.skipped_steps:,} of {report.steps:,} optimizer steps because "
+            f"gradients overflowed."
+        )
+
+
+def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
+    """What the reader should know before trusting the figures."""
+    if caveats.nvml_problem:
+        yield f"NVML is not available ({caveats.nvml_problem}), so there are no utilisation, power or clock samples."
+    if caveats.idle_unconfirmed:
+        yield (
+            "NVML could not confirm the idle time. "
+            "GPU work that ends in a sync that gpuflow cannot see would look the same."
+        )
+    if report.gpu_used is False and report.verdict == "host-bound":
+        yield "With no GPU, tensor work outside a module's forward, backward and the optimizer counts as Python code."
+    if others := caveats.left_out_steps:
+        yield (
+            f"{units.plural(len(others), 'other process', 'other processes')} also ran a model or a loader, for up to "
+            f"{units.plural(max(others), 'step')}. The report is on the main loop alone. "
+            "Run each under its own `gpuflow run` to see the rest."
+        )
+    if caveats.merged_steps:
+        yield "The record reached its size cap, so later steps are merged. Totals are still exact."
+    if caveats.unused_overrides:
+        yield (
+            f"--set {', '.join(caveats.unused_overrides)} applied to no loader. An iterable dataset keeps its workers, "
+            "and a batch sampler its size."
+        )
+    if missing := caveats.missing_ranks:
+        listed = ", ".join(map(str, missing[:RANKS_LISTED])) + ", ..." * (len(missing) > RANKS_LISTED)
+        yield (
+            f"No record of {units.plural(len(missing), 'rank')} of {caveats.world_size} ({listed}). "
+            "A wait for them shows as communication."
+        )
+    yield from caveats.notices
+    if caveats.unfinished_record:
+        yield "The job's record has no end, so its last steps may be missing. The disk may have been full."

@@ -1,0 +1,57 @@
+"""What a cause's entry in advice returns, and the names that all entries use."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuflow.analysis.diagnosis import Spot
+from gpuflow.results import Frame
+
+
+@dataclass
+class Words:
+    summary: str
+    evidence: list[str] = field(default_factory=list)
+    fixes: list[str] = field(default_factory=list)
+    side_effects: list[str] = field(default_factory=list)
+    needed: list[str] = field(default_factory=list)  # fixes that the gain needs beside the arguments to paste
+    of_evaluation: bool = False  # so a framework's ways to make training smaller do not apply
+
+
+class Context(NamedTuple):
+    cause: str
+    device: str  # what waits: "GPU", or "model" where there is none
+    spot: Spot | None
+    rank: int | None
+    inside: str | None = None  # the framework, where the user's line only hands the whole loop over to it
+
+    @property
+    def culprit(self) -> str:
+        if self.inside and self.spot and self.spot.library_call:
+            return f"{self.spot.library_call.rpartition(' > ')[2]} (inside {self.inside})"
+        return name_of(self.spot)
+
+
+@functools.singledispatch
+def words_for(facts: object, context: Context) -> Words:
+    """Each kind of facts registers its entry, by the type of the first parameter."""
+    raise NotImplementedError(f"advice has no entry for {type(facts).__name__}")
+
+
+def short_location(frame: Frame) -> str:
+    if frame.cell is not None:
+        return f"cell In[{frame.cell}], line {frame.line}"
+    return f"{os.path.basename(frame.file)}:{frame.line}"
+
+
+def place(frame: Frame | None) -> str:
+    return f"{frame.function} ({short_location(frame)})" if frame else "library code"
+
+
+def name_of(spot: Spot | None) -> str:
+    if spot and spot.stack:
+        return place(spot.stack[0])
+    return (spot and spot.library_call) or "library code"

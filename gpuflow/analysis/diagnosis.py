@@ -1,0 +1,118 @@
+"""What a cause returns: facts, the changes that would help, and what they would gain. Advice puts it into words."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+from gpuflow.record.events import Flag
+from gpuflow.results import Basis, Frame, Settings
+
+Facts = TypeVar("Facts")
+# What would have to vanish for a gain to reach its ceiling: a class of time, or something narrower.
+Limit = Literal[
+    "data", "transfer", "compute", "host", "communication",
+    "loader", "loaders", "crowding", "clock", "sharing", "uneven"
+]  # fmt: skip
+
+
+class Knob(Enum):
+    """Something that a framework may have an argument for. The first five have DataLoader's names, and its values."""
+
+    WORKERS = "num_workers"
+    PIN = "pin_memory"
+    PERSISTENT = "persistent_workers"
+    PREFETCH = "prefetch_factor"
+    IN_ORDER = "in_order"
+    # These values are factors on what the job has now.
+    BATCH = "batch"
+    EVALUATION_BATCH = "evaluation batch"
+    ACCUMULATION = "accumulation"
+    SAVE_INTERVAL = "save interval"
+    # These are switches.
+    WORKER_PROCESSES = "worker processes"  # and not threads
+    CACHE = "cache"
+    OFFLOAD_PREDICTIONS = "offload predictions"
+    DETECT_ANOMALY = "detect anomaly"
+    USE_GPU = "use GPU"
+
+
+class Change(NamedTuple):
+    knob: Knob
+    value: float
+
+
+def changes_of(settings: Settings) -> list[Change]:
+    return [Change(Knob(name), value) for name, value in settings.items()]
+
+
+class Place(NamedTuple):
+    """The record's `Place`, with its line looked up."""
+
+    name: str
+    kind: str = "call"
+    at: Frame | None = None
+    flags: dict[str, Flag] = {}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The record's `Origin`, with its lines looked up and the loader's own settings among its values."""
+
+    framework: str = "pytorch"
+    version: str | None = None
+    role: str | None = None
+    program: str = ""
+    library: str | None = None
+    place: Place | None = None
+    trainer: Place | None = None
+    used_at: Frame | None = None  # the user's line that led to the loader
+    values: dict[str, Any] = field(default_factory=dict)
+    fixed: tuple[str, ...] = ()
+    most_workers: int | None = None
+    own_workers: int | None = None
+    cache_replaces: tuple[str, ...] = ()
+
+
+class Spot(NamedTuple):
+    """The user's frames, innermost first, and the library call beneath them."""
+
+    stack: list[Frame]
+    library_call: str | None = None
+
+
+@dataclass(frozen=True)
+class Gain:
+    speedup: float | None = None
+    range: tuple[float, float] | None = None
+    basis: Basis | None = None
+    ceiling: float | None = None
+    limit: Limit | None = None
+    next_bottleneck: str | None = None
+
+
+@dataclass
+class Diagnosis(Generic[Facts]):
+    cause: str
+    facts: Facts
+    classes: tuple[int, ...] = ()  # of the time that it explains
+    gain: Gain = field(default_factory=Gain)
+    spot: Spot | None = None  # where the time or the memory goes
+    change_at: Frame | None = None
+    also_change_at: list[Frame] = field(default_factory=list)
+    settings: Settings = field(default_factory=dict)  # DataLoader's arguments, on which the gain rests
+    changes: list[Change] = field(default_factory=list)  # beside those
+    origins: list[Origin] = field(default_factory=list)  # of each loader to change, the one that it is about first
+    rank: int | None = None
+    loader: int | None = None
+    loader_stack: list[Frame] = field(default_factory=list)  # the user's frames that led to it
+    repeats: list[Diagnosis[Any]] = field(default_factory=list)  # the same cause, at other lines or loaders
+
+
+def one_for_each_cause(diagnoses: list[Diagnosis[Any]]) -> list[Diagnosis[Any]]:
+    first: dict[str, Diagnosis[Any]] = {}
+    for diagnosis in diagnoses:
+        if first.setdefault(diagnosis.cause, diagnosis) is not diagnosis:
+            first[diagnosis.cause].repeats.append(diagnosis)
+    return list(first.values())

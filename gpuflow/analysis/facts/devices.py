@@ -1,0 +1,192 @@
+"""What NVML saw of each GPU, which rank used it, and the check of our busy time against it."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from gpuflow import results
+from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.thresholds import (
+    BEFORE_THE_JOB,
+    BUSY,
+    COMPANY,
+    FEWEST_NVML_SAMPLES,
+    FEWEST_SAMPLES_BEFORE,
+    LASTING_SLOWDOWN,
+    NVML_BLOCK,
+    NVML_EDGE,
+    NVML_TOLERANCE,
+    UNDER_LOAD,
+)
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Array, Rows, Run, Source
+from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST
+
+SLOWDOWNS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "hardware thermal", 0x80: "power brake"}
+MAX_BLOCKS = 24
+
+
+class NodeTables:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.read = functools.cache(source.read)
+
+
+class Gpu:
+    def __init__(self, node: NodeTables, info: events.Device) -> None:
+        self._node, self.info, self.source = node, info, node.source
+        self.tracks: list[Track] = []
+
+    def _own(self, table: schema.Table) -> Rows:
+        rows = self._node.read(table)
+        return rows.where(rows["device"] == self.info.index)
+
+    @functools.cached_property
+    def utilisation(self) -> tuple[Array, Array]:
+        """The end of each sample's window, and the share of it in which a kernel ran."""
+        rows = self._own(schema.UTILISATION)
+        return rows["time"], np.minimum(rows["percent"], 100) / np.float32(100)
+
+    @functools.cached_property
+    def state(self) -> Rows:
+        return self._own(schema.DEVICES)
+
+    @functools.cached_property
+    def processes(self) -> Rows:
+        return self._own(schema.DEVICE_PROCESSES)
+
+    def under_load(self) -> Rows:
+        times, busy = self.utilisation
+        if not len(times):
+            return self.state.where(slice(0))
+        return self.state.where(np.interp(self.state["time"], times, busy) >= UNDER_LOAD)
+
+    def utilisation_before(self, moment: float) -> float | None:
+        """While the job was still importing, so it belongs to others."""
+        times, busy = self.utilisation
+        before = busy[times < moment - BEFORE_THE_JOB]
+        return float(np.median(before)) if len(before) >= FEWEST_SAMPLES_BEFORE else None
+
+    def has_company(self, start: float, end: float) -> bool:
+        """Counted, not matched by process id, which a container changes."""
+        times = self.processes["time"]
+        _, at_once = np.unique(times[(times >= start) & (times <= end)], return_counts=True)
+        return bool(len(at_once) and at_once.mean() > COMPANY)
+
+    def others_may_compute(self, track: Track) -> bool:
+        idle_before = (self.utilisation_before(track.first_start) or 0.0) < BUSY
+        if not self.has_company(*track.steady_span):
+            return not idle_before and not len(self.processes)
+        there_before = bool((self.processes["time"] < track.first_start - BEFORE_THE_JOB).any())
+        return not (idle_before and there_before)
+
+    def slowdown_reasons(self) -> list[str]:
+        bits = np.minimum(self.under_load().filled("slowdown"), 1 << 30).astype(np.int64)
+        return [name for bit, name in SLOWDOWNS.items() if len(bits) and ((bits & bit) > 0).mean() >= LASTING_SLOWDOWN]
+
+    def summary(self) -> results.Device:
+        spans = [track.steady_span for track in self.tracks] or [(-np.inf, np.inf)]
+        start, end = min(span[0] for span in spans), max(span[1] for span in spans)
+        times, busy = self.utilisation
+        state = self.state.where((self.state["time"] >= start) & (self.state["time"] <= end))
+        peak = largest(self.state["used"])
+        return results.Device(
+            host=self.source.host,
+            index=self.info.index,
+            name=self.info.name,
+            uuid=self.info.uuid,
+            ranks=sorted({track.rank for track in self.tracks}),
+            memory=self.info.memory,
+            utilisation=mean(busy[(times > start) & (times <= end)]),
+            peak_memory_used=None if peak is None else int(peak),
+            power_watts=mean(state["power"]),
+            temperature=largest(state["temperature"]),
+            clock_mhz=mean(state["clock"]),
+            slowdown_reasons=self.slowdown_reasons(),
+        )
+
+
+def mean(values: Array) -> float | None:
+    known = values[~np.isnan(values)]
+    return float(known.mean()) if len(known) else None
+
+
+def largest(values: Array) -> float | None:
+    known = values[~np.isnan(values)]
+    return float(known.max()) if len(known) else None
+
+
+class Gpus:
+    def __init__(self, run: Run, tracks: list[Track]) -> None:
+        self._by_host: dict[str, list[Gpu]] = {}
+        # Launchers on one host all see the same GPUs. The one that started first saw most.
+        for node in sorted(run.nodes, key=lambda node: node.when(node.events[0])):
+            if node.host not in self._by_host:
+                tables = NodeTables(node)
+                self._by_host[node.host] = [Gpu(tables, info) for info in node.all(events.Device)]
+        self.all = [gpu for gpus in self._by_host.values() for gpu in gpus]
+        for track in tracks:
+            if gpu := self.of(track.source):
+                gpu.tracks.append(track)
+
+    def of(self, process: Source) -> Gpu | None:
+        """By UUID. Torch 2.4 gives none, and then only an unambiguous match counts."""
+        binding, gpus = process.last(events.Binding), self._by_host.get(process.host, [])
+        if binding is None:
+            return None
+        if binding.uuid:
+            return next((gpu for gpu in gpus if (gpu.info.uuid or "").endswith(binding.uuid)), None) or (
+                gpus[0] if len(gpus) == 1 and not gpus[0].info.uuid else None
+            )
+        header = process.last(events.Process)
+        entries = (binding.visible or "").split(",")
+        entry = entries[binding.ordinal] if binding.ordinal is not None and binding.ordinal < len(entries) else ""
+        named = [gpu for gpu in gpus if entry.startswith("GPU-") and (gpu.info.uuid or "").startswith(entry)]
+        holding = [gpu for gpu in gpus if header and header.pid in gpu.processes["pid"]]
+        return next((found[0] for found in (named, holding, gpus) if len(found) == 1), None)
+
+
+def check_against_nvml(track: Track, gpu: Gpu) -> None:
+    """Events cannot see kernels that start and finish between two marks. NVML can, over seconds."""
+    times, busy = gpu.utilisation
+    start, end = track.steady_span
+    inside = np.flatnonzero((times > start) & (times <= end))
+    if len(inside) < FEWEST_NVML_SAMPLES or gpu.others_may_compute(track):
+        return
+    launches_in_fetch = any(batch.on_device for batch in track.source.all(events.Batch))
+    ours = np.cumsum(track.seconds[COMPUTE] + track.seconds[COMMUNICATION], dtype=np.float64)
+    count = int(np.clip((end - start) / NVML_BLOCK, 1, min(MAX_BLOCKS, len(inside) // FEWEST_NVML_SAMPLES)))
+    # The first sample's window began earlier, so it only marks where the others begin.
+    theirs = np.cumsum(busy[inside] * np.diff(times[inside], prepend=times[inside[0]]))
+    picked = np.linspace(0, len(inside) - 1, count + 1).astype(int)
+    # A step that outlasts a block is judged whole.
+    apart = np.diff(track.rows_at(times[inside[picked]]), prepend=-1) > 0
+    picked = picked[apart | (np.arange(count + 1) == count)]
+    edges = times[inside[picked]]
+    spans = np.maximum(np.diff(edges), 1e-9)
+    gaps = (np.diff(theirs[picked]) - np.diff(np.interp(edges, track.end, ours))) / spans
+    rows = [int(track.steady.argmax()), *track.rows_at(edges[1:-1]).tolist(), len(track.end)]
+    for block in np.flatnonzero(gaps > NVML_TOLERANCE + NVML_EDGE / spans):
+        classes = (HOST, DATA) if launches_in_fetch else (HOST,)
+        _count_as_compute(track, slice(rows[block], rows[block + 1]), float(gaps[block]), classes)
+    track.nvml_gap = float(gaps.mean())
+
+
+def _count_as_compute(track: Track, rows: slice, share: float, classes: tuple[int, ...]) -> None:
+    missing = share * float(track.seconds[:, rows].sum())
+    if track.identity.world_size > 1:  # a collective's kernel runs while it waits
+        first, last, _ = rows.indices(len(track.end))
+        rare = track.rare_host_stalls[(track.rare_host_stalls >= first) & (track.rare_host_stalls < last)]
+        stalled = track.seconds[HOST, rare]
+        waited = stalled * np.float32(min(1.0, missing / max(float(stalled.sum()), 1e-9)))
+        track.count_as_wait(rare, waited)
+        missing = max(0.0, missing - float(waited.sum()))
+    for kind in classes:
+        available = float(track.seconds[kind, rows].sum())
+        moved = track.seconds[kind, rows] * np.float32(min(1.0, missing / max(available, 1e-9)))
+        track.seconds[kind, rows] -= moved
+        track.seconds[COMPUTE, rows] += moved
+        track.own_stall[rows] -= moved
+        missing = max(0.0, missing - available)

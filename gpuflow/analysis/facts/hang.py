@@ -1,0 +1,64 @@
+"""When steps stop: which rank did not arrive, and where it is."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.lines import Stack
+from gpuflow.record import events, frames, schema
+from gpuflow.record.reader import Run, Source
+from gpuflow.record.schema import Phase
+from gpuflow.results import Frame
+
+
+class Stopped(NamedTuple):
+    seconds: float
+    step: int
+    world_size: int
+    rank: int  # the last to arrive. If all stopped at one point, it is among those that wait.
+    silent: bool  # that rank has recorded no stall
+    stack: list[Frame]
+    waiting_ranks: list[int]
+
+
+def find_hang(run: Run) -> Stopped | None:
+    """Only a stall that no step followed counts, in a job that did not then end well."""
+    ends = [node.last(events.Exit) for node in run.nodes]
+    if ends and all(end and end.status == 0 for end in ends):
+        return None
+    stalled: dict[int, tuple[events.Stall, Stack]] = {}
+    for source in run.processes:
+        if (stall := source.last(events.Stall)) and not _stepped_since(source, stall):
+            stalled[_identity(source).rank] = stall, lines.stack_at(source, stall.site)
+    if not stalled:
+        return None
+    seconds, step = (
+        max(stall.seconds for stall, _ in stalled.values()),
+        min(stall.step for stall, _ in stalled.values()),
+    )
+    size = max(_identity(source).world_size for source in run.processes)
+    if silent := [rank for rank in range(size) if rank not in stalled]:
+        return Stopped(seconds, step, size, silent[0], True, [], sorted(stalled))
+    # A rank that waits has got further: it has at least launched the collective that the late one has not.
+    progress = {rank: (stall.step, stall.backwards, _is_waiting(stack)) for rank, (stall, stack) in stalled.items()}
+    late = min(progress, key=progress.__getitem__)
+    stack = lines.user_frames(stalled[late][1])
+    if size > 1 and len(set(progress.values())) == 1:
+        return Stopped(seconds, step, size, late, False, stack, sorted(stalled))
+    waiting = [rank for rank in sorted(stalled) if progress[rank] != progress[late]]
+    return Stopped(seconds, step, size, late, False, stack, waiting)
+
+
+def _identity(source: Source) -> events.Identity:
+    return source.last(events.Identity) or events.Identity(time=0)
+
+
+def _stepped_since(source: Source, stall: events.Stall) -> bool:
+    times = source.read(schema.STEPS)["time"]
+    return bool(len(times) and times[-1] > source.when(stall))
+
+
+def _is_waiting(stack: Stack) -> bool:
+    innermost = frames.module_of(stack[0].file) if stack else ""
+    return lines.phase_of(stack) == Phase.BACKWARD or innermost.startswith(("torch.distributed", "torch.nn.parallel"))

@@ -1,0 +1,214 @@
+"""Splits the time that a device lost to its host: pauses, syncs, kernel launches, and the user's own code."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.lines import Stack, Weights
+from gpuflow.analysis.steps.detail import MODEL_PHASES, segments_of
+from gpuflow.analysis.steps.tracks import TrackTables
+from gpuflow.analysis.thresholds import (
+    LAUNCH_COST,
+    LAUNCHES_MATTER,
+    MOSTLY_UNBLOCKED,
+    PAUSE_OWNS_ITS_LINE,
+    USUAL_MARGIN,
+    USUAL_QUANTILE,
+)
+from gpuflow.record import frames, schema
+from gpuflow.record.reader import Array, SourceFrame
+from gpuflow.record.schema import MarkFlag, Pause, Phase
+from gpuflow.results import HOST
+
+_WAITS = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC)
+
+
+@dataclass
+class PauseLoss:
+    seconds: float = 0.0
+    duration: float = 0.0
+    count: int = 0
+    sites: Weights = field(default_factory=dict)
+
+
+class HostLoss:
+    """All figures are seconds over the steady state of one track, or over a window of it."""
+
+    def __init__(self, tables: TrackTables, window: tuple[float, float] | None = None) -> None:
+        self.tables, track = tables, tables.track
+        self._rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
+        self._lost = np.where(self._rows, tables.own_host, 0)
+        self.total = float(self._lost.sum())
+        self.pauses = self._take_pauses()
+        self.launch = self.sync_calls = self._ordinary = 0.0
+        self.launch_stacks: Weights = {}
+        self.code: Weights = {}
+        self.code_by_phase: dict[int, float] = defaultdict(float)
+        self.loop_functions: set[tuple[str, str]] = set()
+        self._split_the_rest()
+
+    def _take_pauses(self) -> dict[int, PauseLoss]:
+        rows, losses = self.tables.source.read(schema.PAUSES), {}
+        rows = rows.where(rows["time"] < self.tables.steps["time"][-1])
+        for kind in (Pause.COMPILE, Pause.SAVE, Pause.GARBAGE, Pause.EMPTY_CACHE):
+            own = rows.where(rows["kind"] == kind)
+            own = own.where(self._rows[self.tables.rows_at(own["time"])])
+            step, duration = self.tables.rows_at(own["time"]), own.filled("duration")
+            paused = np.bincount(step, duration, len(self._lost))
+            taken = np.minimum(paused, self._lost)
+            self._lost = self._lost - taken.astype(np.float32)
+            sites = lines.weigh(
+                self.tables.source, own["site"], duration * taken[step] / np.maximum(paused[step], 1e-12)
+            )
+            losses[kind] = PauseLoss(float(taken.sum()), float(duration.sum()), len(own), sites)
+        return losses
+
+    def _split_the_rest(self) -> None:
+        """Ordinary steps divide as the detailed ones do. The excess of rare long steps goes by their stacks alone."""
+        detail, count = self.tables.detail, np.maximum(self.tables.track.count, 1)
+        known = self.tables.steady_detail
+        idle = detail.idle[known].copy()
+        idle[:, Phase.FETCH] = 0
+        totals = np.maximum(idle.sum(axis=1), 1e-12)
+        remaining = self._lost[detail.rows[known]] if self._rows[detail.rows[known]].all() else totals
+        usual = USUAL_MARGIN * float(np.quantile(remaining, USUAL_QUANTILE)) if len(totals) else 0.0
+        # Pauses happen between the model's phases, so that is where the part already taken comes from.
+        idle[:, Phase.BETWEEN] = np.maximum(
+            idle[:, Phase.BETWEEN] - np.maximum(totals - np.minimum(remaining, usual), 0), 0
+        )
+        ordinary = np.minimum(self._lost, usual * count)
+        self._ordinary = float(ordinary.sum())
+        by_phase = idle.sum(axis=0) / max(float(idle.sum()), 1e-12) * self._ordinary
+        self.sync_calls = float(by_phase[list(_WAITS)].sum())
+
+        sampled = self._sampled(ordinary)
+        parts = []
+        for phase in (Phase.BETWEEN, *MODEL_PHASES):
+            stacks = {stack: weight for stack, weight in sampled.items() if lines.phase_of(stack) == phase}
+            launching = self._launch_share(phase, stacks)
+            self.launch += float(by_phase[phase]) * launching
+            self.code_by_phase[phase] = code = float(by_phase[phase]) * (1 - launching)
+            others = {stack: weight * (1 - launching if _in_torch(stack) else 1) for stack, weight in stacks.items()}
+            parts.append(lines.rescaled(others, code))
+            launches = lines.rescaled(stacks, float(by_phase[phase]) * launching)
+            self.launch_stacks = lines.combined([self.launch_stacks, launches])
+        excess = self._lost - ordinary
+        self.code_by_phase[Phase.BETWEEN] += float(excess.sum())
+        self.code = lines.combined([*parts, lines.rescaled(self._sampled(excess), float(excess.sum()))])
+
+    def _launch_share(self, phase: int, stacks: Weights) -> float:
+        """Launching is many tensor operations, each brief. The allocator counts them."""
+        if self.tables.track.binding is None:
+            return 0.0
+        if phase == Phase.OPTIMIZER:
+            return 1.0
+        idle = self.tables.detail.idle[self.tables.steady_detail, phase]
+        by_count = (
+            min(1.0, LAUNCH_COST * self.operations.get(phase, 0.0) / max(float(idle.mean()), 1e-9))
+            if len(idle)
+            else 0.0
+        )
+        torch_weight = sum(weight for stack, weight in stacks.items() if _in_torch(stack, phase))
+        by_stack = torch_weight / (sum(stacks.values()) or 1)
+        return by_stack if phase == Phase.BETWEEN else max(by_count, by_stack if by_count > LAUNCHES_MATTER else 0.0)
+
+    @functools.cached_property
+    def operations(self) -> dict[int, float]:
+        """Tensors allocated in each phase of a step."""
+        rows, numbers = self.tables.source.read(schema.MEMORY), self.tables.steps["step"]
+        steps = numbers[self.tables.detail.rows[self.tables.steady_detail]]
+        rows = rows.where(np.isin(rows["step"], steps))
+        sums = np.bincount(rows["phase"], rows.filled("allocations"), Phase.END + 1)
+        return {phase: float(sums[phase]) / max(1, len(steps)) for phase in MODEL_PHASES}
+
+    @functools.cached_property
+    def sync_sites(self) -> tuple[Weights, Weights]:
+        """For each call that makes the host wait: calls a step, and seconds of waiting a step."""
+        segments, _, _ = segments_of(self.tables.marks, self.tables.steps)
+        steps = max(1, int(self.tables.steady_detail.sum()))
+        waits = np.isin(segments.phase, _WAITS) & self.tables.steady_detail[segments.step]
+        blocks = (segments.phase == Phase.SYNC) | ((segments.flags & MarkFlag.BLOCKING) > 0)
+        source, sites = self.tables.source, segments.site[waits]
+        return lines.weigh(source, sites, blocks[waits] / steps), lines.weigh(
+            source, sites, segments.host[waits] / steps
+        )
+
+    def _sampled(self, lost: Array) -> Weights:
+        """Stacks of the training thread, weighted by the time that was lost while each lasted."""
+        tables, duration = self.tables, self.tables.steps.filled("duration")
+        parts, seen, lost_by = [], [], self._lost_by(lost)
+        for source, times, lengths, identities in tables.stack_samples:
+            row = tables.rows_at(times)
+            inside = self._rows[row] & (times < tables.steps["time"][-1])
+            exposed = np.interp(times + lengths, *lost_by) - np.interp(times, *lost_by)
+            parts.append(lines.weigh(source, identities, np.maximum(exposed, 0)))
+            seen.append(lines.weigh(source, identities, lengths * inside))
+        everything = lines.combined(seen)
+        for stack in everything:
+            if lines.phase_of(stack) in (Phase.BACKWARD, Phase.FETCH) and (frame := lines.first_user_frame(stack)):
+                self.loop_functions.add((frame.file, frame.function))
+        kept = self._not_blocked(
+            everything, float(duration[self._rows].sum() / max(1, tables.track.count[self._rows].sum()))
+        )
+        paused = {
+            site[0]
+            for loss in self.pauses.values()
+            for site, seconds in loss.sites.items()
+            if seconds > PAUSE_OWNS_ITS_LINE * self.total
+        }
+        return {
+            stack: weight * kept.get(stack[0], 1.0)
+            for stack, weight in lines.combined(parts).items()
+            if lines.phase_of(stack) != Phase.FETCH and not _is_pause(stack, paused)
+        }
+
+    def _lost_by(self, lost: Array) -> tuple[Array, Array]:
+        """Host times, and the seconds lost until each. A step loses nothing while earlier work is still queued."""
+        ends, duration = self.tables.steps["time"], self.tables.steps.filled("duration")
+        rows = np.flatnonzero(lost)
+        if not len(rows):
+            return np.zeros(1), np.zeros(1)
+        backlog = np.where(rows > 0, self.tables.lag[rows - 1], 0)
+        exposed = np.minimum(np.maximum(duration[rows] - backlog, lost[rows]), duration[rows])
+        after = np.cumsum(lost[rows], dtype=np.float64)
+        times = np.maximum.accumulate(np.column_stack((ends[rows] - exposed, ends[rows])).ravel())
+        return times, np.column_stack((after - lost[rows], after)).ravel()
+
+    def _not_blocked(self, sampled: Weights, step_seconds: float) -> dict[object, float]:
+        """A line that waits for the device is innocent for as long as it was measured to wait."""
+        blocked: dict[object, float] = defaultdict(float)
+        for site, seconds in self.sync_sites[1].items():
+            blocked[site[0]] += seconds
+        spent: dict[object, float] = defaultdict(float)
+        for stack, seconds in lines.rescaled(sampled, step_seconds).items():
+            spent[stack[0]] += seconds
+        shares = {line: 1 - seconds / spent[line] for line, seconds in blocked.items() if spent[line]}
+        return {line: share if share > MOSTLY_UNBLOCKED else 0.0 for line, share in shares.items()}
+
+    def hidden_without_syncs(self) -> float:
+        """What the loop would gain if the host could run ahead of the device. No launch queue outlasts a rare stall."""
+        tables, detail, known = self.tables, self.tables.detail, self.tables.steady_detail
+        if not known.any() or not detail.syncs[known].any():
+            return 0.0
+        waits = [*_WAITS, Phase.COLLECTIVE]
+        host = detail.host[known].sum(axis=1) - detail.host[known][:, waits].sum(axis=1)
+        host = np.maximum(host - tables.steps.filled("probe")[detail.rows[known]], 0)
+        step = tables.track.seconds[:, detail.rows[known]].sum(axis=0)
+        lost = tables.track.seconds[HOST, detail.rows[known]]
+        hidden = np.clip(step - host, 0, lost)
+        return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * self._ordinary
+
+
+def _in_torch(stack: Stack, phase: int = Phase.FORWARD) -> bool:
+    module = frames.module_of(stack[0].file)
+    return module.startswith(("torch.optim", "torch.nn.utils", "torch.amp") if phase == Phase.BETWEEN else "torch.")
+
+
+def _is_pause(stack: Stack, sites: set[SourceFrame]) -> bool:
+    in_library = ("torch.serialization", "torch._dynamo.convert_frame", "safetensors")
+    return stack[0] in sites or any(frames.module_of(frame.file).startswith(in_library) for frame in stack)

@@ -1,0 +1,138 @@
+"""Turns sampled stacks into lines of the user's code, with the library call beneath each."""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpuflow.analysis.diagnosis import Spot
+from gpuflow.analysis.thresholds import LIBRARY_STANDS_OUT
+from gpuflow.record import frames
+from gpuflow.record.reader import Array, Source, SourceFrame
+from gpuflow.results import Frame
+
+Stack = tuple[SourceFrame, ...]
+Weights = dict[Stack, float]
+MAX_USER_FRAMES = 8
+
+
+def stack_at(source: Source, site: int) -> Stack:
+    """Without the probes' frames, except the one that shows a wrapped iterable is being fetched from."""
+    stack = source.stacks.get(site, ())
+    return tuple(frame for frame in stack if not frames.is_own_file(frame.file) or frame.file.endswith("iterables.py"))
+
+
+@functools.lru_cache(maxsize=8192)
+def phase_of(stack: Stack) -> int:
+    return frames.phase_of(raw(stack))
+
+
+def user_frames(stack: Sequence[SourceFrame]) -> list[Frame]:
+    return [as_frame(frame) for frame in stack if frame.is_users][:MAX_USER_FRAMES]
+
+
+def as_frame(frame: SourceFrame) -> Frame:
+    return Frame(frame.file, frame.line, frame.function, frame.source, frame.cell)
+
+
+def first_user_frame(stack: Sequence[SourceFrame]) -> Frame | None:
+    return next(iter(user_frames(stack)), None)
+
+
+def library_call(stack: Stack) -> str | None:
+    """The library function that the innermost user line calls and, if it differs, where the time is inside it."""
+    beneath = []
+    for frame in stack:
+        if frame.is_users:
+            break
+        beneath.append(frame)
+    # Calls of a module or a decorator say nothing about what was called.
+    telling = [frame for frame in beneath if not frame.function.endswith(("_call_impl", "wrapper", "decorate_context"))]
+    if not telling:
+        return None
+    entry, leaf = (f"{frames.module_of(frame.file)}.{frame.function}" for frame in (telling[-1], telling[0]))
+    return leaf if entry == leaf or len(beneath) == len(stack) else f"{entry} > {leaf}"
+
+
+def weigh(source: Source, identities: Array, weights: Array) -> Weights:
+    """Sums weights by stack. A sample that caught a probe at work is nobody's line."""
+    unique, position = np.unique(identities, return_inverse=True)
+    totals: dict[Stack, float] = defaultdict(float)
+    for identity, weight in zip(unique.tolist(), np.bincount(position, weights, len(unique)).tolist()):
+        in_probe = any(
+            frame.file.endswith("safety.py") and frames.is_own_file(frame.file)
+            for frame in source.stacks.get(identity, ())
+        )
+        if weight > 0 and not in_probe and (stack := stack_at(source, identity)):
+            totals[stack] += weight
+    return totals
+
+
+def raw(stack: Stack) -> list[frames.RawFrame]:
+    return [frame[:3] for frame in stack]
+
+
+def rescaled(weights: Weights, total: float) -> Weights:
+    scale = total / (sum(weights.values()) or 1)
+    return {stack: weight * scale for stack, weight in weights.items()}
+
+
+def combined(parts: Iterable[Weights]) -> Weights:
+    totals: Weights = defaultdict(float)
+    for part in parts:
+        for stack, weight in part.items():
+            totals[stack] += weight
+    return totals
+
+
+@dataclass
+class Culprit:
+    """One function of the user's, as called from one place."""
+
+    weight: float = 0.0
+    stacks: Weights = field(default_factory=dict)
+
+    @property
+    def stack(self) -> list[Frame]:
+        """At its costliest line."""
+        lines: dict[tuple[Frame, ...], float] = defaultdict(float)
+        for stack, weight in self.stacks.items():
+            lines[tuple(user_frames(stack))] += weight
+        return list(max(lines, key=lines.__getitem__))
+
+    @property
+    def library_call(self) -> str | None:
+        top, calls = self.stack[:1], defaultdict[str | None, float](float)
+        for stack, weight in self.stacks.items():
+            if user_frames(stack)[:1] == top:
+                calls[library_call(stack)] += weight
+        # Time inside a library spreads over many of its functions, and each alone would lose to the line itself.
+        on_the_line = calls.pop(None, 0.0)
+        return max(calls, key=calls.__getitem__) if sum(calls.values()) > LIBRARY_STANDS_OUT * on_the_line else None
+
+    @property
+    def spot(self) -> Spot:
+        return Spot(self.stack, self.library_call)
+
+
+def culprits(weights: Weights, by_line: Iterable[tuple[str, str]] = ()) -> list[Culprit]:
+    """Costliest first. Functions in `by_line`, such as the training loop itself, are split into their lines."""
+    split = set(by_line)
+    groups: dict[object, Culprit] = defaultdict(Culprit)
+    for stack, weight in weights.items():
+        own = user_frames(stack)
+        key: object = library_call(stack)
+        if own:
+            function = (own[0].file, own[0].function)
+            key = own[0] if function in split else (function, *own[1:2])
+        groups[key].weight += weight
+        groups[key].stacks[stack] = weight
+    return sorted(groups.values(), key=lambda culprit: -culprit.weight)
+
+
+def costliest(weights: Weights) -> Spot | None:
+    return next((culprit.spot for culprit in culprits(weights)), None)

@@ -1,0 +1,304 @@
+"""Everything recorded about one loader of one process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow import results
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.lines import Weights
+from gpuflow.analysis.facts.origins import origin_of
+from gpuflow.analysis.steps.side_fetches import own_part, waits_by_loader
+from gpuflow.analysis.steps.tracks import EVALUATION, TrackTables, samples_of
+from gpuflow.analysis.thresholds import FEWEST_BATCHES, MOST_STOLEN, UNREAD_CPU
+from gpuflow.record import events, frames, schema
+from gpuflow.record.reader import Array
+from gpuflow.record.schema import Pause, Phase
+
+SLOWEST_LISTED, SLOWEST_SEARCHED = 10, 200  # one sample is slowest in each epoch, so many batches name the same
+MOST_LOADERS = 12
+_COLUMNS = ("time", "load", "collate", "cpu", "other_cpu", "queued", "slowest", "slowest_index", "samples", "first")
+
+
+class Restart(NamedTuple):
+    """Seconds that the loop spends stopping and starting workers, and then until the middle one begins a batch."""
+
+    stop: float
+    start: float
+    delay: float
+
+    def scaled(self, workers: int, recorded: int) -> Restart:
+        """Workers stop together. They start one by one, so the early ones get ready while the rest are started."""
+        added = self.start * (workers / recorded - 1)
+        return Restart(self.stop, self.start + added, max(0.0, self.delay - added / 2))
+
+
+class LoaderRecord:
+    def __init__(self, tables: TrackTables, info: events.Loader) -> None:
+        self.tables, self.info, self.source = tables, info, tables.source
+        self.fetched = own_part(tables, info.id, "fetches")
+        self.rows = (tables.steps["loader"] == info.id) | (self.fetched > 0)
+        self.steady = self.rows & tables.track.steady
+        self.lost = self.lost_in(tables.track.steady)
+        self.fetches = float(self.fetched[self.steady].sum())
+        self.companions: list[LoaderRecord] = []  # the other loaders that feed its steps, as in zip(a, b)
+        self.site = lines.stack_at(self.source, info.site)
+        self.created_at = lines.first_user_frame(self.site)
+        self.origin = origin_of(self.source, info)
+        self.batch = next((b for b in reversed(self.source.all(events.Batch)) if b.loader == info.id), None)
+        self.makers = [worker for worker in self.source.workers if worker.folder.name.startswith(f"{info.id}-")]
+        self.makers = self.makers or [self.source]
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.steady.any() and np.median(self.tables.track.role[self.steady] == EVALUATION) == 1)
+
+    @property
+    def on_device(self) -> bool:
+        """Such batches can be neither pinned nor made in a forked worker."""
+        return bool(self.batch and self.batch.on_device)
+
+    @property
+    def workers_are_the_frameworks(self) -> bool:
+        """Its DataLoader is only a wrapper. The framework's own pool divides the samples, and stays off the GPU."""
+        return self.origin.own_workers is not None
+
+    @property
+    def must_shard(self) -> bool:
+        return self.info.iterable and not self.workers_are_the_frameworks
+
+    @property
+    def needs_cuda(self) -> bool:
+        return self.on_device and not self.workers_are_the_frameworks
+
+    def can_set(self, setting: str) -> bool:
+        return setting not in self.origin.fixed or (setting == "num_workers" and self.workers_are_the_frameworks)
+
+    @property
+    def batch_size(self) -> int | None:
+        """Keras hands its DataLoader whole batches, so only their shape tells."""
+        return self.info.batch_size or (self.batch.rows if self.batch and self.origin.framework == "keras" else None)
+
+    @property
+    def samples_per_batch(self) -> float:
+        made_whole = self.info.batch_size is None and self.mean("samples") == 1
+        return (made_whole and self.batch and self.batch.rows) or self.mean("samples")
+
+    @property
+    def replayable(self) -> bool:
+        recorded = self.steady.any() and len(self.batches["time"])
+        return bool(self.info.configurable and not self.info.background and not self.origin.own_workers and recorded)
+
+    @functools.cached_property
+    def partners(self) -> list[LoaderRecord]:
+        """The companions that can be given the same settings as this loader."""
+        free = [one for one in (self, *self.companions) if one.replayable and not (one.info.iterable or one.on_device)]
+        return free[1:] if self in free else []
+
+    def lost_in(self, rows: Array) -> float:
+        """A step's loss is shared out by how long the loop waited for each loader."""
+        waited = self.tables.steps.filled("data")[rows]
+        share = own_part(self.tables, self.info.id, "data")[rows] / np.maximum(waited, 1e-12)
+        return float((self.tables.own_data[rows] * np.minimum(share, 1)).sum())
+
+    def per_batch(self, column: str) -> float | None:
+        """Mean seconds of a steps column, for each batch fetched."""
+        divided = column in schema.SIDE_FETCHES.columns
+        seconds = own_part(self.tables, self.info.id, column) if divided else self.tables.steps.filled(column)
+        return float(seconds[self.steady].sum()) / self.fetches if self.fetches else None
+
+    @functools.cached_property
+    def batches(self) -> dict[str, Array]:
+        """In the order in which their making began. `wall` is split into `cpu`, `queued` and `io`."""
+        tables = [maker.read(schema.BATCHES) for maker in self.makers]
+        tables = [rows.where(rows["loader"] == self.info.id) for rows in tables]
+        order = np.argsort(np.concatenate([rows["time"] for rows in tables]), kind="stable")
+        batches = {name: np.concatenate([rows[name] for rows in tables])[order] for name in _COLUMNS}
+        for name in ("load", "collate", "slowest"):
+            batches[name] = np.nan_to_num(batches[name])
+        wall = batches["wall"] = batches["load"] + batches["collate"]
+        # CPU time is not read for brief batches. A rare slow one is then most likely waiting.
+        unread = np.minimum(wall, UNREAD_CPU * np.median(wall)) if len(wall) else wall
+        batches["cpu"] = np.fmin(np.where(np.isnan(batches["cpu"]), unread, batches["cpu"]), wall)
+        batches["queued"] = np.minimum(np.nan_to_num(batches["queued"]), wall - batches["cpu"])
+        batches["io"] = wall - batches["cpu"] - batches["queued"]
+        return batches
+
+    @functools.cached_property
+    def collecting(self) -> Array:
+        """For each batch made in the training process, the seconds of garbage collection inside it."""
+        pauses, began, wall = self.source.read(schema.PAUSES), self.batches["time"], self.batches["wall"]
+        pauses = pauses.where(pauses["kind"] == Pause.GARBAGE)
+        if self.info.num_workers or not len(began):
+            return np.zeros(len(began))
+        batch = np.maximum(np.searchsorted(began, pauses["time"]) - 1, 0)
+        inside = (pauses["time"] >= began[batch]) & (pauses["time"] < began[batch] + wall[batch])
+        return np.bincount(batch, pauses.filled("duration") * inside, len(began))
+
+    def mean(self, column: str) -> float:
+        """Over the batches of the steady state."""
+        values = self.batches[column]
+        steady = values[self.batches["time"] >= self.tables.track.steady_span[0]]
+        values = steady if len(steady) >= FEWEST_BATCHES else values
+        values = values[~np.isnan(values)]
+        return float(values.mean()) if len(values) else 0.0
+
+    @property
+    def cpu_share(self) -> float | None:
+        busy = self.mean("cpu") + self.mean("io")
+        return self.mean("cpu") / busy if busy else None
+
+    def stolen_share(self, cores: float) -> float:
+        """How much of `io` was no I/O, but a core lost to a hypervisor or to the GIL. No further worker can use that.
+
+        Workers that queue for these cores leave none idle. So core time that their CPU time does not explain was lost.
+        """
+        workers, cpu, io = self.info.num_workers, self.mean("cpu"), self.mean("io")
+        if self.companions or workers < cores or not 0 < io < min(self.mean("queued"), MOST_STOLEN * cpu):
+            return 0.0
+        used = cpu + self.mean("other_cpu") + (self.per_batch("cpu") or 0.0)
+        return float(np.clip((self.mean("wall") * cores / workers - used) / io, 0, 1))
+
+    @functools.cached_property
+    def epoch_starts(self) -> Array:
+        """The rows of the steps in which an epoch began."""
+        starts = self._epochs[0]
+        rows = np.searchsorted(self.tables.steps["step"], starts["step"])
+        return np.asarray(rows[rows < len(self.rows)])
+
+    @functools.cached_property
+    def _epochs(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        rows = self.source.read(schema.EPOCHS)
+        parts = [rows.where((rows["loader"] == self.info.id) & (rows["ended"] == ended)) for ended in (0, 1)]
+        starts, ends = ({"time": p["time"], "duration": p.filled("duration"), "step": p["step"]} for p in parts)
+        return starts, ends
+
+    @functools.cached_property
+    def restart(self) -> Restart | None:
+        starts, ends = self._epochs
+        began = self.batches["time"][self.batches["first"] > 0]
+        if not self.info.num_workers or not len(starts["time"]) or not len(began):
+            return None
+        epoch = np.maximum(np.searchsorted(starts["time"], began) - 1, 0)
+        delay = np.maximum(began - starts["time"][epoch] - starts["duration"][epoch], 0)
+        if self.info.persistent_workers:  # only the first epoch shows what a start costs
+            return Restart(0.0, float(starts["duration"][0]), float(np.median(delay[epoch == epoch.min()])))
+        later = slice(1, None) if len(starts["time"]) > 1 else slice(None)
+        shutdown = float(ends["duration"].mean()) if len(ends["time"]) else 0.0
+        return Restart(shutdown, float(starts["duration"][later].mean()), float(np.median(delay)))
+
+    def stacks(self, window: tuple[float, float] | None = None) -> Weights:
+        """Where batches were being made, within the window or the steady state."""
+        start, end = window or (self.tables.track.steady_span[0], np.inf)
+        in_process = self.makers == [self.source]
+        pids = {worker.pid for maker in self.makers for worker in maker.all(events.Worker)}
+        parts = []
+        for source, times, lengths, identities in (
+            self.tables.stack_samples if in_process else samples_of(self.makers, pids)
+        ):
+            inside = (times + lengths >= start) & (times <= end)
+            if in_process and not self.info.background:
+                inside &= self.rows[self.tables.rows_at(times)]
+            parts.append(lines.weigh(source, identities, lengths * inside))
+        loading: Weights = defaultdict(float)
+        for stack, weight in lines.combined(parts).items():
+            if part := frames.loading_part(lines.raw(stack)):
+                loading[stack[: len(part)]] += weight
+            elif not self.info.configurable and lines.phase_of(stack) == Phase.FETCH:
+                loading[stack] += weight
+        return loading
+
+    def loop_stacks(self) -> Weights:
+        """All that was sampled in the training process."""
+        return lines.combined(
+            lines.weigh(source, ids, lengths) for source, _, lengths, ids in self.tables.stack_samples
+        )
+
+    def transforms(self) -> list[results.Transform]:
+        seconds: dict[str, float] = defaultdict(float)
+        timed = [
+            event for maker in self.makers for event in maker.all(events.Transforms) if event.loader == self.info.id
+        ]
+        # A worker's first batch pays for imports and cold caches.
+        timed = [event for event in timed if self.source.when(event) >= self.tables.track.steady_span[0]] or timed
+        for name, spent in (pair for event in timed for pair in event.seconds):
+            seconds[name] += spent
+        samples = sum(event.samples for event in timed) or 1
+        per_sample = max(self.mean("load") / (self.mean("samples") or 1), sum(seconds.values()) / samples, 1e-12)
+        found = [
+            results.Transform(name, 1e3 * spent / samples, spent / samples / per_sample)
+            for name, spent in seconds.items()
+        ]
+        return sorted(found, key=lambda transform: -transform.share)
+
+    def slowest_samples(self) -> list[results.SlowSample]:
+        batches = self.batches
+        known = np.flatnonzero((batches["slowest_index"] != schema.NO_INDEX) & (batches["first"] == 0))
+        slowest: dict[int, float] = {}
+        for row in known[np.argsort(-batches["slowest"][known])[:SLOWEST_SEARCHED]]:
+            slowest.setdefault(int(batches["slowest_index"][row]), 1e3 * float(batches["slowest"][row]))
+        named = (event for maker in self.makers for event in maker.all(events.Sample) if event.loader == self.info.id)
+        names = {event.index: event.name for event in named}
+        return [results.SlowSample(index, ms, names.get(index)) for index, ms in slowest.items()][:SLOWEST_LISTED]
+
+    def summary(self, lost_share: float) -> results.Loader:
+        info, made = self.info, len(self.batches["time"]) > 0
+        names = (
+            "num_workers",
+            "pin_memory",
+            "persistent_workers",
+            "prefetch_factor",
+            "in_order",
+            "start_method",
+        )
+
+        def ms(seconds: float | None, measured: bool = True) -> float | None:
+            return 1e3 * seconds if seconds is not None and measured else None
+
+        return results.Loader(
+            id=info.id,
+            role="evaluation" if self.evaluates else "main" if self.steady.any() else "other",
+            type=info.type,
+            dataset=info.dataset,
+            iterable=info.iterable,
+            background=info.background,
+            created_at=self.created_at,
+            settings={"batch_size": self.batch_size} | {name: getattr(info, name) for name in names}
+            if info.configurable
+            else {},
+            length=info.length,
+            batches=int(self.fetched.sum()),
+            lost_share=lost_share,
+            wait_ms=ms(self.per_batch("data")),
+            load_ms=ms(self.mean("load"), made),
+            collate_ms=ms(self.mean("collate"), made),
+            sampler_ms=ms(self.per_batch("sampler"), info.configurable),
+            pin_ms=ms(self.per_batch("pin"), info.pin_memory),
+            receive_ms=ms(self.per_batch("receive"), info.num_workers > 0),
+            cpu_share=self.cpu_share,
+            worker_startup_ms=ms(self.restart and sum(self.restart)),
+            epochs=len(self._epochs[0]["time"]),
+            batch_bytes=self.batch.bytes if self.batch else None,
+            batch_shapes=self.batch.shapes if self.batch else [],
+            transforms=self.transforms(),
+            slowest_samples=self.slowest_samples(),
+            framework=self.origin.framework if info.configurable else None,
+            framework_version=self.origin.version,
+        )
+
+
+def loaders_of(tables: TrackTables, most: int = MOST_LOADERS) -> list[LoaderRecord]:
+    """The loaders that the loop waited for longest."""
+    described = {info.id: info for info in tables.source.all(events.Loader)}
+    waited = waits_by_loader(tables)
+    longest = sorted(described, key=lambda identity: -waited[min(identity, schema.NO_LOADER)])[:most]
+    records = [LoaderRecord(tables, described[identity]) for identity in sorted(longest)]
+    for record, other in itertools.permutations(records, 2):
+        if len(tables.side_fetches[0]) and (record.fetched * other.fetched)[record.steady].any():
+            record.companions.append(other)
+    return records

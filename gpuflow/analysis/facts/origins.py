@@ -1,0 +1,38 @@
+"""Who built a loader, from its record."""
+
+from __future__ import annotations
+
+from gpuflow.analysis.diagnosis import Origin, Place
+from gpuflow.analysis.facts import lines
+from gpuflow.record import events, frames
+from gpuflow.record.reader import Source
+
+
+def origin_of(source: Source, info: events.Loader) -> Origin:
+    def looked_up(place: events.Place | None) -> Place | None:
+        if place is None:
+            return None
+        return Place(place.name, place.kind, lines.first_user_frame(lines.stack_at(source, place.site)), place.flags)
+
+    site = lines.stack_at(source, info.site)
+    used_at = lines.first_user_frame(site)
+    values = {"batch_size": info.batch_size, "num_workers": info.num_workers}
+    event = next((event for event in source.all(events.Origin) if event.loader == info.id), None)
+    if event is None:  # the first release recorded none, and the probe may have turned itself off
+        library = frames.module_of(site[0].file).partition(".")[0] if site and not site[0].is_users else None
+        return Origin(library=library, place=Place("DataLoader", at=used_at), used_at=used_at, values=values)
+    return Origin(
+        framework=event.framework,
+        version=event.version,
+        role=event.role,
+        program=event.program,
+        library=event.library,
+        place=looked_up(event.place),
+        trainer=looked_up(event.trainer),
+        used_at=used_at,
+        values={**values, **event.values},
+        fixed=tuple(event.fixed),
+        most_workers=event.most_workers,
+        own_workers=event.own_workers,
+        cache_replaces=tuple(event.cache_replaces),
+    )

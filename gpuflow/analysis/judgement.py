@@ -1,0 +1,140 @@
+"""Whether the measurements can carry a verdict, and what the reader must know before trusting them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.steps.verdict import verdict_of
+from gpuflow.analysis.thresholds import (
+    DISAGREEMENT,
+    FEWEST_STEPS,
+    HEAVY_PROBES,
+    MANY_SKIPPED_STEPS,
+    PROBES_OF_HOST_STALL,
+    SHORTEST_NVML_CHECK,
+    VARYING_SHAPES,
+)
+from gpuflow.record import events
+from gpuflow.record.reader import Run
+from gpuflow.results import CLASSES, COMPUTE, HOST, TRANSFER, ModelSize, Report
+
+SHAPES_LOOKED_AT = 2000
+
+NoSteps = Literal["waiting", "attached", "failed early", "nothing seen", "no torch", "no python"]
+
+
+class Doubt(NamedTuple):
+    """Why there is no verdict. Each kind uses some of the figures."""
+
+    kind: NoSteps | Literal["few steps", "no clock", "no detail", "own probes", "sources disagree"]
+    steps: int = 0
+    device: str = ""
+    seconds: float = 0.0
+    share: float = 0.0
+    gap: float = 0.0
+
+
+@dataclass
+class Caveats:
+    unsharded_workers: bool = False
+    cudnn_searches_again: bool = False
+    many_skipped_steps: bool = False
+    nvml_problem: str | None = None
+    idle_unconfirmed: bool = False
+    left_out_steps: list[int] = field(default_factory=list)  # of each process that the report is not about
+    merged_steps: bool = False
+    unused_overrides: list[str] = field(default_factory=list)
+    missing_ranks: list[int] = field(default_factory=list)
+    world_size: int = 1
+    unfinished_record: bool = False
+    notices: list[str] = field(default_factory=list)  # as the probes and samplers recorded them
+
+
+def doubt(evidence: Evidence) -> Doubt | None:
+    track, device = evidence.track, evidence.model.device if evidence.model else "cpu"
+    if evidence.steady_steps < FEWEST_STEPS or not evidence.totals.sum() > 0:
+        return Doubt("few steps", steps=evidence.steady_steps)
+    if device not in ("cpu", "meta") and not track.clocked:
+        return Doubt("no clock", device=device)
+    if not track.detailed.any():
+        return Doubt("no detail")
+    own = track.probe_seconds / evidence.seconds
+    heavy = own > max(HEAVY_PROBES, PROBES_OF_HOST_STALL * evidence.shares[HOST])
+    if heavy and verdict_of(evidence.totals) == "host-bound":
+        return Doubt("own probes", seconds=evidence.seconds, share=own)
+    if (gap := -(track.nvml_gap or 0)) > DISAGREEMENT and evidence.seconds > SHORTEST_NVML_CHECK:
+        return Doubt("sources disagree", share=float(evidence.shares[COMPUTE]), gap=gap)
+    return None
+
+
+def why_no_steps(run: Run, running: bool) -> NoSteps:
+    roles = {member.role for node in run.nodes for member in node.all(events.Member)}
+    if running and run.processes:
+        return "waiting"
+    if any(header.mode == "attach" for node in run.nodes for header in node.all(events.Node)):
+        return "attached"
+    if any(source.last(events.Crash) or source.last(events.OutOfMemory) for source in run.processes):
+        return "failed early"
+    if run.processes or "torch" in roles:
+        return "nothing seen"
+    return "no torch" if "python" in roles else "no python"
+
+
+def straggler_class(evidence: Evidence) -> str | None:
+    """What the rank that the others wait for spends that time on."""
+    if not (track := evidence.straggler):
+        return None
+    stalls = evidence.track_totals[track][: HOST + 1].copy()
+    others = np.mean([float(other.own_stall[other.steady].sum()) for other in evidence.cohort if other is not track])
+    stalls[COMPUTE] = 0
+    stalled = float(track.own_stall[track.steady].sum()) - others > track.waited_for / 2
+    return CLASSES[int(stalls.argmax()) if stalled else COMPUTE]
+
+
+def model_size(evidence: Evidence) -> ModelSize:
+    described = evidence.model
+    size = ModelSize(name=described.name, parameters=described.parameters) if described else ModelSize()
+    if not evidence.cohort or not evidence.steady_steps:
+        return size
+    main = evidence.track.totals(evidence.track.role == MAIN) / evidence.steady_steps
+    size.compute_ms = 1e3 * float(main[COMPUTE])
+    if evidence.on_gpu:
+        launch = evidence.host.launch / max(1, int(evidence.track.count[evidence.track.steady].sum()))
+        size.transfer_ms, size.launch_ms = 1e3 * float(main[TRANSFER]), 1e3 * launch
+        size.too_small = bool(main[COMPUTE] < main[TRANSFER] + launch)
+    return size
+
+
+def caveats(evidence: Evidence, figures: Report) -> Caveats:
+    run = evidence.run
+    ended_well = bool(run.nodes) and all((end := node.last(events.Exit)) and end.status == 0 for node in run.nodes)
+    unfinished = ended_well and bool(run.processes) and not any(source.last(events.Exit) for source in run.processes)
+    notices = list(
+        dict.fromkeys(one.text for source in [*run.nodes, *run.processes] for one in source.all(events.Notice))
+    )
+    if not evidence.cohort:
+        return Caveats(unfinished_record=unfinished, notices=notices)
+    track, node = evidence.track, evidence.node
+    sizes = evidence.focus[0].steps.filled("elements")[track.role == MAIN][:SHAPES_LOOKED_AT]
+    benchmarks = evidence.model is not None and evidence.model.cudnn_benchmark
+    overridden = {name for source in run.processes for info in source.all(events.Loader) for name in info.overridden}
+    size, recorded = track.identity.world_size, {member.rank for member in evidence.cohort}
+    return Caveats(
+        unsharded_workers=any(feed.info.iterable and feed.info.num_workers > 1 for feed in evidence.feeds),
+        cudnn_searches_again=benchmarks and len(np.unique(sizes)) > VARYING_SHAPES,
+        many_skipped_steps=(figures.skipped_steps or 0) > MANY_SKIPPED_STEPS * figures.steps,
+        nvml_problem=node.nvml_problem if node and evidence.on_gpu else None,
+        idle_unconfirmed=evidence.on_gpu and figures.verdict == "host-bound" and track.nvml_gap is None,
+        left_out_steps=[other.steps for other in evidence.left_out],
+        merged_steps=bool(evidence.cohort[0].count.max() > 1),
+        unused_overrides=[name for name in figures.run.overrides if name not in overridden],
+        missing_ranks=[rank for rank in range(size) if rank not in recorded] if size > 1 else [],
+        world_size=size,
+        unfinished_record=unfinished,
+        notices=notices,
+    )

@@ -1,0 +1,1 @@
+"""How a run varies: its patterns, and the series behind timelines."""

@@ -1,0 +1,1 @@
+"""Replays a run's recorded costs under other settings."""

@@ -1,0 +1,118 @@
+"""What the marks of the detailed steps say: where the stream's time went, and when it may have been idle."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuflow.analysis.thresholds import SYNC_ROUND_TRIP
+from gpuflow.record.reader import Array, Rows
+from gpuflow.record.schema import MarkFlag, Phase
+
+PHASES = len(Phase.NAMES)
+MODEL_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
+
+
+@dataclass
+class Detail:
+    """One entry for each detailed step. The matrices have a column for each phase, in seconds."""
+
+    rows: Array  # positions in the steps table
+    first_mark: Array
+    gap: Array  # on the device's clock
+    host: Array
+    idle: Array  # the stream had drained, and the host was not waiting for it
+    transfer: Array
+    syncs: Array
+
+    @property
+    def collective(self) -> Array:
+        return self.gap[:, Phase.COLLECTIVE]
+
+
+@dataclass
+class Segments:
+    """From each mark to the next."""
+
+    step: Array  # the detailed step's position in Detail
+    phase: Array
+    flags: Array
+    bytes: Array
+    site: Array
+    host_start: Array
+    host: Array
+    device_start: Array
+    gap: Array
+    open: Array
+    own: Array
+
+
+def segments_of(marks: Rows, steps: Rows) -> tuple[Segments, Array, Array]:
+    """The segments of every whole detailed step, those steps' rows, and the time of their first marks."""
+    number, phase = marks["step"], np.minimum(marks["phase"], Phase.END)
+    starts = np.flatnonzero(np.r_[True, number[1:] != number[:-1]]) if len(marks) else np.zeros(0, int)
+    lengths = np.diff(np.r_[starts, len(marks)])
+    rows = np.minimum(np.searchsorted(steps["step"], number[starts]), len(steps) - 1)
+    whole = (phase[starts + lengths - 1] == Phase.END) & (lengths > 1) & (steps["step"][rows] == number[starts])
+    at = np.flatnonzero(np.repeat(whole, lengths) & (phase != Phase.END))
+    host_time = marks.filled("at")
+    device_time = host_time + marks.filled("lag")
+    gap = np.maximum(device_time[at + 1] - device_time[at], 0)
+    segments = Segments(
+        step=np.repeat(np.cumsum(whole) - 1, lengths)[at],
+        phase=phase[at],
+        flags=marks["flags"][at],
+        bytes=marks.filled("bytes")[at],
+        site=marks["site"][at],
+        host_start=host_time[at],
+        host=np.maximum(host_time[at + 1] - host_time[at], 0),
+        device_start=device_time[at],
+        gap=gap,
+        # Until this mark finished the device had work, and from the next one's recording it had a backlog again.
+        open=np.clip(host_time[at + 1] - device_time[at], 0, gap),
+        own=marks.filled("own")[at + 1],
+    )
+    return segments, rows[whole], host_time[starts[whole]]
+
+
+def exposed_transfer(segments: Segments) -> Array:
+    phase, own = segments.phase, np.minimum(segments.own, segments.open)
+    copying = (phase == Phase.COPY) | (phase == Phase.COPY_BACK) | (phase == Phase.COPY_WAIT)
+    elsewhere = (segments.flags & MarkFlag.SIDE_STREAM) > 0  # it holds up the host, at most
+    return np.where(copying, np.where(elsewhere, segments.open, segments.gap) - own, 0)
+
+
+def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
+    segments, rows, first_mark = segments_of(marks, steps)
+    phase, count = segments.phase, len(rows)
+    cell = segments.step * PHASES + phase
+
+    def by_phase(seconds: Array) -> Array:
+        return np.bincount(cell, seconds, count * PHASES).astype(np.float32).reshape(count, PHASES)
+
+    transfer = exposed_transfer(segments)
+    idle = np.where(phase == Phase.COLLECTIVE, 0, np.maximum(segments.open - transfer, 0))
+    idle = np.where(phase == Phase.SYNC, np.minimum(idle, SYNC_ROUND_TRIP + segments.own), idle)
+    gaps = by_phase(segments.gap)
+    if not on_gpu:
+        idle = np.where(_is_model_work(segments, gaps), 0, idle)
+    blocks = (phase == Phase.SYNC) | ((segments.flags & MarkFlag.BLOCKING) > 0)
+    return Detail(
+        rows=rows,
+        first_mark=first_mark,
+        gap=gaps,
+        host=by_phase(segments.host),
+        idle=by_phase(idle),
+        transfer=np.bincount(segments.step, transfer, count).astype(np.float32),
+        syncs=np.bincount(segments.step, blocks, count).astype(np.float32),
+    )
+
+
+def _is_model_work(segments: Segments, gaps: Array) -> Array:
+    """On a CPU: the model's phases, the loss just before backward, and a step whose model is a plain function."""
+    phase = segments.phase
+    before_backward = np.r_[phase[1:] == Phase.BACKWARD, False][: len(phase)]
+    no_module = (gaps[:, [Phase.FORWARD, Phase.BACKWARD]].sum(axis=1) == 0)[segments.step]
+    in_model = (phase >= Phase.FORWARD) & (phase <= Phase.OPTIMIZER)
+    return np.asarray(in_model | ((phase == Phase.BETWEEN) & (before_backward | no_module)))

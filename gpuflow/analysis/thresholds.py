@@ -1,0 +1,190 @@
+"""Every number that a judgement rests on, with its reason. Shares are from 0 to 1, times seconds, and sizes bytes."""
+
+from gpuflow.units import KIB, MIB
+
+# Verdicts
+HEALTHY_STALL = 0.15  # well-tuned jobs lose up to this to epoch changes, logging and launches
+FEWEST_STEPS = 5  # with fewer, one hiccup decides the verdict
+HEAVY_PROBES = 0.08  # of the run: beyond it, and beyond the next share, a host stall may be gpuflow's own
+PROBES_OF_HOST_STALL = 1 / 3
+DISAGREEMENT = 0.3  # between our busy share and NVML's: more than the edges of its windows explain
+SHORTEST_NVML_CHECK = 3.0  # NVML's window may be a second, so a shorter run gives too few samples
+PROBE_COST_PER_STEP = 30e-6  # the hooks that stay on, as scripts/profile_step.py measures them
+
+# Warm-up
+LONGEST_WARMUP = 10  # steps: caches, cuDNN's search and compilation are done by then
+WARMUP_AT_MOST_ONE_IN = 5  # steps of a short run, so that a steady state is left
+WARMUP_SAMPLE = 2000  # later steps that an early one is compared with
+WARMUP_OVER_MEAN = 3  # an early step is warm-up if it is this many times the later mean,
+WARMUP_OVER_SLOWEST = 1.5  # and this many times the slow later steps, since a stall that recurs is no warm-up
+WARMUP_OUTLIER_ONE_IN = 200  # later steps may be slower still, and not count as recurring
+
+# Attribution
+DONORS_PER_BLOCK = 48  # detailed steps that give a block of steps stable proportions
+REACH = 1.3  # how far beyond the longest detailed step its proportions still hold
+SYNC_ROUND_TRIP = 50e-6  # a sync that outlasts this, on a drained stream, waits for work on another stream
+RARE_STALL = 2  # times the usual step: no detailed step can speak for one so long
+
+# NVML
+BUSY = 0.1  # utilisation that a display or an idle context does not reach
+UNDER_LOAD = BUSY / 4  # a starved job still wakes its GPU's clock and link
+BEFORE_THE_JOB = 1.0  # NVML's longest window: an earlier sample holds none of the job's kernels
+FEWEST_SAMPLES_BEFORE = 2  # one may be the tail of the previous job
+COMPANY = 1.2  # processes on a GPU, on average: one that only passes through stays under it
+LASTING_SLOWDOWN = 0.3  # of samples under load: healthy cards touch their limits briefly
+NVML_BLOCK, FEWEST_NVML_SAMPLES = 6.0, 4  # a block this long, with this many samples, averages out the windows' edges
+NVML_TOLERANCE = 0.03  # NVML counts in whole percent, and rounds a brief kernel up
+NVML_EDGE = 0.05  # by which a window's stamp may be off
+POWER_CAPPED = 0.7  # of the highest clock: under full load a healthy GPU sits at its power cap, somewhat below it
+SLOWED = 0.9  # of the highest clock, for any other reason
+NEIGHBOUR_BUSY = 2 * BUSY  # before the job: clearly computing, and not only holding memory
+NEIGHBOUR_MATTERS_AT = 0.2  # of compute: a job that hardly uses its GPU loses nothing by sharing it
+NEIGHBOUR_TAKES_AT_MOST = 0.6  # the driver gives two busy processes about equal turns
+
+# Ranks
+STRAGGLER_COST = 0.05  # of the run, waited for it beyond a typical rank: less is not worth a fix
+STRAGGLER_STALLS = 0.12  # of its stalls: beside a far larger stall, a late rank is a distraction
+STRAGGLER_BLAME = 0.7  # of all waits, among a few ranks
+STRAGGLER_LEAST_BLAME, STRAGGLER_OVER_FAIR_SHARE = 0.3, 3  # among many, far more than its share is enough
+
+# Which findings are shown
+WORTHWHILE = 1.05  # a smaller gain is lost in the noise between runs
+NOTICEABLE = 1 - 1 / WORTHWHILE  # the share of time whose removal is worthwhile
+CLEARLY_NOTICEABLE = 1.5 * NOTICEABLE  # for losses that are inferred, and so may be overstated
+NEAR_TIE = 1.15  # within this, a specific cause goes before more workers or more cores
+LEAST_LEFT = 0.01  # of the time: no gain is put above 100x, which a record cannot resolve
+SMALLEST_LINE = 0.01  # of the run: below it, a line has only a few samples
+AT_THE_FLOOR = 1.02  # within the model's rounding of what loading alone takes
+
+# How sure a rule of thumb is: the share of the removed time by which it may be off
+MEASURED_DOUBT = 0.15  # the time was measured, and the fix removes it all
+OVERLAP_DOUBT = 0.25  # the fix hides or evens out time, which is never perfect
+ESTIMATED_DOUBT = 0.3  # the time left after the fix is itself an estimate
+CLOCK_DOUBT = 0.4  # memory-bound kernels do not follow the clock
+DIFFUSE_DOUBT = 0.8  # no line stands out, so the fix is not known
+
+# Loaders
+WORKERS_HELP = 1.15  # a gain from workers or cores that beats changing the code
+MUCH_TO_GAIN = 1.3  # a ceiling under which WORKERS_HELP would ask for nearly all of it
+WORKERS_HELP_TINY_ROWS = 1.5  # handing tiny batches over eats a smaller gain
+MOSTLY_CPU = 0.5  # of loading: above it workers need cores, and below it they wait for storage
+CORES_MATTER = 0.3  # of loading on the CPU: with less, more cores change little
+LOADING_MATTERS = 0.25  # of a batch: with less, collating is the cause
+COLLATE_MATTERS = 0.35  # of a batch: the default collate stays well under it
+SAMPLER_MATTERS = 0.2  # of the wait for a batch
+HANDOVER_MATTERS = 0.3  # of the wait for a batch: some of it is in every wait for a worker
+COLLECTING_MATTERS = 0.25  # of loading: ordinary allocation keeps the collector under it
+TRANSFORM_STANDS_OUT = 0.25  # of loading: more than its share of a usual pipeline
+MANY_LEAVES = 16  # in a batch: beyond it, their number costs more than their bytes
+FEWEST_BATCHES = 5  # steady ones, for a mean without the warm-up's
+FEWEST_BATCHES_FOR_A_TAIL, FEWEST_SLOW_BATCHES = 10, 2  # one slow batch is a hiccup, and no tail
+SLOW_BATCH = 4  # times the median: beyond the spread of ordinary files
+TAIL_IS_RARE = 0.25  # of batches: more are a second kind of sample, and no tail
+HEAVY_TAIL = 0.4  # of all loading time
+TAIL_EXPLAINS_ALL = 0.7  # of loading: cheap rows are then not the cause
+TRIMMED_TAIL = 1.5  # times the median: what a slow batch costs once its sample is mended
+SETTINGS_SUFFICE = 0.7  # of the gain from mending the samples: settings are the easier change
+IN_TABLES = 0.5  # of loading, inside pandas' indexing
+TINY_SAMPLE = 40e-6  # no file is read or decoded this fast, so the row was in memory
+SMALL_ROW = 32 * KIB  # a larger row costs by its bytes, which indexing in batches does not save
+LARGE_BATCH = 16  # rows: with fewer, one look-up saves little
+ROWS_ARE_CPU = 0.6  # of loading: look-ups in memory wait for nothing
+LEFT_AFTER_BATCHING = 0.05  # of the cost, when a whole batch is indexed at once
+LEFT_AFTER_PACKING = 0.1  # of the handover, when a batch is a few tensors
+CROWDED = 0.3  # of a worker's time without a core
+THREADS_OVER_LOADING = 0.5  # of a worker's own CPU time, used by its other threads
+THREADS_OVER_HANDOVER = 6  # times a usual handover, which runs on such a thread and varies widely
+CROWDING_SHARE = 0.1  # of a rank's cores
+MOST_STOLEN = 0.25  # of CPU time: longer waits are taken for real I/O
+UNREAD_CPU = 2  # times the median batch: the rest of an unwatched slow batch is most likely waiting
+MOST_WORKERS = 32  # beyond it, the training process cannot receive fast enough
+WORKER_RAM_GUESS = 300 * MIB  # of its own, for a worker that has imported torch
+USABLE_SHARED_MEMORY = 0.6  # of /dev/shm: batches in use, and other jobs, need the rest
+USABLE_RAM = 0.7  # of what is free: workers grow, and the page cache needs the rest
+DEFAULT_PREFETCH = 2  # DataLoader's
+
+# Predictions
+CLOSE_ENOUGH = 0.97  # of the best gain: a smaller setting that gets this near is preferred
+WORTH_A_SETTING = 1.04  # beyond the model's usual error
+FRUITLESS_GAIN, FRUITLESS_TRIES = 1.01, 2  # the search for workers stops after so many tries that gain less
+AT_THE_CEILING = 0.995  # nothing is left to search for
+TRUSTED_ERROR = 0.08  # of the model against the recorded run: beyond it, the range widens twice as fast
+HOPELESS_ERROR = 0.25  # beyond it, the model has missed something, and gives no number
+LEAST_DOUBT = 0.04  # what identical reruns differ by
+DOUBT_ON_CPU = 0.15  # the model's own threads compete with workers in ways that no record shows
+DOWNSIDE = 1.5  # times the doubt: what a model leaves out mostly costs time
+GPU_SPEED_RANGE = 1 / 1.15, 1.05  # without a loader to replay: launches do not speed up with the GPU
+RUN_AHEAD = 8  # steps, for a loop that never waits for its device
+MINOR_PART = 1 / 20  # of a batch: a smaller cost is not worth a task in the model
+# What workers and pinning cost, for a run that used neither and so could not show it.
+FORK_SECONDS, WORKER_SETUP_SECONDS = 0.012, 0.02
+HANDOVER_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 1.5e-3
+SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
+RECEIVER_SHARE = 0.5  # of an exchange with a worker, in which the two sides take turns
+
+# Host time
+LAUNCH_COST = 25e-6  # the host time that one tensor operation plausibly takes, Python included
+LAUNCHES_MATTER = 0.1  # of a phase's idle time: with fewer operations, time inside torch is something else
+USUAL_QUANTILE, USUAL_MARGIN = 0.9, 1.5  # a step that loses more than this over most detailed ones is a rare stall
+PAUSE_OWNS_ITS_LINE = 0.02  # of the host's loss: samples at such a line are that pause, counted already
+MOSTLY_UNBLOCKED = 0.5  # of a line's time: with less, the rest is the error of sampling
+SITE_STANDS_OUT = 0.5  # of a pause's time
+LIBRARY_STANDS_OUT = 0.5  # of a line's own time: stacks read from a running job often lack their briefest frames
+MANY_SYNCS = 3  # a step: one or two only log the loss
+ON_CPU_SHORTEST_STALL = 0.10  # without a GPU, part of any step is plain Python, and no change removes it
+REPEATED_COMPILES = 3  # once more for evaluation, and once for dynamic shapes, is normal
+ANOMALY_SHARE = 0.75  # of the host's loss: launching is the rest, and stays
+MODEL_MATTERS = 0.3  # of the run: a model that takes less gains little from a GPU
+RARER_SAVES = 10  # times the interval, which removes nearly all of the cost
+
+# Copies
+SMALL_COPY = 256 * KIB  # below it, latency costs more than bytes
+LARGE_COPY = MIB  # from here, a copy's time shows the link's rate
+MANY_COPIES = 12  # a step: more than a batch's usual fields
+LINK_EFFICIENCY = 0.75  # what large pinned copies reach of the nominal rate
+CRAWLING_LINK = 0.5  # of the nominal rate: no healthy link is so slow
+USUAL_PINNING_GAIN = 2.0  # where neither rate is known
+SAVED_BY_UINT8, SAVED_BY_FEWER_BYTES = 0.75, 0.5  # of a copy: a byte for a float32, and a half-size type otherwise
+SAVED_BY_STACKING = 0.9  # of many small copies: one larger copy is left
+
+# Patterns
+FEWEST_STEPS_FOR_DIPS, FEWEST_DIPS = 10, 3  # a period needs two gaps
+DIP_OVER_STALL, DIP_OVER_STEP = 3, 0.5  # a dip is this many usual stalls, and this much of a usual step on top
+IDLE_EVALUATION = 0.5  # of its step: it then shows as a dip too
+DEEP_DIP_QUANTILE, HICCUP = 0.9, 0.3  # hiccups under this much of the deep dips would hide their period
+DIPS_MATTER = 0.05  # of the run
+VISIBLE_STALL, VISIBLE_STALL_SHARE = 0.3, 0.25  # in each step, what nvidia-smi shows as a swing
+PERIOD_SLACK, REGULAR = 0.15, 0.7  # dips have a period when this many of their gaps are so near the median
+COINCIDES = 0.7  # of the dips
+EVENTS_PER_DIP = 3  # an event that is more frequent coincides by chance
+PAUSE_EXPLAINS_DIP = 0.2  # of its length
+DATA_EXPLAINS_DIP = 0.5  # of its length
+FEWEST_STEPS_FOR_TRENDS, TREND_PARTS, LASTING_PARTS = 48, 12, 3  # a stretch counts from a quarter of the run
+CHANGED_SHARE = 0.2  # between stretches: a smaller change only crosses the verdict's border
+SLOWDOWN = 1.25  # from the first quarter to the last: beyond a machine's own drift
+SLOWDOWN_BY_THIRD_QUARTER, SLOWDOWN_SLACK = 1.1, 0.05  # it must grow throughout, and not only at the end
+VARYING_SHAPES = 8  # distinct sizes: more than a last short batch and a few buckets
+MANY_SKIPPED_STEPS = 0.1  # a scaler skips a few while it finds its scale
+
+# Comparisons
+COMPARED_BLOCKS = 10  # means of blocks are nearly independent, as single steps are not
+CONFIDENCE = 2.26  # Student's t at 95%, for those blocks
+RERUN_NOISE = 0.02  # of a step: two runs differ by this much for reasons that neither can show
+OTHER_BATCH = 0.05  # beyond what a last short batch explains
+
+# Memory
+SMALLEST_ON_DEVICE = 16 * MIB  # of growth: workspaces and small caches stay under it
+SMALLEST_ON_HOST = 200 * MIB  # of growth: Python's own heap wanders by less
+KEPT_BLOCKS = 3  # from one line: one or two are just its latest outputs
+LEAK_MATTERS = 0.1  # of the memory in live tensors
+LEAKING_TOGETHER = 30.0  # processes last seen this close in time were growing at once
+LAST_READINGS = 3  # that say which stage a leak ended in
+URGENT_LEAK = 24 * 3600.0  # left until it fills the memory: then it matters more than speed
+SPIKE = 1.25  # times the largest earlier batch: beyond ordinary padding
+UNLIMITED = 0.99  # of the card: the allocator's limit is rounded
+NEW_PEAK = 1.01  # times what was held before: a smaller rise is rounding
+EVALUATION_OVER_TRAINING, EVALUATION_MARGIN = 1.2, 64 * MIB  # a larger evaluation batch alone stays under this
+FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD = 2, 0.7  # of the detailed ones: the first may still be training's
+NEARLY_FULL = 0.1  # of RAM left: the kernel starts to kill about here
+LAST_HOST_SAMPLES = 10  # about as many seconds before the end
+SILENCE = 8.0  # without a write, after which a run with no recorded end is taken to be dead

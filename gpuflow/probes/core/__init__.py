@@ -1,0 +1,1 @@
+"""Steps, clocks, patches and stacks. Nothing here knows a framework."""

@@ -1,0 +1,142 @@
+"""Keeps the list of a process's loaders, and tells the loop's own waits from fetches that happen elsewhere."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+from gpuflow.probes.core.interfaces import LoaderState
+from gpuflow.probes.core.patches import Function, Patches
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.stacks import call_site
+from gpuflow.probes.core.steps import StepTracker
+from gpuflow.record.frames import RawFrame
+from gpuflow.record.schema import EPOCHS, NO_LOADER
+
+NO_BATCH = object()
+MAX_LOADERS, MAX_TOLD_BY_LENGTH = 1000, 100
+DESCRIBED_BATCHES = (1, 16, 256)
+BACKGROUND, NESTED = -1.0, -2.0  # in place of a start time, for a fetch that is not the loop's own wait
+BATCHES_OF_A_LOOP = 2  # a thread that has taken this many, and runs a model, is no prefetcher that is warming up
+
+BatchReader = Callable[[LoaderState, Any, bool], None]  # the last is whether the batch counts for the step
+
+
+class Fetches:
+    def __init__(self, tracker: StepTracker, patches: Patches, read_batch: BatchReader) -> None:
+        self._tracker, self._writer, self._patches = tracker, tracker.recorder.writer, patches
+        self._read_batch = read_batch
+        self.reads_every_batch = False  # shapes explain a GPU's out-of-memory errors, and uneven ranks
+        self.starting = threading.local()  # `.loader` while an iterator is being built on this thread
+        self._states: dict[str, LoaderState] = {}
+        self._busy_in_background: LoaderState | None = None
+        self._inner: LoaderState | None = None
+        self._watching_waits = False
+
+    def register(
+        self,
+        site: tuple[RawFrame, ...],
+        settings: dict[str, Any],
+        length: int | None = None,
+        if_new: Callable[[int], None] = lambda identity: None,
+    ) -> LoaderState:
+        # One line often builds both the training and the validation loader, and only their lengths differ.
+        key = repr((site, settings, length if len(self._states) < MAX_TOLD_BY_LENGTH else None))
+        if key not in self._states:
+            if len(self._states) >= MAX_LOADERS:
+                return LoaderState(NO_LOADER, self)
+            state = self._states[key] = LoaderState(len(self._states), self)
+            state.description = {"id": state.id, "site": self._writer.stack_id(site), "length": length, **settings}
+            self._writer.event("loader", **state.description)
+            if_new(state.id)
+        return self._states[key]
+
+    def begin(self, state: LoaderState) -> float:
+        tracker = self._tracker
+        if (tracker.thread != get_ident() or state.background) and not self._is_on_training_thread(state):
+            return BACKGROUND
+        if tracker.in_fetch:
+            self._inner = state
+            return NESTED
+        return tracker.fetch_begins(state)
+
+    def end(self, state: LoaderState, started: float, batch: Any, exhausted: bool = False) -> None:
+        got_batch = batch is not NO_BATCH
+        if started == BACKGROUND:
+            self._busy_in_background = None
+            self._tracker.fetches += got_batch
+        elif started != NESTED:
+            # Advice about a wrapped DataLoader belongs to that loader, not to its wrapper.
+            owner, self._inner = self._inner or state, None
+            if exhausted:
+                self.epoch_edge(owner, started, True)
+            self._tracker.fetch_ends(owner, started, got_batch, exhausted)
+        if got_batch:
+            state.fetched += 1
+            if self.reads_every_batch or state.fetched <= DESCRIBED_BATCHES[-1]:
+                self._read_batch(state, batch, started != NESTED)
+
+    @guarded("loader")
+    def epoch_edge(self, state: LoaderState, started: float, ended: bool) -> None:
+        self._writer.row(EPOCHS, started, perf_counter() - started, self._tracker.step, state.id, ended)
+
+    def may_be_training_thread(self) -> bool:
+        """Before one is known: the main thread, or one that has been through a few batches and is not inside one."""
+        if self._tracker.thread is not None:
+            return self._tracker.thread == get_ident()
+        mine = (state for state in list(self._states.values()) if state.background == get_ident())
+        looping = self._busy_in_background is None and any(state.fetched >= BATCHES_OF_A_LOOP for state in mine)
+        return looping or threading.main_thread().ident == get_ident()
+
+    @guarded("loader")
+    def _is_on_training_thread(self, state: LoaderState) -> bool:
+        tracker = self._tracker
+        if tracker.thread is None and threading.main_thread().ident == get_ident():
+            tracker.adopt_thread()
+        if tracker.thread != get_ident():
+            self._runs_in_background(state)
+            return False
+        if state.background == tracker.thread:  # the thread that fetched first turned out to be the loop itself
+            state.background = None
+            self._writer.event("loader", **state.description)
+        return True
+
+    def _runs_in_background(self, state: LoaderState) -> None:
+        """Its time in `next` is not the loop's wait. The loop waits on a queue, and so on a condition."""
+        self._busy_in_background = state
+        if not state.background:
+            state.background = get_ident()
+            self._writer.event("loader", **state.description, background=True)
+        if self._watching_waits:
+            return
+        self._watching_waits, process = True, os.getpid()
+
+        def timed(original: Function) -> Function:
+            def wait(*args: Any, **kwargs: Any) -> Any:
+                if (begun := self._wait_begins(state, process)) is None:
+                    return original(*args, **kwargs)
+                try:
+                    return original(*args, **kwargs)
+                finally:
+                    self._tracker.fetch_ends(*begun, 0)
+
+            return wait
+
+        self._patches.wrap(threading.Condition, "wait", timed)
+
+    @guarded("background loader")
+    def _wait_begins(self, first: LoaderState, process: int) -> tuple[LoaderState, float] | None:
+        tracker = self._tracker
+        if tracker.thread != get_ident() or tracker.in_fetch or process != os.getpid() or not self._patches.applied:
+            return None
+        # The loading thread may be between two fetches, but a wait on a queue is still a wait for it.
+        state = self._busy_in_background or (first if first.background and _waits_on_queue() else None)
+        return (state, tracker.fetch_begins(state)) if state else None
+
+
+def _waits_on_queue() -> bool:
+    return any(os.path.basename(file) == "queue.py" and function == "get" for file, _, function in call_site()[:2])

@@ -1,0 +1,70 @@
+"""Runs code just before and after the job first imports a module."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Action = Callable[[], None]
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.watches: dict[str, list[tuple[Action, Action]]] = {}
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self.watches or name in self._finding:
+            return None
+        self._finding.add(name)  # the job's own hooks may ask every finder in turn too, this one included
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        finally:
+            self._finding.discard(name)
+        loader: Any = spec and spec.loader
+        if not hasattr(loader, "__dict__") or isinstance(loader, type) or not hasattr(loader, "exec_module"):
+            return spec
+        execute = loader.exec_module
+
+        # Libraries call find_spec just to test for torch, so a watch ends only when the module really runs.
+        def exec_module(module: ModuleType) -> None:
+            if module.__name__ != name:  # an archive has one loader for all of its modules
+                execute(module)
+                return
+            vars(loader).pop("exec_module", None)
+            watches = list(self.watches.get(name, ()))
+            for before, _ in watches:
+                before()
+            execute(module)
+            for watch in watches:
+                self.cancel(name, watch)
+                watch[1]()
+
+        loader.exec_module = exec_module
+        return spec
+
+    def cancel(self, name: str, watch: tuple[Action, Action]) -> None:
+        if others := [other for other in self.watches.pop(name, ()) if other is not watch]:
+            self.watches[name] = others
+        if not self.watches:
+            # A new list, because another thread may be looping over the old one.
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+
+
+_watcher = _Watcher()
+
+
+def watch_import(name: str, after: Action, before: Action = lambda: None) -> Action:
+    """Returns a function that ends the watch. `after` runs at once if the module is already there."""
+    watch = before, after
+    if name in sys.modules:
+        after()
+    else:
+        _watcher.watches.setdefault(name, []).append(watch)
+        if _watcher not in sys.meta_path:
+            sys.meta_path.insert(0, _watcher)
+    return lambda: _watcher.cancel(name, watch)

@@ -1,0 +1,33 @@
+"""The cells of the IPython session that the job runs in, if it does."""
+
+from __future__ import annotations
+
+import linecache
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from gpuflow.probes.core.recorder import Recorder
+from gpuflow.record.writer import MAX_SOURCE_LINE
+
+
+def shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+def cell_numbers() -> dict[str, int]:
+    """By the file name that each cell's code has, oldest first."""
+    numbers = getattr(getattr(shell(), "compile", None), "_filename_map", {})
+    return dict(sorted(numbers.items(), key=lambda cell: cell[1]))
+
+
+def record_lines(recorder: Recorder, sampled: Iterable[tuple[str, int]]) -> None:
+    """Adds the text of those lines that are in cells, which a sampler outside this process cannot read."""
+    cells = cell_numbers()
+    lines = [
+        (file, line, linecache.getline(file, line).strip()[:MAX_SOURCE_LINE]) for file, line in sampled if file in cells
+    ]
+    if lines and recorder.started:
+        recorder.writer.event("cells", numbers={}, lines=lines)
+        recorder.writer.flush()

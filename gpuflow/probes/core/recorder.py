@@ -1,0 +1,117 @@
+"""One process's part of the record, and the background thread that writes it out."""
+
+from __future__ import annotations
+
+import _thread
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from gpuflow.probes.core import launcher, roots
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.stacks import InProcessSampler
+from gpuflow.record import environment, schema
+from gpuflow.record.step_writer import DEFAULT_CAP, thinning
+from gpuflow.record.writer import Writer
+
+FLUSH_INTERVAL = 0.25
+UNSAMPLED_STRIDE = 4  # once the record has thinned this much, stacks are no longer sampled
+
+
+class Recorder:
+    """Nothing reaches the disk before `start`, so a process that only imports torch leaves no trace."""
+
+    def __init__(self, settings: dict[str, str], *parts: str) -> None:
+        self.settings = settings
+        self.writer = Writer(settings[environment.RUN], *parts)
+        self.writer.roots = roots.current
+        self.started = self.stopped = False
+        self.training_thread: int | None = None
+        self.on_tick: Callable[[], None] = lambda: None
+        self.stride = 1
+        self.cpu_seconds = 0.0  # of the writing thread, which must not pass for one of the job's
+        self._cap = int(settings.get(environment.DISK_CAP, DEFAULT_CAP))
+        self._sampler: InProcessSampler | None = None
+        self._complained = False
+
+    def start(self) -> None:
+        if not self.started:
+            self.started = True
+            # Not a threading.Thread: the job cannot list it, and never waits for it.
+            _thread.start_new_thread(self._keep_writing, ())
+
+    def stop(self) -> None:
+        self.stopped = True
+        if self.started:
+            self.writer.flush()
+
+    def tell_launcher(self, kind: str, /, **fields: object) -> None:
+        launcher.announce(self.settings, kind, **fields)
+
+    def _keep_writing(self) -> None:
+        next_flush = 0.0
+        while not self.stopped:
+            if time.perf_counter() >= next_flush:
+                self._flush()
+                next_flush = time.perf_counter() + FLUSH_INTERVAL
+            self.cpu_seconds = time.thread_time()
+            time.sleep(
+                self._sampler.pause() * self.stride
+                if self._sampler and self.stride < UNSAMPLED_STRIDE
+                else FLUSH_INTERVAL
+            )
+            if self._sampler:
+                self._sample_stacks(self._sampler)
+
+    @guarded("stack")
+    def _sample_stacks(self, sampler: InProcessSampler) -> None:
+        if self.stride < UNSAMPLED_STRIDE:
+            sampler.sample(self.training_thread)
+
+    def _flush(self) -> None:
+        self.on_tick()
+        self.writer.flush()
+        self.stride = thinning(self.writer.bytes_written, self._cap)
+        if self.writer.error and not self._complained:
+            self._complained = True
+            self.tell_launcher("notice", text=f"Recording stopped in process {os.getpid()}: {self.writer.error}.")
+        if self._sampler is None and self._must_sample_stacks():
+            self._sampler = InProcessSampler(self.writer)
+
+    def _must_sample_stacks(self) -> bool:
+        mode = self.settings.get(environment.STACKS, "off")
+        flag = os.path.join(launcher.node_folder(self.settings), schema.SAMPLE_IN_PROCESS)
+        return mode == "in-process" or (mode == "py-spy" and os.path.exists(flag))
+
+
+class CpuClock:
+    """CPU time of one thread, and the time that it stood ready without a core."""
+
+    def __init__(self) -> None:
+        self._path = f"/proc/self/task/{threading.get_native_id()}/schedstat"
+        self._cpu, self._queued = time.thread_time(), self._read_queued()
+
+    def cpu(self) -> float:
+        """Since the last call."""
+        before, self._cpu = self._cpu, time.thread_time()
+        return max(0.0, self._cpu - before)
+
+    def queued(self) -> float:
+        """Since the last call. NaN where the system does not say."""
+        before, self._queued = self._queued, self._read_queued()
+        return self._queued - before
+
+    def _read_queued(self) -> float:
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY)
+            try:
+                return int(os.read(descriptor, 96).split()[1]) / 1e9
+            finally:
+                os.close(descriptor)
+        except (OSError, IndexError, ValueError):
+            return schema.UNKNOWN
+
+
+def usable_cores() -> int | None:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

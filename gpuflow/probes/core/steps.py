@@ -1,0 +1,326 @@
+"""Cuts the training thread's time into steps, and keeps the cheap timestamps of every one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
+
+from gpuflow.probes.core.budget import Budget
+from gpuflow.probes.core.interfaces import DeviceClock, Framework, LoaderState
+from gpuflow.probes.core.marks import Marks
+from gpuflow.probes.core.recorder import CpuClock, Recorder
+from gpuflow.probes.core.safety import guarded
+from gpuflow.record.schema import LAGS, NO_LOADER, Phase, StepFlag, StepKind
+from gpuflow.record.step_writer import Costs, StepWriter, add_costs
+
+LAG_INTERVAL = 1.5e-3  # an event at the end of every step, unless the device's steps are shorter than this
+TICK = 0.05  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
+# While neither the steps nor the device's backlog vary, an event at each tick tells as much as one at each step.
+WATCHED_AT_FIRST, WATCHED_AFTER_CHANGE = 400, 40
+CHANGE = 2  # times the last step's length
+SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no update is taken to be coming
+SET_UP_STEPS = 2  # whose detail pays for one-off work, and so says nothing of its cost
+
+
+class StepTracker:
+    """The `StepSink`. A step ends with its optimizer. Without one, it ends at the next fetch, backward or forward.
+
+    A framework leaves the caches cold, so each Python call here costs microseconds. The methods that run in every step
+    therefore only add up times, and call out, under a guard, when something is due.
+    """
+
+    def __init__(self, recorder: Recorder, framework: Framework, now: Callable[[], float] = perf_counter) -> None:
+        self.recorder, self._framework, self._now = recorder, framework, now
+        self.marks = Marks(recorder.writer, now, framework.in_autograd)
+        self.rows = StepWriter(recorder.writer)
+        self.clock: DeviceClock | None = None
+        self.thread: int | None = None
+        self.step = self.training_steps = self.backwards = 0
+        self.strongest_kind, self.last_kind = StepKind.FORWARD, StepKind.OPTIMIZER
+        self.evaluating: LoaderState | None = None
+        self.last_loader: LoaderState | None = None
+        self.capturing = self.in_fetch = self.detailed = self.has_optimizer = False
+        self.tells_every_step = False  # otherwise the framework hears of a step's end only when something is due
+        self.step_start, self.longest_step = now(), 0.0
+        self._budgets = (Budget(), Budget())
+        self._watched_until, self._ahead_until = WATCHED_AT_FIRST, 0
+        self._typical_duration = self._last_lag = self._lag_due = self._tick_due = self._carried_cost = 0.0
+        self._backward_started = self._update_started = 0.0
+        self._updated_in_backward = self._captured_update = False
+        self._lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
+        self._followers: set[int] = set()
+        self._cpu_clock: CpuClock | None = None
+        self._by_loader: Costs = {}  # filled only in a step that uses several
+        self._before_fetch: tuple[float, ...] = ()
+        self._append_lag = recorder.writer.appender(LAGS)
+        self._clear()
+
+    def _clear(self) -> None:
+        self.data = self.backward = self.optimizer = self.sampler = self.pin = self.receive = 0.0
+        self.elements = self.fetches = self.flags = 0
+        self._fetch_at = self._longest_fetch = 0.0
+        self._loader = NO_LOADER
+        self._fed_by: dict[LoaderState, int] = {}
+
+    @guarded("step")
+    def adopt_thread(self) -> None:
+        """The caller is the training thread."""
+        if self.thread != get_ident():
+            first = self.thread is None
+            self.thread = self.marks.thread = self.recorder.training_thread = get_ident()
+            self._cpu_clock = CpuClock()
+            if first:
+                self.step_start = self._now()
+                self._framework.first_activity()
+
+    def fetch_begins(self, loader: LoaderState) -> float:
+        if self.evaluating or self._fed_by:
+            self._end_step_without_update(loader)
+        self.in_fetch = True
+        if self._loader != NO_LOADER:
+            self._before_fetch = self._fetch_costs()
+        if self.marks.open:
+            self.marks.enter(Phase.FETCH)
+        now = self._now()
+        if not self.data:
+            self._fetch_at = now - self.step_start
+        return now
+
+    @guarded("step")
+    def _end_step_without_update(self, loader: LoaderState) -> None:
+        if self.evaluating not in (None, loader):
+            self._end_step(StepKind.LOADER, 0 if self.fetches else StepFlag.NO_BATCH)
+            self.evaluating = None
+        elif self._repeats_without_update(loader):
+            trained = self.backward > 0
+            loader.fetches_per_step = 0
+            self.evaluating = None if trained else loader
+            self._end_step(StepKind.BACKWARD if trained else StepKind.LOADER)
+
+    def _repeats_without_update(self, loader: LoaderState) -> bool:
+        """Several fetches in a step are gradient accumulation, if this loader has fed an optimizer so before."""
+        fetched = self._fed_by.get(loader)
+        if not fetched:
+            return False
+        if not loader.fetches_per_step or fetched > 2 * loader.fetches_per_step + SPARE_FETCHES:
+            return True
+        return not self.backward and not self._framework.grad_enabled()
+
+    def fetch_ends(self, loader: LoaderState, started: float, batches: int, exhausted: bool = False) -> None:
+        waited = self._now() - started
+        self.in_fetch = False
+        self.data += waited
+        self.fetches += batches
+        if self._by_loader or self._loader not in (NO_LOADER, loader.id):
+            self._charge_fetch(loader)
+        if waited > self._longest_fetch:
+            self._longest_fetch, self._loader = waited, loader.id
+        if self.marks.open:
+            self.marks.leave(Phase.FETCH)
+        if batches:
+            self._fed_by[loader] = self._fed_by.get(loader, 0) + batches
+            self.last_loader = loader
+        elif exhausted and self.evaluating is loader:
+            self._end_step(StepKind.LOADER, StepFlag.NO_BATCH)
+            self.evaluating = None
+
+    def _fetch_costs(self) -> tuple[float, ...]:
+        return self.data, self.sampler, self.pin, self.receive, self.fetches
+
+    @guarded("step")
+    def _charge_fetch(self, loader: LoaderState) -> None:
+        if not self._by_loader:  # until now the step has used one loader
+            self._by_loader[self._loader] = self._before_fetch
+        spent = [now - before for now, before in zip(self._fetch_costs(), self._before_fetch)]
+        add_costs(self._by_loader, loader.id, spent)
+
+    def forward_begins(self, of_model: bool) -> bool:
+        """A loss or a transform is not `of_model`. On a CPU its time is still compute, but it is no sign of a step."""
+        if of_model:
+            self.adopt_thread()
+            self.flags |= StepFlag.GRAD_ON * self._framework.grad_enabled()
+        if self.marks.open:
+            self.marks.enter(Phase.FORWARD)
+        return of_model or self.marks.open
+
+    def forward_ends(self) -> None:
+        self.marks.leave(Phase.FORWARD)
+
+    def inferred(self) -> None:
+        """The model has run, and no backward pass will follow."""
+        self._work_ended(StepKind.FORWARD)
+
+    def backward_begins(self) -> bool:
+        marks = self.marks
+        if marks.in_backward or self.capturing:
+            return False
+        if self.thread != get_ident():
+            self.adopt_thread()
+        marks.in_backward, self.evaluating = True, None
+        if marks.open:
+            marks.enter(Phase.BACKWARD)
+        self._backward_started = self._now()
+        return True
+
+    def backward_ends(self, succeeded: bool) -> None:
+        self.backward += self._now() - self._backward_started
+        self.backwards += 1
+        self.marks.in_backward = False
+        if self.marks.open:
+            self.marks.leave(Phase.BACKWARD)
+        if succeeded and self._updated_in_backward:
+            self._updated_in_backward = False
+            self._updated()
+        elif succeeded and not self.has_optimizer:
+            self._work_ended(StepKind.BACKWARD)
+
+    def update_begins(self) -> bool:
+        if self.capturing or self.marks.in_backward:
+            self._captured_update |= self.capturing
+            self._updated_in_backward |= not self.capturing
+            return False
+        if self.thread != get_ident():
+            self.adopt_thread()
+        if self.marks.open:
+            self.marks.enter(Phase.OPTIMIZER)
+        self._update_started = self._now() - self.backward  # a closure's backward passes are not the optimizer's time
+        return True
+
+    def update_ends(self, optimizer: object) -> None:
+        self.optimizer += max(0.0, self._now() - self.backward - self._update_started)
+        if self.marks.open:
+            self.marks.leave(Phase.OPTIMIZER)
+        if self._lead() is optimizer or self._takes_the_lead(optimizer):
+            self._followers.clear()
+            self._updated()
+
+    @guarded("optimizer")
+    def _takes_the_lead(self, optimizer: object) -> bool:
+        """With several optimizers the first one counts the steps, until another one steps twice without it."""
+        self.has_optimizer = True
+        self._framework.saw_optimizer(optimizer)
+        if self._lead() is not None and id(optimizer) not in self._followers:
+            self._followers.add(id(optimizer))
+            return False
+        self._lead = weakref.ref(optimizer)
+        return True
+
+    def update_settled(self) -> None:
+        """A gradient scaler has decided. On overflow it skips the optimizer, but the step's work was done."""
+        if self.backward and not self.optimizer and self.thread == get_ident():
+            self._updated(StepFlag.SKIPPED)
+
+    def capture_begins(self) -> None:
+        self.capturing, self._captured_update = True, False
+
+    def capture_ends(self) -> bool:
+        """Whether the captured graph holds an update."""
+        self.capturing = False
+        return self._captured_update
+
+    def replayed(self, with_update: bool) -> None:
+        if self.thread in (None, get_ident()):
+            self.adopt_thread()
+            if with_update:
+                self._updated()
+            else:
+                self._work_ended(StepKind.FORWARD)
+
+    def _updated(self, flags: int = 0) -> None:
+        for loader, fetched in self._fed_by.items():
+            # The first step of a loader is cut short, so its count says little. SPARE_FETCHES allows for that.
+            if fetched > loader.fetches_per_step:
+                loader.fetches_per_step = fetched
+        self.evaluating = None
+        self._end_step(StepKind.OPTIMIZER, flags)
+
+    def _work_ended(self, kind: int) -> None:
+        """A backward or forward pass ends a step only in a job with no better sign of one."""
+        if kind <= self.strongest_kind and not (self.has_optimizer or self.last_loader or self.in_fetch):
+            self._end_step(kind)
+
+    @guarded("step")
+    def _end_step(self, kind: int, flags: int = 0) -> None:
+        if self.capturing:
+            return
+        detailed, marks, rows = self.detailed, self.marks, self.rows
+        if marks.open:
+            marks.end()
+            flags |= StepFlag.DETAILED
+        now = self._now()
+        duration, cost = now - self.step_start, self._carried_cost + (marks.cost if detailed else 0.0)
+        changed, ticks = duration > CHANGE * self._typical_duration, now >= self._tick_due
+        cpu, queued = self._tick(now) if ticks else (0.0, 0.0)
+        rows.write(
+            now, self.step, 1, duration, self.data, self.backward, self.optimizer, self.sampler, self.pin,
+            self.receive, cpu, queued, cost, self.elements, self.fetches, self._fetch_at, self._loader, kind,
+            flags | self.flags,
+        )  # fmt: skip
+        if self._by_loader:
+            side, self._by_loader = self._by_loader, {}
+            side.pop(self._loader, None)
+            rows.write_side_fetches(self.step, side)
+        if self.step:
+            self._typical_duration = duration
+            if duration > self.longest_step:
+                self.longest_step = duration
+            if changed:
+                self._watch_device()
+        self.last_kind = kind
+        if kind < self.strongest_kind:
+            self.strongest_kind = kind
+        due = detailed or ticks or changed or kind != StepKind.OPTIMIZER or self.tells_every_step
+        if self.clock and (detailed or (now >= self._lag_due and (due or self.step < self._watched_until))):
+            self._read_device(self.clock, now)
+        if due:
+            self._framework.step_ended(now, detailed)
+        training = kind <= StepKind.BACKWARD
+        self.step += 1
+        self.training_steps += training
+        self.step_start = now
+        self._clear()
+        budget, number = self._budgets[training], self.training_steps if training else self.step - self.training_steps
+        self.detailed = number >= budget.due and budget.wants(number, rows.stride)
+        if detailed or self.detailed:
+            self._framework.choose_probes(self.detailed, detailed)
+        if detailed and self.step > SET_UP_STEPS:
+            budget.spent(cost + self._now() - now, duration)
+        self._carried_cost = self._now() - now
+        if self.detailed:
+            marks.begin(self.step, now, self._typical_duration)
+
+    def _tick(self, now: float) -> tuple[float, float]:
+        self._tick_due, self.rows.stride = now + TICK, self.recorder.stride
+        return (self._cpu_clock.cpu(), self._cpu_clock.queued()) if self._cpu_clock else (0.0, 0.0)
+
+    def _watch_device(self) -> None:
+        self._watched_until = max(self._watched_until, self.step + WATCHED_AFTER_CHANGE)
+
+    @guarded("device clock")
+    def _read_device(self, clock: DeviceClock, now: float) -> None:
+        clock.begin_step(now)
+        clock.stamp(self._write_lag, self.step)
+        clock.collect()
+        # While the host runs ahead, its short steps say nothing of the device's, and an event costs no wall time.
+        if clock.awaits_any_before(now - LAG_INTERVAL):
+            self._ahead_until = self.step + WATCHED_AFTER_CHANGE
+        shortest = 0.0 if self.step < self._ahead_until else LAG_INTERVAL
+        self._lag_due = now + max(shortest, self._typical_duration * (self.rows.stride - 1))
+
+    def _write_lag(self, step: int, lag: float) -> None:
+        self._append_lag(LAGS.pack(step, lag))
+        if abs(lag - self._last_lag) > self._typical_duration / CHANGE:
+            self._watch_device()
+        self._last_lag = lag
+
+    def use_device(self, clock: DeviceClock, now: float) -> None:
+        self.clock = self.marks.clock = clock
+        self._read_device(clock, now)
+
+    @guarded("device clock")
+    def collect(self) -> None:
+        self.rows.drain()
+        if self.clock and get_ident() == self.thread:
+            self.clock.collect()

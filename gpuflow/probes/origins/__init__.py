@@ -1,0 +1,1 @@
+"""Finds who built each loader, and where its user would type a change."""

@@ -1,0 +1,96 @@
+"""Reads the settings of a framework that builds loaders for its user. Each reader was checked against its source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any
+
+from gpuflow.probes.core.objects import attributes
+from gpuflow.probes.origins.options import PLAIN
+
+LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
+_TRAINING_ARGUMENTS = (
+    *(f"dataloader_{name}" for name in LOADER_SETTINGS), "per_device_train_batch_size", "per_device_eval_batch_size",
+    "gradient_accumulation_steps", "eval_accumulation_steps", "save_steps", "use_cpu",
+)  # fmt: skip
+
+
+@dataclass
+class Builder:
+    """Plain values only, so that it keeps none of the framework's objects alive."""
+
+    framework: str
+    role: str | None
+    takes_settings: str | None = None  # the class whose constructor does
+    values: dict[str, Any] = field(default_factory=dict)
+    fixed: tuple[str, ...] = ()
+    most_workers: int | None = None
+    own_workers: int | None = None
+    cache_replaces: tuple[str, ...] = ()
+    constructor: CodeType | None = None  # of `takes_settings`, where the user wrote one
+
+
+def builder_of(owner: Any, functions: list[str], variables: dict[str, Any]) -> Builder | None:
+    """`owner` is in a method, with these variables, that returns a loader. `functions` lead to it from the user."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(owner).__mro__]
+    return next((_READERS[name](owner, functions, variables) for name in packages if name in _READERS), None)
+
+
+def _plain(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: fields[name] for name in names if name in fields and type(fields[name]) in PLAIN}
+
+
+def _transformers(trainer: Any, functions: list[str], variables: dict[str, Any]) -> Builder | None:
+    arguments = attributes(trainer).get("args")
+    values = _plain(attributes(arguments), _TRAINING_ARGUMENTS)
+    if "dataloader_num_workers" not in values:
+        return None
+    if attributes(attributes(arguments).get("save_strategy")).get("_value_") != "steps":
+        values.pop("save_steps", None)
+    role = "training" if "get_train_dataloader" in functions else "evaluation"
+    fixed = tuple(name for name in LOADER_SETTINGS if f"dataloader_{name}" not in values)
+    return Builder("transformers", role, type(arguments).__name__, values, fixed)
+
+
+def _ultralytics(runner: Any, functions: list[str], variables: dict[str, Any]) -> Builder | None:
+    fields = attributes(runner)
+    values = _plain(attributes(fields.get("args")), ("workers", "cache", "batch", "imgsz", "nbs", "mode", "device"))
+    if "workers" not in values:
+        return None
+    # On a CPU or MPS it sets `workers` to 0, whatever it was given.
+    ignores_workers = getattr(fields.get("device"), "type", None) in ("cpu", "mps") and not values["workers"]
+    role = "training" if variables.get("mode") == "train" else "evaluation"
+    fixed = LOADER_SETTINGS if ignores_workers else LOADER_SETTINGS[1:]
+    reading = () if values.get("cache") else ("load_image", "imread")
+    return Builder("ultralytics", role, None, values, fixed, most_workers=os.cpu_count(), cache_replaces=reading)
+
+
+def _keras(adapter: Any, functions: list[str], variables: dict[str, Any]) -> Builder:
+    role = "evaluation" if {"evaluate", "predict"} & set(functions) else "training"
+    if (dataset := attributes(adapter).get("py_dataset")) is None:
+        size = _plain(attributes(adapter), ("_batch_size",)).get("_batch_size")  # of arrays; a generator has none
+        return Builder("keras", role, values={"batch_size": size} if size else {}, fixed=LOADER_SETTINGS)
+    stored = _plain(attributes(dataset), ("_workers", "_use_multiprocessing", "_max_queue_size"))
+    values = {name[1:]: value for name, value in stored.items()}
+    pooled = values["workers"] > (0 if values["use_multiprocessing"] else 1)
+    constructor = getattr(type(dataset).__init__, "__code__", None)
+    own_workers = values["workers"] * pooled
+    return Builder(
+        "keras",
+        role,
+        type(dataset).__name__,
+        values,
+        LOADER_SETTINGS[1:],
+        own_workers=own_workers,
+        constructor=constructor,
+    )
+
+
+_READERS: dict[str, Callable[[Any, list[str], dict[str, Any]], Builder | None]] = {
+    "transformers": _transformers,
+    "ultralytics": _ultralytics,
+    "keras": _keras,
+}

@@ -1,0 +1,164 @@
+"""Records each loader's origin: its framework, and the places where its user types that framework's arguments."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gpuflow.probes.core.roots import is_user_file
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.origins import options
+from gpuflow.probes.origins.builders import LOADER_SETTINGS, Builder
+from gpuflow.probes.origins.callers import Caller, callers_in, frames
+from gpuflow.probes.origins.flags import UNKNOWN, flags_of, has_options, option_behind
+from gpuflow.probes.origins.making import Making
+from gpuflow.probes.origins.sources import Sources, callee
+from gpuflow.probes.origins.tracing import Root, Tracer, argument
+from gpuflow.record.writer import Writer
+
+Fields = dict[str, Any]  # of the record's `Origin`, or of a `Place`
+_RECORDED = ("framework", "role", "values", "fixed", "most_workers", "own_workers", "cache_replaces")
+LIGHTNING = ("lightning", "pytorch_lightning")
+_LIGHTNING_ARGUMENTS = ("accumulate_grad_batches", "detect_anomaly", "accelerator")
+_ROLE_OF_HOOK = {"train_dataloader": "training", **dict.fromkeys(("val_dataloader", "test_dataloader"), "evaluation")}
+
+
+@guarded("origin")
+def write(writer: Writer, identity: int, loader: Any, settings: Mapping[str, Any], making: Making | None) -> None:
+    if making and (builder := making.builder):
+        places = _Places(writer, making.callers)
+        fields = {name: getattr(builder, name) for name in _RECORDED} | _PLACES[builder.framework](places, builder)
+    else:
+        fields = {**_of_dataloader(writer, loader, settings, making), **_of_lightning(writer)}
+    package = "torch" if fields["framework"] == "pytorch" else fields["framework"]
+    version = getattr(sys.modules.get(package), "__version__", None)
+    writer.event("origin", loader=identity, version=version, program=_program(), **fields)
+
+
+def _program() -> str:
+    module = getattr(vars(sys.modules["__main__"]).get("__spec__"), "name", None)
+    return str(module).removesuffix(".__main__") if module else os.path.basename(sys.argv[0] if sys.argv else "")
+
+
+class _Places:
+    def __init__(self, writer: Writer, callers: list[Caller]) -> None:
+        self.writer, self.callers, self.sources = writer, callers, Sources(callers)
+
+    def entering(self, *packages: str) -> ast.Call | None:
+        """The user's outermost call into one of these."""
+        calls = [caller for caller in self.callers if caller.calls in packages]
+        return self.sources.call_of(calls[-1]) if calls else None
+
+    def behind(self, value: Root | None) -> ast.Call | None:
+        return Tracer(self.sources).call_behind(value)
+
+    def receiver(self, call: ast.Call | None) -> ast.Call | None:
+        """The call that made the object whose method this calls."""
+        return self.behind(Root(call.func.value)) if call and isinstance(call.func, ast.Attribute) else None
+
+    def constructing(self, name: str, likely: ast.Call | None) -> ast.Call | None:
+        return likely if callee(likely) == name else self.sources.only_call(name)
+
+    def at(self, call: ast.Call | None, values: Mapping[str, object], kind: str = "call") -> Fields | None:
+        if call is None:
+            return None
+        name = ast.unparse(call.func) if isinstance(getattr(call.func, "value", None), ast.Name) else callee(call)
+        site = self.writer.stack_id([self.sources.frame_of(call)])
+        return {"name": name or "", "kind": kind, "site": site, "flags": flags_of(self.sources, call, values)}
+
+
+def _of_dataloader(writer: Writer, loader: Any, settings: Mapping[str, Any], making: Making | None) -> Fields:
+    fields: Fields = {"framework": "accelerate" if type(loader).__module__.startswith("accelerate.") else "pytorch"}
+    if making and making.found_at:
+        return {**fields, "place": {"name": "DataLoader", "site": writer.stack_id([making.found_at])}}
+    if not making or not making.callers:
+        return {**fields, "library": making and making.library}
+    caller, sources = making.callers[0], Sources(making.callers)
+    values = {name: settings[name] for name in (*LOADER_SETTINGS, "batch_size")}
+    flags = flags_of(sources, sources.call_of(caller), values) if has_options() else {}
+    site = writer.stack_id([(caller.code.co_filename, caller.line, caller.code.co_name)])
+    roles = (_ROLE_OF_HOOK.get(one.code.co_name) for one in making.callers)
+    place = {"name": "DataLoader", "site": site, "flags": flags}
+    return {**fields, "place": place, "library": making.library, "role": next(filter(None, roles), None)}
+
+
+def _of_lightning(writer: Writer) -> Fields:
+    """Its user builds the loader, and its Trainer is what starts to use it."""
+    places = _Places(writer, callers_in(list(frames())))
+    entry = places.entering(*LIGHTNING)
+    if callee(entry) not in ("fit", "validate", "test", "predict"):
+        return {}
+    call = places.constructing("Trainer", places.receiver(entry))
+    roots = {name: Tracer(places.sources).follow(argument(call, name)) for name in _LIGHTNING_ARGUMENTS}
+    values: Fields = {
+        name: root.node.value for name, root in roots.items() if root and isinstance(root.node, ast.Constant)
+    }
+    if call and not argument(call, "accumulate_grad_batches"):
+        values["accumulate_grad_batches"] = 1
+    for name, root in roots.items():
+        if option := option_behind(places.sources, root):
+            values[name] = option.value
+    trainer = places.at(call, dict.fromkeys(_LIGHTNING_ARGUMENTS, UNKNOWN))
+    package = next(caller.calls for caller in places.callers if caller.calls in LIGHTNING)
+    return {"framework": package, "trainer": trainer, "values": values}
+
+
+def _in_transformers(places: _Places, builder: Builder) -> Fields:
+    name, place = builder.takes_settings or "", None
+    trainer = places.receiver(places.entering("transformers", "trl", "sentence_transformers"))
+    made = places.behind(argument(trainer, "args", 1))
+    files = [word for word in sys.argv[1:] if word.endswith((".json", ".yaml", ".yml"))]
+    if callee(made) != name and "dataloader_num_workers" in options.parsed_by_transformers:
+        place = {
+            "name": name,
+            "flags": {key: options.parsed[key].flag for key in builder.values if key in options.parsed},
+        }
+    elif call := places.constructing(name, made):
+        place = places.at(call, builder.values)
+    elif len(files) == 1 and any(map(places.sources.only_call, ("parse_json_file", "parse_yaml_file"))):
+        place = {"name": files[0], "kind": "file"}
+    place = place or {"name": name}
+    return {"place": place, "trainer": place}
+
+
+def _in_ultralytics(places: _Places, builder: Builder) -> Fields:
+    call, place = places.entering("ultralytics"), None
+    if any(frame.f_code.co_name == "entrypoint" for frame in frames()) and not places.callers:
+        place = {"name": "yolo", "flags": {name: {"prefix": f"{name}="} for name in builder.values}}
+    elif callee(call) in ("train", "val") and call and not (callee(places.receiver(call)) or "").endswith("Trainer"):
+        place = places.at(call, builder.values)
+    return {"place": place, "trainer": place}
+
+
+def _in_keras(places: _Places, builder: Builder) -> Fields:
+    fit = places.entering("keras")
+    fields = {"trainer": places.at(fit, {"batch_size": builder.values.get("batch_size")})}
+    if not (name := builder.takes_settings):
+        return fields
+    validating = builder.role == "evaluation" and callee(fit) == "fit"
+    made = places.behind(argument(fit, "validation_data", 6) if validating else argument(fit, "x", 0))
+    code = builder.constructor
+    if code and is_user_file(code.co_filename):
+        tree = places.sources.tree(code.co_filename)
+        body = [
+            node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.lineno == code.co_firstlineno
+        ]
+        bases = [
+            node for one in body for node in ast.walk(one) if isinstance(node, ast.Call) and callee(node) == "__init__"
+        ]
+        if not bases:
+            site = places.writer.stack_id([(code.co_filename, code.co_firstlineno, code.co_name)])
+            return {**fields, "place": {"name": name, "kind": "no-base", "site": site}}
+        if all(keyword.arg for keyword in bases[0].keywords):  # it passes on no **kwargs
+            return {**fields, "place": {**(places.at(bases[0], builder.values, "base") or {}), "name": name}}
+    return {**fields, "place": places.at(places.constructing(name, made), builder.values) or {"name": name}}
+
+
+_PLACES: dict[str, Callable[[_Places, Builder], Fields]] = {
+    "transformers": _in_transformers,
+    "ultralytics": _in_ultralytics,
+    "keras": _in_keras,
+}

@@ -1,0 +1,1 @@
+"""Turns torch's calls into the core's events."""

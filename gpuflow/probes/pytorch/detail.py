@@ -1,0 +1,36 @@
+"""Switches the wrappers that cost too much for every step."""
+
+from __future__ import annotations
+
+from gpuflow.probes.core.process import Process
+from gpuflow.probes.pytorch.forwards import ForwardProbe
+from gpuflow.probes.pytorch.waits import WaitProbe
+from gpuflow.record.schema import StepKind
+
+
+class DetailSwitch:
+    def __init__(self, process: Process, forwards: ForwardProbe, waits: WaitProbe) -> None:
+        self._process, self.forwards, self.waits = process, forwards, waits
+
+    def turn_on(self) -> None:
+        self.forwards.patches.apply()
+        self.waits.switch_on()
+
+    def turn_off(self) -> None:
+        self.waits.switch_off()
+        if not self._scouting():
+            self.forwards.patches.restore()
+
+    def suspend(self) -> None:
+        """Takes every switchable wrapper off until the next detailed step."""
+        self._process.tracker.marks.open = False
+        self.forwards.patches.restore()
+        self.waits.switch_off()
+
+    def resume_scouting(self) -> None:
+        if self._scouting():
+            self.forwards.patches.apply()
+
+    def _scouting(self) -> bool:
+        """Until a loader or a backward pass is seen, a forward pass is the only sign of a step."""
+        return not self._process.dormant and self._process.tracker.strongest_kind == StepKind.FORWARD

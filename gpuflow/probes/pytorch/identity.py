@@ -1,0 +1,77 @@
+"""Which rank this process is, and which device it trains on."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+
+from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.recorder import usable_cores
+from gpuflow.probes.core.safety import guarded
+
+# torchrun's come first: its ranks all inherit one Slurm task's values.
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
+
+
+class Identity:
+    """Writes each description when it changes."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self.reset()
+
+    def reset(self) -> None:
+        self._rank: dict[str, Any] = {}
+        self._device: int | None = None
+
+    @guarded("rank")
+    def describe_rank(self) -> None:
+        if not self._process.distributed and (fields := rank_fields()) != self._rank:
+            self._rank, self._process.distributed = fields, fields.get("world_size", 1) > 1
+            self._process.recorder.writer.event("identity", **fields)
+
+    def describe_device(self, device: int) -> None:
+        if self._device != device:
+            self._device = device
+            self._process.recorder.writer.event("binding", **cuda_fields(device))
+
+
+def in_process_group() -> bool:
+    return bool(torch.distributed.is_available() and torch.distributed.is_initialized())
+
+
+def rank_fields() -> dict[str, Any]:
+    fields = {
+        "attempt": _number("TORCHELASTIC_RESTART_COUNT"),
+        "cores": usable_cores(),
+        "threads": torch.get_num_threads(),
+    }
+    if in_process_group():
+        group = torch.distributed
+        return {
+            **fields,
+            "rank": group.get_rank(),
+            "world_size": group.get_world_size(),
+            "backend": group.get_backend(),
+        }
+    return {**fields, "rank": next((_number(name) for name in _RANK_VARIABLES if name in os.environ), 0)}
+
+
+def cuda_fields(device: int) -> dict[str, Any]:
+    properties = torch.cuda.get_device_properties(device)
+    uuid = getattr(properties, "uuid", None)  # from torch 2.5
+    return {
+        "kind": "cuda",
+        "name": properties.name,
+        "uuid": None if uuid is None else str(uuid),
+        "memory": properties.total_memory,
+        "ordinal": device,
+        "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
+    }
+
+
+def _number(name: str) -> int:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else 0

@@ -1,0 +1,1 @@
+"""What runs inside a job only when it is a trial."""

@@ -1,0 +1,135 @@
+"""What only a trial does: it ends early, cuts loaders short, and measures each phase's own memory peak."""
+
+from __future__ import annotations
+
+import json
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from gpuflow.probes.core.patches import Function
+from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.pytorch import tensors
+from gpuflow.probes.pytorch.allocator import AllocatorProbe
+from gpuflow.probes.pytorch.forwards import ForwardProbe
+from gpuflow.probes.pytorch.loaders import LoaderProbe
+from gpuflow.probes.pytorch.model import ModelProbe
+from gpuflow.probes.trial import write_guard
+from gpuflow.record import environment
+from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
+
+STEPS_AFTER_EVALUATION = 3  # what evaluation leaves behind may break the steps after it
+
+
+class Trial:
+    def __init__(self, process: Process, model: ModelProbe, allocator: AllocatorProbe, forwards: ForwardProbe) -> None:
+        fields = json.loads(process.settings[environment.TRIAL])
+        self.process, self._model, self._allocator, self._forwards = process, model, allocator, forwards
+        self._steps: int = fields.get("steps", 0)
+        self._seconds: float = fields.get("seconds", 0.0)
+        self._batches: int = fields.get("batches", 0)  # for each epoch; 0 leaves the loaders whole
+        self._peaks: bool = fields.get("peaks", False)
+        self._inference_pending: bool = fields.get("inference", False)
+        self._first_step: float | None = None
+        self._evaluated_at: int | None = None
+        self._told = False
+
+    @guarded("trial")
+    def install(self, loaders: LoaderProbe) -> None:
+        loaders.before_fetch, self._allocator.on_read = self.check_epoch, self.phase_read
+        self._forwards.on_model_ran = self.forward_ended
+
+        def shortened(original: Function) -> Function:
+            return lambda loader: min(self._batches, original(loader))
+
+        def shorten(kind: type, **_: Any) -> None:
+            if "__len__" in vars(kind):  # endless loaders count out their epochs by it
+                self.process.patches.wrap(kind, "__len__", shortened)
+
+        write_guard.before_stop.append(self._save)
+        if self._batches:
+            inherited = DataLoader.__init_subclass__.__func__
+
+            def shorten_subclass(kind: type, /, **options: Any) -> None:
+                inherited(kind, **options)
+                shorten(kind)
+
+            self.process.patches.replace(DataLoader, "__init_subclass__", classmethod(shorten_subclass))
+            shorten(DataLoader)
+
+    def check_epoch(self, iterator: Any) -> None:
+        if self._batches and getattr(iterator, "_num_yielded", 0) >= self._batches and not _is_endless(iterator):
+            raise StopIteration
+
+    def phase_read(self, device: int) -> None:
+        if self._peaks:  # the process is thrown away, and its counters with it
+            torch.cuda.reset_peak_memory_stats(device)
+
+    @guarded("inference")
+    def forward_ended(self, module: Any, args: Any, kwargs: Any) -> None:
+        """Runs the model once more without gradients, to see what inference alone would need."""
+        process, device = self.process, self._allocator.device
+        if not self._inference_pending or device is None or process.tracker.step < STEPS_THAT_ALLOCATE_STATE:
+            return
+        self._inference_pending = False
+        before = self._allocator.read(Phase.FORWARD) or 0
+        held = [*module.parameters(), *module.buffers(), *tensors.tensors_in((args, kwargs))]
+        resident = sum(tensors.size_of(tensor) for tensor in held if tensor.is_cuda)
+        ran = self._infer(module, args, kwargs)
+        peak = resident + torch.cuda.max_memory_allocated(device) - before if ran else None
+        self.phase_read(device)  # or this pass's peak would count as backward's
+        free, total = torch.cuda.mem_get_info(device)
+        outside = max(0, total - free - torch.cuda.memory_reserved(device))
+        process.recorder.writer.event("inference", peak=peak, outside=outside)
+
+    def _infer(self, module: Any, args: Any, kwargs: Any) -> bool:
+        """It fails when it does not fit beside the step's activations, or when eval mode takes other arguments."""
+        modes = [(part, part.training) for part in module.modules()]
+        self._forwards.depth = 1
+        try:
+            with torch.no_grad():
+                module.eval()(*args, **kwargs)
+        except Exception:
+            return False
+        finally:
+            self._forwards.depth = 0
+            for part, training in modes:
+                part.training = training
+        return True
+
+    @guarded("trial")
+    def step_ended(self, now: float) -> None:
+        tracker = self.process.tracker
+        self._first_step = self._first_step or now
+        if self._batches:
+            if tracker.last_kind == StepKind.LOADER and tracker.training_steps and tracker.evaluating:
+                self._evaluated_at = tracker.training_steps
+            enough = (
+                self._evaluated_at is not None and tracker.training_steps >= self._evaluated_at + STEPS_AFTER_EVALUATION
+            )
+            enough |= perf_counter() - self._first_step > self._seconds
+        else:
+            steps = tracker.training_steps if self._model.has_optimizer else tracker.step
+            enough = steps >= self._steps and now - self._first_step >= self._seconds
+        if enough and not self._told:
+            self._told = True
+            self._save()
+            self.process.recorder.tell_launcher("enough")
+
+    @guarded("trial")
+    def _save(self) -> None:
+        """A trial is killed, so nothing runs at its exit."""
+        if self.process.recorder.started:
+            self._model.write(self.process.recorder.writer)
+            self.process.recorder.writer.flush()
+
+
+def _is_endless(iterator: Any) -> bool:
+    """A sampler without a length, over a map-style dataset, repeats for ever, and its loader counts by len()."""
+    if isinstance(iterator._dataset, IterableDataset):
+        return False
+    sampler = iterator._index_sampler
+    return not (hasattr(sampler, "__len__") and hasattr(getattr(sampler, "sampler", sampler), "__len__"))

@@ -1,0 +1,331 @@
+"""The report. Its fields are the JSON's keys, so they may be added to but never renamed. None is "not measured"."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeVar
+
+from msgspec import Struct, convert, field, to_builtins
+
+Verdict = Literal["data-bound", "transfer-bound", "compute-bound", "host-bound", "communication-bound", "inconclusive"]
+Basis = Literal["measured", "replayed", "assumed"]
+Settings = dict[str, int | bool]
+CLASSES = ("data", "transfer", "compute", "host", "communication")
+DATA, TRANSFER, COMPUTE, HOST, COMMUNICATION = range(5)
+Result = TypeVar("Result", bound=Struct)
+
+
+def plain(result: Result) -> Result:
+    """With Python numbers in place of NumPy's, which JSON and users' code do not take."""
+    return convert(to_builtins(result, enc_hook=lambda number: number.item()), type(result))
+
+
+class Frame(Struct, frozen=True):
+    file: str
+    line: int
+    function: str
+    source: str = ""
+    cell: int | None = None  # in a notebook, the cell's execution count
+
+
+class Breakdown(Struct):
+    """Shares of the device's time. They sum to 1, or are all null when no step was seen."""
+
+    data: float | None = None
+    transfer: float | None = None
+    compute: float | None = None
+    host: float | None = None
+    communication: float | None = None
+
+    def shares(self) -> dict[str, float]:
+        return {name: share for name in CLASSES if (share := getattr(self, name)) is not None}
+
+
+class Edit(Struct, kw_only=True):
+    """Text to type: in `code` at these lines, on the `command` line, or in a settings `file`."""
+
+    paste: str
+    kind: Literal["code", "command", "file"]
+    where: str  # empty where `paste` stands for the whole call at those lines
+    at: list[Frame] = []
+
+
+class Finding(Struct, kw_only=True):
+    cause: str
+    summary: str
+    evidence: list[str] = []
+    fixes: list[str] = []
+    settings: Settings = {}
+    paste: str | None = None
+    change_at: Frame | None = None
+    side_effects: list[str] = []
+    predicted_speedup: float | None = None
+    speedup_range: tuple[float, float] | None = None
+    ceiling: float | None = None
+    next_bottleneck: str | None = None
+    stack: list[Frame] = []
+    library_call: str | None = None
+    rank: int | None = None
+    loader: int | None = None
+    also_change_at: list[Frame] = []
+    edits: list[Edit] = []  # all that the gain needs; `paste` is the first
+    notes: list[str] = []  # those of `fixes` that must be read with the edits
+    gain_basis: Basis | None = None
+    ceiling_reason: str | None = None
+    framework: str | None = None
+
+
+class Stretch(Struct, kw_only=True):
+    """A part of the run, such as its training steps or its evaluation."""
+
+    steps: int
+    seconds: float
+    step_ms: float | None
+    verdict: Verdict
+    breakdown: Breakdown
+    start: float | None = None
+
+
+class Rank(Struct, kw_only=True):
+    rank: int
+    host: str
+    device: str | None
+    steps: int
+    step_ms: float | None
+    breakdown: Breakdown
+    waits_for_others: float | None
+    others_wait_for_it: float | None
+
+
+class Device(Struct, kw_only=True):
+    host: str
+    index: int
+    name: str | None
+    uuid: str | None
+    ranks: list[int]
+    memory: int | None
+    utilisation: float | None
+    peak_memory_used: int | None
+    power_watts: float | None
+    temperature: float | None
+    clock_mhz: float | None
+    slowdown_reasons: list[str]
+
+
+class Host(Struct, kw_only=True):
+    host: str
+    cores: float
+    machine_cores: int
+    cpu: float | None
+    ram: int
+    least_ram_available: int | None
+    shm: int | None
+    peak_shm_used: int | None
+    disk_read_bytes: int | None
+
+
+class Transform(Struct):
+    name: str
+    ms_per_sample: float
+    share: float
+
+
+class SlowSample(Struct):
+    index: int
+    ms: float
+    name: str | None = None  # its file or key
+
+
+class Line(Struct, kw_only=True):
+    """A line of the user's code, and its share of some time."""
+
+    share: float
+    kind: str
+    stack: list[Frame]
+    library_call: str | None = None
+
+
+class Loader(Struct, kw_only=True):
+    id: int
+    role: str
+    type: str
+    dataset: str | None
+    iterable: bool
+    background: bool
+    created_at: Frame | None
+    settings: dict[str, int | bool | str | None]
+    length: int | None
+    batches: int
+    lost_share: float
+    wait_ms: float | None
+    load_ms: float | None
+    collate_ms: float | None
+    sampler_ms: float | None
+    pin_ms: float | None
+    receive_ms: float | None
+    cpu_share: float | None
+    worker_startup_ms: float | None
+    epochs: int
+    batch_bytes: int | None
+    batch_shapes: list[str]
+    transforms: list[Transform]
+    slowest_samples: list[SlowSample]
+    framework: str | None = None  # that built it, or runs the loop over it
+    framework_version: str | None = None
+
+
+class Copies(Struct, kw_only=True):
+    per_step: float
+    bytes_per_step: float
+    ms_per_step: float
+    pinned_share: float | None
+    blocking_share: float
+    gigabytes_per_second: float | None
+
+
+class ModelSize(Struct, kw_only=True):
+    name: str | None = None
+    parameters: int | None = None
+    compute_ms: float | None = None
+    transfer_ms: float | None = None
+    launch_ms: float | None = None
+    too_small: bool | None = None
+    answer: str = "Unknown: no steady steps were recorded."
+
+
+class Pattern(Struct, kw_only=True):
+    """`oscillation`, `change` (of bottleneck) or `slowdown`."""
+
+    kind: str
+    summary: str
+    period_steps: float | None = None
+    period_seconds: float | None = None
+    lines_up_with: list[str] = []
+    stretches: list[Stretch] = []
+
+
+class Hang(Struct, kw_only=True):
+    summary: str
+    seconds: float
+    rank: int | None
+    stack: list[Frame]
+    waiting_ranks: list[int]
+
+
+class Holder(Struct, kw_only=True):
+    bytes: int
+    blocks: int
+    stack: list[Frame]
+    variable: str | None = None
+    with_graph: bool = False
+
+
+class PhaseMemory(Struct, kw_only=True):
+    phase: str
+    allocated: int
+    reserved: int
+    peak: int | None
+
+
+class MemorySplit(Struct, kw_only=True):
+    parameters: int
+    gradients: int
+    optimizer_state: int
+    batch: int
+    activations: int
+
+
+class Leak(Struct, kw_only=True):
+    where: str  # empty where `paste` stands for the whole call at those lines
+    bytes_per_step: float | None
+    bytes_per_second: float
+    grown: int
+    steps_left: int | None
+    seconds_left: float | None
+    since: float
+    level: int
+    limit: int | None
+
+
+class OutOfMemory(Struct, kw_only=True):
+    time: float
+    fatal: bool
+    rank: int
+    step: int
+    phase: str
+    evaluating: bool
+    grad_enabled: bool
+    requested: int
+    total: int
+    free: int
+    allocated: int
+    reserved: int
+    batch: list[str]
+    largest_earlier_batch: list[str]
+    stack: list[Frame]
+
+
+class Memory(Struct, kw_only=True):
+    findings: list[Finding] = []
+    rank: int | None = None
+    total: int | None = None
+    peak_allocated: int | None = None
+    peak_reserved: int | None = None
+    allocated: int | None = None
+    cached: int | None = None
+    outside_allocator: int | None = None
+    other_processes: int | None = None
+    split: MemorySplit | None = None
+    phases: list[PhaseMemory] = []
+    leaks: list[Leak] = []
+    holders: list[Holder] = []
+    oom: OutOfMemory | None = None
+    caught_ooms: int = 0
+
+
+class RunInfo(Struct, kw_only=True):
+    folder: str
+    command: list[str]
+    started: float
+    seconds: float
+    state: Literal["running", "finished", "failed", "interrupted"]
+    exit_status: int | None
+    error: str | None
+    torch: str | None
+    overrides: Settings
+    stack_source: str | None
+
+
+class Report(Struct, kw_only=True):
+    schema: int = 1
+    verdict: Verdict = "inconclusive"
+    headline: str = ""
+    reason: str | None = None
+    steps: int = 0
+    step_ms: float | None = None
+    breakdown: Breakdown = field(default_factory=Breakdown)
+    straggler_rank: int | None = None
+    straggler_doing: str | None = None
+    findings: list[Finding] = []
+    hints: list[str] = []
+    memory: Memory = field(default_factory=Memory)
+    model: ModelSize = field(default_factory=ModelSize)
+    gpu_used: bool | None = None
+    samples_per_second: float | None = None
+    step_classes: dict[str, int] = {}
+    phases_ms: dict[str, float] = {}
+    startup_seconds: float | None = None
+    warmup_steps: int | None = None
+    skipped_steps: int | None = None
+    training: Stretch | None = None
+    evaluation: Stretch | None = None
+    copies: Copies | None = None
+    loaders: list[Loader] = []
+    lines: list[Line] = []
+    patterns: list[Pattern] = []
+    hang: Hang | None = None
+    ranks: list[Rank] = []
+    devices: list[Device] = []
+    hosts: list[Host] = []
+    overhead: float | None = None
+    warnings: list[str] = []
+    run: RunInfo

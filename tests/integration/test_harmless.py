@@ -1,0 +1,253 @@
+"""A job under gpuflow behaves as it does alone."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+from support import ENV, GPUFLOW, JOBS, answer, call, gpuflow, on_gpus, record, script, start
+
+TRAINING = """
+    import copy, functools, hashlib, random, numpy, torch
+
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self): self.as_list, self.as_tuple = Compose([torch.sin, torch.exp]), Compose((torch.cos,))
+        def __len__(self): return 400
+        def __getitem__(self, index):
+            longer = copy.deepcopy(self.as_list)
+            longer.transforms.insert(0, torch.neg)
+            self.as_list.transforms.append(torch.neg)
+            x = self.as_list(longer(torch.randn(8))) + index + random.random() + float(numpy.random.rand())
+            return Compose(self.as_tuple.transforms + (self.as_list.transforms.pop(),))(x)
+
+    class Compose:
+        def __init__(self, transforms): self.transforms = transforms
+        def __call__(self, x): return functools.reduce(lambda x, transform: transform(x), self.transforms, x)
+
+    class Buckets:
+        def __iter__(self): return iter(random.sample(range(400), 400))
+        def __len__(self): return len(list(iter(self)))
+
+    torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.Dropout(), torch.nn.BatchNorm1d(32))
+    optimizer = torch.optim.Adam(model.parameters())
+    for workers in (0, 2):
+        for x in torch.utils.data.DataLoader(Noisy(), 8, sampler=Buckets(), num_workers=workers):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+    print(hashlib.sha256(b"".join(p.numpy().tobytes() for p in model.state_dict().values())).hexdigest())
+"""
+SIGNAL_COUNTER = """
+    import signal, sys, time
+    received = []
+    signal.signal(int(sys.argv[1]), lambda *_: received.append(1))
+    time.sleep(0.5)
+    print("ready", flush=True)
+    while not received:
+        time.sleep(0.05)
+    time.sleep(1)
+    print("received", len(received))
+    sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize("stacks", ["py-spy", "in-process"])
+def test_weights_are_bit_identical(stacks, tmp_path):
+    job = script(tmp_path, TRAINING)
+    recorded = record(tmp_path, job, options=["--stacks", stacks])
+    assert recorded.result.stdout == call(sys.executable, job, cwd=tmp_path).stdout != ""
+    assert recorded.report["steps"] == 100
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_compile_script_lazy_subclass_pickle_profiler_and_chdir(device, tmp_path):
+    gpus = int(device == "cuda")
+    plain = call(*on_gpus(gpus), sys.executable, JOBS / "features.py", device, cwd=tmp_path)
+    assert plain.returncode == 0, plain.stderr
+    recorded = record(tmp_path, JOBS / "features.py", device, gpus=gpus)
+    assert recorded.result.stdout == plain.stdout
+    assert recorded.report["steps"] == 100
+    assert not [warning for warning in recorded.report["warnings"] if "turned itself off" in warning]
+
+
+def test_streams_arguments_and_exit_status_pass_through(tmp_path):
+    job = script(tmp_path, "import sys; print(sys.stdin.read().upper(), sys.argv[1:], __name__); sys.exit(3)")
+    result = gpuflow("run", job.name, "--port", "x", "--", "-o", cwd=tmp_path, input="hello")
+    assert (result.returncode, result.stdout) == (3, "HELLO ['--port', 'x', '--', '-o'] __main__\n")
+    assert "did not import torch" in " ".join(result.stderr.split())
+    assert "\x1b" not in result.stderr
+
+
+def test_a_module_and_a_shell_script_are_probed(tmp_path):
+    script(tmp_path, TRAINING)
+    shell = script(tmp_path, "cd .\npython -m job\n", "job.sh")
+    assert record(tmp_path, "bash", shell).report["steps"] == 100
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_exactly_once(number, send, tmp_path):
+    with start(GPUFLOW, "run", script(tmp_path, SIGNAL_COUNTER), int(number), cwd=tmp_path) as launcher:
+        assert launcher.stdout.readline() == "ready\n"
+        send(launcher.pid, number)
+        assert (launcher.communicate()[0], launcher.returncode) == ("received 1\n", 7)
+
+
+def test_death_by_a_signal_is_passed_up(tmp_path):
+    recorded = record(tmp_path, "sh", "-c", "kill -TERM $$", status=-signal.SIGTERM)
+    assert "No probe started" in recorded.report["reason"]
+
+
+@pytest.mark.parametrize("colour", [True, False])
+def test_the_job_keeps_the_terminal(colour, tmp_path):
+    job = script(tmp_path, "import os; print('tty', os.isatty(0), os.isatty(1), os.tcgetpgrp(0) == os.getpgrp())")
+    environment = {**ENV, "TERM": "xterm", "NO_COLOR": "" if colour else "1"}
+    controller, terminal = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    subprocess.run(["setsid", "--ctty", "--wait", GPUFLOW, "run", job], cwd=tmp_path, env=environment, **streams)
+    screen = os.read(controller, 65536).decode()
+    assert "tty True True True" in screen
+    assert ("\x1b[" in screen) == colour
+
+
+def test_the_users_sitecustomize_still_runs(tmp_path):
+    script(tmp_path, "import builtins; builtins.mark = 'mine'", "sitecustomize.py")
+    job = script(tmp_path, "import sys, sitecustomize; print(mark, sitecustomize.__file__, sys.path)")
+    environment = {"PYTHONPATH": str(tmp_path)}
+    expected = call(sys.executable, job, cwd=tmp_path, env=environment).stdout
+    assert record(tmp_path, job, env=environment).result.stdout == expected != ""
+
+
+def test_a_job_in_an_environment_without_gpuflow(tmp_path):
+    call(sys.executable, "-m", "venv", "--without-pip", "other", cwd=tmp_path, check=True)
+    (packages,) = (tmp_path / "other").glob("lib/*/site-packages")
+    for entry in os.scandir(sysconfig.get_path("purelib")):
+        if not entry.name.startswith(("gpuflow", "__editable__", "psutil", "msgspec", "pynvml", "rich", "click")):
+            (packages / entry.name).symlink_to(entry.path)
+    python = tmp_path / "other/bin/python"
+    assert call(python, "-c", "import gpuflow", cwd=tmp_path).returncode
+    assert record(tmp_path, python, script(tmp_path, TRAINING)).report["steps"] == 100
+
+
+def test_a_missing_internal_turns_off_one_probe(tmp_path):
+    job = """
+        import torch
+        from harness import Samples, train
+        del torch._C._cuda_attach_out_of_memory_observer
+        torch.nn.parameter.UninitializedTensorMixin._allowed_methods = None
+        train(torch.utils.data.DataLoader(Samples(240), 8), ms=20)
+        torch.cuda.synchronize()
+    """
+    report = record(tmp_path, script(tmp_path, job), gpus=1).report
+    assert (report["steps"], report["verdict"]) == (30, "compute-bound")
+    assert [warning.split(" probe")[0] for warning in report["warnings"]] == ["The out-of-memory", "The copy"]
+
+
+def test_no_batch_is_kept_and_cuda_is_not_started(tmp_path):
+    job = """
+        import gc, weakref, torch
+        gc.disable()
+        model = torch.nn.Linear(8, 8)
+        optimizer, references = torch.optim.SGD(model.parameters(), 0.1), []
+        for x in torch.utils.data.DataLoader(torch.ones(80, 8), 4):
+            model(x).sum().backward()
+            optimizer.step()
+            references.append(weakref.ref(x))
+        references.append(weakref.ref(model))
+        del x, model
+        print(sum(reference() is not None for reference in references[1:]), torch.cuda.is_initialized())
+    """
+    assert record(tmp_path, script(tmp_path, job), gpus=1).result.stdout == "0 False\n"
+
+
+def test_an_error_from_a_signal_handler_is_the_jobs():
+    from gpuflow.probes.core import safety
+
+    def handler(*_):
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR2, handler)
+    try:
+        with pytest.raises(TimeoutError):
+            safety.guarded("test")(lambda: signal.raise_signal(signal.SIGUSR2))()
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    assert "test" not in safety.failed
+
+
+def test_set_changes_the_loader_but_not_an_iterable_datasets_workers(tmp_path):
+    job = """
+        from torch.utils.data import DataLoader, IterableDataset
+        class Stream(IterableDataset):
+            def __iter__(self): return iter(range(8))
+        print(DataLoader(range(8), 2, False, None, None, 0).num_workers, DataLoader(Stream()).num_workers)
+    """
+    options = ["--set", "num_workers=2", "--set", "persistent_workers=true"]
+    assert record(tmp_path, script(tmp_path, job), options=options).result.stdout == "2 0\n"
+
+
+def test_profile_records_a_part_of_a_script_and_leaves_no_patch(tmp_path):
+    job = """
+        import time, torch, gpuflow
+        from torch.utils.data import DataLoader, dataloader
+
+        def patchable():
+            fetch = dataloader._BaseDataLoaderIter.__next__
+            return [torch.nn.Module.__call__, torch.autograd.backward, DataLoader.__init__, torch.save, fetch]
+
+        class Rows:
+            def __len__(self): return 120
+            def __getitem__(self, index): return time.sleep(0.005) or torch.ones(8)
+
+        model, loader, before = torch.nn.Linear(8, 8), DataLoader(Rows(), 4, num_workers=1), patchable()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        def epoch(batches):
+            for x in batches:
+                model(x).sum().backward()
+                optimizer.step()
+
+        for batches in (loader, gpuflow.instrument([torch.ones(8)] * 12)):
+            with gpuflow.profile() as run:
+                epoch(batches)
+            epoch(batches)
+            print(run.report().steps, len(batches), patchable() == before)
+        report = gpuflow.load_report(sorted(run.folder.parent.glob("2*"))[0])
+        print(report["verdict"], report.loaders[0].load_ms >= 20, "<table>" in report._repr_html_())
+        print(gpuflow.instrument(loader) is loader)
+    """
+    result = call(sys.executable, script(tmp_path, job), cwd=tmp_path)
+    assert result.stdout == "30 30 True\n12 12 True\ndata-bound True True\nTrue\n", result.stderr
+    assert [run["state"] for run in answer("list", cwd=tmp_path)] == ["finished", "finished"]
+
+
+def test_profile_sees_iterators_and_workers_from_before_the_block(tmp_path):
+    job = """
+        import time, torch, gpuflow
+        class Rows:
+            def __len__(self): return 80
+            def __getitem__(self, index): return time.sleep(0.005) or torch.ones(8)
+        model = torch.nn.Linear(8, 8)
+        lasting = torch.utils.data.DataLoader(Rows(), 4, num_workers=1, persistent_workers=True)
+        for batches in (iter(torch.utils.data.DataLoader(Rows(), 4)), lasting, lasting):
+            with gpuflow.profile(stacks="off") as run:
+                for x in batches:
+                    model(x).sum().backward()
+            print(run.report().verdict, len(run.report().loaders), len(run.report().findings) > 0)
+    """
+    result = call(sys.executable, script(tmp_path, job), cwd=tmp_path)
+    assert result.stdout == "data-bound 1 True\n" * 3, result.stderr
+
+
+def test_an_instrumented_iterable_behaves_as_itself():
+    import gpuflow
+
+    class Epochs(list):
+        epoch = 0
+
+    wrapped = gpuflow.instrument(batches := Epochs([4, 5]))
+    wrapped.epoch = 3
+    assert (batches.epoch, wrapped[1], list(wrapped), next(gpuflow.instrument(iter(batches)))) == (3, 5, [4, 5], 4)

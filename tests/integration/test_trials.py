@@ -1,0 +1,111 @@
+"""tune, fit and rehearse, on real jobs."""
+
+import sys
+
+import pytest
+from support import JOBS, WORKLOADS, answer, call, causes, gpuflow, on_gpus, script
+
+FAST_GPU = {"SIMGPU_TFLOPS": "200"}
+
+
+def test_tune_finds_the_workers_and_shows_predicted_beside_measured(tmp_path):
+    tuning = answer("tune", "--yes", "--seconds", 2, WORKLOADS / "cases.py", "one_worker", cwd=tmp_path, gpus=1)
+    assert len(tuning["trials"]) <= 4
+    assert tuning["settings"]["num_workers"] in (2, 3, 4)
+    assert tuning["speedup"] > 1.5
+    assert tuning["trials"][1]["predicted_speedup"] == pytest.approx(tuning["trials"][1]["measured_speedup"], rel=0.3)
+    assert any("random stream" in note for note in tuning["notes"])
+
+
+def test_tune_leaves_an_iterable_datasets_workers_alone(tmp_path):
+    result = gpuflow("tune", "--yes", "--seconds", 1, WORKLOADS / "more_cases.py", "slow_stream", cwd=tmp_path, gpus=1)
+    assert "num_workers" not in result.stdout
+    assert "The dataset is iterable" in result.stdout
+
+
+def test_a_trial_that_fails_shows_why(tmp_path):
+    result = gpuflow("tune", "--yes", script(tmp_path, "raise KeyError('no such column')"), cwd=tmp_path)
+    assert result.returncode == 1
+    assert "no such column" in result.stderr
+
+
+@pytest.mark.parametrize(("model", "size", "batch"), [("resnet", 224, "16"), ("transformer", 256, "{batch}")])
+def test_fit_predicts_the_peak_and_finds_the_largest_batch(model, size, batch, tmp_path):
+    def run(batch):
+        return call(
+            *on_gpus(1), sys.executable, JOBS / "sized_model.py", model, batch, size, cwd=tmp_path, env=FAST_GPU
+        )
+
+    command = [JOBS / "sized_model.py", model, batch, size]
+    fit = answer("fit", "--yes", "--predict", 45, *command, cwd=tmp_path, gpus=1, env=FAST_GPU)
+    assert len(fit["points"]) <= 4
+    assert 45 not in [point["batch"] for point in fit["points"]]
+    assert fit["predictions"]["45"] == pytest.approx(int(run(45).stdout), rel=0.05)
+    assert fit["confirmed"]
+    assert run(fit["largest"]).returncode == 0
+    assert "out of memory" in run(int(fit["largest"] / 0.9) + 1).stderr
+    assert 0 < fit["inference"]["per_unit"] < fit["training"]["per_unit"] / 2
+    assert all(point["samples_per_second"] for point in fit["points"] if point["fits"])
+
+
+def test_fit_takes_the_batch_of_the_training_loader(tmp_path):
+    job = """
+        import torch
+        from harness import Samples, on_gpu, update, wide_net
+        model, optimizer = on_gpu(wide_net())
+        with torch.no_grad():
+            model(next(iter(torch.utils.data.DataLoader(Samples(10**6), 128))).cuda())
+        for x in torch.utils.data.DataLoader(Samples(10**6), 32):
+            update(model, optimizer, x.cuda())
+    """
+    fit = answer("fit", "--yes", "--gpu-memory", "1GiB", script(tmp_path, job), cwd=tmp_path, gpus=1)
+    assert (fit["points"][0]["batch"], fit["effective_batch"]) == (32, 32)
+
+
+CONVOLUTIONS = """
+    import sys, torch
+    batch, side = int(sys.argv[1]), int(sys.argv[2])
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 1), *(torch.nn.Sigmoid() for _ in range(6))).cuda()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(12):
+        model(torch.zeros(batch, 3, side, side, device="cuda")).sum().backward()
+        optimizer.step()
+"""
+
+
+def test_fit_starts_from_a_batch_that_dies_and_shows_a_smaller_image(tmp_path):
+    options = ["--yes", "--batch", 32, "--size", 512]
+    fit = answer("fit", *options, script(tmp_path, CONVOLUTIONS), "{batch}", "{size}", cwd=tmp_path, gpus=1)
+    assert not fit["points"][0]["fits"]
+    assert 12 <= fit["largest"] < 18
+    assert fit["micro_batch"] * fit["accumulation_steps"] == 32
+    assert fit["largest_batch_by_size"]["256"] == pytest.approx(4 * fit["largest"], rel=0.15)
+
+
+def test_fit_varies_the_size_and_answers_for_another_card(tmp_path):
+    options = ["--yes", "--size", 256, "--gpu-memory", "32GiB"]
+    fit = answer("fit", *options, script(tmp_path, CONVOLUTIONS), 8, "{size}", cwd=tmp_path, gpus=1)
+    assert (fit["varies"], fit["confirmed"]) == ("size", False)
+    job, card = [sys.executable, "job.py", 8], {"SIMGPU_MEMORY_GIB": "32"}
+    assert call(*on_gpus(1), *job, fit["largest"], cwd=tmp_path, env=card).returncode == 0
+    assert call(*on_gpus(1), *job, int(1.1 * fit["largest"]), cwd=tmp_path, env=card).returncode == 1
+
+
+@pytest.mark.parametrize(("grad", "status"), [(True, 1), (False, 0)])
+def test_rehearse_reaches_evaluation_and_forecasts_it(grad, status, tmp_path):
+    job = f"""
+        import torch
+        from harness import Samples, on_gpu, update, wide_net
+        from torch.utils.data import DataLoader
+        model, optimizer = on_gpu(wide_net())
+        for epoch in range(1000):
+            for x in DataLoader(Samples(10**8), 32):
+                update(model, optimizer, x.cuda())
+            with torch.set_grad_enabled({grad}):
+                score = sum(model(x.cuda()).sum() for x in DataLoader(Samples(32 * 500), 32)).item()
+    """
+    rehearsal = answer("rehearse", "--yes", script(tmp_path, job), cwd=tmp_path, gpus=1, status=status)
+    assert rehearsal["survives"] == (not grad)
+    assert causes(rehearsal["memory"]["findings"])[:1] == ["eval-with-grad"] * grad
+    peaks = {phase["phase"]: phase["peak"] for phase in rehearsal["memory"]["phases"]}
+    assert (peaks["evaluation"] > 1.3 * peaks["forward"]) == grad

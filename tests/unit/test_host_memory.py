@@ -1,0 +1,34 @@
+"""Memory on the host, on synthetic runs."""
+
+import pytest
+from synthetic import write_run
+
+from gpuflow.advice.advise import advise
+from gpuflow.record import schema
+from gpuflow.record.writer import Writer
+
+MIB = 1 << 20
+
+
+@pytest.mark.parametrize(("kills", "cause"), [(1, "host-ram"), (0, "unknown")])
+def test_a_killed_worker_is_blamed_on_ram_only_with_evidence(kills, cause, tmp_path):
+    folder = str(write_run(tmp_path, status=1))
+    rank, node = Writer(folder, schema.PROCESSES, "node0-0"), Writer(folder, schema.NODES, "node0")
+    message = "DataLoader worker (pid 7) is killed by signal: Killed. "
+    rank.event("crash", time=5, type="RuntimeError", message=message, site=0)
+    node.row(schema.HOST, 5.5, 0.3, 400 << 30, 0, 0, 0, kills)
+    rank.flush()
+    node.flush()
+    assert [finding.cause for finding in advise(tmp_path).report.memory.findings] == [cause]
+
+
+@pytest.mark.parametrize("after_last_step", [[], [0.1], [0.7, 0.4, 0.1]])
+def test_a_leak_in_ram_that_is_freed_at_exit_is_still_reported(after_last_step, tmp_path):
+    node = Writer(str(write_run(tmp_path, steps=2000)), schema.NODES, "node0")
+    node.event("member", time=3, pid=7, role="worker")
+    levels = [second * 100 * MIB for second in range(20)]
+    for second, level in enumerate([*levels, *(share * levels[-1] for share in after_last_step)], 4):
+        node.row(schema.USAGE, second, second, level, level, 0, 1, 7)
+    node.flush()
+    (leak,) = advise(tmp_path).report.memory.leaks
+    assert (leak.where, leak.bytes_per_second) == ("workers", pytest.approx(100 * MIB))

@@ -1,0 +1,155 @@
+"""The step tracker, on a clock that the test moves."""
+
+import numpy as np
+import pytest
+
+from gpuflow.probes.core import safety
+from gpuflow.probes.core.interfaces import LoaderState
+from gpuflow.probes.core.recorder import Recorder
+from gpuflow.probes.core.steps import StepTracker
+from gpuflow.record import environment, schema
+from gpuflow.record.reader import dtype_of
+from gpuflow.record.schema import Phase, StepFlag, StepKind
+
+
+class Optimizer:
+    pass
+
+
+class Job:
+    """Plays the framework. Each action takes the seconds that it is given."""
+
+    def __init__(self, folder):
+        self.now, self.grad, self.steps_told = 100.0, True, 0
+        self.recorder = Recorder({environment.RUN: str(folder)})
+        self.tracker = StepTracker(self.recorder, self, lambda: self.now)
+        self.tracker.adopt_thread()
+        self.loader, self.other_loader, self.optimizer = LoaderState(0), LoaderState(1), Optimizer()
+
+    def grad_enabled(self):
+        return self.grad
+
+    def step_ended(self, now, detailed):
+        self.steps_told += 1
+
+    def ignore(self, *_):
+        pass
+
+    in_autograd = first_activity = saw_optimizer = choose_probes = ignore
+
+    def fetch(self, seconds, loader=None, exhausted=False):
+        started = self.tracker.fetch_begins(loader or self.loader)
+        self.now += seconds
+        self.tracker.fetch_ends(loader or self.loader, started, not exhausted, exhausted)
+
+    def backward(self, seconds, inside=lambda: None):
+        assert self.tracker.backward_begins()
+        self.now += seconds
+        inside()
+        self.tracker.backward_ends(True)
+
+    def update(self, seconds, optimizer=None, inside=lambda: None):
+        if self.tracker.update_begins():
+            self.now += seconds
+            inside()
+            self.tracker.update_ends(optimizer or self.optimizer)
+
+    def train(self, steps, unit=1.0):
+        for _ in range(steps):
+            self.fetch(3 * unit), self.backward(2 * unit), self.update(unit)
+
+    def table(self, table=schema.STEPS):
+        self.recorder.writer.flush()
+        return np.fromfile(f"{self.recorder.writer.folder}/{table.file}", dtype_of(table))
+
+    def steps(self, *columns):
+        return self.table()[list(columns)].tolist()
+
+
+@pytest.fixture
+def job(tmp_path):
+    safety.failed.clear()
+    yield Job(tmp_path)
+    assert not safety.failed
+
+
+def test_every_step_has_the_same_times_whether_or_not_it_is_detailed(job):
+    job.train(3000, unit=2**-10)
+    assert set(job.steps("duration", "data", "backward", "optimizer")) == {(6 / 1024, 3 / 1024, 2 / 1024, 1 / 1024)}
+    assert job.table()["step"].tolist() == list(range(3000))
+    assert 0 < (job.table()["flags"][1000:] & StepFlag.DETAILED).mean() < 0.3
+    assert job.steps_told < 2000
+
+
+def test_a_detailed_step_marks_each_phase(job):
+    job.train(2)
+    marks = job.table(schema.MARKS)
+    between = Phase.BETWEEN
+    phases = [between, Phase.FETCH, between, Phase.BACKWARD, between, Phase.OPTIMIZER, between, Phase.END]
+    assert marks[marks["step"] == 1][["phase", "at"]].tolist() == list(zip(phases, [0, 0, 3, 3, 5, 5, 6, 6]))
+
+
+def test_accumulated_batches_are_one_step(job):
+    for _ in range(5):
+        for _ in range(4):
+            job.fetch(1), job.backward(1)
+        job.update(1)
+    assert job.steps("kind", "fetches", "duration")[-4:] == [(StepKind.OPTIMIZER, 4, 9)] * 4
+
+
+def test_evaluation_has_a_step_for_each_batch(job):
+    job.train(2)
+    job.grad = False
+    for _ in range(3):
+        job.fetch(5, job.other_loader)
+    job.fetch(1, job.other_loader, exhausted=True)
+    job.grad = True
+    job.train(1)
+    evaluation = [(StepKind.LOADER, 1, 1)] * 3 + [(StepKind.LOADER, 1, 0)]
+    assert job.steps("kind", "loader", "fetches")[2:] == [*evaluation, (StepKind.OPTIMIZER, 0, 1)]
+
+
+def test_two_optimizers_make_one_step(job):
+    second = Optimizer()
+    for _ in range(6):
+        job.fetch(1), job.backward(1), job.update(1), job.backward(1), job.update(1, second)
+    assert job.steps("optimizer")[1:] == [(2,)] * 5
+
+
+def test_a_closures_backward_is_not_the_optimizers_time(job):
+    job.train(1)
+    job.update(1, inside=lambda: job.backward(4))
+    assert job.steps("backward", "optimizer")[-1] == (4, 1)
+
+
+def test_updates_inside_backward_end_the_step_once_after_it(job):
+    for _ in range(3):
+        job.backward(2, inside=lambda: [job.update(1, Optimizer()) for _ in range(5)])
+    assert job.steps("kind", "backward") == [(StepKind.OPTIMIZER, 2)] * 3
+
+
+def test_a_skipped_update_still_ends_its_step(job):
+    job.train(1), job.tracker.update_settled()
+    job.fetch(1), job.backward(1), job.tracker.update_settled()
+    assert (job.table()["flags"] & StepFlag.SKIPPED).tolist() == [0, StepFlag.SKIPPED]
+
+
+def test_each_loader_of_a_step_has_its_own_wait(job):
+    job.fetch(1), job.fetch(4, job.other_loader), job.backward(1), job.update(1)
+    assert job.steps("data", "loader") == [(5, 1)]
+    assert job.table(schema.SIDE_FETCHES)[["data", "loader"]].tolist() == [(1, 0)]
+
+
+def test_a_captured_update_counts_when_its_graph_is_replayed(job):
+    job.tracker.capture_begins()
+    assert not job.tracker.backward_begins()
+    job.update(1)
+    trains = job.tracker.capture_ends()
+    for _ in range(3):
+        job.tracker.replayed(trains)
+    assert job.steps("kind") == [(StepKind.OPTIMIZER,)] * 3
+
+
+def test_a_forward_pass_ends_a_step_only_where_nothing_else_does(job):
+    job.tracker.inferred(), job.backward(1), job.tracker.inferred()
+    assert job.steps("kind") == [(StepKind.FORWARD,), (StepKind.BACKWARD,)]
