@@ -8,6 +8,7 @@ from gpuflow import units
 from gpuflow.advice import data, device, host, memory, ranks, transfer
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
+from gpuflow.advice.frameworks.base import Framework
 from gpuflow.advice.words import Context, short_location, words_for
 from gpuflow.analysis.diagnosis import Diagnosis, Limit, Origin, Spot, changes_of
 from gpuflow.results import Finding
@@ -40,7 +41,7 @@ _CEILINGS: dict[Limit, str] = {
 def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
     gain, spot, origins = diagnosis.gain, diagnosis.spot, diagnosis.origins
     framework = framework_of(origins[0])[0] if origins else PLAIN
-    inside = framework is not PLAIN and _is_inside(origins[0], spot)
+    inside = bool(origins) and _is_inside(framework, origins[0], spot)
     context = Context(
         diagnosis.cause, "GPU" if on_gpu else "model", spot, diagnosis.rank, framework.title if inside else None
     )
@@ -81,8 +82,14 @@ def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
     return finding
 
 
-def _is_inside(origin: Origin, spot: Spot | None) -> bool:
-    return bool(spot and spot.library_call and (not spot.stack or spot.library_call.startswith(f"{origin.framework}.")))
+def _is_inside(framework: Framework, origin: Origin, spot: Spot | None) -> bool:
+    """Whether the time goes in the framework's own code, beneath no line of the user's but the one that starts it."""
+    if framework is PLAIN or not (spot and spot.library_call):
+        return False
+    if not spot.stack:
+        return spot.library_call.startswith(f"{origin.framework}.")
+    starts_training = spot.library_call.partition(" > ")[0].endswith("trainer.fit")
+    return spot.stack[0] == origin.used_at if framework.builds_loaders else starts_training
 
 
 def _as_repeat(repeat: Finding, first: Finding) -> str:

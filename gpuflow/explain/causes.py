@@ -14,6 +14,10 @@ DRIVER_SLACK = 256 * MIB
 HUGE_FOR_ANY_CARD = 64 * GIB
 # Shares of the card. Below them, removing the waste would only postpone the error.
 HUGE_SHARE, FOREIGN_SHARE, STRAY_SHARE, IDLE_SHARE = 0.75, 0.15, 0.10, 0.08
+# Messages round to three or four digits, which can hide a small request.
+ROUNDED = 0.99
+# The empty contexts of one job's processes differ by less than this share.
+ALIKE = 0.1
 
 
 def diagnose(numbers: Numbers) -> Diagnosis:
@@ -58,8 +62,7 @@ def _fraction_limit(n: Numbers) -> Diagnosis | None:
     if n.allowed is None or n.requested is None or (n.total and n.allowed >= n.total):
         return None
     held = n.reserved or n.allocated or 0
-    # Messages round to three or four digits, which can hide a small request.
-    if held + n.requested < 0.99 * n.allowed or (n.free is not None and n.free < n.requested):
+    if held + n.requested < ROUNDED * n.allowed or (n.free is not None and n.free < n.requested):
         return None
     spare = "" if n.free is None else f", although the card has {size(n.free)} free"
     return because(
@@ -175,5 +178,5 @@ def _shortfall(n: Numbers) -> int:
 def _bare_contexts(n: Numbers) -> list[int]:
     """Sizes of the other processes that are small and alike, if there are several."""
     small = [process.bytes for process in n.other_processes if SMALLEST_CONTEXT <= process.bytes <= LARGEST_CONTEXT]
-    alike = max(([other for other in small if abs(other - one) <= 0.1 * one] for one in small), key=len, default=[])
+    alike = max(([other for other in small if abs(other - one) <= ALIKE * one] for one in small), key=len, default=[])
     return alike if len(alike) > 1 else []

@@ -31,9 +31,12 @@ def start() -> None:
             announce(settings, "notice", text=f"The probes could not start: {error!r}.")
 
     def watch_options() -> None:
-        from gpuflow.probes.origins import options
+        try:
+            from gpuflow.probes.origins import options
 
-        options.watch_argparse()
+            options.watch_argparse()
+        except Exception as error:  # as when a file of the job's hides a module of the standard library
+            announce(settings, "notice", text=f"The command line probe could not start: {error!r}.")
 
     watch_import("argparse", watch_options)  # many scripts read their options before they import torch
     watch_import("torch", before=lambda: announce(settings, "torch"), after=begin_session)

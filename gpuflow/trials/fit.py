@@ -17,12 +17,19 @@ from gpuflow.trials.runner import Outcome, Trials
 
 PLAN = {"steps": 8, "seconds": 0.2, "peaks": True, "inference": True}
 HEADROOM = 0.96  # of the memory left for tensors: the allocator cannot pack them perfectly
-RETREAT, WORTH_ANOTHER_TRIAL = 0.93, 1.04
-APART = 0.8
+RETREAT = 0.93  # of a value that ran out of memory, for the next try
+WORTH_ANOTHER_TRIAL = 1.04  # times the largest that is confirmed
+NEAR_ENOUGH = 0.85  # of the predicted largest, once the usual trials are spent
+APART = 0.8  # of the larger of two trials
+SECOND_TRIAL = 1.4, 4  # times the first: far enough for a slope, and near enough to trust the guess that it fits
 USUAL_TRIALS, MOST_TRIALS = 4, 8
 DEFAULT_BATCH = 8
-USUAL_CONTEXT = 600 * units.MIB
-SIZE_STEP = 32
+USUAL_CONTEXT, SMALLEST_CONTEXT = 600 * units.MIB, 150 * units.MIB
+SIZE_STEPS = 32, 8  # what networks want an image side or a sequence length to be a multiple of
+FEWEST_SIZE_STEPS = 4  # in a size, or rounding would lose too much of it
+SMALLER_SIZES = 0.75, 0.5
+UNBOUNDED = 1e7  # no real batch is so large, so memory did not follow it
+READING_ERROR = 0.05  # of a reading from nvidia-smi
 
 
 class Search:
@@ -66,7 +73,7 @@ class Search:
         return sorted((point for point in self._points if point.fits), key=self._value)
 
     def _rounded(self, value: float) -> int:
-        step = next((step for step in (SIZE_STEP, 8) if self._by_size and value >= 4 * step), 1)
+        step = next((step for step in SIZE_STEPS if self._by_size and value >= FEWEST_SIZE_STEPS * step), 1)
         return int(value) // step * step
 
     def _next_value(self) -> int | None:
@@ -76,9 +83,9 @@ class Search:
             # Two readings far apart, the second chosen so that it fits even if all memory grows with it.
             known = self._value(fitting[0]) if fitting else 0
             room = self._budget(self._total) / max(fitting[0].peak or 1, 1) if fitting else 0.0
-            larger = known * (min(room, 4) ** (0.5 if self._by_size else 1))
+            larger = known * (min(room, SECOND_TRIAL[1]) ** (0.5 if self._by_size else 1))
             wanted = (
-                [larger] * (larger >= 1.4 * known > 0) + [known / 2, known + 1]
+                [larger] * (larger >= SECOND_TRIAL[0] * known > 0) + [known / 2, known + 1]
                 if fitting
                 else [max(1, too_large / 2 ** len(tried))]
             )
@@ -95,7 +102,9 @@ class Search:
         target = self._rounded(
             min(target if target < too_large else RETREAT * too_large, self._most_samples or math.inf)
         )
-        confirmed = best * WORTH_ANOTHER_TRIAL >= target or (len(tried) >= USUAL_TRIALS and best >= 0.85 * target)
+        confirmed = best * WORTH_ANOTHER_TRIAL >= target or (
+            len(tried) >= USUAL_TRIALS and best >= NEAR_ENOUGH * target
+        )
         return None if confirmed or target in tried or len(tried) >= MOST_TRIALS else target
 
     def _why_nothing_fits(self, fitting: list[Point]) -> str:
@@ -126,7 +135,7 @@ class Search:
 
     def _largest(self, budget: float) -> float:
         largest = min(curve.largest_within(budget) for curve in self._curves())
-        if largest > 1e7:
+        if largest > UNBOUNDED:
             raise GpuflowError(
                 "Memory did not grow between trials. If the script sets the value itself, put {batch} in the command.",
                 1,
@@ -158,7 +167,7 @@ class Search:
             return Point(batch=batch, size=size, fits=False)
         inference, track = device.source.last(events.Inference), outcome.analysis.evidence.track
         # As the job itself saw it, which holds without NVML too.
-        self._others = min(self._others, max(0, inference.outside - USUAL_CONTEXT // 4)) if inference else self._others
+        self._others = min(self._others, max(0, inference.outside - SMALLEST_CONTEXT)) if inference else self._others
         self._overhead = inference.outside - self._others if inference else memory.outside_allocator or USUAL_CONTEXT
         self._note_short_dataset(outcome, batch)
         steps = track.seconds[:, track.role == MAIN].sum(axis=0)
@@ -236,8 +245,8 @@ class Search:
         assert self._size
         budget, batch = self._budget(fit.gpu_memory or self._total), self._value(self._fitting()[-1])
         kept, found = self._last_fitting, {self._size: fit.largest or 0}
-        for share in (0.75, 0.5):
-            step = SIZE_STEP if self._size >= 4 * SIZE_STEP else 1
+        for share in SMALLER_SIZES:
+            step = SIZE_STEPS[0] if self._size >= FEWEST_SIZE_STEPS * SIZE_STEPS[0] else 1
             if (size := round(self._size * share / step) * step) and size not in found:
                 point = self._measure(batch, size)
                 self._points.append(point)
@@ -261,7 +270,7 @@ def from_points(readings: dict[int, int], gpu_memory: int | None, effective: int
     curve = fit_curve(readings)
     if curve.per_unit <= 1e-9 * abs(curve.fixed):
         raise GpuflowError("These readings do not grow with the batch, so nothing can be predicted from them.")
-    if curve.fixed < -0.05 * min(readings.values()):
+    if curve.fixed < -READING_ERROR * min(readings.values()):
         raise GpuflowError("These readings grow faster than the batch, which memory does not. Check them.")
     points = [Point(batch=batch, fits=True, peak=peak) for batch, peak in readings.items()]
     fit = Fit(varies="batch", training=curve, points=points, gpu_memory=gpu_memory)

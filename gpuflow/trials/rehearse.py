@@ -8,13 +8,16 @@ import numpy as np
 from msgspec import Struct
 
 from gpuflow import units
+from gpuflow.advice.edits import edits_for
+from gpuflow.analysis.diagnosis import Change, Knob
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.explain import fixes_for
 from gpuflow.record.schema import Phase
 from gpuflow.results import Finding, Memory
 from gpuflow.trials.runner import Trials
 
-SMALLEST_GROWTH = 64 * units.KIB
+SMALLEST_GROWTH = 64 * units.KIB  # a batch: a kept metric or two is less
+FEWEST_BATCHES = 3  # for a median that the first batch's one-off buffers cannot set
 
 
 class Rehearsal(Struct, kw_only=True):
@@ -66,7 +69,7 @@ def _forecast(device: DeviceMemory, result: Rehearsal) -> None:
     )
     ends = rows.where(evaluating & (rows["phase"] == Phase.END))
     kept = np.diff(ends.filled("allocated"))[np.diff(ends["step"].astype(np.int64)) == 1]
-    growth = float(np.median(kept)) if len(kept) >= 3 else 0.0
+    growth = float(np.median(kept)) if len(kept) >= FEWEST_BATCHES else 0.0
     feed = next((feed for feed in device.evidence.feeds if feed.record.evaluates), None)
     if growth < SMALLEST_GROWTH or feed is None:
         return
@@ -90,4 +93,8 @@ def _forecast(device: DeviceMemory, result: Rehearsal) -> None:
         cause = "eval-with-grad" if with_grad else "leak"
         others = [finding for finding in memory.findings if finding.cause != cause]
         stack = [feed.record.created_at] if feed.record.created_at else []
-        memory.findings = [Finding(cause=cause, summary=result.summary, fixes=fixes_for(cause), stack=stack), *others]
+        edits, _ = edits_for([Change(Knob.OFFLOAD_PREDICTIONS, True)] * (not with_grad), [feed.record.origin])
+        finding = Finding(cause=cause, summary=result.summary, fixes=fixes_for(cause), stack=stack, edits=edits)
+        if edits:
+            finding.paste, finding.change_at = edits[0].paste, next(iter(edits[0].at), None)
+        memory.findings = [finding, *others]

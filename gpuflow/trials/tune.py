@@ -19,7 +19,8 @@ from gpuflow.results import DATA, Basis, Edit, Frame, Settings
 from gpuflow.trials.runner import Trials
 
 TRIAL_STEPS = 20
-STILL_WAITING = 0.03
+STILL_WAITING = 0.03  # of the time: with less, more workers cannot show above the noise
+ONE_MORE_FOR_EACH = 3  # workers, so that the next trial differs by more than the noise
 
 
 class Attempt(Struct, kw_only=True):
@@ -131,7 +132,7 @@ def _candidates(tried: list[tuple[Settings, AdvisedRun]]) -> list[Settings]:
     workers = feed.info.num_workers
     if not (feed.info.iterable or feed.record.on_device):
         if analysis.evidence.shares[DATA] > STILL_WAITING and workers < feed.most_workers[0]:
-            candidates.append(settings | {"num_workers": workers + max(1, workers // 3)})
+            candidates.append(settings | {"num_workers": workers + max(1, workers // ONE_MORE_FOR_EACH)})
         elif "num_workers" in settings and workers > 1:
             candidates.append(settings | {"num_workers": workers - 1})
     # A trial sets DataLoader's own arguments. It is no use to try one that the user could not then set.

@@ -25,7 +25,7 @@ from gpuflow.launch.guard import (
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the jobs use Linux's shell and folders")
 
-JOBS = Path(__file__).parent / "jobs"
+JOBS = Path(__file__).parents[1] / "jobs"
 ROOT = Path(gpuflow.__file__).parents[1]
 KINDS = [COPY_ON_WRITE, STOP_BEFORE_WRITE]
 MODEL = "out/model.bin"

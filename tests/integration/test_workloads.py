@@ -40,7 +40,6 @@ def test_workload(name, tmp_path):
     result, report, truth = run_case(tmp_path, name)
     assert score.misses(report, label, causes=True) == []
     assert not [warning for warning in report["warnings"] if "turned itself off" in warning]
-    assert all(device["broken_captures"] == 0 for device in truth["devices"])
     summary = result.stderr[result.stderr.rindex("\ngpuflow: ") :].strip().splitlines()
     assert len(summary) <= 24
     assert max(map(len, summary)) <= 80

@@ -1,9 +1,12 @@
 """The words and edits for each framework, and a report that agrees with itself, on synthetic runs."""
 
+import ast
+
 import pytest
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
 from gpuflow.dashboards.snapshots import Latest, Snapshot
+from support import ROOT
 from synthetic import GIB, write_run
 
 from gpuflow.advice.advise import advise
@@ -190,3 +193,27 @@ def test_without_a_gpu_nothing_speaks_of_utilisation(tmp_path):
     assert report.patterns[0].summary.startswith("The model stops every 50 steps")
     assert "tilisation" not in str(ReportView(report))
     assert "this GPU" not in str(ReportView(report))
+
+
+def test_the_analysis_holds_no_sentence():
+    trees = [ast.parse(file.read_text()) for file in (ROOT / "gpuflow" / "analysis").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    texts = [node.value for node in nodes if isinstance(node, ast.Constant) and node not in docstrings]
+    assert "too-few-workers" in texts
+    assert [text for text in texts if isinstance(text, str) and " " in text and text.endswith(".")] == []
+
+
+@pytest.mark.parametrize(("line", "advice"), [(20, "Transformers does this itself"), (33, "Do it less often")])
+def test_a_frameworks_own_code_is_not_for_its_user_to_move(line, advice, tmp_path):
+    folder = write_run(tmp_path, host=0.03)
+    next(folder.glob("nodes/*/stacks.bin")).unlink()
+    node = Writer(str(folder), schema.NODES, "node0")
+    stack = node.stack_id(
+        [("/lib/site-packages/transformers/trainer.py", 9, "log"), ("/project/train.py", line, "main")]
+    )
+    for step in range(200):
+        node.row(schema.STACKS, 3 + step * 0.0401, 0.03, 1000, stack)
+    node.flush()
+    run = with_events(folder, ("origin", {"loader": 0, "framework": "transformers", "version": "5.0"}))
+    assert run.report.findings[0].fixes[0].startswith(advice)

@@ -175,6 +175,7 @@ def test_a_notebook_with_coloured_figures():
 def test_text_cut_anywhere_never_gives_a_wrong_number():
     for end in range(FULL.index("Tried"), len(FULL)):
         assert all(read in (None, true) for read, true in zip(figures(explain_text(FULL[:end])), FULL_FIGURES))
+    assert figures(explain_text(FULL[: FULL.index("free")]))[0] == FULL_FIGURES[0]
     assert figures(explain_text(FULL[FULL.index("Tried") :])) == FULL_FIGURES
 
 

@@ -30,6 +30,12 @@ class HuggingFace(Framework):
             'Set torch_compile=True and optim="adamw_torch_fused" in TrainingArguments.',
         ],
         "checkpoint": ["Save less often, or set save_only_model=True in TrainingArguments if you never resume."],
+        "per-row-indexing": [
+            "Give the dataset a __getitems__(indices) method, which the loader then calls once a batch."
+        ],
+        "cpu-oversubscribed": [
+            "Use fewer workers, and start the job with OMP_NUM_THREADS=1 and TOKENIZERS_PARALLELISM=false."
+        ],
         "worker-restart": ["Keep the workers alive."],
         "gradient-sync": [
             "Accumulate gradients over more batches. The Trainer then exchanges them once for all.",

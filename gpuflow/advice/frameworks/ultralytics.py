@@ -19,9 +19,10 @@ class Ultralytics(Framework):
     )
     fixes: ClassVar = {
         "slow-getitem": [
-            'Keep the decoded images in RAM with cache="ram". If they do not fit there, use cache="disk".',
             f"{_SMALLER_IMAGES} So does mosaic=0, which loads one image for each sample and not four.",
+            'If cache="ram" is set and the images do not fit in RAM, Ultralytics drops it. Use cache="disk" then.',
         ],
+        "cpu-oversubscribed": ["Use fewer workers=, and start the job with OMP_NUM_THREADS=1."],
         "slow-collate": [_SMALLER_IMAGES],
         "kernel-launch": ["Use a larger batch.", "Set compile=True."],
         "checkpoint": ["Ultralytics saves after every epoch. With save=False it saves after the last one alone."],

@@ -12,8 +12,9 @@ from gpuflow.record.writer import MAX_SOURCE_LINE
 
 
 def shell() -> Any:
-    ipython = sys.modules.get("IPython")
-    return ipython.get_ipython() if ipython else None
+    """It imports nothing, since the job may be in the middle of importing IPython on another thread."""
+    kind = getattr(sys.modules.get("IPython.core.interactiveshell"), "InteractiveShell", None)
+    return getattr(kind, "_instance", None)
 
 
 def cell_numbers() -> dict[str, int]:

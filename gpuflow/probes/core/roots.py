@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import getpass
+import importlib.util
 import json
 import os
 import re
@@ -42,13 +43,21 @@ def discover(sources: Iterable[str]) -> None:
 @guarded("source")
 def _from_interpreter(sources: list[str]) -> Roots:
     paths = sysconfig.get_paths()
-    installed = {paths["purelib"], paths["platlib"], *site.getsitepackages(), site.getusersitepackages()}
+    installed = {paths["purelib"], paths["platlib"], site.getusersitepackages()}
     installed |= {entry for entry in sys.path if entry.endswith(("site-packages", "dist-packages"))}
     libraries = [*installed, paths["stdlib"], paths["platstdlib"], paths["scripts"], *_caches()]
-    libraries += [path for name in FRAMEWORKS for path in _copies(name, sys.path) if os.path.isdir(path)]
+    libraries += _frameworks()
     names = {_started_package(paths["scripts"]), *_installed_from_here(installed)} - {"", *FRAMEWORKS, *RUNNERS}
     projects = [path for name in names for path in _copies(name, installed)]
     return Roots(_with_real_paths(libraries), _with_real_paths([*sources, *projects]))
+
+
+def _frameworks() -> Iterator[str]:
+    """Their folders, found without importing them."""
+    for name in FRAMEWORKS:
+        with suppress(ValueError, ImportError):
+            if (spec := importlib.util.find_spec(name)) and spec.origin:
+                yield from spec.submodule_search_locations or ()
 
 
 def _with_real_paths(paths: list[str]) -> list[str]:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from gpuflow.probes.core import notebook
 from gpuflow.probes.origins import options
 from gpuflow.probes.origins.callers import frames
 from gpuflow.probes.origins.options import Flag, Option
@@ -18,7 +19,8 @@ UNKNOWN = object()  # in place of a value that could not be read
 
 
 def has_options() -> bool:
-    return bool(options.parsed) or "click" in sys.modules or "hydra" in sys.modules
+    """A notebook has no command line, whatever its parsers read."""
+    return (bool(options.parsed) or "click" in sys.modules or "hydra" in sys.modules) and not notebook.shell()
 
 
 def flags_of(sources: Sources, call: ast.Call | None, values: Mapping[str, object]) -> dict[str, Flag]:

@@ -42,14 +42,14 @@ def watch_argparse() -> None:
 
 @guarded("command line")
 def _note(parser: Any, words: Any, namespace: Any) -> None:
-    if "ipykernel" in sys.modules or not (words is None or (type(words) is list and set(words) <= set(sys.argv))):
+    if not (words is None or (type(words) is list and set(words) <= set(sys.argv))):
         return  # no command line reaches this parser
     values = attributes(namespace)
     for action in attributes(parser).get("_actions", ()):
         if action.option_strings and type(value := values.get(action.dest, ...)) in PLAIN:
             known = parsed[action.dest].flag if action.dest in parsed else {}  # --x and --no-x may be two actions
             parsed[action.dest] = Option({**known, **_flag_of(action)}, value)
-            if type(parser).__name__ == "HfArgumentParser":
+            if any(kind.__name__ == "HfArgumentParser" for kind in type(parser).__mro__):
                 parsed_by_transformers.add(action.dest)
 
 

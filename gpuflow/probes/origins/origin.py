@@ -21,6 +21,7 @@ from gpuflow.record.writer import Writer
 
 Fields = dict[str, Any]  # of the record's `Origin`, or of a `Place`
 _RECORDED = ("framework", "role", "values", "fixed", "most_workers", "own_workers", "cache_replaces")
+VALIDATION_DATA_POSITION = 7  # in Keras's Model.fit
 LIGHTNING = ("lightning", "pytorch_lightning")
 _LIGHTNING_ARGUMENTS = ("accumulate_grad_batches", "detect_anomaly", "accelerator")
 _ROLE_OF_HOOK = {"train_dataloader": "training", **dict.fromkeys(("val_dataloader", "test_dataloader"), "evaluation")}
@@ -111,10 +112,11 @@ def _in_transformers(places: _Places, builder: Builder) -> Fields:
     trainer = places.receiver(places.entering("transformers", "trl", "sentence_transformers"))
     made = places.behind(argument(trainer, "args", 1))
     files = [word for word in sys.argv[1:] if word.endswith((".json", ".yaml", ".yml"))]
-    if callee(made) != name and "dataloader_num_workers" in options.parsed_by_transformers:
+    if callee(made) != name and has_options() and "dataloader_num_workers" in options.parsed_by_transformers:
+        given = {key: option for key, option in options.parsed.items() if key in builder.values}
         place = {
             "name": name,
-            "flags": {key: options.parsed[key].flag for key in builder.values if key in options.parsed},
+            "flags": {key: one.flag for key, one in given.items() if one.value == builder.values[key]},
         }
     elif call := places.constructing(name, made):
         place = places.at(call, builder.values)
@@ -139,7 +141,9 @@ def _in_keras(places: _Places, builder: Builder) -> Fields:
     if not (name := builder.takes_settings):
         return fields
     validating = builder.role == "evaluation" and callee(fit) == "fit"
-    made = places.behind(argument(fit, "validation_data", 6) if validating else argument(fit, "x", 0))
+    made = places.behind(
+        argument(fit, "validation_data", VALIDATION_DATA_POSITION) if validating else argument(fit, "x", 0)
+    )
     code = builder.constructor
     if code and is_user_file(code.co_filename):
         tree = places.sources.tree(code.co_filename)

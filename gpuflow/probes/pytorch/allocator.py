@@ -23,7 +23,7 @@ INTERVAL = 0.1
 TRACE_AFTER = 8 * units.MIB  # of steady growth
 TRACE_READINGS, MAX_TRACES = 6, 4
 WARN_AFTER = 0.1  # of the memory that was free when the growth began
-MAX_HOLDERS = 8
+MAX_HOLDERS, HOLDER_FRAMES = 8, 3
 TRACE_AGAIN_AT = 4  # times the growth that was last traced
 
 
@@ -153,7 +153,7 @@ class AllocatorProbe:
             for block in segment["blocks"] if segment["device"] == device else ():
                 frames = [(frame["filename"], frame["line"], frame["name"]) for frame in block.get("frames", ())]
                 if block["state"] == "active_allocated" and frames:
-                    site = tuple([frame for frame in frames if is_user_file(frame[0])][:3] or frames[:1])
+                    site = tuple([frame for frame in frames if is_user_file(frame[0])][:HOLDER_FRAMES] or frames[:1])
                     sizes[site] += block["size"]
                     blocks[site] += 1
         top = sizes.most_common(MAX_HOLDERS)

@@ -23,6 +23,7 @@ from gpuflow.record.frames import is_own_file
 
 OOM_BURST, OOM_INTERVAL = 8, 1.0  # a job that searches for its batch size fails many times on purpose
 MAX_VARIABLES = 6
+LONGEST_MESSAGE = 2000  # from its end, where a worker's error is
 SHORTEST_HANG, HANG_FACTOR = 10.0, 5
 STEPS_BEFORE_A_HANG = 2  # until then, no step's length is known to compare with
 
@@ -110,7 +111,7 @@ class PostMortem:
                 "input_elements": sum(tensor.numel() for tensor in inputs),
             }
         site = writer.stack_id([frame for frame in stack if not is_own_file(frame[0])])
-        writer.event("crash", type=type(error).__name__, message=str(error)[-2000:], site=site, **fields)
+        writer.event("crash", type=type(error).__name__, message=str(error)[-LONGEST_MESSAGE:], site=site, **fields)
 
     def _variables(self, frames: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
         """The user's variables that hold GPU tensors, largest first. A tensor counts for the outermost of them."""

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 MAX_LEAVES = 5000
-MAX_SHAPES = 6
+MAX_SHAPES, QUICK_SHAPES = 6, 4
+MAX_NESTING = 4
 
 
 def children(value: Any) -> Iterable[Any] | None:
@@ -22,7 +23,7 @@ def children(value: Any) -> Iterable[Any] | None:
     return value.data.values() if issubclass(kind, UserDict) else None
 
 
-def leaves(value: Any, depth: int = 4) -> Iterator[Any]:
+def leaves(value: Any, depth: int = MAX_NESTING) -> Iterator[Any]:
     inside = children(value) if depth else None
     if inside is None:
         yield value
@@ -53,4 +54,8 @@ def quick_shapes(batch: Any) -> list[Any]:
     tensor = torch.Tensor
     if type(batch) is tensor:
         return [] if batch.is_nested else [batch.shape]
-    return [item.shape for item in islice(children(batch) or (), 4) if type(item) is tensor and not item.is_nested]
+    return [
+        item.shape
+        for item in islice(children(batch) or (), QUICK_SHAPES)
+        if type(item) is tensor and not item.is_nested
+    ]
