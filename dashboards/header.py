@@ -133,5 +133,6 @@ def _row(row: Row) -> Element:
             tag("code", "", row.text),
             tag("button", "copy", "Copy"),
         )
-    text = tag("code" if row.role in ("line", "caller", "call") else "span", "", row.text)
+    is_code = row.role in ("line", "caller", "call")
+    text = tag("code", "", row.text, title=row.text) if is_code else tag("span", "", row.text)
     return tag("div", "row", tag("span", "what", row.label), text)

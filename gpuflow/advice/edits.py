@@ -24,6 +24,12 @@ def edits_for(changes: Sequence[Change], origins: Sequence[Origin]) -> tuple[lis
         notes += [phrase.text for phrase in phrases if isinstance(phrase, NotOffered)]
         found = list(_edits(framework, origin, arguments))
         notes += [fallback] if fallback and any(edit.kind != "command" for edit in found) else []
+        edited = [frame for edit in found for frame in edit.at]
+        notes += [
+            f"That call unpacks {place.unpacks}. If the argument is in there already, change it there."
+            for place in (origin.place, origin.trainer)
+            if place and place.unpacks and place.at in edited
+        ]
         for edit in found:
             same = edits.setdefault((edit.paste, edit.where), edit)
             same.at += [frame for frame in edit.at if frame not in same.at]

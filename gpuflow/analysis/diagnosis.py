@@ -54,6 +54,7 @@ class Place(NamedTuple):
     kind: str = "call"
     at: Frame | None = None
     flags: dict[str, Flag] = {}  # noqa: RUF012
+    unpacks: str | None = None
 
 
 @dataclass(frozen=True)

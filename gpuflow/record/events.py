@@ -140,6 +140,7 @@ class Place(msgspec.Struct):
     kind: Literal["call", "file", "base", "no-base"] = "call"
     site: Count = 0
     flags: dict[str, Flag] = {}  # by argument, where its value came from the command line
+    unpacks: str | None = None  # a variable whose items the call takes as arguments
 
 
 class Origin(Event, tag="origin"):

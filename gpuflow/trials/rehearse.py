@@ -73,7 +73,7 @@ def _forecast(device: DeviceMemory, result: Rehearsal) -> None:
     feed = next((feed for feed in device.evidence.feeds if feed.record.evaluates), None)
     if growth < SMALLEST_GROWTH or feed is None:
         return
-    with_grad = device.evaluates_with_grad()
+    with_grad = bool(device.evaluates_with_grad())
     keeps = f"Evaluation keeps {units.size(growth)} for each batch" + ", with gradients on" * with_grad
     if feed.info.length is None:
         result.survives, result.summary = None, f"{keeps}. Its loader has no length, so its peak cannot be forecast."

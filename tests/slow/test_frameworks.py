@@ -64,6 +64,7 @@ def test_hugging_face_out_of_memory_in_evaluation(batch, rows, paste, tmp_path):
     report = record(tmp_path, *command, gpus=1, env=env, status=1).report
     finding = report["memory"]["findings"][0]
     assert report["headline"].startswith("The job ran out of GPU memory in evaluation.")
+    assert finding["cause"] != "eval-with-grad"
     assert finding["paste"].startswith(paste)
     assert finding["paste"].endswith("eval_accumulation_steps=1")
     assert not [fix for fix in finding["fixes"] if "accumulate gradients" in fix]

@@ -101,6 +101,11 @@ def test_what_is_not_known_falls_back_on_dataloader_and_says_so(of, said):
     assert (edit.paste, said in note) == ("DataLoader(..., num_workers=4)", True)
 
 
+def test_a_call_that_unpacks_its_arguments_says_where_else_to_look():
+    (edit,), (note,) = edits_for([WORKERS], [Origin(place=Place("DataLoader", at=LINE, unpacks="train_kwargs"))])
+    assert (edit.at, "unpacks train_kwargs" in note) == ([LINE], True)
+
+
 def with_events(folder, *events):
     writer = Writer(str(folder), schema.PROCESSES, "node0-0")
     for kind, fields in events:

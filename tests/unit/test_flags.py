@@ -84,6 +84,16 @@ def test_a_switch_and_an_option_of_another_name(tmp_path):
     assert found == {"batch_size": {"prefix": "--seed "}, "pin_memory": {"on": "--pin"}}
 
 
+def test_a_call_that_only_runs_when_its_module_is_the_script_is_passed_over(tmp_path):
+    module = "from harness_of_flags import *\nclass Data:\n    def __init__(self, n=0): self.n = n\n"
+    script(
+        tmp_path,
+        module + "    def load(self): DataLoader(num_workers=self.n)\nif __name__ == '__main__': Data()",
+        "data.py",
+    )
+    assert flags_in(tmp_path, f"from data import Data\n{PARSED}Data(args.workers).load()") == WORKERS
+
+
 def test_click(tmp_path):
     source = """
         import click

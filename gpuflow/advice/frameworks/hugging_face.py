@@ -43,6 +43,9 @@ class HuggingFace(Framework):
         ],
     }
     alternatives: ClassVar = {
+        "leak": [
+            "In evaluation the Trainer keeps every prediction. preprocess_logits_for_metrics= can shrink them first."
+        ],
         "capacity": ["In TrainingArguments, gradient_checkpointing=True and bf16=True each store less for backward."],
         "host-sync": ["In TrainingArguments, logging_nan_inf_filter=False removes a read of the loss in every step."],
         "slow-getitem": ["With the datasets library, do the work once in dataset.map(), which stores its result."],

@@ -12,7 +12,8 @@ def origin_of(source: Source, info: events.Loader) -> Origin:
     def looked_up(place: events.Place | None) -> Place | None:
         if place is None:
             return None
-        return Place(place.name, place.kind, lines.first_user_frame(lines.stack_at(source, place.site)), place.flags)
+        line = lines.first_user_frame(lines.stack_at(source, place.site))
+        return Place(place.name, place.kind, line, place.flags, place.unpacks)
 
     site = lines.stack_at(source, info.site)
     used_at = lines.first_user_frame(site)

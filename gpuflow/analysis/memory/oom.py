@@ -13,6 +13,7 @@ from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.thresholds import EVALUATION_MARGIN, EVALUATION_OVER_TRAINING, LEAK_MATTERS, SPIKE, UNLIMITED
 from gpuflow.explain import Numbers, ProcessMemory, diagnose
 from gpuflow.record import events
+from gpuflow.record.schema import Phase
 from gpuflow.results import Memory, MemorySplit, OutOfMemory
 
 BY_SIZE_ALONE = ("capacity", "single-huge-allocation", "unknown", "fragmentation")  # so the history says more
@@ -59,7 +60,9 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
         return Diagnosis(cause, Fatal(facts, told), spot=Spot(told.stack), change_at=line, origins=origins, rank=rank)
 
     history = []
-    if oom.evaluating and oom.grad_enabled:
+    # A loop may turn gradients off for the model alone, and then die while it gathers the outputs.
+    in_forward = told.phase == Phase.NAMES[Phase.FORWARD]
+    if oom.evaluating and oom.grad_enabled and (in_forward or device.evaluates_with_grad() is not False):
         history.append(found("eval-with-grad", EvaluationWithGrad(oom.held_at_step_end)))
     if leak and leak.facts.leak.grown >= LEAK_MATTERS * oom.allocated:
         if not history:  # otherwise the graphs that evaluation keeps are that growth
@@ -76,6 +79,7 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     if origins and (cause == "capacity" or half_fits):
         verdict = replace(verdict, changes=_smaller_batches(oom.evaluating, origins[0].values["batch_size"]))
     if cause in BY_SIZE_ALONE:
+        verdict.changes += [Change(Knob.OFFLOAD_PREDICTIONS, True)] * oom.evaluating
         return history + [verdict] * (not history or cause == "fragmentation")
     mostly_ours = oom.reserved > oom.total / 2
     return [*history, verdict] if mostly_ours else [verdict, *history]
@@ -84,7 +88,7 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
 def _smaller_batches(evaluating: bool, batch_size: int | None) -> list[Change]:
     halves = (batch_size or 0) > 1
     if evaluating:
-        return [Change(Knob.EVALUATION_BATCH, 1 / 2)] * halves + [Change(Knob.OFFLOAD_PREDICTIONS, True)]
+        return [Change(Knob.EVALUATION_BATCH, 1 / 2)] * halves
     return [Change(Knob.BATCH, 1 / 2), Change(Knob.ACCUMULATION, 2)] * halves
 
 

@@ -110,11 +110,14 @@ class DeviceMemory:
         ended = steps["kind"][np.minimum(row, len(steps) - 1)] > StepKind.BACKWARD
         return np.asarray(np.where(row < len(steps), ended, self.rows["evaluating"] > 0))
 
-    def evaluates_with_grad(self) -> bool:
+    def evaluates_with_grad(self) -> bool | None:
+        """Whether the model's own forward passes did. None when too few were seen."""
         steps = self.source.read(schema.STEPS)
         flags = steps["flags"][steps["kind"] == StepKind.LOADER]
         seen = flags[flags & (StepFlag.DETAILED | StepFlag.NO_BATCH) == StepFlag.DETAILED]
-        return bool(len(seen) >= FEWEST_EVALUATION_STEPS and ((seen & StepFlag.GRAD_ON) > 0).mean() > MOSTLY_WITH_GRAD)
+        if len(seen) < FEWEST_EVALUATION_STEPS:
+            return None
+        return bool(((seen & StepFlag.GRAD_ON) > 0).mean() > MOSTLY_WITH_GRAD)
 
     def split(self, peak: int) -> results.MemorySplit | None:
         if not self.model or self.model.device != "cuda":

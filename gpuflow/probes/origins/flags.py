@@ -28,8 +28,6 @@ def flags_of(sources: Sources, call: ast.Call | None, values: Mapping[str, objec
     found = {}
     for name, value in values.items() if call and has_options() else ():
         given = argument(call, name, POSITIONS.get(name) if callee(call) == "DataLoader" else None)
-        if call and not given and callee(call) == "instantiate" and call.args:
-            given = Root(call.args[0], (name,))
         option = option_behind(sources, Tracer(sources).follow(given))
         if option and option.flag and type(option.value) in options.PLAIN:
             interpolated = type(option.value) is str and option.value.startswith("${")

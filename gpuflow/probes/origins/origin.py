@@ -15,7 +15,7 @@ from gpuflow.probes.origins.builders import LOADER_SETTINGS, Builder
 from gpuflow.probes.origins.callers import Caller, callers_in, frames
 from gpuflow.probes.origins.flags import UNKNOWN, flags_of, has_options, option_behind
 from gpuflow.probes.origins.making import Making
-from gpuflow.probes.origins.sources import Sources, callee
+from gpuflow.probes.origins.sources import Sources, callee, unpacked_by
 from gpuflow.probes.origins.tracing import Root, Tracer, argument
 from gpuflow.record.writer import Writer
 
@@ -61,14 +61,15 @@ class _Places:
         return self.behind(Root(call.func.value)) if call and isinstance(call.func, ast.Attribute) else None
 
     def constructing(self, name: str, likely: ast.Call | None) -> ast.Call | None:
-        return likely if callee(likely) == name else self.sources.only_call(name)
+        return likely if callee(likely) in (name, "instantiate") else self.sources.only_call(name)
 
     def at(self, call: ast.Call | None, values: Mapping[str, object], kind: str = "call") -> Fields | None:
         if call is None:
             return None
         name = ast.unparse(call.func) if isinstance(getattr(call.func, "value", None), ast.Name) else callee(call)
         site = self.writer.stack_id([self.sources.frame_of(call)])
-        return {"name": name or "", "kind": kind, "site": site, "flags": flags_of(self.sources, call, values)}
+        flags = flags_of(self.sources, call, values)
+        return {"name": name or "", "kind": kind, "site": site, "flags": flags, "unpacks": unpacked_by(call)}
 
 
 def _of_dataloader(writer: Writer, loader: Any, settings: Mapping[str, Any], making: Making | None) -> Fields:
@@ -79,10 +80,10 @@ def _of_dataloader(writer: Writer, loader: Any, settings: Mapping[str, Any], mak
         return {**fields, "library": making and making.library}
     caller, sources = making.callers[0], Sources(making.callers)
     values = {name: settings[name] for name in (*LOADER_SETTINGS, "batch_size")}
-    flags = flags_of(sources, sources.call_of(caller), values) if has_options() else {}
+    call = sources.call_of(caller)
     site = writer.stack_id([(caller.code.co_filename, caller.line, caller.code.co_name)])
     roles = (_ROLE_OF_HOOK.get(one.code.co_name) for one in making.callers)
-    place = {"name": "DataLoader", "site": site, "flags": flags}
+    place = {"name": "DataLoader", "site": site, "flags": flags_of(sources, call, values), "unpacks": unpacked_by(call)}
     return {**fields, "place": place, "library": making.library, "role": next(filter(None, roles), None)}
 
 

@@ -61,8 +61,14 @@ class Sources:
         return [node for node in nodes if self.file_of(node) == newest or self.file_of(node) not in self.cells]
 
     def only_call(self, name: str) -> ast.Call | None:
-        calls = self._in_force([node for node in self._mentions(name) if callee(node) == name])
+        calls = self._in_force([node for node in self._mentions(name) if callee(node) == name and self._may_run(node)])
         return calls[0] if len(calls) == 1 and isinstance(calls[0], ast.Call) else None
+
+    def _may_run(self, node: ast.AST) -> bool:
+        """An imported module's `if __name__ == "__main__":` does not."""
+        guards = (outer.test for outer in self.around(node) if isinstance(outer, ast.If))
+        is_main = self.file_of(node) in (vars(sys.modules["__main__"]).get("__file__"), *self.cells)
+        return is_main or all(ast.unparse(test) != "__name__ == '__main__'" for test in guards)
 
     def only_function(self, name: str) -> ast.FunctionDef | None:
         named = [node for node in self._mentions(f"def {name}(") if getattr(node, "name", None) == name]
@@ -117,3 +123,9 @@ def in_scope(scope: ast.AST) -> Iterator[ast.AST]:
         yield child
         if not isinstance(child, Function | ast.ClassDef):
             yield from in_scope(child)
+
+
+def unpacked_by(call: ast.Call | None) -> str | None:
+    """The variable in `call(**settings)`."""
+    values = [keyword.value for keyword in call.keywords if keyword.arg is None] if call else []
+    return next((ast.unparse(value) for value in values if isinstance(value, ast.Name | ast.Attribute)), None)

@@ -186,6 +186,8 @@ def argument(call: ast.Call | None, name: str, position: int | None = None) -> R
         return None
     if given := next((keyword.value for keyword in call.keywords if keyword.arg == name), None):
         return Root(given)
+    if callee(call) == "instantiate" and call.args:  # Hydra takes the rest from a node of the configuration
+        return Root(call.args[0], (name,))
     if position is not None and position < len(call.args):
         unpacks = any(isinstance(earlier, ast.Starred) for earlier in call.args[: position + 1])
         return None if unpacks else Root(call.args[position])
