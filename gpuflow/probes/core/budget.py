@@ -24,9 +24,12 @@ class Budget:
 
     def wants(self, number: int, thinning: int) -> bool:
         wanted = self._drawn(number, thinning)
-        # A wanted step will change the rate, so look ahead only after it.
-        ahead = range(number + 1, number + (1 if wanted else LOOK_AHEAD))
-        self.due = next((later for later in ahead if self._drawn(later, thinning)), ahead.stop)
+        # The rate changes after a wanted step and throughout the opening, so only other steps look ahead.
+        ahead, rate = (
+            range(number + 1, number + (1 if wanted or number < OPENING[-1][0] else LOOK_AHEAD)),
+            self._rate / thinning,
+        )
+        self.due = next((later for later in ahead if draw(later) < rate), ahead.stop)
         return wanted
 
     def _drawn(self, number: int, thinning: int) -> bool:

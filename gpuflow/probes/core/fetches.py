@@ -66,15 +66,15 @@ class Fetches:
 
     def end(self, state: LoaderState, started: float, batch: Any, exhausted: bool = False) -> None:
         got_batch = batch is not NO_BATCH
-        if started == BACKGROUND:
-            self._busy_in_background = None
-            self._tracker.fetches += got_batch
-        elif started != NESTED:
+        if started >= 0:
             # Advice about a wrapped DataLoader belongs to that loader, not to its wrapper.
             owner, self._inner = self._inner or state, None
             if exhausted:
                 self.epoch_edge(owner, started, True)
             self._tracker.fetch_ends(owner, started, got_batch, exhausted)
+        elif started == BACKGROUND:
+            self._busy_in_background = None
+            self._tracker.fetches += got_batch
         if got_batch:
             state.fetched += 1
             if self.reads_every_batch or state.fetched <= DESCRIBED_BATCHES[-1]:

@@ -45,7 +45,7 @@ class StepTracker:
         self.tells_every_step = False  # otherwise the framework hears of a step's end only when something is due
         self.step_start, self.longest_step = now(), 0.0
         self._budgets = (Budget(), Budget())
-        self._watched_until, self._ahead_until = WATCHED_AT_FIRST, 0
+        self._watched_until, self._ahead_until, self._quiet_until = WATCHED_AT_FIRST, 0, 0
         self._typical_duration = self._last_lag = self._lag_due = self._tick_due = self._carried_cost = 0.0
         self._backward_started = self._update_started = 0.0
         self._updated_in_backward = self._captured_update = False
@@ -113,7 +113,7 @@ class StepTracker:
         self.in_fetch = False
         self.data += waited
         self.fetches += batches
-        if self._by_loader or self._loader not in (NO_LOADER, loader.id):
+        if self._loader != NO_LOADER and (self._by_loader or self._loader != loader.id):
             self._charge_fetch(loader)
         if waited > self._longest_fetch:
             self._longest_fetch, self._loader = waited, loader.id
@@ -245,51 +245,62 @@ class StepTracker:
     def _end_step(self, kind: int, flags: int = 0) -> None:
         if self.capturing:
             return
-        detailed, marks, rows = self.detailed, self.marks, self.rows
-        if marks.open:
-            marks.end()
+        if self.marks.open:
+            self.marks.end()
             flags |= StepFlag.DETAILED
         now = self._now()
-        duration, cost = now - self.step_start, self._carried_cost + (marks.cost if detailed else 0.0)
-        changed, ticks = duration > CHANGE * self._typical_duration, now >= self._tick_due
+        duration, cost = now - self.step_start, self._carried_cost + (self.marks.cost if self.detailed else 0.0)
+        ticks = now >= self._tick_due
         cpu, queued = self._tick(now) if ticks else (0.0, 0.0)
-        rows.write(
+        self.rows.write(
             now, self.step, 1, duration, self.data, self.backward, self.optimizer, self.sampler, self.pin,
             self.receive, cpu, queued, cost, self.elements, self.fetches, self._fetch_at, self._loader, kind,
             flags | self.flags,
         )  # fmt: skip
+        changed = duration > CHANGE * self._typical_duration
+        notable = ticks or changed or kind != StepKind.OPTIMIZER
+        due = notable or self.step >= self._quiet_until or self._by_loader
+        self._typical_duration, self._carried_cost = duration, 0.0
+        if due:
+            self._finish_step(now, kind, changed, notable or self.detailed or self.tells_every_step)
+        self.step += 1
+        self.training_steps += kind <= StepKind.BACKWARD
+        self.step_start = now
+        self._clear()
+        if due:
+            self._plan_step(now, kind, cost)
+
+    def _finish_step(self, now: float, kind: int, changed: bool, notable: bool) -> None:
         if self._by_loader:
             side, self._by_loader = self._by_loader, {}
             side.pop(self._loader, None)
-            rows.write_side_fetches(self.step, side)
-        if self.step:
-            self._typical_duration = duration
-            if duration > self.longest_step:
-                self.longest_step = duration
-            if changed:
-                self._watch_device()
-        self.last_kind = kind
-        if kind < self.strongest_kind:
-            self.strongest_kind = kind
-        due = detailed or ticks or changed or kind != StepKind.OPTIMIZER or self.tells_every_step
-        if self.clock and (detailed or (now >= self._lag_due and (due or self.step < self._watched_until))):
+            self.rows.write_side_fetches(self.step, side)
+        if not self.step:  # the first step's length says nothing of the others'
+            self._typical_duration = 0.0
+        elif changed:
+            self._watch_device()
+        self.longest_step = max(self.longest_step, self._typical_duration)
+        self.strongest_kind, self.last_kind = min(self.strongest_kind, kind), kind
+        if self.clock and (self.detailed or (now >= self._lag_due and (notable or self.step < self._watched_until))):
             self._read_device(self.clock, now)
-        if due:
-            self._framework.step_ended(now, detailed)
-        training = kind <= StepKind.BACKWARD
-        self.step += 1
-        self.training_steps += training
-        self.step_start = now
-        self._clear()
+        if notable:
+            self._framework.step_ended(now, self.detailed)
+
+    def _plan_step(self, now: float, kind: int, cost: float) -> None:
+        """Decides whether the step that begins is detailed, and how many can pass before anything is due again."""
+        was_detailed, training = self.detailed, kind <= StepKind.BACKWARD
         budget, number = self._budgets[training], self.training_steps if training else self.step - self.training_steps
-        self.detailed = number >= budget.due and budget.wants(number, rows.stride)
-        if detailed or self.detailed:
-            self._framework.choose_probes(self.detailed, detailed)
-        if detailed and self.step > SET_UP_STEPS:
-            budget.spent(cost + self._now() - now, duration)
+        self.detailed = number >= budget.due and budget.wants(number, self.rows.stride)
+        if was_detailed or self.detailed:
+            self._framework.choose_probes(self.detailed, was_detailed)
+        if was_detailed and self.step > SET_UP_STEPS:
+            budget.spent(cost + self._now() - now, self._typical_duration)
+        watched = self.tells_every_step or (self.clock and self.step < self._watched_until)
+        quiet = training and not (self.detailed or watched)
+        self._quiet_until = self.step + (budget.due - number - 1 if quiet else 0)
         self._carried_cost = self._now() - now
         if self.detailed:
-            marks.begin(self.step, now, self._typical_duration)
+            self.marks.begin(self.step, now, self._typical_duration)
 
     def _tick(self, now: float) -> tuple[float, float]:
         self._tick_due, self.rows.stride = now + TICK, self.recorder.stride
