@@ -85,7 +85,7 @@ def loader_words(facts: object, costs: Costs, context: Context) -> Words:
 
 @loader_words.register
 def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -> Words:
-    workers = units.plural(facts.wanted, "worker")
+    workers = units.plural(context.workers or facts.wanted, "worker")
     doing = f"has {units.plural(costs.workers, 'worker')}" if costs.workers else "loads in the training process"
     words = Words(f"{_name(costs).capitalize()} {doing} and cannot keep up{_most_of_its_time(context)}")
     if facts.capped_by:
@@ -102,7 +102,25 @@ def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -
         "Without sharding, every worker yields every sample."
     )
     words.fixes.append(sharding if facts.must_shard else f"Use {workers}.")
+    return _with_spawning(words, facts.spawning)
+
+
+def _with_spawning(words: Words, spawning: data.Spawning | None) -> Words:
+    if spawning:
+        cost = "On a GPU, each worker process imports the script again in every epoch. That pays only in long epochs."
+        guard = 'First put the script\'s own work under `if __name__ == "__main__":`, or worker processes will hang it.'
+        words.fixes, words.needed = [guard] * spawning.needs_guard + [*words.fixes, cost], [cost]
     return words
+
+
+@words_for.register
+def pool_holds_the_gil(facts: data.PoolHoldsTheGil, context: Context) -> Words:
+    words = Words(
+        f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns at Python's one lock.",
+        evidence=[f"Threads other than the loop's use {facts.cores_used:.1f} cores, and the lock allows one in all."],
+        fixes=["Load in processes, and not in threads."],
+    )
+    return _with_spawning(words, facts.spawning)
 
 
 @loader_words.register
@@ -111,7 +129,9 @@ def slow_getitem(facts: data.SlowGetitem, costs: Costs, context: Context) -> Wor
     if facts.cacheable:
         where = f"Reading and decoding files takes {facts.share:.0%} of each sample"
     limit = "the cores are all busy" if facts.cpu_bound else f"{limit_name(facts.capped_by)} has no room"
-    workers = "" if facts.workers_would_help else f" More workers cannot help: {limit}."
+    workers = f" More workers cannot help: {limit}." if facts.cpu_bound or facts.capped_by else ""
+    if facts.workers_would_help or facts.workers_help_a_little:
+        workers = " More workers would help only a little." * facts.workers_help_a_little
     fix = "Move the data to a local SSD or to RAM, or read it in larger pieces."
     if facts.cpu_bound:
         fix = "Do this work once and cache the result, make it cheaper, or move it to the GPU."

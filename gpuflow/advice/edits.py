@@ -47,7 +47,11 @@ def _edits(framework: Framework, origin: Origin, arguments: list[Argument]) -> I
             in_code.setdefault(argument.of_trainer, []).append(argument)
     edits = [_in_code(framework, origin, of_trainer, group) for of_trainer, group in in_code.items()]
     if words:
-        command = Edit(paste=" ".join(words), kind="command", where=f"the command that starts {origin.program}")
+        flags = [flag for place in (origin.place, origin.trainer) if place for flag in place.flags.values()]
+        where = f"the command that starts {origin.program}" + ", before its subcommand" * any(
+            flag.leads for flag in flags
+        )
+        command = Edit(paste=" ".join(words), kind="command", where=where)
         edits.insert(0 if arguments[0] not in in_code.get(arguments[0].of_trainer, ()) else len(edits), command)
     yield from edits
 
@@ -75,6 +79,9 @@ def _in_code(framework: Framework, origin: Origin, of_trainer: bool, arguments: 
         form = "{}: {}" if not place.name.endswith(".json") else '"{}": {},'
         lines = [form.format(one.name, json.dumps(one.value)) for one in arguments]
         return Edit(paste="\n".join(lines), kind="file", where=place.name)
+    if place.kind == "attributes" and place.at:
+        lines = [f"{place.name}.{one.name} = {one.value!r}" for one in arguments]
+        return Edit(paste="\n".join(lines), kind="code", where="the code just after the statement", at=[place.at])
     if place.at is None:
         where = f"the arguments of {place.name or framework.title}, whose line gpuflow could not find"
         return Edit(paste=text, kind="code", where=where)

@@ -11,7 +11,7 @@ from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
 from gpuflow.advice.words import Context, short_location, words_for
 from gpuflow.analysis.diagnosis import Diagnosis, Limit, Origin, Spot, changes_of
-from gpuflow.results import Finding
+from gpuflow.results import Edit, Finding
 
 __all__ = [
     "data",
@@ -43,11 +43,22 @@ def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
     framework = framework_of(origins[0])[0] if origins else PLAIN
     inside = bool(origins) and _is_inside(framework, origins[0], spot)
     context = Context(
-        diagnosis.cause, "GPU" if on_gpu else "model", spot, diagnosis.rank, framework.title if inside else None
+        diagnosis.cause,
+        "GPU" if on_gpu else "model",
+        spot,
+        diagnosis.rank,
+        diagnosis.settings.get("num_workers"),
+        framework.title if inside else None,
     )
     words = words_for(diagnosis.facts, context)
     edits, notes = edits_for([*changes_of(diagnosis.settings), *diagnosis.changes], origins)
     fixes = words.fixes if words.of_evaluation else framework.fixes_for(diagnosis.cause, words.fixes, inside)
+    if framework is not PLAIN:  # a DataLoader's user needs no telling what its arguments are called
+        notes += [f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(diagnosis.later, origins)[0]]
+    if diagnosis.loaders_reached > 1:
+        words.evidence.append(
+            f"This one change reaches {diagnosis.loaders_reached} slow loaders, and the gain is for all."
+        )
     stack = spot.stack if spot else []
     if not stack and diagnosis.loader is not None:  # a library's dataset has no line but the one that led to its loader
         stack = diagnosis.loader_stack
@@ -92,12 +103,14 @@ def _is_inside(framework: Framework, origin: Origin, spot: Spot | None) -> bool:
     return spot.stack[0] == origin.used_at if framework.builds_loaders else starts_training
 
 
+def _in_a_sentence(edit: Edit) -> str:
+    return f"{edit.paste} in {' at '.join(filter(None, [edit.where, ' and '.join(map(short_location, edit.at))]))}"
+
+
 def _as_repeat(repeat: Finding, first: Finding) -> str:
     """The same cause at another line or loader, as a part of the first one's evidence."""
     parts = [f"Also: {repeat.summary}"]
-    for edit in repeat.edits:
-        where = " at ".join(filter(None, [edit.where, " and ".join(map(short_location, edit.at))]))
-        parts.append(f"For that, use {edit.paste} in {where}.")
+    parts += [f"For that, use {_in_a_sentence(edit)}." for edit in repeat.edits]
     if not repeat.edits:
         parts += [fix for fix in repeat.fixes[:1] if fix not in first.fixes]
     if repeat.predicted_speedup:

@@ -26,6 +26,7 @@ class Context(NamedTuple):
     device: str  # what waits: "GPU", or "model" where there is none
     spot: Spot | None
     rank: int | None
+    workers: int | None = None  # that the finding's settings ask for
     inside: str | None = None  # the framework, where the user's line only hands the whole loop over to it
 
     @property

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from gpuflow.analysis.thresholds import LEAST_LEFT
 from gpuflow.record.events import Flag
 from gpuflow.results import Basis, Frame, Settings
 
@@ -73,6 +74,8 @@ class Origin:
     fixed: tuple[str, ...] = ()
     most_workers: int | None = None
     own_workers: int | None = None
+    spawns_with_cuda: bool = False
+    main_is_guarded: bool = False
     cache_replaces: tuple[str, ...] = ()
 
 
@@ -92,6 +95,16 @@ class Gain:
     limit: Limit | None = None
     next_bottleneck: str | None = None
 
+    def with_also(self, other: Gain) -> Gain:
+        """For two predictions about separate parts of a run, whose savings add up."""
+
+        def both(one: float | None, two: float | None) -> float:
+            return 1 / max(1 / (one or 1) + 1 / (two or 1) - 1, LEAST_LEFT)
+
+        low, high = map(both, self.range or (1, 1), other.range or (1, 1))
+        speedup, ceiling = both(self.speedup, other.speedup), both(self.ceiling, other.ceiling)
+        return replace(self, speedup=speedup, range=(low, high), ceiling=ceiling, limit="loaders")
+
 
 @dataclass
 class Diagnosis(Generic[Facts]):
@@ -104,9 +117,11 @@ class Diagnosis(Generic[Facts]):
     also_change_at: list[Frame] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)  # DataLoader's arguments, on which the gain rests
     changes: list[Change] = field(default_factory=list)  # beside those
+    later: list[Change] = field(default_factory=list)  # that help only after other work, such as sharding
     origins: list[Origin] = field(default_factory=list)  # of each loader to change, the one that it is about first
     rank: int | None = None
     loader: int | None = None
+    loaders_reached: int = 1  # by the one argument that takes its settings
     loader_stack: list[Frame] = field(default_factory=list)  # the user's frames that led to it
     repeats: list[Diagnosis[Any]] = field(default_factory=list)  # the same cause, at other lines or loaders
 

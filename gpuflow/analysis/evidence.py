@@ -18,6 +18,7 @@ from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     DEFAULT_PREFETCH,
     HEALTHY_STALL,
+    HOLDS_THE_GIL,
     LEAST_LEFT,
     MOST_WORKERS,
     USABLE_RAM,
@@ -195,6 +196,33 @@ class Evidence:
         """The DataLoader that gives most batches outside evaluation."""
         feeds = [feed for feed in self.feeds if feed.info.configurable and not feed.record.evaluates]
         return max(feeds, key=lambda feed: feed.record.fetches, default=None)
+
+    @property
+    def loop_cores(self) -> float:
+        """The share of a core that the training thread uses."""
+        return float(self.focus[0].steps.filled("cpu")[self.track.steady].sum()) / (self.seconds or 1.0)
+
+    @functools.cached_property
+    def other_threads_cores(self) -> float:
+        """The cores that the training process uses beside its training thread."""
+        header, (start, end) = self.track.source.last(events.Process), self.track.steady_span
+        if not (self.node_source and header):
+            return 0.0
+        usage = self.node_source.read(schema.USAGE)
+        usage = usage.where((usage["pid"] == header.pid) & (usage["time"] >= start) & (usage["time"] <= end))
+        if len(usage) <= 1:
+            return 0.0
+        return float(np.ptp(usage.filled("cpu")) / np.ptp(usage["time"]) - self.loop_cores)
+
+    @functools.cached_property
+    def computing_pool(self) -> Feed | None:
+        """A framework's pool of threads that uses about the one core that the GIL allows, while the loop is held up."""
+        feed = self.training_feed
+        if not (feed and feed.record.origin.own_workers) or feed.record.origin.values.get("use_multiprocessing"):
+            return None
+        # Without a GPU, the model's own wait for the GIL passes for compute.
+        held_up = self.shares[HOST] > self.shares[COMPUTE] if self.on_gpu else self.loop_cores < HOLDS_THE_GIL[0]
+        return feed if held_up and HOLDS_THE_GIL[0] < self.other_threads_cores < HOLDS_THE_GIL[1] else None
 
     @functools.cached_property
     def host(self) -> HostLoss:

@@ -95,6 +95,7 @@ CROWDED = 0.3  # of a worker's time without a core
 THREADS_OVER_LOADING = 0.5  # of a worker's own CPU time, used by its other threads
 THREADS_OVER_HANDOVER = 6  # times a usual handover, which runs on such a thread and varies widely
 CROWDING_SHARE = 0.1  # of a rank's cores
+HOLDS_THE_GIL = 0.5, 1.1  # cores used by a pool of threads: with less it waits, and with more it runs without the GIL
 MOST_STOLEN = 0.25  # of CPU time: longer waits are taken for real I/O
 UNREAD_CPU = 2  # times the median batch: the rest of an unwatched slow batch is most likely waiting
 MOST_WORKERS = 32  # beyond it, the training process cannot receive fast enough

@@ -130,14 +130,16 @@ class Flag(msgspec.Struct, frozen=True):
     prefix: str | None = None  # such as "--workers " or "data.workers="
     on: str | None = None
     off: str | None = None
+    leads: bool = False  # it must come before a subcommand
 
 
 class Place(msgspec.Struct):
     """Where the user gives a framework its arguments."""
 
     name: str  # of what is called, or of a settings file
-    # `base` is a subclass's call of `super().__init__`, and `no-base` a constructor that lacks one.
-    kind: Literal["call", "file", "base", "no-base"] = "call"
+    # `base` is a subclass's call of `super().__init__`, and `no-base` a constructor that lacks one. `attributes`
+    # is a statement that changes the arguments after they were given, on the object `name`.
+    kind: Literal["call", "file", "base", "no-base", "attributes"] = "call"
     site: Count = 0
     flags: dict[str, Flag] = {}  # by argument, where its value came from the command line
     unpacks: str | None = None  # a variable whose items the call takes as arguments
@@ -159,6 +161,8 @@ class Origin(Event, tag="origin"):
     most_workers: Count | None = None
     cache_replaces: list[str] = []  # the functions whose work the framework's own cache would save
     own_workers: Count | None = None  # of a pool that the framework runs in place of DataLoader's
+    spawns_with_cuda: bool = False  # that pool's processes then run the script again
+    main_is_guarded: bool = False  # so that they would not train too
 
 
 class Sample(Event, tag="sample"):

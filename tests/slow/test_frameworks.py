@@ -41,6 +41,18 @@ def test_hugging_face_from_the_command_line(tmp_path):
     assert report["findings"][0]["paste"].startswith("--dataloader_num_workers ")
 
 
+def test_hugging_face_with_arguments_that_are_changed_later_and_set_two_loaders(tmp_path):
+    source = (JOBS / "hugging_face.py").read_text().replace("return 320", "return 120")
+    source = source.replace("    config = ", "    arguments = arguments.set_dataloader(8)\n    config = ")
+    source = source.replace("report_to=[]", "eval_strategy='steps', eval_steps=10")
+    job = script(tmp_path, source.replace("=Reviews()", "=Reviews(), eval_dataset=Reviews()"))
+    finding = record(tmp_path, job, gpus=1, env=ENVIRONMENT).report["findings"][0]
+    assert finding["paste"].startswith("arguments.dataloader_num_workers = ")
+    assert "set_dataloader" in finding["change_at"]["source"]
+    assert "reaches 2 slow loaders" in finding["evidence"][-1]
+    assert finding["predicted_speedup"] > 2.5  # each loader alone holds about half of the time
+
+
 @pytest.mark.parametrize(("batch", "rows", "paste"), [(64, 64, "per_device_eval_batch_size=32, "), (4, 400, "")])
 def test_hugging_face_out_of_memory_in_evaluation(batch, rows, paste, tmp_path):
     job = f"""
@@ -102,6 +114,20 @@ def test_keras_with_a_dataset_that_passes_no_arguments_on(constructor, tmp_path)
     finding = record(tmp_path, script(tmp_path, source.replace("48", "16")), env=env).report["findings"][0]
     assert finding["change_at"]["function"] == "__init__"
     assert finding["paste"].startswith("super().__init__(workers=" if constructor == "pass" else "workers=")
+
+
+@pytest.mark.alone
+def test_keras_threads_that_compute_are_told_to_be_processes_in_the_class_that_can_take_it(tmp_path):
+    source = (JOBS / "keras_fit.py").read_text().replace("time.sleep(0.1)", "sum(n * n for n in range(1_500_000))")
+    source = source.replace(", **kwargs", "").replace("**kwargs", "workers=2").replace("= Scans(", "= More(")
+    source = source.replace("model = ", "class More(Scans):\n    def __init__(self, n): super().__init__(n)\nmodel = ")
+    env = {**ENVIRONMENT, "KERAS_HOME": str(tmp_path)}
+    findings = record(tmp_path, script(tmp_path, source), env=env).report["findings"]
+    assert "slow-host-code" not in [finding["cause"] for finding in findings]
+    assert (findings[0]["paste"], findings[0]["change_at"]["source"]) == (
+        "use_multiprocessing=True",
+        "super().__init__(workers=2)",
+    )
 
 
 @pytest.fixture(scope="module")

@@ -128,6 +128,22 @@ def test_the_gain_rests_only_on_settings_that_the_framework_offers(tmp_path):
     assert "could not find" in finding.edits[0].where
 
 
+@pytest.mark.parametrize("guarded", [True, False])
+def test_keras_gets_processes_to_paste_only_where_they_would_not_hang_the_script(guarded, tmp_path):
+    fields = {
+        "framework": "keras",
+        "version": "3.1",
+        "own_workers": 0,
+        "spawns_with_cuda": True,
+        "main_is_guarded": guarded,
+    }
+    run = with_events(write_run(tmp_path, data=0.03, data_cpu_share=1.0), ("origin", {"loader": 0, **fields}))
+    finding = run.report.findings[0]
+    assert (finding.paste is not None, "__main__" in finding.fixes[0]) == (guarded, not guarded)
+    assert "use_multiprocessing=True" in (finding.paste or finding.notes[-1])
+    assert "in every epoch" in finding.notes[0]
+
+
 def test_every_medium_shows_the_same_rows(tmp_path):
     run = advise(write_run(tmp_path, data=0.045))
     view = ReportView(run.report)

@@ -40,6 +40,7 @@ def flags_in(folder, source, *arguments):
     "source",
     [
         PARSED + "DataLoader(num_workers=args.workers)",
+        PARSED + "if args.seed:\n    args.workers = args.workers // 8\nDataLoader(num_workers=args.workers)",
         PARSED + "n = args.workers\nDataLoader(\n    [],\n    num_workers=int(n),\n)",
         PARSED + "settings = {'num_workers': vars(args)['workers']}\nDataLoader(**settings)",
         PARSED + "settings = dict(num_workers=args.workers)\nlist(range(1)) and DataLoader(**settings)",
@@ -67,6 +68,11 @@ def test_a_value_is_followed_to_its_option(source, tmp_path):
         PARSED + "DataLoader(num_workers=min(args.workers, 1))",
         PARSED + "args.workers = 0\nDataLoader(num_workers=args.workers)",
         PARSED + "if not args.seed:\n    args.workers = 1\nDataLoader(num_workers=args.workers)",
+        PARSED + "if not args.seed:\n    args.workers = 0\nDataLoader(num_workers=args.workers)",
+        PARSED + "for key in ['workers']: setattr(args, key, 0)\nDataLoader(num_workers=args.workers)",
+        PARSED + "vars(args).update(workers=0)\nDataLoader(num_workers=args.workers)",
+        PARSED + "def make(given): DataLoader(num_workers=given.workers)\nargs.workers = 0\nmake(args)",
+        "made = parser()\nmade.add_argument('--n', default=0)\nDataLoader(num_workers=made.parse_args().n)",
         PARSED + "n = args.workers\nif not args.seed:\n    n = 0\nDataLoader(num_workers=n)",
         PARSED + "class Config: workers = 0\nconfig = Config()\nDataLoader(num_workers=config.workers)",
         PARSED + "def make(workers=0): DataLoader(num_workers=workers)\nmake()",
@@ -92,6 +98,13 @@ def test_a_call_that_only_runs_when_its_module_is_the_script_is_passed_over(tmp_
         "data.py",
     )
     assert flags_in(tmp_path, f"from data import Data\n{PARSED}Data(args.workers).load()") == WORKERS
+
+
+def test_an_option_of_a_parser_with_subcommands_must_come_first(tmp_path):
+    source = (
+        "made = parser()\nmade.add_subparsers().add_parser('train')\nDataLoader(num_workers=made.parse_args().workers)"
+    )
+    assert flags_in(tmp_path, source, "train") == {"num_workers": {"prefix": "--workers ", "leads": True}}
 
 
 def test_click(tmp_path):

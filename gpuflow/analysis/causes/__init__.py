@@ -29,4 +29,18 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
 
     found = [diagnosis for cause in CAUSES for diagnosis in cause(evidence)]
     worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
-    return one_for_each_cause(sorted(worthwhile, key=order))
+    return one_for_each_cause(sorted(_joined(worthwhile), key=order))
+
+
+def _joined(diagnoses: list[Diagnosis[Any]]) -> list[Diagnosis[Any]]:
+    """One argument may set several loaders, as for training and evaluation. It then has one value, and both gains."""
+    joined: dict[object, Diagnosis[Any]] = {}
+    for one in diagnoses:
+        place = one.origins[0].place if one.settings and one.gain.speedup and len(one.origins) == 1 else None
+        argument = place and (place.flags.get(next(iter(one.settings))) or place.at)
+        if (first := joined.setdefault((one.cause, argument or id(one)), one)) is not one:
+            first.settings |= {
+                name: max(value, first.settings.get(name, value)) for name, value in one.settings.items()
+            }
+            first.gain, first.loaders_reached = first.gain.with_also(one.gain), first.loaders_reached + 1
+    return list(joined.values())

@@ -10,12 +10,14 @@ from gpuflow.analysis.causes.registry import Diagnoses, cause
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, changes_of
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.predict import search
 from gpuflow.analysis.thresholds import (
     COLLATE_MATTERS,
     COLLECTING_MATTERS,
     CORES_MATTER,
     HANDOVER_MATTERS,
+    LEAST_LEFT,
     LEFT_AFTER_BATCHING,
     LEFT_AFTER_PACKING,
     LOADING_MATTERS,
@@ -33,12 +35,23 @@ from gpuflow.analysis.thresholds import (
 from gpuflow.results import COMPUTE, DATA, HOST, SlowSample
 
 
+class Spawning(NamedTuple):
+    """The framework starts worker processes by running the script again."""
+
+    needs_guard: bool
+
+
+def _spawning(record: LoaderRecord) -> Spawning | None:
+    return Spawning(not record.origin.main_is_guarded) if record.pool_spawns else None
+
+
 class TooFewWorkers(NamedTuple):
     wanted: int
     capped_by: str | None  # what has no room for more
     mostly_waits: bool
     must_shard: bool
     needs_cuda: bool
+    spawning: Spawning | None
 
 
 @loader_cause
@@ -51,9 +64,11 @@ def too_few_workers(loader: Starved) -> Diagnoses:
     if record.can_set("prefetch_factor"):
         best = search.best_prefetch(loader.replay, best, loader.feed.most_in_flight)
     (most, limit), waits = loader.feed.most_workers, (record.cpu_share or 0) < MOSTLY_CPU
-    needs_cuda = record.needs_cuda and not info.num_workers
-    facts = TooFewWorkers(best.workers, limit if best.workers >= most else None, waits, record.must_shard, needs_cuda)
-    settable = not (record.must_shard or needs_cuda)
+    needs_cuda, spawning = record.needs_cuda and not info.num_workers, None if waits else _spawning(record)
+    facts = TooFewWorkers(
+        best.workers, limit if best.workers >= most else None, waits, record.must_shard, needs_cuda, spawning
+    )
+    settable = not (record.must_shard or needs_cuda or (spawning and spawning.needs_guard))
     changes = [Change(Knob.WORKER_PROCESSES, True)] * (not waits)
     yield loader.diagnose("too-few-workers", facts, best, loader.culprit(), changes, settable)
 
@@ -62,6 +77,7 @@ class SlowGetitem(NamedTuple):
     share: float  # of each sample
     cpu_bound: bool
     capped_by: str | None  # what has no room for more workers
+    workers_help_a_little: bool
     workers_would_help: bool  # if the framework let its user have them
     cacheable: bool  # by the framework itself
 
@@ -84,9 +100,11 @@ def slow_getitem(loader: Starved) -> Diagnoses:
     more = loader.recorded if record.can_set("num_workers") else loader.more_workers(loader.recorded)
     changes += changes_of(loader.replay.settings(more)) if loader.helps(more) else []
     if loader.helps(scenario := replace(loader.recorded, load=1 - share)):
+        most, limit = loader.feed.most_workers
+        capped_by, a_little = limit if loader.with_workers.workers >= most else None, loader.helps(loader.with_workers)
         cpu_bound = (record.cpu_share or 0) >= MOSTLY_CPU
         facts = SlowGetitem(
-            share, cpu_bound, loader.feed.most_workers[1], loader.helps(more), Change(Knob.CACHE, True) in changes
+            share, cpu_bound, capped_by, a_little, loader.helps(more), Change(Knob.CACHE, True) in changes
         )
         yield loader.diagnose("slow-getitem", facts, scenario, spot, changes)
 
@@ -257,6 +275,30 @@ def cpu_oversubscribed(evidence: Evidence) -> Diagnoses:
                 yield replace(loader.diagnose("cpu-oversubscribed", crowd, best), classes=(DATA, HOST))
 
 
+class PoolHoldsTheGil(NamedTuple):
+    threads: int
+    cores_used: float
+    spawning: Spawning | None
+
+
+@cause
+def pool_holds_the_gil(evidence: Evidence) -> Diagnoses:
+    """The loop then waits for the GIL at every line, and seems slow itself."""
+    if feed := evidence.computing_pool:
+        record, lost = (
+            feed.record,
+            float(evidence.shares[DATA] + evidence.shares[HOST]) if evidence.on_gpu else 1 - evidence.loop_cores,
+        )
+        facts = PoolHoldsTheGil(record.origin.own_workers or 0, evidence.other_threads_cores, _spawning(record))
+        found = Diagnosis(
+            "too-few-workers", facts, (DATA, HOST), Gain(ceiling=1 / max(1 - lost, LEAST_LEFT), limit="loader")
+        )
+        (found.later if facts.spawning and facts.spawning.needs_guard else found.changes).append(
+            Change(Knob.WORKER_PROCESSES, True)
+        )
+        yield replace(found, origins=[record.origin], loader=feed.info.id, loader_stack=lines.user_frames(record.site))
+
+
 class SlowSource(NamedTuple):
     type: str
     lost_share: float
@@ -268,7 +310,7 @@ class SlowSource(NamedTuple):
 def slow_source(evidence: Evidence) -> Diagnoses:
     """A loader that the pipeline model does not cover: a plain iterable, or one that loads out of our sight."""
     for feed in evidence.feeds:
-        if feed.lost_share < NOTICEABLE or feed.replay:
+        if feed.lost_share < NOTICEABLE or feed.replay or feed is evidence.computing_pool:
             continue
         record, info, pooled = feed.record, feed.info, feed.record.origin.own_workers
         has_room = info.num_workers < evidence.cores or (record.cpu_share or 1) < MOSTLY_CPU

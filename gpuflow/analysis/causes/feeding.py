@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from gpuflow.analysis.causes.registry import Diagnoses, cause
-from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Spot
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Spot, changes_of
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Stack
@@ -217,7 +217,8 @@ class Starved:
             spot=spot,
             change_at=spot.stack[0] if spot and spot.stack and not settings else record.created_at,
             settings=settings,
-            changes=list(changes),
+            changes=list(changes) if settable else [],
+            later=[] if settable else [*changes_of(replay.settings(scenario)), *changes],
             origins=[one.origin for one in (record, *partners)],
             rank=self.evidence.rank,
             loader=self.info.id,

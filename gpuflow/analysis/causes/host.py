@@ -34,6 +34,11 @@ def _anomaly_on(evidence: Evidence) -> bool:
     return bool(evidence.model and evidence.model.anomaly_detection)
 
 
+def _explained_otherwise(evidence: Evidence) -> bool:
+    """Every line is then slow, and none is to blame."""
+    return _anomaly_on(evidence) or evidence.computing_pool is not None
+
+
 def _unsynced(evidence: Evidence) -> float:
     """The part of the host's loss that is left once syncs no longer expose it."""
     return 1 - evidence.host.hidden_without_syncs() / (evidence.host.total or 1.0)
@@ -57,7 +62,7 @@ class SlowCode(NamedTuple):
 @cause
 def slow_host_code(evidence: Evidence) -> Diagnoses:
     host = evidence.host
-    if _anomaly_on(evidence):
+    if _explained_otherwise(evidence):
         return
     scale = _unsynced(evidence) if sum(host.sync_sites[0].values()) >= MANY_SYNCS else 1.0
     least = NOTICEABLE if evidence.on_gpu else ON_CPU_SHORTEST_STALL
@@ -94,7 +99,7 @@ class KernelLaunch(NamedTuple):
 def kernel_launch(evidence: Evidence) -> Diagnoses:
     host, compute = evidence.host, float(evidence.shares[COMPUTE])
     share = evidence.host_share(host.launch) * _unsynced(evidence)
-    if share >= NOTICEABLE and not _anomaly_on(evidence):
+    if share >= NOTICEABLE and not _explained_otherwise(evidence):
         facts = KernelLaunch(sum(host.operations.values()), evidence.per_step(share), evidence.per_step(compute))
         gain = removing(evidence, HOST, min(share, (share + compute) / 2), ESTIMATED_DOUBT)
         spot = lines.costliest(host.launch_stacks)
@@ -110,7 +115,7 @@ class HostSync(NamedTuple):
 def host_sync(evidence: Evidence) -> Diagnoses:
     """Time inside .item() is no loss. What is lost is the host work that could have run ahead of the GPU."""
     share, calls = evidence.host_share(evidence.host.hidden_without_syncs()), evidence.host.sync_sites[0]
-    if share >= CLEARLY_NOTICEABLE and calls and not _anomaly_on(evidence):
+    if share >= CLEARLY_NOTICEABLE and calls and not _explained_otherwise(evidence):
         sites = lines.culprits(calls, {(frame.file, frame.function) for stack in calls for frame in stack})
         facts = HostSync(sum(calls.values()), [(site.weight, site.spot) for site in sites[:MAX_LINES]])
         yield diagnose(

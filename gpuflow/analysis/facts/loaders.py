@@ -15,7 +15,7 @@ from gpuflow.analysis.facts.lines import Weights
 from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.steps.side_fetches import own_part, waits_by_loader
 from gpuflow.analysis.steps.tracks import EVALUATION, TrackTables, samples_of
-from gpuflow.analysis.thresholds import FEWEST_BATCHES, MOST_STOLEN, UNREAD_CPU
+from gpuflow.analysis.thresholds import FEWEST_BATCHES, MOST_STOLEN, MOSTLY_CPU, UNREAD_CPU
 from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Pause, Phase
@@ -75,6 +75,17 @@ class LoaderRecord:
     @property
     def needs_cuda(self) -> bool:
         return self.on_device and not self.workers_are_the_frameworks
+
+    @property
+    def pool_spawns(self) -> bool:
+        """Whether processes in the framework's own pool would each run the script again, in every epoch."""
+        return self.origin.spawns_with_cuda and self.tables.track.binding is not None
+
+    @property
+    def new_workers_import_again(self) -> bool:
+        if self.workers_are_the_frameworks:  # it gets processes only where threads would not do
+            return self.pool_spawns and (self.cpu_share or 0) >= MOSTLY_CPU
+        return self.info.start_method != "fork"
 
     def can_set(self, setting: str) -> bool:
         return setting not in self.origin.fixed or (setting == "num_workers" and self.workers_are_the_frameworks)

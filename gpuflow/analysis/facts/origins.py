@@ -35,5 +35,7 @@ def origin_of(source: Source, info: events.Loader) -> Origin:
         fixed=tuple(event.fixed),
         most_workers=event.most_workers,
         own_workers=event.own_workers,
+        spawns_with_cuda=event.spawns_with_cuda,
+        main_is_guarded=event.main_is_guarded,
         cache_replaces=tuple(event.cache_replaces),
     )

@@ -290,5 +290,5 @@ def _restart(loader: LoaderRecord, workers: int) -> tuple[float, float]:
         stop, start, delay = loader.restart.scaled(workers, loader.info.num_workers)
         return stop + start, delay
     process = loader.source.last(events.Process)
-    imports_again = loader.info.start_method != "fork" and process
+    imports_again = loader.new_workers_import_again and process
     return FORK_SECONDS * workers, WORKER_SETUP_SECONDS + (process.import_seconds if imports_again and process else 0.0)

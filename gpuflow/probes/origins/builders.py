@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
@@ -30,7 +31,8 @@ class Builder:
     most_workers: int | None = None
     own_workers: int | None = None
     cache_replaces: tuple[str, ...] = ()
-    constructor: CodeType | None = None  # of `takes_settings`, where the user wrote one
+    spawns_with_cuda: bool = False
+    constructors: tuple[tuple[str, CodeType], ...] = ()  # of `takes_settings` and its bases, by class
 
 
 def builder_of(owner: Any, functions: list[str], variables: dict[str, Any]) -> Builder | None:
@@ -76,16 +78,16 @@ def _keras(adapter: Any, functions: list[str], variables: dict[str, Any]) -> Bui
     stored = _plain(attributes(dataset), ("_workers", "_use_multiprocessing", "_max_queue_size"))
     values = {name[1:]: value for name, value in stored.items()}
     pooled = values["workers"] > (0 if values["use_multiprocessing"] else 1)
-    constructor = getattr(type(dataset).__init__, "__code__", None)
-    own_workers = values["workers"] * pooled
+    codes = ((kind.__name__, getattr(vars(kind).get("__init__"), "__code__", None)) for kind in type(dataset).__mro__)
     return Builder(
         "keras",
         role,
         type(dataset).__name__,
         values,
         LOADER_SETTINGS[1:],
-        own_workers=own_workers,
-        constructor=constructor,
+        own_workers=values["workers"] * pooled,
+        spawns_with_cuda=hasattr(sys.modules[type(adapter).__module__], "_get_mp_context"),  # earlier ones fork
+        constructors=tuple((name, code) for name, code in codes if code),
     )
 
 

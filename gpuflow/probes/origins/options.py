@@ -10,7 +10,7 @@ from gpuflow.probes.core.objects import attributes
 from gpuflow.probes.core.patches import Function, Patches
 from gpuflow.probes.core.safety import guarded
 
-Flag = dict[str, str]  # the fields of the record's `Flag`
+Flag = dict[str, str | bool]  # the fields of the record's `Flag`
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -45,20 +45,25 @@ def _note(parser: Any, words: Any, namespace: Any) -> None:
     if not (words is None or (type(words) is list and set(words) <= set(sys.argv))):
         return  # no command line reaches this parser
     values = attributes(namespace)
-    for action in attributes(parser).get("_actions", ()):
+    actions = attributes(parser).get("_actions", ())
+    takes_the_rest = {"leads": True} if any(action.nargs in ("A...", "...") for action in actions) else {}
+    for action in actions:
         if action.option_strings and type(value := values.get(action.dest, ...)) in PLAIN:
             known = parsed[action.dest].flag if action.dest in parsed else {}  # --x and --no-x may be two actions
-            parsed[action.dest] = Option({**known, **_flag_of(action)}, value)
+            flag = {**known, **_flag_of(action, value)}
+            parsed[action.dest] = Option(flag and {**flag, **takes_the_rest}, value)
             if any(kind.__name__ == "HfArgumentParser" for kind in type(parser).__mro__):
                 parsed_by_transformers.add(action.dest)
 
 
-def _flag_of(action: Any) -> Flag:
+def _flag_of(action: Any, value: object) -> Flag:
     name = _long_name(action.option_strings)
     if type(action).__name__ == "BooleanOptionalAction":
         return {"on": name, "off": f"--no-{name[2:]}"}
     if action.nargs == 0:
         return {"on" if action.const else "off": name} if type(action.const) is bool else {}
+    if action.type is None and type(value) is not str:
+        return {}  # it would hand the job a string
     return {"on": f"{name} True"} if action.type is bool else {"prefix": f"{name} "}  # bool("False") is true
 
 
@@ -71,7 +76,7 @@ def of_click(name: str) -> Option | None:
     context = sys.modules["click"].get_current_context(silent=True) if "click" in sys.modules else None
     for parameter in context.command.params if context else ():
         if context and parameter.name == name and parameter.param_type_name == "option":
-            flag = {"prefix": f"{_long_name(parameter.opts)} "}
+            flag: Flag = {"prefix": f"{_long_name(parameter.opts)} "}
             if parameter.is_flag:
                 flag = {"on" if parameter.flag_value else "off": _long_name(parameter.opts)}
                 flag |= {"off": _long_name(parameter.secondary_opts)} if parameter.secondary_opts else {}

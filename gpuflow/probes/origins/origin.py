@@ -6,6 +6,7 @@ import ast
 import os
 import sys
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from typing import Any
 
 from gpuflow.probes.core.roots import is_user_file
@@ -15,12 +16,21 @@ from gpuflow.probes.origins.builders import LOADER_SETTINGS, Builder
 from gpuflow.probes.origins.callers import Caller, callers_in, frames
 from gpuflow.probes.origins.flags import UNKNOWN, flags_of, has_options, option_behind
 from gpuflow.probes.origins.making import Making
-from gpuflow.probes.origins.sources import Sources, callee, unpacked_by
+from gpuflow.probes.origins.sources import Function, Sources, callee, unpacked_by
 from gpuflow.probes.origins.tracing import Root, Tracer, argument
 from gpuflow.record.writer import Writer
 
 Fields = dict[str, Any]  # of the record's `Origin`, or of a `Place`
-_RECORDED = ("framework", "role", "values", "fixed", "most_workers", "own_workers", "cache_replaces")
+_RECORDED = (
+    "framework",
+    "role",
+    "values",
+    "fixed",
+    "most_workers",
+    "own_workers",
+    "cache_replaces",
+    "spawns_with_cuda",
+)
 VALIDATION_DATA_POSITION = 7  # in Keras's Model.fit
 LIGHTNING = ("lightning", "pytorch_lightning")
 _LIGHTNING_ARGUMENTS = ("accumulate_grad_batches", "detect_anomaly", "accelerator")
@@ -62,6 +72,16 @@ class _Places:
 
     def constructing(self, name: str, likely: ast.Call | None) -> ast.Call | None:
         return likely if callee(likely) in (name, "instantiate") else self.sources.only_call(name)
+
+    def after(self, change: ast.expr, owner: ast.expr) -> Fields:
+        """The statement is the outermost in its function, so that what follows it always runs."""
+        outer = list(takewhile(lambda node: not isinstance(node, Function | ast.Module), self.sources.around(change)))
+        statements = [node for node in outer if isinstance(node, ast.stmt)]
+        inside_guard = [node for node in statements if self.sources.is_guarded(node)]
+        file, _, function = self.sources.frame_of(change)
+        site = self.writer.stack_id([(file, (inside_guard or statements)[-1].lineno, function)])
+        name = ast.unparse(owner) if isinstance(owner, ast.Name | ast.Attribute) else "trainer.args"
+        return {"name": name, "kind": "attributes", "site": site}
 
     def at(self, call: ast.Call | None, values: Mapping[str, object], kind: str = "call") -> Fields | None:
         if call is None:
@@ -113,7 +133,14 @@ def _in_transformers(places: _Places, builder: Builder) -> Fields:
     trainer = places.receiver(places.entering("transformers", "trl", "sentence_transformers"))
     made = places.behind(argument(trainer, "args", 1))
     files = [word for word in sys.argv[1:] if word.endswith((".json", ".yaml", ".yml"))]
-    if callee(made) != name and has_options() and "dataloader_num_workers" in options.parsed_by_transformers:
+    changes = [
+        pair for key in builder.values if key.startswith("dataloader_") for pair in places.sources.overwrites(key)
+    ]
+    setters = [call.func for call in places.sources.calls("set_dataloader")]
+    changes += [(setter, setter.value) for setter in setters if isinstance(setter, ast.Attribute)]
+    if changes:
+        place = places.after(*max(changes, key=lambda change: change[0].lineno))
+    elif callee(made) != name and has_options() and "dataloader_num_workers" in options.parsed_by_transformers:
         given = {key: option for key, option in options.parsed.items() if key in builder.values}
         place = {
             "name": name,
@@ -138,27 +165,27 @@ def _in_ultralytics(places: _Places, builder: Builder) -> Fields:
 
 def _in_keras(places: _Places, builder: Builder) -> Fields:
     fit = places.entering("keras")
-    fields = {"trainer": places.at(fit, {"batch_size": builder.values.get("batch_size")})}
+    fields: Fields = {"trainer": places.at(fit, {"batch_size": builder.values.get("batch_size")})}
     if not (name := builder.takes_settings):
         return fields
     validating = builder.role == "evaluation" and callee(fit) == "fit"
     made = places.behind(
         argument(fit, "validation_data", VALIDATION_DATA_POSITION) if validating else argument(fit, "x", 0)
     )
-    code = builder.constructor
-    if code and is_user_file(code.co_filename):
-        tree = places.sources.tree(code.co_filename)
-        body = [
-            node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.lineno == code.co_firstlineno
-        ]
+    calls = filter(None, map(places.sources.call_of, places.callers))
+    fields["main_is_guarded"] = any(map(places.sources.is_guarded, calls))
+    # From PyDataset outwards, the first constructor that passes no **kwargs on is the last that could be given any.
+    for owner, code in reversed([pair for pair in builder.constructors if is_user_file(pair[1].co_filename)]):
+        nodes = ast.walk(places.sources.tree(code.co_filename))
+        body = [node for node in nodes if isinstance(node, ast.FunctionDef) and node.lineno == code.co_firstlineno]
         bases = [
             node for one in body for node in ast.walk(one) if isinstance(node, ast.Call) and callee(node) == "__init__"
         ]
         if not bases:
             site = places.writer.stack_id([(code.co_filename, code.co_firstlineno, code.co_name)])
-            return {**fields, "place": {"name": name, "kind": "no-base", "site": site}}
-        if all(keyword.arg for keyword in bases[0].keywords):  # it passes on no **kwargs
-            return {**fields, "place": {**(places.at(bases[0], builder.values, "base") or {}), "name": name}}
+            return {**fields, "place": {"name": owner, "kind": "no-base", "site": site}}
+        if all(keyword.arg for keyword in bases[0].keywords):
+            return {**fields, "place": {**(places.at(bases[0], builder.values, "base") or {}), "name": owner}}
     return {**fields, "place": places.at(places.constructing(name, made), builder.values) or {"name": name}}
 
 

@@ -61,14 +61,27 @@ class Sources:
         return [node for node in nodes if self.file_of(node) == newest or self.file_of(node) not in self.cells]
 
     def only_call(self, name: str) -> ast.Call | None:
-        calls = self._in_force([node for node in self._mentions(name) if callee(node) == name and self._may_run(node)])
+        calls = self._in_force([call for call in self.calls(name) if self._may_run(call)])
         return calls[0] if len(calls) == 1 and isinstance(calls[0], ast.Call) else None
 
     def _may_run(self, node: ast.AST) -> bool:
         """An imported module's `if __name__ == "__main__":` does not."""
-        guards = (outer.test for outer in self.around(node) if isinstance(outer, ast.If))
         is_main = self.file_of(node) in (vars(sys.modules["__main__"]).get("__file__"), *self.cells)
-        return is_main or all(ast.unparse(test) != "__name__ == '__main__'" for test in guards)
+        return is_main or not self.is_guarded(node)
+
+    def is_guarded(self, node: ast.AST) -> bool:
+        guards = (outer.test for outer in self.around(node) if isinstance(outer, ast.If))
+        return any(ast.unparse(test) == "__name__ == '__main__'" for test in guards)
+
+    def overwrites(self, key: str) -> Iterator[tuple[ast.expr, ast.expr]]:
+        """Each assignment to an attribute or item of this name that ignores its old value, with its object."""
+        for node in self._mentions(key):
+            if isinstance(node, ast.Assign) and key not in map(_key_of, ast.walk(node.value)):
+                targets = (one for one in node.targets if isinstance(one, ast.Attribute | ast.Subscript))
+                yield from ((target, target.value) for target in targets if _key_of(target) == key)
+
+    def calls(self, name: str) -> list[ast.Call]:
+        return [node for node in self._mentions(name) if isinstance(node, ast.Call) and callee(node) == name]
 
     def only_function(self, name: str) -> ast.FunctionDef | None:
         named = [node for node in self._mentions(f"def {name}(") if getattr(node, "name", None) == name]
@@ -115,6 +128,10 @@ def callee(node: ast.AST | None) -> str | None:
     if not isinstance(node, ast.Call):
         return None
     return node.func.attr if isinstance(node.func, ast.Attribute) else getattr(node.func, "id", None)
+
+
+def _key_of(node: ast.AST) -> object:
+    return getattr(node.slice, "value", None) if isinstance(node, ast.Subscript) else getattr(node, "attr", None)
 
 
 def in_scope(scope: ast.AST) -> Iterator[ast.AST]:

@@ -42,9 +42,9 @@ class Tracer:
     def _hop(self, node: ast.AST, path: Path) -> Root | None:
         match node, path:
             case ast.Name(), _:
-                return self._binding(node, path)
+                return None if self._may_be_overwritten(node, path) else self._binding(node, path)
             case ast.Attribute(value=inner, attr=key) | ast.Subscript(value=inner, slice=ast.Constant(value=key)), _:
-                return self._overwritten(node, path) or Root(inner, (key, *path))
+                return Root(inner, (key, *path))
             case ast.Tuple(elts=items) | ast.List(elts=items), (int(index), *rest) if index < len(items):
                 return Root(items[index], tuple(rest))
             case ast.Dict(), (key, *rest):
@@ -133,13 +133,15 @@ class Tracer:
         value = parent.value if isinstance(parent, ast.Assign | ast.AnnAssign | ast.NamedExpr) else None
         return Root(value, path) if value else None
 
-    def _overwritten(self, use: ast.AST, path: Path) -> Root | None:
-        """As by `args.workers = 0`, after which the option no longer counts."""
-        stores = [node for node in in_scope(self._scopes(use)[0]) if isinstance(node, ast.expr) and _is_store(node)]
-        same = self._before([node for node in stores if ast.unparse(node) == ast.unparse(use)], use)
-        if same and self._surely(same[-1], use):
-            return self._assigned(same[-1], path) or Root(same[-1])
-        return None
+    def _may_be_overwritten(self, holder: ast.Name, path: Path) -> bool:
+        """As by `args.workers = 0` or `setattr(args, key, value)`, after which the option no longer counts."""
+        if not path or holder.id == "self":
+            return False
+        changed = [owner for _, owner in self._sources.overwrites(str(path[-1]))]
+        changed += [call.args[0] for call in self._sources.calls("setattr") if call.args]
+        updates = [call.func for call in self._sources.calls("update")]
+        changed += [method for method in updates if "vars(" in (text := ast.unparse(method)) or "__dict__" in text]
+        return any(getattr(part, "id", None) == holder.id for owner in changed for part in ast.walk(owner))
 
     def _parameter(self, parameter: ast.arg, path: Path) -> Root | None:
         function = self._scopes(parameter)[0]
