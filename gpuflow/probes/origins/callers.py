@@ -19,6 +19,7 @@ class Caller(NamedTuple):
     line: int
     called_by: str  # the package of the frame above, or nothing if that is the user's too
     calls: str  # likewise for the frame beneath
+    calls_function: str | None  # that frame's name, or None where it is a loader's constructor
 
 
 def frames() -> Iterator[FrameType]:
@@ -38,7 +39,14 @@ def package_of(frame: FrameType | None) -> str:
 
 def callers_in(stack: list[FrameType]) -> list[Caller]:
     return [
-        Caller(frame.f_code, frame.f_lasti, frame.f_lineno, package_of(above), package_of(beneath))
+        Caller(
+            frame.f_code,
+            frame.f_lasti,
+            frame.f_lineno,
+            package_of(above),
+            package_of(beneath),
+            beneath.f_code.co_name if beneath else None,
+        )
         for beneath, frame, above in zip([None, *stack], stack, [*stack[1:], None])
         if is_user_file(frame.f_code.co_filename)
     ]

@@ -120,7 +120,11 @@ class Sources:
         if sys.version_info >= (3, 11):
             _, line, _, column = next(islice(caller.code.co_positions(), caller.instruction // 2, None))
             return next((call for call in calls if (call.end_lineno, call.end_col_offset) == (line, column)), None)
-        return next((call for call in calls if caller.line in (call.lineno, call.func.end_lineno)), None)
+        # Without columns, only its name tells one call of a line from the others.
+        calls = [call for call in calls if caller.line in (call.lineno, call.func.end_lineno)]
+        if len(calls) > 1:
+            calls = [call for call in calls if (callee(call) or "").endswith(caller.calls_function or "Loader")]
+        return calls[0] if len(calls) == 1 else None
 
 
 def callee(node: ast.AST | None) -> str | None:
