@@ -12,7 +12,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -184,8 +184,10 @@ def stacks_in(trace: list[dict[str, Any]]) -> Iterator[Sample]:
 
 def _whole(samples: list[Sample]) -> list[Sample]:
     """The job is not paused, so a stack may change while it is read. It then lacks its thread's usual root."""
-    roots = Counter((thread, stack[-1][2]) for thread, _, _, stack in samples)
-    usual = {thread: root for (thread, root), _ in reversed(roots.most_common())}
+    seconds: dict[tuple[int, str], float] = defaultdict(float)  # not a count: a long wait on one line is one sample
+    for thread, start, end, stack in samples:
+        seconds[thread, stack[-1][2]] += end - start
+    usual = dict(sorted(seconds, key=seconds.__getitem__))
     return [sample for sample in samples if sample[3][-1][2] == usual[sample[0]]]
 
 
