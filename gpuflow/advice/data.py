@@ -34,6 +34,10 @@ def hyper_thread_caveat(threads: HyperThreads) -> str:
     )
 
 
+def limit_as_subject(limit: str) -> str:
+    return "The framework" if limit == "framework" else limit
+
+
 def limit_name(limit: str | None) -> str:
     return "the framework's own cap" if limit == "framework" else limit or "the machine"
 
@@ -89,8 +93,7 @@ def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -
     doing = f"has {units.plural(costs.workers, 'worker')}" if costs.workers else "loads in the training process"
     words = Words(f"{_name(costs).capitalize()} {doing} and cannot keep up{_most_of_its_time(context)}")
     if facts.capped_by:
-        limit = "The framework" if facts.capped_by == "framework" else facts.capped_by
-        words.evidence.append(f"{limit} has room for {workers} at most.")
+        words.evidence.append(f"{limit_as_subject(facts.capped_by)} has room for {workers} at most.")
     if facts.mostly_waits:
         words.evidence.append(
             "Workers mostly wait, so more workers than cores help, if the storage can serve them at once."

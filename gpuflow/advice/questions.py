@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuflow.advice.advise import AdvisedRun
-from gpuflow.advice.data import hyper_thread_caveat
+from gpuflow.advice.data import hyper_thread_caveat, limit_as_subject
 from gpuflow.analysis import compare as comparing
 from gpuflow.analysis.whatif import Caveats, WhatIf, main_feed, predict
 from gpuflow.errors import GpuflowError
@@ -33,7 +33,7 @@ def _notes(caveats: Caveats) -> Iterator[str]:
         yield "The loader returns GPU tensors, which workers cannot make. It must return CPU tensors first."
     elif caveats.room:
         most, limit = caveats.room
-        yield f"{'The framework' if limit == 'framework' else limit} has room for only {most} workers."
+        yield f"{limit_as_subject(limit)} has room for only {most} workers."
     if caveats.fixed:
         yield f"The framework that builds this loader has no argument for {' or '.join(caveats.fixed)}."
     if caveats.loaders > 1:

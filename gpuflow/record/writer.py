@@ -21,6 +21,10 @@ _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _WIDTHS = {table.file: table.width for table in schema.TABLES}
 
 
+def source_line(file: str, line: int) -> str:
+    return linecache.getline(file, line).strip()[:MAX_SOURCE_LINE]
+
+
 def wall_offset() -> float:
     """What to add to this node's monotonic clock to get Unix time."""
     return time.time() - time.perf_counter()
@@ -82,7 +86,7 @@ class Writer:
         if identity not in self._named:
             self._named.add(identity)
             file, line, function = frame
-            source = linecache.getline(file, line).strip()[:MAX_SOURCE_LINE] if self.roots.is_user_file(file) else ""
+            source = source_line(file, line) if self.roots.is_user_file(file) else ""
             fields = {"frame": identity, "file": _valid(file), "line": line, "function": function}
             self._line(schema.STACK_NAMES, {**fields, "source": _valid(source)})
         return identity

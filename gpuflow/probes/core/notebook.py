@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import linecache
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from gpuflow.probes.core.recorder import Recorder
-from gpuflow.record.writer import MAX_SOURCE_LINE
+from gpuflow.record.writer import source_line
 
 
 def shell() -> Any:
@@ -26,9 +25,7 @@ def cell_numbers() -> dict[str, int]:
 def record_lines(recorder: Recorder, sampled: Iterable[tuple[str, int]]) -> None:
     """Adds the text of those lines that are in cells, which a sampler outside this process cannot read."""
     cells = cell_numbers()
-    lines = [
-        (file, line, linecache.getline(file, line).strip()[:MAX_SOURCE_LINE]) for file, line in sampled if file in cells
-    ]
+    lines = [(file, line, source_line(file, line)) for file, line in sampled if file in cells]
     if lines and recorder.started:
         recorder.writer.event("cells", numbers={}, lines=lines)
         recorder.writer.flush()

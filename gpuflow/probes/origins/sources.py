@@ -30,6 +30,7 @@ class Sources:
         self._parents: dict[ast.AST, ast.AST] = {}
         self._files: dict[ast.AST, str] = {}
         self.tree = functools.cache(self._parse)
+        self._mentions = functools.cache(self._search)
 
     @functools.cached_property
     def _known_files(self) -> list[str]:
@@ -50,10 +51,10 @@ class Sources:
         self._parents |= {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         return tree
 
-    def _mentions(self, name: str) -> Iterator[ast.AST]:
+    def _search(self, name: str) -> list[ast.AST]:
         """Every node of the files that mention this name."""
         files = [file for file in self._known_files if any(name in line for line in linecache.getlines(file))]
-        return (node for file in files for node in ast.walk(self.tree(file)))
+        return [node for file in files for node in ast.walk(self.tree(file))]
 
     def _in_force(self, nodes: list[ast.AST]) -> list[ast.AST]:
         """A later cell replaces what an earlier one did."""
