@@ -56,6 +56,8 @@ def reason(doubt: Doubt) -> str:
                 f"The steps lasted only {units.duration(doubt.seconds)}, of which gpuflow's own probes took "
                 f"{doubt.share:.0%}. Run for longer."
             )
+        case "probe off":
+            return f"The {doubt.probe} probe turned itself off, so the time that it measures would pass for host code."
         case "sources disagree":
             return (
                 f"The sources disagree: the training stream looks {doubt.share:.0%} busy, but NVML saw kernels "

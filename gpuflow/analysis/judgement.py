@@ -24,6 +24,8 @@ from gpuflow.record.reader import Run
 from gpuflow.results import CLASSES, COMPUTE, HOST, TRANSFER, ModelSize, Report
 
 SHAPES_LOOKED_AT = 2000
+# Without one of these probes, the time that it measures passes for host code.
+_SET_APART_FROM_HOST = ("loader", "background loader", "copy", "collective", "forward", "backward", "optimizer")
 
 NoSteps = Literal["waiting", "attached", "failed early", "nothing seen", "no torch", "no python"]
 
@@ -31,12 +33,13 @@ NoSteps = Literal["waiting", "attached", "failed early", "nothing seen", "no tor
 class Doubt(NamedTuple):
     """Why there is no verdict. Each kind uses some of the figures."""
 
-    kind: NoSteps | Literal["few steps", "no clock", "no detail", "own probes", "sources disagree"]
+    kind: NoSteps | Literal["few steps", "no clock", "no detail", "own probes", "probe off", "sources disagree"]
     steps: int = 0
     device: str = ""
     seconds: float = 0.0
     share: float = 0.0
     gap: float = 0.0
+    probe: str = ""
 
 
 @dataclass
@@ -63,6 +66,10 @@ def doubt(evidence: Evidence) -> Doubt | None:
         return Doubt("no clock", device=device)
     if not track.detailed.any():
         return Doubt("no detail")
+    notices = [notice for one in evidence.cohort for notice in one.source.all(events.Notice)]
+    blind = [notice.probe for notice in notices if notice.probe in _SET_APART_FROM_HOST]
+    if blind and verdict_of(evidence.totals) == "host-bound":
+        return Doubt("probe off", probe=str(blind[0]))
     own = track.probe_seconds / evidence.seconds
     heavy = own > max(HEAVY_PROBES, PROBES_OF_HOST_STALL * evidence.shares[HOST])
     if heavy and verdict_of(evidence.totals) == "host-bound":
@@ -114,9 +121,9 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
     run = evidence.run
     ended_well = bool(run.nodes) and all((end := node.last(events.Exit)) and end.status == 0 for node in run.nodes)
     unfinished = ended_well and bool(run.processes) and not any(source.last(events.Exit) for source in run.processes)
-    notices = list(
-        dict.fromkeys(one.text for source in [*run.nodes, *run.processes] for one in source.all(events.Notice))
-    )
+    workers = [worker for one in evidence.focus for worker in one.source.workers] if evidence.cohort else []
+    sources = [*run.nodes, *run.processes, *workers]
+    notices = list(dict.fromkeys(one.text for source in sources for one in source.all(events.Notice)))
     if not evidence.cohort:
         return Caveats(unfinished_record=unfinished, notices=notices)
     track, node = evidence.track, evidence.node

@@ -60,7 +60,7 @@ class Session:
         self._cells: dict[str, int] = {}
 
     def install(self) -> None:
-        safety.listeners[:] = [lambda text: self.process.recorder.writer.event("notice", text=text)]
+        safety.listeners[:] = [self._probe_failed]
         self.process.patches.apply()
         delivery.install(self.process)
         training, pauses = TrainingProbe(self.process, self.detail), PauseProbe(self.process, self.detail)
@@ -69,6 +69,9 @@ class Session:
         if self.trial:
             self.trial.install(self.loaders)
         self.detail.resume_scouting()
+
+    def _probe_failed(self, probe: str, text: str) -> None:
+        (self.workers.recorder or self.process.recorder).writer.event("notice", text=text, probe=probe)
 
     def _write_header(self) -> None:
         writer = self.process.recorder.writer
@@ -139,6 +142,7 @@ class Session:
 
     def become_worker(self, ticket: Ticket) -> None:
         self.process.dormant, self.workers.ticket = True, ticket
+        self.loaders.states.clear()
         self.detail.suspend()
 
     def forked(self) -> None:
@@ -146,6 +150,7 @@ class Session:
         self.detail.suspend()
         ticket, self.workers.leaving = self.workers.leaving, None
         self.workers.forget_recorder()
+        self.loaders.states.clear()
         self.detail.waits.clock = None
         for probe in (self.model, self.allocator, self.identity):
             probe.reset()

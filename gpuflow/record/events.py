@@ -57,6 +57,7 @@ class Notice(Event, tag="notice"):
     """Something that limits the report, such as a probe that turned itself off."""
 
     text: str
+    probe: str | None = None
 
 
 class StackSource(Event, tag="stack_source"):

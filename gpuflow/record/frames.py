@@ -10,6 +10,8 @@ from gpuflow.record.schema import Phase
 
 RawFrame = tuple[str, int, str]  # file, line, function. Stacks are innermost first.
 
+RELAY = "<relay>"  # a frame of the probes' that bears its caller's file and line
+
 _GENERATED = re.compile("<(frozen|string|eval_with|built)")
 _INSTALLED = re.compile("/(site|dist)-packages/")
 _USUAL_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|/Lib/|/bin/[^/.]+$")

@@ -32,7 +32,7 @@ class StepWriter:
         self._merged: list[float] | None = None
         self._side: Costs = {}
 
-    def write(self, *row: float) -> None:
+    def write(self, row: tuple[float, ...]) -> None:
         if self.stride == 1 or int(row[_FLAGS]) & (StepFlag.DETAILED | StepFlag.NO_BATCH):
             if self._merged:
                 self.drain()

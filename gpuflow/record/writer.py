@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuflow.record import schema
-from gpuflow.record.frames import RawFrame, Roots
+from gpuflow.record.frames import RELAY, RawFrame, Roots
 
 MAX_STACKS = 20_000
 MAX_SOURCE_LINE = 200
@@ -58,7 +58,8 @@ class Writer:
 
     def stack_id(self, stack: Sequence[RawFrame]) -> int:
         """Ids are hashes, so that workers which reuse a folder agree on them. 0 is an unknown stack."""
-        identity = _hash(repr(tuple(stack)))
+        stack = tuple(frame for frame in stack if frame[2] != RELAY)
+        identity = _hash(repr(stack))
         if identity not in self._named:
             if not stack or len(self._named) >= MAX_STACKS:
                 return 0

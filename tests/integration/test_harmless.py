@@ -74,6 +74,17 @@ def test_compile_script_lazy_subclass_pickle_profiler_and_chdir(device, tmp_path
     assert not [warning for warning in recorded.report["warnings"] if "turned itself off" in warning]
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_identities_frames_warnings_and_calls_of_the_jobs_code_are_unchanged(device, tmp_path):
+    gpus = int(device == "cuda")
+    plain = call(*on_gpus(gpus), sys.executable, JOBS / "bystander.py", device, cwd=tmp_path)
+    assert plain.returncode == 0, plain.stderr
+    recorded = record(tmp_path, JOBS / "bystander.py", device, gpus=gpus)
+    assert recorded.result.stdout.splitlines() == plain.stdout.splitlines()
+    assert recorded.report["steps"] == 70
+    assert not [warning for warning in recorded.report["warnings"] if "turned itself off" in warning]
+
+
 def test_streams_arguments_and_exit_status_pass_through(tmp_path):
     job = script(tmp_path, "import sys; print(sys.stdin.read().upper(), sys.argv[1:], __name__); sys.exit(3)")
     result = gpuflow("run", job.name, "--port", "x", "--", "-o", cwd=tmp_path, input="hello")

@@ -4,7 +4,6 @@ import json
 
 import pytest
 from support import WORKLOADS, answer, gpuflow, record, script
-from torch.utils.data import DataLoader
 
 from gpuflow.probes.pytorch.overrides import Overrides
 from gpuflow.record import environment, schema
@@ -59,4 +58,5 @@ def test_the_advice_covers_every_loader_that_its_gain_needs(tmp_path):
 def test_a_trial_changes_the_loaders_that_it_names(line, changed):
     wanted = {"num_workers": 2, "sites": [["/project/train.py", 3], ["/project/train.py", 4]]}
     overrides = Overrides({environment.OVERRIDES: json.dumps(wanted)})
-    assert overrides.apply(DataLoader.__init__, [("/project/train.py", line, "main")], ([1],), {})[2] == changed
+    given = {"dataset": [1], "batch_size": 1, "batch_sampler": None, "num_workers": 0}
+    assert overrides.apply([("/project/train.py", line, "main")], given)[1] == changed

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-OVERHEAD = 0.002  # of the run's time
+OVERHEAD = 0.0015  # of the run's time
 HIGHEST_RATE = 1 / 4  # also bounds the bytes per step
-OPENING = ((24, 1.0), (64, 1 / 2), (160, 1 / 4), (400, 1 / 16))  # so that a short run still gets a verdict
+OPENING = 19  # steps that are all detailed, so that a short run still gets a verdict
 MEMORY = 0.9
 LOOK_AHEAD = 256
 
@@ -23,20 +23,12 @@ class Budget:
         self.due = 0  # no step before this one is wanted, so none need ask
 
     def wants(self, number: int, thinning: int) -> bool:
-        wanted = self._drawn(number, thinning)
-        # The rate changes after a wanted step and throughout the opening, so only other steps look ahead.
-        ahead, rate = (
-            range(number + 1, number + (1 if wanted or number < OPENING[-1][0] else LOOK_AHEAD)),
-            self._rate / thinning,
-        )
+        rate = self._rate / thinning
+        wanted = number < OPENING or draw(number) < rate
+        # The rate changes after a wanted step, so only other steps look ahead.
+        ahead = range(number + 1, number + (1 if wanted else LOOK_AHEAD))
         self.due = next((later for later in ahead if draw(later) < rate), ahead.stop)
         return wanted
-
-    def _drawn(self, number: int, thinning: int) -> bool:
-        rate = self._rate / thinning
-        if number < OPENING[-1][0]:
-            rate = max(rate, next(opening for last, opening in OPENING if number < last))
-        return draw(number) < rate
 
     def spent(self, cost: float, step_duration: float) -> None:
         """A detailed step of this length cost this much."""

@@ -10,8 +10,9 @@ from time import perf_counter
 from typing import Any
 
 from gpuflow.probes.core.interfaces import LoaderState
-from gpuflow.probes.core.patches import Function, Patches
+from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record.frames import RawFrame
@@ -43,9 +44,10 @@ class Fetches:
         settings: dict[str, Any],
         length: int | None = None,
         if_new: Callable[[int], None] = lambda identity: None,
+        sampler: str = "",
     ) -> LoaderState:
-        # One line often builds both the training and the validation loader, and only their lengths differ.
-        key = repr((site, settings, length if len(self._states) < MAX_TOLD_BY_LENGTH else None))
+        # One line often builds both the training and the validation loader, and only their lengths or samplers differ.
+        key = repr((site, settings, sampler, length if len(self._states) < MAX_TOLD_BY_LENGTH else None))
         if key not in self._states:
             if len(self._states) >= MAX_LOADERS:
                 return LoaderState(NO_LOADER, self)
@@ -115,18 +117,17 @@ class Fetches:
             return
         self._watching_waits, process = True, os.getpid()
 
-        def timed(original: Function) -> Function:
-            def wait(*args: Any, **kwargs: Any) -> Any:
-                if (begun := self._wait_begins(state, process)) is None:
-                    return original(*args, **kwargs)
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    self._tracker.fetch_ends(*begun, 0)
+        fetches, tracker = self, self._tracker
 
-            return wait
+        def waiting() -> Any:
+            if (begun := fetches._wait_begins(state, process)) is None:
+                return whole()
+            try:
+                return whole()
+            finally:
+                tracker.fetch_ends(*begun, 0)
 
-        self._patches.wrap(threading.Condition, "wait", timed)
+        guarded("background loader")(self._patches.splice)("wait for a thread", waiting)
 
     @guarded("background loader")
     def _wait_begins(self, first: LoaderState, process: int) -> tuple[LoaderState, float] | None:

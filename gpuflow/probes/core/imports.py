@@ -44,6 +44,8 @@ class _Watcher:
                 self.cancel(name, watch)
                 watch[1]()
 
+        # Warnings pass over the frames of the import system, which they know by this name.
+        exec_module.__code__ = exec_module.__code__.replace(co_filename="<frozen importlib._bootstrap>")
         loader.exec_module = exec_module
         return spec
 

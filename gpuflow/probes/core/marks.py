@@ -52,6 +52,7 @@ class Marks:
         self._closer_gap = max(SHORTEST_CLOSER_GAP, expected_duration / MAX_CLOSER_MARKS)
         self._mark(self._now(), Phase.BETWEEN)
 
+    @guarded("phase")
     def end(self) -> None:
         self._count = 0
         self._mark(self._now(), Phase.END)

@@ -2,12 +2,46 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from types import GetSetDescriptorType, MemberDescriptorType
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+NATIVE_FIELDS = (GetSetDescriptorType, MemberDescriptorType)
+_bases_of, _namespace_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))  # past any metaclass
+
+
+def is_a(value: Any, *kinds: type) -> bool:
+    """`isinstance` would ask the value for its `__class__`, and an abstract class would run its hooks."""
+    return any(type.__subclasscheck__(kind, type(value)) for kind in kinds)
+
+
+def class_attribute(kind: type, name: str, default: Any = None) -> Any:
+    """As it is stored: a property stays a property."""
+    return next((names[name] for names in map(_namespace_of, _bases_of(kind)) if name in names), default)
+
+
+def namespace(value: Any) -> dict[str, Any]:
+    """The instance's own `__dict__`, or an empty one."""
+    descriptor = class_attribute(type(value), "__dict__")
+    found = descriptor.__get__(value) if type(descriptor) in NATIVE_FIELDS else None
+    return found if is_a(found, dict) else {}  # type: ignore[return-value]
 
 
 def attributes(value: Any) -> dict[str, Any]:
     """Those of the instance itself. Properties and `__getattr__` are passed by."""
-    try:
-        return dict(object.__getattribute__(value, "__dict__"))
-    except AttributeError:
-        return {}
+    return dict(dict.items(namespace(value)))
+
+
+def field(value: Any, name: str, default: Any = None) -> Any:
+    return dict.get(namespace(value), name, default)
+
+
+class ByIdentity(dict[int, T]):
+    """Notes on the job's objects, under their `id`. It sets nothing on them, hashes none, and keeps none alive."""
+
+    def note(self, subject: object, value: T) -> T:
+        if id(subject) not in self:
+            weakref.finalize(subject, self.pop, id(subject), None).atexit = False
+        self[id(subject)] = value
+        return value

@@ -1,36 +1,56 @@
-"""Replaces attributes in place, and puts them back."""
+"""Makes the patches that patch_table.py lists, and takes them back."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import sys
-import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from gpuflow.probes.core.splicing import spliced
+from gpuflow.probes.patch_table import PATCHES
 
 Function = Callable[..., Any]
 _INHERITED = object()
-_scriptable: list[Function] = []  # TorchScript knows them by id, so they must never be freed
+
+
+def places_of(patch: str, owner: Any = None) -> Iterator[tuple[Any, str]]:
+    """The owner and name of each of its targets that exists. Versions of a library differ in which do."""
+    found = False
+    for target in PATCHES[patch].targets:
+        module, _, path = target.rpartition(":")
+        *outer, name = path.split(".")
+        holder = functools.reduce(getattr, outer, sys.modules[module]) if module else owner
+        if hasattr(holder, name) if module else name in vars(holder):
+            found = True
+            yield holder, name
+    if not found and owner is None:
+        raise AttributeError(f"there is no {PATCHES[patch].targets[0].replace(':', '.')}")
 
 
 class Patches:
-    """A set of wrappers that can be switched on and off together."""
+    """A set of patches that go on and off together. One that the job has since replaced is left alone."""
 
     def __init__(self) -> None:
         self.applied = False
         self._entries: list[tuple[Any, str, Any, Any]] = []
 
-    def wrap(self, owner: Any, name: str, make: Callable[[Any], Function], static: bool = False) -> Function:
-        """`make` gets the original and returns its replacement, which takes over its name and signature."""
-        original = getattr(owner, name)
-        wrapper = _disguise(make(original), original, owner, name)
-        self.replace(owner, name, staticmethod(wrapper) if static else wrapper)
-        return wrapper
+    def splice(self, patch: str, template: Any, owner: Any = None) -> None:
+        for holder, name in places_of(patch, owner):
+            function = getattr(holder, name)
+            while inner := getattr(function, "__func__", None) or getattr(function, "__wrapped__", None):
+                function = inner
+            self._add(function, "__code__", spliced(function, template))
 
-    def replace(self, owner: Any, name: str, replacement: Any) -> None:
-        self._entries.append((owner, name, vars(owner).get(name, _INHERITED), replacement))
+    def replace(self, patch: str, make: Callable[[Any, str], object], owner: Any = None) -> None:
+        """`make` gets the owner and the name, and returns what to put there, or None."""
+        for holder, name in places_of(patch, owner):
+            if (replacement := make(holder, name)) is not None:
+                self._add(holder, name, replacement)
+
+    def _add(self, owner: Any, name: str, replacement: Any) -> None:
+        self._entries.append((owner, name, _own(owner, name), replacement))
         if self.applied:
             setattr(owner, name, replacement)
 
@@ -38,14 +58,14 @@ class Patches:
         if not self.applied:
             self.applied = True
             for owner, name, original, replacement in self._entries:
-                if vars(owner).get(name, _INHERITED) is original:  # otherwise the job has its own patch there
+                if _own(owner, name) is original:
                     setattr(owner, name, replacement)
 
     def restore(self) -> None:
         if self.applied:
             self.applied = False
             for owner, name, original, replacement in reversed(self._entries):
-                if vars(owner).get(name) is not replacement:
+                if _own(owner, name) is not replacement:
                     continue
                 if original is _INHERITED:
                     with contextlib.suppress(AttributeError):  # another thread was first
@@ -54,25 +74,15 @@ class Patches:
                     setattr(owner, name, original)
 
 
-class _BuiltinStandIn(functools.partial[Any]):
-    """Pickles as the builtin does, even while it is switched off, as in `target_transform=torch.tensor`."""
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.__wrapped__.__reduce_ex__(protocol)  # type: ignore[attr-defined]
+def _own(owner: Any, name: str) -> Any:
+    return owner.__code__ if name == "__code__" else vars(owner).get(name, _INHERITED)
 
 
-def _disguise(wrapper: Any, original: Function, owner: Any, name: str) -> Function:
-    """Makes the wrapper pass for the original with inspect, pickle and TorchScript."""
-    if isinstance(owner, types.ModuleType) and isinstance(original, types.BuiltinFunctionType):
-        wrapper = _BuiltinStandIn(wrapper)
-    functools.update_wrapper(wrapper, original)
-    if isinstance(original, types.FunctionType):
-        with contextlib.suppress(ValueError, TypeError):
-            wrapper.__signature__ = inspect.signature(original)  # getfullargspec does not follow __wrapped__
-    elif isinstance(original, types.MethodDescriptorType):
-        wrapper.__module__, wrapper.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
-    builtins = sys.modules.get("torch.jit._builtins")
-    if operator := getattr(builtins, "_find_builtin", lambda _: None)(original):
-        builtins._register_builtin(wrapper, operator)  # type: ignore[union-attr]
-        _scriptable.append(wrapper)
-    return wrapper  # type: ignore[no-any-return]
+def subclass_hook(base: type, hear: Callable[[type], object]) -> object:
+    """An `__init_subclass__` for this class that still lets those of other bases run, such as `Generic`'s."""
+
+    def __init_subclass__(subclass: Any, /, **options: Any) -> None:
+        super(base, subclass).__init_subclass__(**options)  # type: ignore[arg-type]
+        hear(subclass)
+
+    return classmethod(__init_subclass__)

@@ -16,6 +16,7 @@ from gpuflow.record.step_writer import DEFAULT_CAP, thinning
 from gpuflow.record.writer import Writer
 
 FLUSH_INTERVAL = 0.25
+WORTH_ASKING, ALWAYS_ASKED = 0.02, 8
 UNSAMPLED_STRIDE = 4  # once the record has thinned this much, stacks are no longer sampled
 
 
@@ -91,6 +92,7 @@ class CpuClock:
     def __init__(self) -> None:
         self._path = f"/proc/self/task/{threading.get_native_id()}/schedstat"
         self._cpu, self._queued = time.thread_time(), self._read_queued()
+        self._off_core, self._queued_share, self._parts = 0.0, 0.0, 0
 
     def cpu(self) -> float:
         """Since the last call."""
@@ -101,6 +103,13 @@ class CpuClock:
         """Since the last call. NaN where the system does not say."""
         before, self._queued = self._queued, self._read_queued()
         return self._queued - before
+
+    def queued_part_of(self, off_core: float) -> float:
+        """Of these seconds without running. Asking costs three system calls, so brief ones take the last share."""
+        self._off_core, self._parts = self._off_core + off_core, self._parts + 1
+        if self._off_core >= WORTH_ASKING or self._parts <= ALWAYS_ASKED:
+            self._queued_share, self._off_core = self.queued() / max(self._off_core, 1e-9), 0.0
+        return min(self._queued_share, 1.0) * off_core
 
     def _read_queued(self) -> float:
         try:

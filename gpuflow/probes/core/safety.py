@@ -8,14 +8,60 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from gpuflow.probes.core.objects import class_attribute, field, is_a
+
 F = TypeVar("F", bound=Callable[..., Any])
 
+# What a report lacks without each probe.
+MEASUREMENTS = {
+    "allocation stack": "the lines that hold GPU memory",
+    "background loader": "the time spent waiting for a loading thread",
+    "backward": "the time of backward passes",
+    "batch": "the time that making each batch takes",
+    "batch shape": "the shapes and sizes of batches",
+    "collective": "the time spent waiting for other ranks",
+    "command line": "the flags that set a loader's arguments",
+    "compile": "the time spent compiling",
+    "copy": "the time of copies to and from the GPU, and of syncs",
+    "crash": "the error that ended the job",
+    "CUDA graph": "the steps that run as CUDA graphs",
+    "device clock": "the GPU's own timings",
+    "forward": "the time of forward passes",
+    "GradScaler": "the steps that GradScaler skipped",
+    "handover": "the time that receiving batches from workers takes",
+    "hang": "the place where the job hangs, if it does",
+    "inference": "the memory that inference needs",
+    "leak": "the growth of GPU memory",
+    "loader": "the time spent waiting for DataLoaders",
+    "loader creation": "the lines that build DataLoaders",
+    "loader length": "the lengths of DataLoaders",
+    "memory": "the GPU memory of each phase",
+    "model": "the size of the model",
+    "notebook": "the numbers of notebook cells",
+    "optimizer": "the time of optimizer steps",
+    "origin": "the framework that built each loader",
+    "out-of-memory": "the state of memory at an out-of-memory error",
+    "pause": "the time of checkpoints and garbage collection",
+    "phase": "the time of each phase of a step",
+    "pinning": "the time that pinning batches takes",
+    "rank": "the rank of this process",
+    "sample name": "the names of slow samples",
+    "sampler": "the time that samplers take",
+    "source": "the difference between your files and libraries",
+    "stack": "the lines on which time is spent",
+    "step": "the later steps",
+    "transform": "the time of each transform",
+    "trial": "the trial's early end",
+    "worker": "the time that workers spend on each batch",
+}
+
 failed: set[str] = set()
-listeners: list[Callable[[str], None]] = []
+listeners: list[Callable[[str, str], None]] = []  # each gets the probe, and a sentence for the report
 
 
 def guarded(probe: str) -> Callable[[F], F]:
     """The function returns None, without running, once any part of its probe has failed."""
+    measurement = MEASUREMENTS[probe]
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
@@ -24,10 +70,17 @@ def guarded(probe: str) -> Callable[[F], F]:
                 return None
             try:
                 return function(*args)
+            except RecursionError:  # the job is near the limit just now
+                return None
             except Exception as error:
                 if _raised_by_signal_handler(error):
                     raise
-                _turn_off(probe, error)
+                failed.add(probe)
+                reason = f"{type(error).__name__}: {message_of(error)}"
+                for listener in listeners:
+                    listener(
+                        probe, f"The {probe} probe turned itself off, so this report lacks {measurement}. {reason}"
+                    )
                 return None
 
         return cast(F, run)
@@ -35,17 +88,21 @@ def guarded(probe: str) -> Callable[[F], F]:
     return decorate
 
 
-def _turn_off(probe: str, error: Exception) -> None:
-    failed.add(probe)
-    for listener in listeners:
-        listener(f"The {probe} probe turned itself off: {type(error).__name__}: {str(error)[:200]}")
+def message_of(error: BaseException) -> str:
+    """`str(error)`, unless that would run the job's code."""
+    arguments = vars(BaseException)["args"].__get__(error)
+    plain = [argument for argument in arguments if type(argument) in (str, int, float, bytes)]
+    is_native = not hasattr(class_attribute(type(error), "__str__"), "__code__")
+    return str(error) if is_native and len(plain) == len(arguments) else " ".join(map(str, plain))
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:
     """Handlers run between any two lines, ours too. Their errors, such as a dead worker, belong to the job."""
     handlers = set()
     for number in signal.valid_signals():
-        handler = signal.getsignal(number)
-        handler = getattr(handler, "func", handler)
-        handlers |= {getattr(handler, "__code__", None), getattr(type(handler).__call__, "__code__", None)}
+        handler: Any = signal.getsignal(number)
+        handler = handler.func if is_a(handler, functools.partial) else field(handler, "func", handler)
+        handlers.add(getattr(class_attribute(type(handler), "__call__"), "__code__", None))
+        if type(handler).__module__ == "builtins":
+            handlers.add(getattr(handler, "__code__", None))
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))

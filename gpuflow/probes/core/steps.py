@@ -15,12 +15,15 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.record.schema import LAGS, NO_LOADER, Phase, StepFlag, StepKind
 from gpuflow.record.step_writer import Costs, StepWriter, add_costs
 
-LAG_INTERVAL = 1.5e-3  # an event at the end of every step, unless the device's steps are shorter than this
-TICK = 0.05  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
-# While neither the steps nor the device's backlog vary, an event at each tick tells as much as one at each step.
+TICK = 0.1  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
+# Each tick gets an event. While the steps or the device's backlog vary, so does each step that can afford one.
 WATCHED_AT_FIRST, WATCHED_AFTER_CHANGE = 400, 40
+EVENT_SHARE = 0.0015  # of the run's time, for those events
+BACKLOG = 1.5e-3  # a host that is this far ahead, and by over a step, would only wait: its events cost no wall time
+COST_MEMORY = 4  # events
 CHANGE = 2  # times the last step's length
 SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no update is taken to be coming
+_OPTIMIZER, _BACKWARD = StepKind.OPTIMIZER, StepKind.BACKWARD  # a global is quicker to find
 SET_UP_STEPS = 2  # whose detail pays for one-off work, and so says nothing of its cost
 
 
@@ -47,6 +50,7 @@ class StepTracker:
         self._budgets = (Budget(), Budget())
         self._watched_until, self._ahead_until, self._quiet_until = WATCHED_AT_FIRST, 0, 0
         self._typical_duration = self._last_lag = self._lag_due = self._tick_due = self._carried_cost = 0.0
+        self._due = self._event_cost = 0.0
         self._backward_started = self._update_started = 0.0
         self._updated_in_backward = self._captured_update = False
         self._lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
@@ -234,14 +238,13 @@ class StepTracker:
             if fetched > loader.fetches_per_step:
                 loader.fetches_per_step = fetched
         self.evaluating = None
-        self._end_step(StepKind.OPTIMIZER, flags)
+        self._end_step(_OPTIMIZER, flags)
 
     def _work_ended(self, kind: int) -> None:
         """A backward or forward pass ends a step only in a job with no better sign of one."""
         if kind <= self.strongest_kind and not (self.has_optimizer or self.last_loader or self.in_fetch):
             self._end_step(kind)
 
-    @guarded("step")
     def _end_step(self, kind: int, flags: int = 0) -> None:
         if self.capturing:
             return
@@ -249,43 +252,48 @@ class StepTracker:
             self.marks.end()
             flags |= StepFlag.DETAILED
         now = self._now()
-        duration, cost = now - self.step_start, self._carried_cost + (self.marks.cost if self.detailed else 0.0)
-        ticks = now >= self._tick_due
-        cpu, queued = self._tick(now) if ticks else (0.0, 0.0)
-        self.rows.write(
-            now, self.step, 1, duration, self.data, self.backward, self.optimizer, self.sampler, self.pin,
-            self.receive, cpu, queued, cost, self.elements, self.fetches, self._fetch_at, self._loader, kind,
-            flags | self.flags,
-        )  # fmt: skip
-        changed = duration > CHANGE * self._typical_duration
-        notable = ticks or changed or kind != StepKind.OPTIMIZER
-        due = notable or self.step >= self._quiet_until or self._by_loader
+        duration, cost = now - self.step_start, self._carried_cost
+        if duration > CHANGE * self._typical_duration:
+            self._watch_device()
         self._typical_duration, self._carried_cost = duration, 0.0
+        cpu = queued = 0.0
+        if due := now >= self._due or self.step >= self._quiet_until or kind != self.last_kind:
+            cost += self.marks.cost * self.detailed
+            if ticks := now >= self._tick_due or self.detailed:
+                cpu, queued = self._tick(now)
+        self.rows.write(
+            (now, self.step, 1, duration, self.data, self.backward, self.optimizer, self.sampler, self.pin,
+             self.receive, cpu, queued, cost, self.elements, self.fetches, self._fetch_at, self._loader, kind,
+             flags | self.flags)
+        )  # fmt: skip
+        if self._by_loader:
+            self._write_side_fetches()
         if due:
-            self._finish_step(now, kind, changed, notable or self.detailed or self.tells_every_step)
+            self._finish_step(now, kind, ticks or kind != self.last_kind or self.tells_every_step)
         self.step += 1
-        self.training_steps += kind <= StepKind.BACKWARD
+        self.training_steps += kind <= _BACKWARD
         self.step_start = now
         self._clear()
         if due:
             self._plan_step(now, kind, cost)
 
-    def _finish_step(self, now: float, kind: int, changed: bool, notable: bool) -> None:
-        if self._by_loader:
-            side, self._by_loader = self._by_loader, {}
-            side.pop(self._loader, None)
-            self.rows.write_side_fetches(self.step, side)
+    def _write_side_fetches(self) -> None:
+        side, self._by_loader = self._by_loader, {}
+        side.pop(self._loader, None)
+        self.rows.write_side_fetches(self.step, side)
+
+    @guarded("step")
+    def _finish_step(self, now: float, kind: int, notable: bool) -> None:
         if not self.step:  # the first step's length says nothing of the others'
             self._typical_duration = 0.0
-        elif changed:
-            self._watch_device()
         self.longest_step = max(self.longest_step, self._typical_duration)
         self.strongest_kind, self.last_kind = min(self.strongest_kind, kind), kind
-        if self.clock and (self.detailed or (now >= self._lag_due and (notable or self.step < self._watched_until))):
+        if self.clock and (notable or (now >= self._lag_due and self.step < self._watched_until)):
             self._read_device(self.clock, now)
         if notable:
             self._framework.step_ended(now, self.detailed)
 
+    @guarded("step")
     def _plan_step(self, now: float, kind: int, cost: float) -> None:
         """Decides whether the step that begins is detailed, and how many can pass before anything is due again."""
         was_detailed, training = self.detailed, kind <= StepKind.BACKWARD
@@ -295,9 +303,10 @@ class StepTracker:
             self._framework.choose_probes(self.detailed, was_detailed)
         if was_detailed and self.step > SET_UP_STEPS:
             budget.spent(cost + self._now() - now, self._typical_duration)
-        watched = self.tells_every_step or (self.clock and self.step < self._watched_until)
-        quiet = training and not (self.detailed or watched)
-        self._quiet_until = self.step + (budget.due - number - 1 if quiet else 0)
+        self._quiet_until = self.step + (0 if self.detailed or self.tells_every_step else budget.due - number - 1)
+        self._due = self._tick_due
+        if self.clock and self.step < self._watched_until:
+            self._due = min(self._due, self._lag_due)
         self._carried_cost = self._now() - now
         if self.detailed:
             self.marks.begin(self.step, now, self._typical_duration)
@@ -308,20 +317,26 @@ class StepTracker:
 
     def _watch_device(self) -> None:
         self._watched_until = max(self._watched_until, self.step + WATCHED_AFTER_CHANGE)
+        if self.clock and self._lag_due < self._due:
+            self._due = self._lag_due
 
     @guarded("device clock")
     def _read_device(self, clock: DeviceClock, now: float) -> None:
+        began = self._now()
         clock.begin_step(now)
         clock.stamp(self._write_lag, self.step)
         clock.collect()
-        # While the host runs ahead, its short steps say nothing of the device's, and an event costs no wall time.
-        if clock.awaits_any_before(now - LAG_INTERVAL):
+        if not self.detailed:  # which collects the events of its marks too
+            self._event_cost += (self._now() - began - self._event_cost) / COST_MEMORY
+        if clock.awaits_any_before(now - BACKLOG):
             self._ahead_until = self.step + WATCHED_AFTER_CHANGE
-        shortest = 0.0 if self.step < self._ahead_until else LAG_INTERVAL
+        shortest = 0.0 if self.step < self._ahead_until else self._event_cost / EVENT_SHARE
         self._lag_due = now + max(shortest, self._typical_duration * (self.rows.stride - 1))
 
     def _write_lag(self, step: int, lag: float) -> None:
         self._append_lag(LAGS.pack(step, lag))
+        if lag > max(BACKLOG, CHANGE * self._typical_duration):
+            self._ahead_until = self.step + WATCHED_AFTER_CHANGE
         if abs(lag - self._last_lag) > self._typical_duration / CHANGE:
             self._watch_device()
         self._last_lag = lag

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpuflow.probes.core.objects import attributes
-from gpuflow.probes.core.patches import Function, Patches
+from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
 
 Flag = dict[str, str | bool]  # the fields of the record's `Flag`
 PLAIN = (bool, int, float, str, type(None))
@@ -27,17 +28,17 @@ parsed_by_transformers: set[str] = set()
 def watch_argparse() -> None:
     """A parser is usually gone by the time a loader is built, so its options are noted as it parses."""
 
-    def noted(original: Function) -> Function:
-        def parse_known_args(parser: Any, args: Any = None, namespace: Any = None) -> Any:
-            result = original(parser, args, namespace)
-            _note(parser, args, result[0])
-            return result
-
-        return parse_known_args
+    def parsing(self: Any, args: Any) -> Any:
+        words, result = args, None
+        try:
+            return (result := whole())
+        finally:
+            if result:
+                _note(self, words, result[0])
 
     patches = Patches()
     patches.apply()
-    patches.wrap(sys.modules["argparse"].ArgumentParser, "parse_known_args", noted)
+    patches.splice("options", parsing)
 
 
 @guarded("command line")

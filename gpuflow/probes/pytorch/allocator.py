@@ -11,15 +11,15 @@ import torch
 
 from gpuflow import units
 from gpuflow.growth import Growth, GrowthWatch
-from gpuflow.probes.core.patches import Function
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
 from gpuflow.record import environment
-from gpuflow.record.frames import RawFrame
+from gpuflow.record.frames import RELAY, RawFrame
 from gpuflow.record.schema import MEMORY, STEPS_THAT_ALLOCATE_STATE, Phase
 
-INTERVAL = 0.1
+INTERVAL = 0.25
 TRACE_AFTER = 8 * units.MIB  # of steady growth
 TRACE_READINGS, MAX_TRACES = 6, 4
 WARN_AFTER = 0.1  # of the memory that was free when the growth began
@@ -118,14 +118,13 @@ class AllocatorProbe:
             return
         self._watching_history = True
 
-        def noted(original: Function) -> Function:
-            def record(*args: Any, **kwargs: Any) -> Any:
-                self._tracing = False
-                return original(*args, **kwargs)
+        probe = self
 
-            return record
+        def recording() -> Any:
+            probe._tracing = False
+            return whole()
 
-        self.process.patches.wrap(torch.cuda.memory, "_record_memory_history", noted)
+        self.process.patches.splice("memory history", recording)
 
     @guarded("allocation stack")
     def _finish_trace(self) -> None:
@@ -152,6 +151,7 @@ class AllocatorProbe:
         for segment in torch.cuda.memory_snapshot():
             for block in segment["blocks"] if segment["device"] == device else ():
                 frames = [(frame["filename"], frame["line"], frame["name"]) for frame in block.get("frames", ())]
+                frames = [frame for frame in frames if frame[2] != RELAY]
                 if block["state"] == "active_allocated" and frames:
                     site = tuple([frame for frame in frames if is_user_file(frame[0])][:HOLDER_FRAMES] or frames[:1])
                     sizes[site] += block["size"]

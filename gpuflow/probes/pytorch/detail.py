@@ -1,4 +1,4 @@
-"""Switches the wrappers that cost too much for every step."""
+"""Switches the probes that cost too much for every step."""
 
 from __future__ import annotations
 
@@ -13,23 +13,28 @@ class DetailSwitch:
         self._process, self.forwards, self.waits = process, forwards, waits
 
     def turn_on(self) -> None:
-        self.forwards.patches.apply()
+        self.forwards.switch(True)
         self.waits.switch_on()
 
     def turn_off(self) -> None:
+        self.forwards.switch(self._scouting())
         self.waits.switch_off()
-        if not self._scouting():
-            self.forwards.patches.restore()
 
     def suspend(self) -> None:
-        """Takes every switchable wrapper off until the next detailed step."""
+        """Until the next detailed step."""
         self._process.tracker.marks.open = False
-        self.forwards.patches.restore()
+        self.forwards.switch(False)
         self.waits.switch_off()
+
+    def compile_begins(self) -> None:
+        """What is traced must be the job's own code, and must not change afterwards."""
+        self.waits.compile_begins()
+        self.forwards.stay()
+        self.suspend()
 
     def resume_scouting(self) -> None:
         if self._scouting():
-            self.forwards.patches.apply()
+            self.forwards.switch(True)
 
     def _scouting(self) -> bool:
         """Until a loader or a backward pass is seen, a forward pass is the only sign of a step."""

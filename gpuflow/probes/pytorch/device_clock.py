@@ -48,7 +48,7 @@ class CudaClock:
         self._pool: list[Any] = []
         self._pending: deque[tuple[Any, Anchor, float, Receiver, Any]] = deque()
         self._anchor: Anchor | None = None
-        self._anchor_due = 0.0
+        self._anchor_due = self._stream_since = 0.0
 
     def on_training_stream(self) -> bool:
         return bool(self._current_raw_stream(self.device) == self._raw_stream)
@@ -68,7 +68,9 @@ class CudaClock:
         if self.capturing():
             return
         pending = self._pending
-        while pending and self._finished(pending[0][0]):
+        # A stream's events finish in order, so the newest answers for all.
+        all_finished = len(pending) > 1 and pending[0][2] > self._stream_since and self._finished(pending[-1][0])
+        while pending and (all_finished or self._finished(pending[0][0])):
             event, (anchor, anchor_time), recorded, receiver, subject = pending.popleft()
             receiver(subject, max(0.0, anchor_time + self._elapsed(anchor, event) / 1e3 - recorded))
             self._pool.append(event)
@@ -79,7 +81,7 @@ class CudaClock:
     def begin_step(self, now: float) -> None:
         if not self.on_training_stream():
             self.stream = torch.cuda.current_stream(self.device)
-            self._raw_stream = self.stream.cuda_stream
+            self._raw_stream, self._stream_since = self.stream.cuda_stream, perf_counter()
         if now >= self._anchor_due and not self.capturing():
             self._renew_anchor()
 

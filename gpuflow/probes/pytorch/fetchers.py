@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import sub
 from time import perf_counter, process_time
 from typing import Any
 
 from torch.utils.data import Subset
 
-from gpuflow.probes.core.patches import Function
+from gpuflow.probes.core.objects import class_attribute, field
 from gpuflow.probes.core.recorder import CpuClock, Recorder
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.pytorch.lengths import length_of
 from gpuflow.probes.pytorch.samples import sample_name
 from gpuflow.probes.pytorch.transforms import TransformTimer
 from gpuflow.record.schema import BATCHES, NO_INDEX, UNKNOWN
@@ -24,90 +25,87 @@ SLOW_BATCH = 2e-3
 PRICE_OF_WATCHING, MOST_WATCHED = 100e-6, 20_000
 BATCHES_WITH_TRANSFORMS, TRANSFORM_INTERVAL = 3, 10.0  # an epoch's first batches, and then one in so many seconds
 SAMPLES_NAMED = 10  # as many as a report lists
-_UNMEASURED = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
+_UNMEASURED: tuple[float, ...] = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
 _pack = BATCHES.pack
 
 
 class _StampedIndices(list[Any]):
     """Stamps the time as the fetcher moves from one index to the next, so the dataset needs no proxy."""
 
-    stamps: list[float]
+    stamps: Sequence[float] = ()
 
     def __iter__(self) -> Iterator[Any]:
-        self.stamps = stamps = []
+        stamps: list[float] = []
+        self.stamps = stamps
         for index in super().__iter__():
             stamps.append(perf_counter())
             yield index
         stamps.append(perf_counter())
 
 
+_SIZED = (list, _StampedIndices, tuple, range)
+
+
 class BatchTimer:
-    """Stands in for one fetcher's `fetch` and `collate_fn`."""
+    """For one fetcher. A batch that follows quick ones gets only its times, and any other is watched."""
 
     def __init__(self, fetcher: Any, recorder: Recorder, loader: int, in_worker: bool, time_transforms: bool) -> None:
-        self._collate = fetcher.collate_fn
+        self.watching = True
         self._recorder, self._loader, self._in_worker = recorder, loader, in_worker
         self._append = recorder.writer.appender(BATCHES)
-        self._by_index = fetcher.auto_collation and _reads_one_index_at_a_time(fetcher.dataset)
+        self._collates = bool(fetcher.auto_collation)
+        self._by_index = self._collates and _reads_one_index_at_a_time(fetcher.dataset)
         self._transforms = TransformTimer(fetcher.dataset)
         self._clock: CpuClock | None = None
         self._process_cpu = process_time() - recorder.cpu_seconds
         self._count = 0
-        self._closely, self._slow_batch = 2, True  # batches still to be watched closely
-        self._collate_started = 0.0
+        self._closely = 2  # batches whose samples are still to be timed
+        self._timing_transforms = False
         self._slowest = [SLOW_SAMPLE] * SAMPLES_NAMED  # a heap
         self._transforms_due = 0.0 if time_transforms else perf_counter() + TRANSFORM_INTERVAL
 
-    def collate(self, samples: Any) -> Any:
-        self._collate_started = perf_counter()
-        return self._collate(samples)
-
-    def fetch(self, original: Function, fetcher: Any, indices: Any) -> Any:
-        watched = bool(self._closely or self._slow_batch)
-        timing_transforms = watched and self._prepare()
-        if self._closely and self._by_index and type(indices) is list:
-            indices = _StampedIndices(indices)
-        started = perf_counter()
-        try:
-            batch = original(fetcher, indices)
-        finally:
-            if timing_transforms:
-                self._transforms.stop()
-        self._write(started, indices, fetcher, watched, timing_transforms)
-        return batch
+    def watch(self, indices: Any) -> Any:
+        self._prepare()
+        return _StampedIndices(indices) if self._closely and self._by_index and type(indices) is list else indices
 
     @guarded("batch")
-    def _prepare(self) -> bool:
+    def _prepare(self) -> None:
+        self._timing_transforms = perf_counter() >= self._transforms_due and self._transforms.start()
         self._clock = self._clock or CpuClock()
         self._clock.cpu()
-        return perf_counter() >= self._transforms_due and self._transforms.start()
+
+    def made(self, fetcher: Any, indices: Any, started: float, loaded: float) -> None:
+        """`loaded` is when collating began, or 0 if it never did."""
+        now, measured = perf_counter(), _UNMEASURED
+        if self._timing_transforms:
+            self._transforms.stop()
+        if not loaded:
+            return
+        samples = 1 if not self._collates else len(indices) if type(indices) in _SIZED else _count_of(indices)
+        if self.watching:
+            measured = self._measure(fetcher, indices, samples, loaded - started, now - started) or measured
+        if self._count % self._recorder.stride == 0:
+            self._append(
+                _pack(started, loaded - started, now - loaded, *measured, samples, self._loader, not self._count)
+            )
+        if loaded - started > SLOW_SAMPLE * samples and self._count:
+            self._closely = min(MOST_WATCHED, self._closely + int((loaded - started) / PRICE_OF_WATCHING))
+        self._count += 1
+        self.watching = self._closely > 0 or now - started > SLOW_BATCH
 
     @guarded("batch")
-    def _write(self, started: float, indices: Any, fetcher: Any, watched: bool, timed_transforms: bool) -> None:
-        now, load = perf_counter(), max(0.0, self._collate_started - started)
-        samples = len(indices) if fetcher.auto_collation and hasattr(indices, "__len__") else 1
-        measured = self._measure(load, indices, fetcher) if watched else _UNMEASURED
-        if self._count % self._recorder.stride == 0:
-            self._append(_pack(started, load, now - started - load, *measured, samples, self._loader, not self._count))
-        self._count += 1
-        self._closely -= self._closely > 0
-        if load > SLOW_SAMPLE * samples and self._count > 1:
-            self._closely = min(MOST_WATCHED, self._closely + int(load / PRICE_OF_WATCHING))
-        self._slow_batch = now - started > SLOW_BATCH
-        if timed_transforms:
-            seconds = self._transforms.take()
-            self._recorder.writer.event("transforms", loader=self._loader, samples=samples, seconds=seconds)
-            early = self._count < BATCHES_WITH_TRANSFORMS
-            self._transforms_due = 0.0 if early else now + TRANSFORM_INTERVAL * self._recorder.stride
-
-    def _measure(self, load: float, indices: Any, fetcher: Any) -> tuple[float, ...]:
+    def _measure(self, fetcher: Any, indices: Any, samples: int, load: float, wall: float) -> tuple[float, ...]:
         assert self._clock
-        cpu, queued, other_cpu = self._clock.cpu(), self._clock.queued(), UNKNOWN
+        cpu, other_cpu = self._clock.cpu(), UNKNOWN
+        queued = self._clock.queued_part_of(max(0.0, wall - cpu))
         if self._in_worker:  # thread pools, and the thread that hands batches over
             before, self._process_cpu = self._process_cpu, process_time() - self._recorder.cpu_seconds
             other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
-        slowest, index = (0.0, None) if fetcher.auto_collation else (load, indices)
-        if len(stamps := getattr(indices, "stamps", ())) > 1:
+        self._closely -= self._closely > 0
+        if self._timing_transforms:
+            self._write_transforms(samples)
+        slowest, index = (0.0, None) if self._collates else (load, indices)
+        if type(indices) is _StampedIndices and len(stamps := indices.stamps) > 1:
             costs = list(map(sub, stamps[1:], stamps))
             slowest = max(costs)
             index = indices[costs.index(slowest)]
@@ -119,14 +117,20 @@ class BatchTimer:
                 self._recorder.writer.event("sample", loader=self._loader, index=index, name=name)
         return cpu, other_cpu, queued, slowest, index
 
+    def _write_transforms(self, samples: int) -> None:
+        self._timing_transforms = False
+        self._recorder.writer.event("transforms", loader=self._loader, samples=samples, seconds=self._transforms.take())
+        if self._count + 1 >= BATCHES_WITH_TRANSFORMS:
+            self._transforms_due = perf_counter() + TRANSFORM_INTERVAL * self._recorder.stride
 
-def time_batches(fetcher: Any, recorder: Recorder, loader: int, in_worker: bool, time_transforms: bool) -> None:
-    timer = BatchTimer(fetcher, recorder, loader, in_worker, time_transforms)
-    fetcher.collate_fn = timer.collate
-    fetcher._gpuflow_timer = timer
+
+def _count_of(indices: Any) -> int:
+    """A batch sampler may yield anything."""
+    return length_of(indices) or 1
 
 
 def _reads_one_index_at_a_time(dataset: Any) -> bool:
-    while getattr(type(dataset), "__getitems__", None) is Subset.__getitems__:
-        dataset = dataset.dataset
-    return not hasattr(type(dataset), "__getitems__")
+    """Otherwise the job's own code may be handed the list of indices."""
+    while class_attribute(type(dataset), "__getitems__") is Subset.__getitems__:
+        dataset = field(dataset, "dataset")
+    return not (class_attribute(type(dataset), "__getitems__") or field(dataset, "__getitems__"))

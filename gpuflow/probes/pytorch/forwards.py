@@ -1,4 +1,4 @@
-"""Sees the model's forward pass. The wrapper costs too much for every step, so it is on for some only."""
+"""Sees the model's forward pass. The probe costs too much for every step, so it is on for some only."""
 
 from __future__ import annotations
 
@@ -9,46 +9,63 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from gpuflow.probes.core.patches import Function, Patches
+from gpuflow.probes.core.objects import field
+from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.model import ModelProbe
 
-CALL_COST = 0.6e-6  # seconds that passing through the wrapper adds to a nested module
+CALL_COST = 0.4e-6  # seconds that the probe adds to a nested module
+_FAILED = object()
 
 
 class ForwardProbe:
     def __init__(self, process: Process, model: ModelProbe) -> None:
         self.process, self._model = process, model
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
-        self.patches = Patches()
+        self._patches = Patches()
+        self.on = self._stays = False
         self.depth = 0
 
     @guarded("forward")
     def install(self) -> None:
-        def timed(original: Function) -> Function:
-            def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or not self.patches.applied:
-                    return original(module, *args, **kwargs)
-                if self.depth:
-                    marks = self.process.tracker.marks
-                    marks.cost += CALL_COST
-                    if perf_counter() >= marks.closer_due and marks.here():
-                        marks.closer()
-                    return original(module, *args, **kwargs)
-                if not self._begins(module, args, kwargs):
-                    return original(module, *args, **kwargs)
-                try:
-                    output = original(module, *args, **kwargs)
-                finally:
-                    self.depth = 0
-                    self.process.sink.forward_ends()
-                self._ended(module, args, kwargs)
-                return output
+        probe, process = self, self.process
 
-            return call
+        def calling(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not probe.on:
+                return whole()
+            if probe.depth:
+                marks = process.tracker.marks
+                marks.cost += CALL_COST
+                if marks.open and perf_counter() >= marks.closer_due and marks.here():
+                    marks.closer()
+                return whole()
+            if not probe._begins(self, args, kwargs):
+                return whole()
+            output = _FAILED
+            try:
+                return (output := whole())
+            finally:
+                probe.depth = 0
+                process.sink.forward_ends()
+                if output is not _FAILED:
+                    probe._ended(self, args, kwargs)
 
-        self.patches.wrap(torch.nn.Module, "__call__", timed)
+        self._patches.splice("forward", calling)
+        process.on_end.append(self._patches.restore)
+
+    def switch(self, on: bool) -> None:
+        self.on = on
+        if on or self._stays:
+            self._patches.apply()
+        else:
+            self._patches.restore()
+
+    def stay(self) -> None:
+        """Compiled code checks that each function which it traced still has the same code."""
+        self._stays = True
+        self._patches.apply()
 
     @guarded("forward")
     def _begins(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -66,5 +83,5 @@ class ForwardProbe:
     def _ended(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._model.is_main(module):
             self.on_model_ran(module, args, kwargs)
-            if not (module.training and torch.is_grad_enabled()):
+            if not (field(module, "training") is True and torch.is_grad_enabled()):
                 self.process.sink.inferred()

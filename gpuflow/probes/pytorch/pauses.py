@@ -9,13 +9,13 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-import torch
 from torch.compiler import is_dynamo_compiling
 
+from gpuflow.probes.core import standins
 from gpuflow.probes.core.imports import watch_import
-from gpuflow.probes.core.patches import Function
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.record.schema import PAUSES, Pause
@@ -33,37 +33,30 @@ class PauseProbe:
         process = self.process
         gc.callbacks.append(self._collecting)
         process.on_end.append(lambda: gc.callbacks.remove(self._collecting))
-        self._time(torch.serialization, "save", Pause.SAVE)
-        self._time(torch.cuda.memory, "empty_cache", Pause.EMPTY_CACHE)
-        # One object under both names, so that it still pickles.
-        process.patches.replace(torch, "save", torch.serialization.save)
-        process.patches.replace(torch.cuda, "empty_cache", torch.cuda.memory.empty_cache)
+        self._time("saving", Pause.SAVE)
+        self._time("emptying the cache", Pause.EMPTY_CACHE)
         process.on_end += [
-            watch_import("safetensors.torch", self._time_safetensors),
-            # Dynamo remembers the methods that it finds at import as the originals.
+            watch_import("safetensors.torch", lambda: self._time("saving safetensors", Pause.SAVE)),
+            # Dynamo remembers the functions that it finds at import as the originals.
             watch_import("torch._dynamo", self._watch_compiler, before=self._detail.suspend),
         ]
 
     @guarded("pause")
-    def _time_safetensors(self) -> None:
-        self._time(sys.modules["safetensors.torch"], "save_file", Pause.SAVE)
+    def _time(self, patch: str, kind: int) -> None:
+        probe = self
 
-    def _time(self, owner: Any, name: str, kind: int) -> None:
-        def timed(original: Function) -> Function:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling():
-                    return original(*args, **kwargs)
-                if kind == Pause.SAVE:
-                    self._detail.waits.leave_tensors_alone()  # its copies are part of the checkpoint
-                started = perf_counter()
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    self._paused(kind, started)
+        def pausing() -> Any:
+            if is_dynamo_compiling():
+                return whole()
+            if kind == Pause.SAVE:
+                probe._detail.waits.leave_tensors_alone()  # its copies are part of the checkpoint
+            started = perf_counter()
+            try:
+                return whole()
+            finally:
+                probe._paused(kind, started)
 
-            return call
-
-        self.process.patches.wrap(owner, name, timed)
+        self.process.patches.splice(patch, pausing)
 
     def _collecting(self, stage: str, _: dict[str, int]) -> None:
         if stage == "start":
@@ -82,38 +75,33 @@ class PauseProbe:
     @guarded("compile")
     def _watch_compiler(self) -> None:
         self._detail.resume_scouting()
-        dynamo = sys.modules["torch._dynamo"]
+        probe, skip_code = self, sys.modules["torch._dynamo"].eval_frame.skip_code
         for name, module in list(sys.modules.items()):
             if name.startswith(("gpuflow.probes.", "gpuflow.record.", "gpuflow.growth")):
                 for code in _code_objects(module):
-                    dynamo.eval_frame.skip_code(code)
+                    skip_code(code)
+        standins.on_new_code[:] = [skip_code]
+        standins.relay_at.cache_clear()
 
-        def starts(original: Function) -> Function:
-            def run(*args: Any) -> Any:
-                self._detail.waits.compiling()
-                self._detail.suspend()  # so that what is traced is exactly the job's own code
-                self._compile_started = perf_counter()
-                return original(*args)
+        def starting() -> Any:
+            probe._detail.compile_begins()
+            probe._compile_started = perf_counter()
+            return whole()
 
-            return run
-
-        def ends(original: Function) -> Function:
-            def run(*args: Any) -> Any:
-                self._paused(Pause.COMPILE, self._compile_started)
-                self._detail.resume_scouting()
-                return original(*args)
-
-            return run
+        def ending() -> Any:
+            probe._paused(Pause.COMPILE, probe._compile_started)
+            probe._detail.resume_scouting()
+            return whole()
 
         # Not registered as callbacks, since torch._dynamo.reset() clears those.
-        self.process.patches.wrap(dynamo.callback_handler, "run_start_callbacks", starts)
-        self.process.patches.wrap(dynamo.callback_handler, "run_end_callbacks", ends)
+        self.process.patches.splice("compile start", starting)
+        self.process.patches.splice("compile end", ending)
 
 
 def _code_objects(module: types.ModuleType) -> list[types.CodeType]:
     """Every function defined in a module, nested ones included."""
     members = [*vars(module).values()]
-    for member in [member for member in members if isinstance(member, type) and member.__module__ == module.__name__]:
+    for member in [member for member in members if isinstance(member, type) and _is_from(member, module)]:
         members += vars(member).values()
     members = [member.fget if isinstance(member, property) else member for member in members]
     functions = [function for function in members if isinstance(function, types.FunctionType)]
@@ -122,3 +110,7 @@ def _code_objects(module: types.ModuleType) -> list[types.CodeType]:
     for code in codes:
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return codes
+
+
+def _is_from(kind: type, module: types.ModuleType) -> bool:
+    return kind.__module__ == module.__name__ or kind is standins.StandIn  # which has no module of its own

@@ -13,7 +13,7 @@ import torch
 
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.roots import is_user_file
-from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.safety import guarded, message_of
 from gpuflow.probes.core.stacks import stack_of
 from gpuflow.probes.pytorch import tensors
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
@@ -56,7 +56,7 @@ class PostMortem:
         self._last_oom = perf_counter()
         process.start_recording()
         self._identity.describe_device(device)
-        writer, loader, model = process.recorder.writer, tracker.last_loader, self._model.main
+        writer, loader = process.recorder.writer, tracker.last_loader
         self._model.write(writer)
         stats = torch._C._cuda_memoryStats(device)
         stack = self._training_stack() if tracker.marks.in_backward else stack_of(sys._getframe())
@@ -71,12 +71,7 @@ class PostMortem:
             allocated=stats["allocated_bytes"]["all"]["current"],
             reserved=stats["reserved_bytes"]["all"]["current"],
             grad_enabled=torch.is_grad_enabled(),
-            evaluating=(
-                model is not None
-                and not model.training
-                and not self._model.trains_in_eval_mode
-                and not tracker.backward
-            )
+            evaluating=(self._model.in_eval_mode and not self._model.trains_in_eval_mode and not tracker.backward)
             or (tracker.evaluating is not None and tracker.training_steps > 0),
             held_at_step_end=self._allocator.held_at_step_end,
             batch=[str(list(shape)) for shape in loader.shapes] if loader else [],
@@ -111,7 +106,9 @@ class PostMortem:
                 "input_elements": sum(tensor.numel() for tensor in inputs),
             }
         site = writer.stack_id([frame for frame in stack if not is_own_file(frame[0])])
-        writer.event("crash", type=type(error).__name__, message=str(error)[-LONGEST_MESSAGE:], site=site, **fields)
+        writer.event(
+            "crash", type=type(error).__name__, message=message_of(error)[-LONGEST_MESSAGE:], site=site, **fields
+        )
 
     def _variables(self, frames: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
         """The user's variables that hold GPU tensors, largest first. A tensor counts for the outermost of them."""

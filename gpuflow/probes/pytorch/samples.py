@@ -8,9 +8,8 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from gpuflow.probes.core.objects import attributes
+from gpuflow.probes.core.objects import attributes, class_attribute, is_a
 from gpuflow.probes.core.safety import guarded
-from gpuflow.record.folders import mask_secrets
 
 LISTS = (
     "samples", "imgs", "im_files", "image_files", "img_files", "image_paths", "img_paths", "file_paths", "filepaths",
@@ -21,7 +20,7 @@ LONGEST_NAME = 300  # a longer string is the sample itself, such as a text
 
 @guarded("sample name")
 def sample_name(dataset: Any, index: int) -> str | None:
-    fields, lookup = attributes(dataset), getattr(type(dataset), "__getitem__", None)
+    fields, lookup = attributes(dataset), class_attribute(type(dataset), "__getitem__")
     if lookup is Subset.__getitem__:
         inner = _item(fields["indices"], index)
         return sample_name(fields["dataset"], inner) if type(inner) is int else None
@@ -31,8 +30,8 @@ def sample_name(dataset: Any, index: int) -> str | None:
     for field in LISTS:
         entry = _item(fields.get(field), index)
         entry = _item(entry, 0) if type(entry) in (tuple, list) else entry  # a file and its label
-        if issubclass(type(entry), (str, PurePath)) and 0 < len(name := str(entry)) <= LONGEST_NAME:
-            return mask_secrets([name])[0]
+        if is_a(entry, str, PurePath) and type(entry).__module__.partition(".")[0] in ("builtins", "pathlib", "numpy"):
+            return name if 0 < len(name := str(entry)) <= LONGEST_NAME else None
     return None
 
 

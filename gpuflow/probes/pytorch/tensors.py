@@ -8,19 +8,27 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
+
+from gpuflow.probes.core.objects import field, is_a
 
 MAX_LEAVES = 5000
 MAX_SHAPES, QUICK_SHAPES = 6, 4
 MAX_NESTING = 4
 
+# Inside this context, neither a tensor's subclass nor a torch function mode hears that the tensor is looked at.
+unseen = torch._C.DisableTorchFunction
+
 
 def children(value: Any) -> Iterable[Any] | None:
+    """What it stores, whatever a subclass would make of that."""
     kind = type(value)
-    if issubclass(kind, (list, tuple, deque)):
-        return value  # type: ignore[no-any-return]
     if issubclass(kind, dict):
         return dict.values(value)
-    return value.data.values() if issubclass(kind, UserDict) else None
+    for container in (list, tuple, deque):
+        if issubclass(kind, container):
+            return container.__iter__(value)
+    return children(field(value, "data")) if is_a(value, UserDict) else None
 
 
 def leaves(value: Any, depth: int = MAX_NESTING) -> Iterator[Any]:
@@ -34,7 +42,7 @@ def leaves(value: Any, depth: int = MAX_NESTING) -> Iterator[Any]:
 
 def is_plain_tensor(value: Any) -> bool:
     """Asking a subclass for its size would run its code."""
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and not value.is_nested and value.layout is torch.strided
+    return type(value) in (Tensor, torch.nn.Parameter) and not value.is_nested and value.layout is torch.strided
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -51,11 +59,8 @@ def describe(tensors: list[Any]) -> list[str]:
 
 def quick_shapes(batch: Any) -> list[Any]:
     """The shapes of the first few top-level tensors. Cheap enough for every batch."""
-    tensor = torch.Tensor
-    if type(batch) is tensor:
-        return [] if batch.is_nested else [batch.shape]
-    return [
-        item.shape
-        for item in islice(children(batch) or (), QUICK_SHAPES)
-        if type(item) is tensor and not item.is_nested
-    ]
+    kind, shapes = type(batch), []
+    for item in (batch,) if kind is Tensor else islice(batch if kind is list else children(batch) or (), QUICK_SHAPES):
+        if type(item) is Tensor and not item.is_nested:
+            shapes.append(item.shape)
+    return shapes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -11,17 +10,20 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gpuflow.probes.core.patches import Function
+from gpuflow.probes.core.objects import ByIdentity
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.record.schema import Phase
+
+_FAILED = object()
 
 
 class TrainingProbe:
     def __init__(self, process: Process, detail: DetailSwitch) -> None:
         self.process, self._detail = process, detail
-        self._training_graphs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._training_graphs: ByIdentity[bool] = ByIdentity()
         self._running: int | None = None  # the frame of the optimizer step that is being timed
 
     def install(self) -> None:
@@ -30,49 +32,40 @@ class TrainingProbe:
 
     @guarded("backward")
     def _hook_backward(self) -> None:
-        process = self.process
+        probe, process = self, self.process
 
-        def timed(original: Function) -> Function:
-            def backward(*args: Any, **kwargs: Any) -> Any:
-                if is_compiling() or process.dormant or not (sink := process.sink).backward_begins():
-                    return original(*args, **kwargs)
-                hook = self._mark_end_of_own_work(args) if process.distributed and process.tracker.marks.open else None
-                succeeded = False
-                try:
-                    result = original(*args, **kwargs)
-                    succeeded = True
-                    return result
-                finally:
-                    if hook:
-                        hook.remove()
-                    sink.backward_ends(succeeded)
+        def backward(tensors: Any) -> Any:
+            if is_compiling() or process.dormant or not (sink := process.sink).backward_begins():
+                return whole()
+            hook = probe._mark_end_of_own_work(tensors) if process.distributed and process.tracker.marks.open else None
+            result = _FAILED
+            try:
+                return (result := whole())
+            finally:
+                if hook:
+                    hook.remove()
+                sink.backward_ends(result is not _FAILED)
 
-            return backward
+        def grad() -> Any:
+            """Its time is compute, but it is no sign of training: attacks and saliency maps use it too."""
+            if is_dynamo_compiling() or not (marks := process.tracker.marks).here() or marks.in_backward:
+                return whole()
+            marks.in_backward = True
+            marks.enter(Phase.BACKWARD)
+            try:
+                return whole()
+            finally:
+                marks.in_backward = False
+                marks.leave(Phase.BACKWARD)
 
-        def marked(original: Function) -> Function:
-            def grad(*args: Any, **kwargs: Any) -> Any:
-                """Its time is compute, but it is no sign of training: attacks and saliency maps use it too."""
-                if is_dynamo_compiling() or not (marks := self.process.tracker.marks).here() or marks.in_backward:
-                    return original(*args, **kwargs)
-                marks.in_backward = True
-                marks.enter(Phase.BACKWARD)
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    marks.in_backward = False
-                    marks.leave(Phase.BACKWARD)
-
-            return grad
-
-        self.process.patches.wrap(torch.autograd, "backward", timed)
-        self.process.patches.wrap(torch.autograd, "grad", marked)
+        process.patches.splice("backward", backward)
+        process.patches.splice("grad", grad)
 
     @guarded("backward")
-    def _mark_end_of_own_work(self, args: tuple[Any, ...]) -> Any:
+    def _mark_end_of_own_work(self, roots: Any) -> Any:
         """A callback queued at the start of backward runs before DDP's, which waits for the other ranks."""
-        roots: Any = args[0] if args else None
-        loss: Any = roots[0] if isinstance(roots, (list, tuple)) and roots else roots
-        if type(loss) is not torch.Tensor or loss.grad_fn is None:
+        loss = roots[0] if type(roots) in (list, tuple) and roots else roots
+        if type(loss) is not torch.Tensor or torch._C._has_torch_function_unary(loss) or loss.grad_fn is None:
             return None
         marks = self.process.tracker.marks
 
@@ -108,50 +101,45 @@ class TrainingProbe:
 
     @guarded("GradScaler")
     def _hook_scaler(self) -> None:
-        def counted(original: Function) -> Function:
-            def update(*args: Any, **kwargs: Any) -> Any:
-                result = original(*args, **kwargs)
-                if not is_dynamo_compiling():
-                    self.process.sink.update_settled()
-                return result
+        process = self.process
 
-            return update
+        def updating() -> Any:
+            result = _FAILED
+            try:
+                return (result := whole())
+            finally:
+                if not is_dynamo_compiling() and result is not _FAILED:
+                    process.sink.update_settled()
 
-        self.process.patches.wrap(torch.amp.GradScaler, "update", counted)
+        process.patches.splice("scaler", updating)
 
     @guarded("CUDA graph")
     def _hook_graphs(self) -> None:
-        def begins(original: Function) -> Function:
-            def capture_begin(*args: Any, **kwargs: Any) -> Any:
-                self._detail.suspend()
-                self.process.sink.capture_begins()
-                try:
-                    return original(*args, **kwargs)
-                except BaseException:
-                    self.process.sink.capture_ends()
-                    raise
+        process, detail, training_graphs = self.process, self._detail, self._training_graphs
 
-            return capture_begin
+        def beginning() -> Any:
+            detail.suspend()
+            process.sink.capture_begins()
+            try:
+                return whole()
+            except BaseException:
+                process.sink.capture_ends()
+                raise
 
-        def ends(original: Function) -> Function:
-            def capture_end(graph: Any, *args: Any, **kwargs: Any) -> Any:
-                try:
-                    return original(graph, *args, **kwargs)
-                finally:
-                    if self.process.sink.capture_ends():
-                        self._training_graphs.add(graph)
+        def ending(self: Any) -> Any:
+            try:
+                return whole()
+            finally:
+                training_graphs.note(self, process.sink.capture_ends())
 
-            return capture_end
+        def replaying(self: Any) -> Any:
+            try:
+                return whole()
+            finally:
+                trains = training_graphs.get(id(self), False)
+                if not process.dormant and (trains or not detail.forwards.depth):  # else part of a forward
+                    process.sink.replayed(trains)
 
-        def replays(original: Function) -> Function:
-            def replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
-                result = original(graph, *args, **kwargs)
-                trains = graph in self._training_graphs
-                if not self.process.dormant and (trains or not self._detail.forwards.depth):  # else part of a forward
-                    self.process.sink.replayed(trains)
-                return result
-
-            return replay
-
-        for name, make in (("capture_begin", begins), ("capture_end", ends), ("replay", replays)):
-            self.process.patches.wrap(torch.cuda.CUDAGraph, name, make)
+        process.patches.splice("capture start", beginning)
+        process.patches.splice("capture end", ending)
+        process.patches.splice("graph replay", replaying)

@@ -4,150 +4,190 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from gpuflow.probes.core.patches import Function, Patches
+from gpuflow.probes.core.objects import class_attribute
+from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
+from gpuflow.probes.core.standins import MethodSwitch, StandIn
 from gpuflow.probes.pytorch.device_clock import CudaClock
-from gpuflow.probes.pytorch.tensors import size_of
+from gpuflow.probes.pytorch.tensors import size_of, unseen
 from gpuflow.record.schema import MarkFlag, Phase
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Wait = tuple[int, int, int]  # phase, flags, bytes
-Classifier = Callable[[Args, Kwargs], Wait | None]
+Classifier = Callable[[Any, Args, Kwargs], Wait | None]  # gets the object whose method is called
 
 LARGE_COPY = 256 << 10
 MAX_SUSPECT_COMPILES = 3
+MOST_CLASS_CHANGES = 50  # Python 3.13 stops caching look-ups on a class that has been changed 1,000 times
 _SYNC: Wait = (Phase.SYNC, 0, 0)
 _WAITING = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC, Phase.COPY_WAIT)
-_READS = ("item", "tolist", "nonzero", "__bool__", "__float__", "__int__")
-_COLLECTIVES = (
-    "allreduce", "allreduce_coalesced", "broadcast", "barrier", "reduce", "gather", "scatter", "send", "recv",
-    "allgather", "_allgather_base", "all_gather_single", "allgather_into_tensor_coalesced", "reduce_scatter",
-    "_reduce_scatter_base", "reduce_scatter_single", "alltoall", "alltoall_base", "all_to_all_single",
-)  # fmt: skip
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_scriptable: list[StandIn] = []  # TorchScript knows them by id, so they must never be freed
 
 
 class WaitProbe:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.clock: CudaClock | None = None
-        self._watching_cuda = self._watching_collectives = False
-        self._methods, self._functions, self._streams = Patches(), Patches(), Patches()
-        self._compiles_while_on = 0
-        self._compiled = False
+        self._watching_cuda = self._watching_collectives = self._compiled = self._just_installed = False
+        self._methods, self._constructors, self._broadcast = Patches(), Patches(), Patches()
+        self._on_tensors: list[MethodSwitch] = []
+        self._on_groups: list[MethodSwitch] = []
+        self._suspect_compiles = self._class_changes = 0
         self._side_stream_wait: int | None = None
-        self._plain = (torch.Tensor, torch.nn.Parameter)
+        # Not None inside a compiled function, between its graphs. Older versions of torch do not say.
+        self._compiler_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: None)
+        process.on_end.append(self._methods.restore)
 
     def switch_on(self) -> None:
-        self._streams.apply()
-        if self._compiles_while_on < MAX_SUSPECT_COMPILES:
+        harmless = self._suspect_compiles < MAX_SUSPECT_COMPILES and self._class_changes < MOST_CLASS_CHANGES
+        self._just_installed = bool(harmless and not self._methods.applied and (self._on_tensors or self._on_groups))
+        if self._just_installed:
+            self._class_changes += 1
             self._methods.apply()
+        for switch in (*self._on_tensors, *self._on_groups):
+            switch.on = True
+        self._broadcast.apply()
         if not self._compiled:  # compiled code checks that each function of torch's is the one that it traced
-            self._functions.apply()
+            self._constructors.apply()
 
     def switch_off(self) -> None:
         self.leave_tensors_alone()
-        self._streams.restore()
+        self._just_installed = False
+        for switch in self._on_groups:
+            switch.on = False
+        self._broadcast.restore()
 
     def leave_tensors_alone(self) -> None:
-        self._methods.restore()
-        self._functions.restore()
+        for switch in self._on_tensors:
+            switch.on = False
+        self._constructors.restore()
 
-    def compiling(self) -> None:
-        """Code that calls `torch.Tensor.to(x)` unbound checks the method too, so our wrapper may be the reason."""
+    def compile_begins(self) -> None:
+        """The compiler reads classes' dictionaries. A compile just after our switches went back may be due to them."""
+        self._suspect_compiles += self._just_installed and self._compiled
         self._compiled = True
-        self._compiles_while_on += self._methods.applied
+        self._methods.restore()
 
     @guarded("copy")
     def watch_cuda(self, clock: CudaClock) -> None:
-        from torch.utils._device import _device_constructors
-
         self.clock = clock
         if self._watching_cuda:
             return
-        self._watching_cuda = True
-        methods: dict[str, Classifier] = {"to": self._to, "cuda": self._cuda, "cpu": self._cpu, "copy_": self._copy}
-        for name, classify in {**methods, **dict.fromkeys(_READS, self._read)}.items():
-            wrapper = self._wrap(self._methods, torch.Tensor, name, classify)
-            if name in methods:
-                torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(wrapper)
-        _device_constructors()  # cached: it must list the originals
-        for name in ("tensor", "as_tensor"):
-            self._wrap(self._functions, torch, name, self._construct)
-        self._wrap(self._functions, torch.cuda, "synchronize", lambda args, kwargs: _SYNC)
-        for owner in (torch.cuda.Stream, torch.cuda.Event):
-            self._wrap(self._streams, owner, "synchronize", lambda args, kwargs: _SYNC)
-        self._wrap(self._streams, torch.cuda.Event, "wait", self._stream_waits)
+        self._watching_cuda, probe, process = True, self, self.process
+        copies: dict[str, Classifier] = {"to": self._to, "cuda": self._cuda, "cpu": self._cpu, "copy_": self._copy}
+
+        def syncing() -> Any:
+            if is_dynamo_compiling() or not process.tracker.marks.open or not (end := probe._mark(_SYNC)):
+                return whole()
+            try:
+                return whole()
+            finally:
+                end()
+
+        def waiting(stream: Any) -> Any:
+            if is_dynamo_compiling() or not process.tracker.marks.open or not (end := probe._stream_waits(stream)):
+                return whole()
+            try:
+                return whole()
+            finally:
+                end()
+
+        def switch_copy(owner: type, name: str) -> MethodSwitch | None:
+            return self._switch(self._on_tensors, owner, name, self._may_copy, copies[name])
+
+        def switch_read(owner: type, name: str) -> MethodSwitch | None:
+            return self._switch(self._on_tensors, owner, name, _is_on_gpu, lambda *_: _SYNC)
+
+        process.patches.splice("syncs", syncing)
+        process.patches.splice("stream waits", waiting)
+        self._methods.replace("tensor copies", switch_copy)
+        self._methods.replace("tensor reads", switch_read)
+        self._constructors.replace("tensor constructors", functools.partial(self._stand_in, self._construct))
 
     @guarded("collective")
     def watch_collectives(self) -> None:
         if self._watching_collectives:
             return
-        self._watching_collectives, distributed = True, torch.distributed
-        targets = [(distributed.ProcessGroup, name) for name in _COLLECTIVES]
-        for owner, name in (*targets, (distributed.Work, "wait"), (distributed, "_broadcast_coalesced")):
-            if hasattr(owner, name):
-                self._wrap(self._streams, owner, name, self._collective)
+        self._watching_collectives = True
 
-    def _wrap(self, patches: Patches, owner: Any, name: str, classify: Classifier) -> Function:
-        begins = functools.partial(self._begins, classify, patches is not self._streams)
+        def switch(owner: type, name: str) -> MethodSwitch | None:
+            return self._switch(self._on_groups, owner, name, lambda one: type(one) is owner, self._collective)
 
-        def marked(original: Function) -> Function:
-            def call(*args: Any, **kwargs: Any) -> Any:
-                if is_dynamo_compiling() or (phase := begins(args, kwargs)) is None:
-                    return original(*args, **kwargs)
-                try:
-                    return original(*args, **kwargs)
-                finally:
-                    self.process.tracker.marks.leave(phase)
+        self._methods.replace("collectives", switch)
+        self._broadcast.replace("buffer broadcast", functools.partial(self._stand_in, self._collective))
 
-            return call
+    def _switch(
+        self, group: list[MethodSwitch], owner: type, name: str, wants: Callable[[Any], bool], classify: Classifier
+    ) -> MethodSwitch | None:
+        if not hasattr(original := class_attribute(owner, name), "__get__"):  # the job has put something there
+            return None
+        group.append(MethodSwitch(original, wants, functools.partial(self._begins, classify)))
+        return group[-1]
 
-        return patches.wrap(owner, name, marked)
+    def _stand_in(self, classify: Classifier, owner: Any, name: str) -> StandIn | None:
+        if type(original := getattr(owner, name)) is not BuiltinFunctionType:
+            return None
+        _scriptable.append(stand_in := StandIn(original, functools.partial(self._begins, classify)))
+        if operator := torch.jit._builtins._find_builtin(original):
+            torch.jit._builtins._register_builtin(stand_in, operator)
+        return stand_in
+
+    def _may_copy(self, tensor: Any) -> bool:
+        """Compiled code may hold a bound method across a graph break, and then checks what it is."""
+        return type(tensor) in _PLAIN and not (self._compiled and self._compiler_callback())
 
     @guarded("copy")
-    def _begins(self, classify: Classifier, on_tensors: bool, args: Args, kwargs: Kwargs) -> int | None:
-        if on_tensors and torch._C._has_torch_function(args):
-            # __torch_function__ is handed whatever is on the class now, and tables of overrides know the original.
-            self.leave_tensors_alone()
+    def _begins(self, classify: Classifier, called: Any, args: Args, kwargs: Kwargs) -> Callable[[], object] | None:
+        if not self.process.tracker.marks.here():
             return None
+        with unseen():
+            wait = classify(getattr(called, "__self__", None), args, kwargs)
+        return wait and self._mark(wait)
+
+    def _mark(self, wait: Wait) -> Callable[[], object] | None:
+        """Returns what ends the wait."""
         marks = self.process.tracker.marks
-        if not marks.here() or marks.phase in _WAITING or (wait := classify(args, kwargs)) is None:
+        if not marks.here() or marks.phase in _WAITING:
             return None
         marks.enter(*wait, wait[0] != Phase.COLLECTIVE)
-        return wait[0]
+        return functools.partial(marks.leave, wait[0])
 
-    def _to(self, args: Args, kwargs: Kwargs) -> Wait | None:
-        target = kwargs.get("device", args[1] if len(args) > 1 else None)
-        flags = [value for value in args[2:] if isinstance(value, bool)]
-        return self._move(args[0], _device_type(target), kwargs.get("non_blocking", flags and flags[0]))
+    def _to(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
+        target = kwargs.get("device", args[0] if args else None)
+        return self._move(tensor, _device_type(target), _non_blocking(args, kwargs))
 
-    def _cuda(self, args: Args, kwargs: Kwargs) -> Wait | None:
-        return self._move(args[0], "cuda", kwargs.get("non_blocking", any(args[2:3])))
+    def _cuda(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
+        return self._move(tensor, "cuda", _non_blocking(args, kwargs))
 
-    def _cpu(self, args: Args, kwargs: Kwargs) -> Wait | None:
-        return self._move(args[0], "cpu", False)
+    def _cpu(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
+        return self._move(tensor, "cpu", False)
 
-    def _copy(self, args: Args, kwargs: Kwargs) -> Wait | None:
-        if not args[1:] or type(args[1]) not in self._plain:
+    def _copy(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
+        if not args or type(args[0]) not in _PLAIN:
             return None
-        return self._move(args[1], args[0].device.type, kwargs.get("non_blocking", any(args[2:3])))
+        return self._move(args[0], tensor.device.type, _non_blocking(args, kwargs))
 
-    def _construct(self, args: Args, kwargs: Kwargs) -> Wait | None:
+    def _construct(self, _: Any, args: Args, kwargs: Kwargs) -> Wait | None:
         if not args or _device_type(kwargs.get("device")) != "cuda":
             return None
-        if type(args[0]) in self._plain:
+        if type(args[0]) in _PLAIN:
             return self._move(args[0], "cuda", False)
-        return self._upload(MarkFlag.BLOCKING, int(getattr(args[0], "nbytes", 0)))
+        return self._upload(MarkFlag.BLOCKING, args[0].nbytes if type(args[0]).__module__ == "numpy" else 0)
 
-    def _move(self, source: Any, target: str | None, non_blocking: Any) -> Wait | None:
-        if target == "cuda" and source.is_cpu and source.layout is torch.strided:
+    def _move(self, source: Any, target: str | None, non_blocking: bool) -> Wait | None:
+        if source.layout is not torch.strided:
+            return None
+        if target == "cuda" and source.is_cpu:
             flags = MarkFlag.PINNED * source.is_pinned() | MarkFlag.BLOCKING * (not non_blocking)
             return self._upload(flags, size_of(source))
         if target == "cpu" and source.is_cuda:
@@ -163,34 +203,40 @@ class WaitProbe:
             flags |= MarkFlag.SIDE_STREAM
         return Phase.COPY, flags, size
 
-    def _read(self, args: Args, kwargs: Kwargs) -> Wait | None:
-        return _SYNC if args[0].is_cuda else None
-
-    def _collective(self, args: Args, kwargs: Kwargs) -> Wait | None:
+    def _collective(self, _: Any, args: Args, kwargs: Kwargs) -> Wait | None:
         if self._on_side_stream():  # as in FSDP: it costs only what the training stream later waits for
             self._side_stream_wait = Phase.COLLECTIVE
             return None
         return Phase.COLLECTIVE, 0, 0
 
-    def _stream_waits(self, args: Args, kwargs: Kwargs) -> Wait | None:
+    @guarded("copy")
+    def _stream_waits(self, stream: Any) -> Callable[[], object] | None:
         """The training stream waits for another one, and so for whatever was last sent to such a stream."""
         clock = self.clock
-        stream = kwargs.get("stream", args[1] if len(args) > 1 else None)
         if clock is None or self._side_stream_wait is None:
             return None
         waits = clock.on_training_stream() if stream is None else stream.stream_id == clock.stream.stream_id
-        return (self._side_stream_wait, 0, 0) if waits else None
+        return self._mark((self._side_stream_wait, 0, 0)) if waits else None
 
     def _on_side_stream(self) -> bool:
         clock = self.clock
         return clock is not None and not clock.on_training_stream()
 
 
+def _is_on_gpu(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN and not torch._C._has_torch_function_unary(tensor) and bool(tensor.is_cuda)
+
+
+def _non_blocking(args: Args, kwargs: Kwargs) -> bool:
+    """Given by position, it is the first flag in each of these methods."""
+    return kwargs.get("non_blocking", next((value for value in args if type(value) is bool), False)) is True
+
+
 def _device_type(target: Any) -> str | None:
-    if isinstance(target, str):
+    if type(target) is str:
         return target.partition(":")[0]
-    if isinstance(target, torch.Tensor):
+    if type(target) in _PLAIN:
         target = target.device
-    if isinstance(target, torch.device):
+    if type(target) is torch.device:
         return str(target.type)
     return "cuda" if type(target) is int else None

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 from threading import current_thread, main_thread
+from time import perf_counter
 from typing import Any, NamedTuple
 
-from torch.utils.data import dataloader, get_worker_info
-from torch.utils.data._utils import fetch
+from torch.utils.data import get_worker_info
 
 from gpuflow.probes.core.launcher import admit_tracer
-from gpuflow.probes.core.patches import Function
+from gpuflow.probes.core.objects import ByIdentity, namespace
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.recorder import Recorder, usable_cores
 from gpuflow.probes.core.safety import guarded
-from gpuflow.probes.pytorch.fetchers import time_batches
+from gpuflow.probes.core.splicing import last, leading, whole
+from gpuflow.probes.pytorch.fetchers import BatchTimer
 from gpuflow.record import environment, schema
 
+TICKET = "_gpuflow_ticket"  # on a Process object, while it starts
 EPOCHS_WITH_TRANSFORMS = 3  # after these, transforms are timed only now and then
 
 
@@ -41,46 +42,51 @@ class WorkerProbe:
         self.process, self._arrive = process, arrive
         self.ticket: Ticket | None = None  # in a worker, its own
         self.leaving: Ticket | None = None  # in the training process, that of the worker being started
-        self._recorder: Recorder | None = None
+        self.recorder: Recorder | None = None
+        self._timers: ByIdentity[BatchTimer] = ByIdentity()
         self._dataset = 0
         self._fetchers_made: dict[int, int] = {}
 
     def forget_recorder(self) -> None:
-        self.ticket = self._recorder = None
+        self.ticket = self.recorder = None
+        self._timers.clear()
 
     @guarded("worker")
     def install(self) -> None:
-        def ticketed(original: Function) -> Function:
-            def start(worker: Any) -> Any:
-                self._issue_ticket(worker)
-                try:
-                    return original(worker)
-                finally:
-                    self.leaving = None
-                    worker.__dict__.pop("_gpuflow_ticket", None)
+        probe, timers, patches = self, self._timers, self.process.patches
 
-            return start
+        def starting(self: Any) -> Any:
+            probe._issue_ticket(self)
+            try:
+                return whole()
+            finally:
+                probe.leaving = None
+                namespace(self).pop(TICKET, None)
 
-        def noted(original: Function) -> Function:
-            def create_fetcher(*args: Any, **kwargs: Any) -> Any:
-                fetcher = original(*args, **kwargs)
-                self._time(fetcher)
-                return fetcher
+        def creating() -> Any:
+            fetcher = None
+            try:
+                return (fetcher := whole())
+            finally:
+                if fetcher is not None:
+                    probe._time(fetcher)
 
-            return create_fetcher
+        def making(self: Any, possibly_batched_index: Any) -> Any:
+            if (timer := timers.get(id(self))) is None:
+                return whole()
+            if timer.watching:
+                possibly_batched_index = timer.watch(possibly_batched_index)
+            started, loaded = perf_counter(), 0.0
+            try:
+                leading()
+                loaded = perf_counter()
+                return last()  # which collates
+            finally:
+                timer.made(self, possibly_batched_index, started, loaded)
 
-        def timed(original: Function) -> Function:
-            def fetch_batch(fetcher: Any, indices: Any) -> Any:
-                timer = fetcher.__dict__.get("_gpuflow_timer")
-                return timer.fetch(original, fetcher, indices) if timer else original(fetcher, indices)
-
-            return fetch_batch
-
-        patches = self.process.patches
-        patches.wrap(BaseProcess, "start", ticketed)
-        patches.wrap(dataloader._DatasetKind, "create_fetcher", noted, static=True)
-        for kind in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-            patches.wrap(kind, "fetch", timed)
+        patches.splice("worker start", starting)
+        patches.splice("fetcher creation", creating)
+        patches.splice("making a batch", making)
 
     @guarded("worker")
     def _issue_ticket(self, worker: Any) -> None:
@@ -89,7 +95,7 @@ class WorkerProbe:
             process.start_recording()
             early = self._is_early(state.id, state.description.get("num_workers", 1))
             ticket = Ticket(process.settings, process.recorder.writer.parts, os.getpid(), state.id, early, self._arrive)
-            self.leaving = worker._gpuflow_ticket = ticket
+            self.leaving = namespace(worker)[TICKET] = ticket
 
     def _is_early(self, loader: int, fetchers_per_epoch: int = 1) -> bool:
         self._fetchers_made[loader] = made = self._fetchers_made.get(loader, 0) + 1
@@ -99,13 +105,14 @@ class WorkerProbe:
     def _time(self, fetcher: Any) -> None:
         ticket, process = self.ticket, self.process
         if ticket and current_thread() is main_thread():
-            if self._recorder is None:
-                self._recorder = self._start_recording(ticket)
+            if self.recorder is None:
+                self.recorder = self._start_recording(ticket)
                 self._dataset = id(fetcher.dataset)
             if self._dataset == id(fetcher.dataset):  # a dataset may run a loader of its own
-                time_batches(fetcher, self._recorder, ticket.loader, True, ticket.early_epoch and self._is_early(-1))
+                early = ticket.early_epoch and self._is_early(-1)
+                self._timers.note(fetcher, BatchTimer(fetcher, self.recorder, ticket.loader, True, early))
         elif state := getattr(process.fetches.starting, "loader", None):
-            time_batches(fetcher, process.recorder, state.id, False, self._is_early(state.id))
+            self._timers.note(fetcher, BatchTimer(fetcher, process.recorder, state.id, False, self._is_early(state.id)))
 
     def _start_recording(self, ticket: Ticket) -> Recorder:
         from multiprocessing.util import Finalize

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from time import perf_counter
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from gpuflow.probes.core.patches import Function
+from gpuflow.probes.core.patches import Function, subclass_hook
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch import tensors
@@ -42,22 +43,18 @@ class Trial:
         loaders.before_fetch, self._allocator.on_read = self.check_epoch, self.phase_read
         self._forwards.on_model_ran = self.forward_ended
 
-        def shortened(original: Function) -> Function:
-            return lambda loader: min(self._batches, original(loader))
+        loaders.calls_len, patches = True, self.process.patches
 
-        def shorten(kind: type, **_: Any) -> None:
-            if "__len__" in vars(kind):  # endless loaders count out their epochs by it
-                self.process.patches.wrap(kind, "__len__", shortened)
+        def shortened(kind: type, name: str) -> Function:
+            original = getattr(kind, name)
+            return functools.wraps(original)(lambda loader: min(self._batches, original(loader)))
+
+        def shorten(kind: type) -> None:
+            patches.replace("loader length", shortened, kind)  # endless loaders count out their epochs by it
 
         write_guard.before_stop.append(self._save)
         if self._batches:
-            inherited = DataLoader.__init_subclass__.__func__
-
-            def shorten_subclass(kind: type, /, **options: Any) -> None:
-                inherited(kind, **options)
-                shorten(kind)
-
-            self.process.patches.replace(DataLoader, "__init_subclass__", classmethod(shorten_subclass))
+            patches.replace("loader subclasses", lambda base, _: subclass_hook(base, shorten))
             shorten(DataLoader)
 
     def check_epoch(self, iterator: Any) -> None:

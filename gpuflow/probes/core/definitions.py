@@ -1,0 +1,42 @@
+"""The syntax tree of one function, read from its source."""
+
+from __future__ import annotations
+
+import ast
+import linecache
+from types import CodeType
+
+
+def definition_of(code: CodeType) -> ast.FunctionDef:
+    """With the lines and columns that it has in its file. Raises ValueError where there is no source."""
+    file, first = code.co_filename, code.co_firstlineno
+    was_cached = file in linecache.cache
+    lines = linecache.getlines(file)
+    if not was_cached:  # torch's files are large
+        linecache.cache.pop(file, None)
+    if len(lines) < (last := _last_line(code)):
+        raise ValueError(f"{code.co_name} has no source in {file}")
+    indent = _indent(lines[first - 1])
+    while last < len(lines) and (lines[last].isspace() or _indent(lines[last]) > indent):
+        last += 1
+    # A block round it allows its indent, and blank lines before it keep its line numbers.
+    text = ("if 1:" if indent else "") + "\n" * (first - 1) + "".join(lines[first - 1 : last])
+    node = ast.parse(text, file).body[0]
+    node = node.body[0] if isinstance(node, ast.If) else node
+    if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+        raise ValueError(f"{code.co_name} is not at {file}:{first}")
+    return node
+
+
+def statements_of(definition: ast.FunctionDef) -> list[ast.stmt]:
+    """Without its docstring."""
+    return definition.body[ast.get_docstring(definition, clean=False) is not None :]
+
+
+def _last_line(code: CodeType) -> int:
+    nested = [_last_line(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    return max([code.co_firstlineno, *nested, *(line or 0 for _, _, line in code.co_lines())])
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())

@@ -1,0 +1,139 @@
+"""Compiles a probe's statements into a library's function, in place of wrapping it.
+
+A wrapper is another object and another frame. That shows in `is`, pickles, warnings, tracebacks, the recursion limit
+and the guards of compiled code. A spliced function is still itself, and costs no extra call.
+
+A template is written as a wrapper would be, and is never called. It names those of the function's parameters that it
+needs, and stands for the function's own statements with `return whole()`, or with `leading()` and `return last()`.
+`return (result := whole())` keeps the result for a `finally` clause.
+"""
+
+from __future__ import annotations
+import __future__
+
+import ast
+import builtins
+import sys
+from types import CodeType, FunctionType
+from typing import Any
+
+from gpuflow.probes.core.definitions import definition_of, statements_of
+
+_VARIADIC = 0x04, 0x08  # the code flags for *args and **kwargs
+
+
+def whole() -> Any:
+    raise TypeError("a template is spliced, not called")
+
+
+leading = last = whole
+_PARTS = {"whole": slice(None), "leading": slice(-1), "last": slice(-1, None)}
+
+
+def spliced(function: FunctionType, template: FunctionType) -> CodeType:
+    """The function's new code. What the template uses from outside is added to the function's globals."""
+    code, definition = function.__code__, definition_of(function.__code__)
+    if _outline(_compiled(definition, function)) != _outline(code):
+        raise ValueError(f"{code.co_name} differs from its source in {code.co_filename}")
+    if unknown := set(_parameters(template.__code__)) - set(_parameters(code)):
+        raise ValueError(f"{code.co_name} has no parameter {min(unknown)}")
+    pattern = definition_of(template.__code__)
+    function.__globals__.update(_adapt(pattern, template, definition.lineno))
+    body = statements_of((filler := _Filler(code)).visit(pattern))
+    definition.body = [*filler.declarations, *body]
+    return _compiled(definition, function)
+
+
+def _parameters(code: CodeType) -> tuple[str, ...]:
+    variadic = sum(bool(code.co_flags & flag) for flag in _VARIADIC)
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + variadic]
+
+
+def _adapt(pattern: ast.FunctionDef, template: FunctionType, line: int) -> dict[str, Any]:
+    """Moves it to the function's first line and renames its variables. Returns the values of the outer ones."""
+    code, prefix, outer = template.__code__, f"_gpuflow{line}_", {}
+    cells = {name: cell.cell_contents for name, cell in zip(code.co_freevars, template.__closure__ or ())}
+    scope, kept = {**vars(builtins), **template.__globals__, **cells}, (*_parameters(code), *_PARTS)
+    for node in (node for statement in pattern.body for node in ast.walk(statement)):
+        if "lineno" in node._attributes:
+            vars(node).update(lineno=line, end_lineno=line, col_offset=0, end_col_offset=0)
+        if isinstance(node, ast.Name) and node.id not in kept:
+            if node.id not in code.co_varnames:
+                outer[prefix + node.id] = scope[node.id]
+            node.id = prefix + node.id
+    return outer
+
+
+class _OverStatements(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> Any:
+        return node if isinstance(node, ast.expr) else super().visit(node)
+
+
+class _Filler(_OverStatements):
+    """Puts the function's statements where the template asks for them."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self.declarations: list[ast.stmt] = []  # which must come before any use of their names
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        return self._statements(part, None) if (part := _part_named(node.value)) else node
+
+    def visit_Return(self, node: ast.Return) -> Any:
+        call, result = (
+            (node.value.value, node.value.target) if isinstance(node.value, ast.NamedExpr) else (node.value, None)
+        )
+        if part := _part_named(call):
+            return self._statements(part, result, ast.copy_location(ast.Return(None), node))
+        return node
+
+    def _statements(self, part: slice, result: ast.Name | None, *ending: ast.stmt) -> list[ast.stmt]:
+        statements = statements_of(definition_of(self._code))[part]
+        return list(map(_Copy(result, self.declarations).visit, (*statements, *ending)))
+
+
+class _Copy(_OverStatements):
+    """Readies the function's statements for one place in the template."""
+
+    def __init__(self, result: ast.Name | None, declarations: list[ast.stmt]) -> None:
+        self._result, self._declarations = result, declarations
+
+    def visit_Return(self, node: ast.Return) -> ast.Return:
+        if self._result:
+            value = node.value or ast.copy_location(ast.Constant(None), node)
+            node.value = ast.copy_location(ast.NamedExpr(self._result, value), node)
+        return node
+
+    def visit_Global(self, node: ast.Global) -> ast.Pass:
+        self._declarations.append(node)
+        return ast.copy_location(ast.Pass(), node)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.FunctionDef:
+        return node
+
+
+def _part_named(node: ast.expr | None) -> slice | None:
+    return _PARTS.get(node.func.id) if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) else None
+
+
+def _compiled(definition: ast.FunctionDef, function: FunctionType) -> CodeType:
+    """Amid the original's free variables, and in a class of its class's name, which private names are made from."""
+    like, owner = function.__code__, function.__qualname__.rpartition(".")[0].rpartition(".")[2]
+    owner = owner if owner.isidentifier() else "_"
+    module: Any = ast.parse(f"def outer({', '.join(like.co_freevars)}):\n global {owner}\n class {owner}: pass")
+    module.body[0].body[1].body = [definition]
+    flags = like.co_flags & __future__.annotations.compiler_flag
+    top = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
+    code = _nested(_nested(_nested(top, "outer"), owner), like.co_name)
+    return code.replace(co_qualname=like.co_qualname) if sys.version_info >= (3, 11) else code
+
+
+def _nested(code: CodeType, name: str) -> CodeType:
+    return next(inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name)
+
+
+def _outline(code: CodeType) -> object:
+    """Not the bytecode itself, which depends on what the module imports."""
+    numbers = [constant for constant in code.co_consts if type(constant) in (int, float)]
+    lines = {line for _, _, line in code.co_lines()} - {None, code.co_firstlineno}
+    return code.co_names, code.co_varnames, code.co_freevars, numbers, lines

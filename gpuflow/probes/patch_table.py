@@ -1,0 +1,90 @@
+"""Everything that gpuflow changes inside a job. No patch can be made without its row here.
+
+SPLICE   The function stays the same object, and gets a few more statements. See core/splicing.py.
+SWITCH   A native method gets a descriptor, once. The class still hands out the original. See core/standins.py.
+REPLACE  The name is bound to another object.
+
+The probes also use hooks that are there for the purpose: torch's global optimizer hooks and out-of-memory observer,
+`gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+SPLICE, SWITCH, REPLACE = "splice", "switch", "replace"
+ALWAYS, DETAILED_STEPS, ONCE_NEEDED, TRIALS = "always", "detailed steps", "once needed", "trials"
+
+
+class Patch(NamedTuple):
+    """Targets are `module:path`. One without a module belongs to a class or object that is found at run time."""
+
+    how: str
+    when: str
+    targets: tuple[str, ...]
+
+
+def _in(owner: str, names: str) -> tuple[str, ...]:
+    return tuple(owner + name for name in names.split())
+
+
+_LOADERS, _FETCHERS = "torch.utils.data.dataloader:", "torch.utils.data._utils.fetch:"
+_COLLECTIVES = (
+    "allreduce allreduce_coalesced broadcast barrier reduce gather scatter send recv allgather _allgather_base "
+    "all_gather_single allgather_into_tensor_coalesced reduce_scatter _reduce_scatter_base reduce_scatter_single "
+    "alltoall alltoall_base all_to_all_single"
+)
+
+# fmt: off
+PATCHES = {
+    "options":             Patch(SPLICE,  ALWAYS,         ("argparse:ArgumentParser.parse_known_args",)),
+    "loader creation":     Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "DataLoader.__init__")),
+    "iterator creation":   Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init__")),
+    "iterator subclasses": Patch(REPLACE, ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init_subclass__")),
+    "epoch start":         Patch(SPLICE,  ALWAYS,         ("__init__", "_reset")),  # of a library's iterator class
+    "wait for a batch":    Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__next__")),
+    "sampling":            Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter._next_index")),
+    "fetcher creation":    Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_DatasetKind.create_fetcher")),
+    "making a batch":      Patch(SPLICE,  ALWAYS,         _in(_FETCHERS, "_MapDatasetFetcher.fetch")
+                                                          + _in(_FETCHERS, "_IterableDatasetFetcher.fetch")),
+    "transforms":          Patch(REPLACE, ONCE_NEEDED,    ("transforms",)),  # of a Compose, for one batch at a time
+    "worker start":        Patch(SPLICE,  ALWAYS,         ("multiprocessing.process:BaseProcess.start",)),
+    "receiving":           Patch(SPLICE,  ALWAYS,         ("multiprocessing.queues:Queue.get",)),
+    "pinning":             Patch(SPLICE,  ALWAYS,         ("torch.utils.data._utils.pin_memory:pin_memory",)),
+    "wait for a thread":   Patch(SPLICE,  ONCE_NEEDED,    ("threading:Condition.wait",)),
+    "forward":             Patch(SPLICE,  DETAILED_STEPS, ("torch.nn:Module._wrapped_call_impl",)),
+    "backward":            Patch(SPLICE,  ALWAYS,         ("torch.autograd:backward",)),
+    "grad":                Patch(SPLICE,  ALWAYS,         ("torch.autograd:grad",)),
+    "scaler":              Patch(SPLICE,  ALWAYS,         ("torch.amp:GradScaler.update",)),
+    "capture start":       Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.capture_begin",)),
+    "capture end":         Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.capture_end",)),
+    "graph replay":        Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.replay",)),
+    "saving":              Patch(SPLICE,  ALWAYS,         ("torch:save",)),
+    "saving safetensors":  Patch(SPLICE,  ALWAYS,         ("safetensors.torch:save_file",)),
+    "emptying the cache":  Patch(SPLICE,  ALWAYS,         ("torch.cuda:empty_cache",)),
+    "compile start":       Patch(SPLICE,  ALWAYS,         ("torch._dynamo:callback_handler.run_start_callbacks",)),
+    "compile end":         Patch(SPLICE,  ALWAYS,         ("torch._dynamo:callback_handler.run_end_callbacks",)),
+    "memory history":      Patch(SPLICE,  ONCE_NEEDED,    ("torch.cuda.memory:_record_memory_history",)),
+    "syncs":               Patch(SPLICE,  ONCE_NEEDED,    _in("torch.cuda:", "synchronize Stream.synchronize")
+                                                          + _in("torch.cuda:", "Event.synchronize")),
+    "stream waits":        Patch(SPLICE,  ONCE_NEEDED,    ("torch.cuda:Event.wait",)),
+    "tensor copies":       Patch(SWITCH,  ONCE_NEEDED,    _in("torch:Tensor.", "to cuda cpu copy_")),
+    "tensor reads":        Patch(SWITCH,  ONCE_NEEDED,    _in("torch:Tensor.", "item tolist nonzero")
+                                                          + _in("torch:Tensor.", "__bool__ __float__ __int__")),
+    "collectives":         Patch(SWITCH,  ONCE_NEEDED,    _in("torch.distributed:ProcessGroup.", _COLLECTIVES)
+                                                          + _in("torch.distributed:Work.", "wait")),
+    "tensor constructors": Patch(REPLACE, DETAILED_STEPS, _in("torch:", "tensor as_tensor")),
+    "buffer broadcast":    Patch(REPLACE, DETAILED_STEPS, ("torch.distributed:_broadcast_coalesced",)),
+    "loader length":       Patch(REPLACE, TRIALS,         ("__len__",)),  # of DataLoader and its subclasses
+    "loader subclasses":   Patch(REPLACE, TRIALS,         _in(_LOADERS, "DataLoader.__init_subclass__")),
+    "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),
+    "file calls":          Patch(REPLACE, TRIALS,         _in("os:", "open mkdir stat listdir scandir chdir")
+                                                          + _in("os:", "remove unlink rmdir chmod utime")),
+    "file tests":          Patch(REPLACE, TRIALS,         _in("ntpath:", "exists isdir isfile")),
+    "native writers":      Patch(REPLACE, TRIALS,         (
+        "torch.serialization:_open_zipfile_writer_file.__init__", "torch.jit._script:RecursiveScriptModule.save",
+        "safetensors:serialize_file", "pyarrow.parquet:ParquetWriter.__init__", "cv2:imwrite", "h5py:File.__init__",
+        "sqlite3.dbapi2:connect",
+    )),
+}
+# fmt: on
