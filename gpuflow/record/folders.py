@@ -13,22 +13,8 @@ from pathlib import Path
 
 from gpuflow.errors import GpuflowError
 from gpuflow.record import environment, schema
+from gpuflow.record.masking import mask_secrets
 from gpuflow.version import __version__
-
-MASK = "***"
-_SECRET_WORD = r"(?:token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|auth|(?:api|access|private|secret)?key)"
-# The word ends the name, after a separator or as its last camelCase part.
-_SECRET_NAME = rf"(?:[\w.-]{{0,80}}(?:[-_.]|(?-i:[a-z](?=[A-Z]))))?{_SECRET_WORD}"
-_SECRET_FLAG = re.compile(rf"--?{_SECRET_NAME}", re.IGNORECASE)
-_SECRET_VALUES = (
-    re.compile(
-        rf"((?<![\w.-])-{{0,2}}{_SECRET_NAME}[\"']?\s*[=:]\s*|--{_SECRET_NAME}\s+)(?:\"[^\"]*\"|'[^']*'|[^\s&]+)", re.I
-    ),
-    re.compile(r"(://[^/\s:@]*:|https?://(?=[^/\s:@]+@))[^/\s@]+(?=@)"),
-    re.compile(
-        r"(Bearer\s+|\b)(?:(?<=Bearer\s)\S+|hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,}|gh[pousr]_\w{20,}|AKIA[A-Z0-9]{16})"
-    ),
-)
 
 
 def runs_folder() -> Path:
@@ -45,19 +31,6 @@ def source_paths(paths: Iterable[str | os.PathLike[str]]) -> tuple[str, ...]:
 
 def host_name() -> str:
     return re.sub(r"[^\w.-]", "_", socket.gethostname())
-
-
-def mask_secrets(command: Sequence[str]) -> list[str]:
-    masked = []
-    for previous, argument in zip(["", *command], command):
-        if _SECRET_FLAG.fullmatch(previous) and not argument.startswith("--"):
-            argument = MASK
-        elif "=" in argument and _SECRET_FLAG.fullmatch(flag := argument.partition("=")[0]):
-            argument = f"{flag}={MASK}"
-        for pattern in reversed(_SECRET_VALUES):
-            argument = pattern.sub(rf"\g<1>{MASK}", argument)
-        masked.append(argument.encode(errors="replace").decode())
-    return masked
 
 
 def create_run(folder: Path | None, command: Sequence[str], join: bool = False) -> Path:

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpuflow.record import schema
 from gpuflow.record.frames import RELAY, RawFrame, Roots
+from gpuflow.record.masking import Masked, mask_code, mask_fields
 
 MAX_STACKS = 20_000
 MAX_SOURCE_LINE = 200
@@ -22,7 +23,9 @@ _WIDTHS = {table.file: table.width for table in schema.TABLES}
 
 
 def source_line(file: str, line: int) -> str:
-    return linecache.getline(file, line).strip()[:MAX_SOURCE_LINE]
+    # Masked before it is cut, since half of a secret has no shape to be known by.
+    text = mask_code(linecache.getline(file, line).strip()[: 10 * MAX_SOURCE_LINE])
+    return Masked(_valid(text[:MAX_SOURCE_LINE]))
 
 
 def wall_offset() -> float:
@@ -31,7 +34,7 @@ def wall_offset() -> float:
 
 
 class Writer:
-    """Rows queue in memory until `flush`, so the training thread never waits for a disk.
+    """Rows queue in memory until `flush`, so the training thread never waits for a disk. All text is masked.
 
     A write that fails (a full disk, a deleted folder) ends the recording, and never raises.
     """
@@ -89,14 +92,14 @@ class Writer:
             file, line, function = frame
             source = source_line(file, line) if self.roots.is_user_file(file) else ""
             fields = {"frame": identity, "file": _valid(file), "line": line, "function": function}
-            self._line(schema.STACK_NAMES, {**fields, "source": _valid(source)})
+            self._line(schema.STACK_NAMES, {**fields, "source": source})
         return identity
 
     def _queue(self, file: str) -> deque[bytes]:
         return self._queues.setdefault(file, deque())
 
     def _line(self, file: str, fields: dict[str, Any]) -> None:
-        text = json.dumps(fields, separators=(",", ":"), default=str, ensure_ascii=False)
+        text = json.dumps(mask_fields(fields), separators=(",", ":"), default=str, ensure_ascii=False)
         self._queue(file).append(text.encode(errors="replace") + b"\n")
 
     def _append(self, file: str, data: bytes) -> None:

@@ -181,7 +181,7 @@ def test_a_notebook_shows_the_report_and_names_the_cell_that_built_the_loader(tm
     cells = [
         "import time, torch, gpuflow\nfrom torch.utils.data import DataLoader",
         "class Rows:\n    def __len__(self): return 240\n    def __getitem__(self, index):\n"
-        "        time.sleep(0.01)\n        return torch.ones(8)",
+        "        time.sleep(0.01) or dict(password='hunter2')\n        return torch.ones(8)",
         "loader = DataLoader(Rows(), 2)",
         "held_out = DataLoader(Rows(), 8)\nloader = DataLoader(Rows(), 4)",
         "model = torch.nn.Linear(8, 8)\ndef train(batches):\n    for step, x in enumerate(batches):\n"
@@ -194,4 +194,5 @@ def test_a_notebook_shows_the_report_and_names_the_cell_that_built_the_loader(tm
     assert "Change cell In[4], line 2 to:" in shown["text/html"]
     assert "DATA-BOUND" in shown["text/plain"]
     line = answer("report", "run", cwd=tmp_path)["findings"][0]["stack"][0]
-    assert (line["cell"], line["line"], line["source"]) == (2, 4, "time.sleep(0.01)")
+    assert (line["cell"], line["line"], line["source"]) == (2, 4, 'time.sleep(0.01) or dict(password="***")')
+    assert not [file for file in (tmp_path / "run").rglob("*.*") if b"hunter2" in file.read_bytes()]

@@ -14,7 +14,7 @@ import gpuflow
 from gpuflow.advice.advise import advise
 from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
-from gpuflow.record.folders import mask_secrets
+from gpuflow.record.masking import mask_secrets
 from gpuflow.record.reader import Run
 from gpuflow.record.writer import Writer
 from gpuflow.report.summary import summary_lines

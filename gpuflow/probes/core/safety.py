@@ -76,7 +76,7 @@ def guarded(probe: str) -> Callable[[F], F]:
                 if _raised_by_signal_handler(error):
                     raise
                 failed.add(probe)
-                reason = f"{type(error).__name__}: {message_of(error)}"
+                reason = f"{type(error).__name__}: {message_of(error)[:500]}"
                 for listener in listeners:
                     listener(
                         probe, f"The {probe} probe turned itself off, so this report lacks {measurement}. {reason}"

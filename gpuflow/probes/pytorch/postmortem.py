@@ -20,6 +20,7 @@ from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.identity import Identity
 from gpuflow.probes.pytorch.model import ModelProbe
 from gpuflow.record.frames import is_own_file
+from gpuflow.record.masking import mask_text
 
 OOM_BURST, OOM_INTERVAL = 8, 1.0  # a job that searches for its batch size fails many times on purpose
 MAX_VARIABLES = 6
@@ -106,9 +107,8 @@ class PostMortem:
                 "input_elements": sum(tensor.numel() for tensor in inputs),
             }
         site = writer.stack_id([frame for frame in stack if not is_own_file(frame[0])])
-        writer.event(
-            "crash", type=type(error).__name__, message=message_of(error)[-LONGEST_MESSAGE:], site=site, **fields
-        )
+        message = mask_text(message_of(error)[-10 * LONGEST_MESSAGE :])[-LONGEST_MESSAGE:]
+        writer.event("crash", type=type(error).__name__, message=message, site=site, **fields)
 
     def _variables(self, frames: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
         """The user's variables that hold GPU tensors, largest first. A tensor counts for the outermost of them."""
