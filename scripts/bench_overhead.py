@@ -1,12 +1,13 @@
-"""Measures what gpuflow costs with its default settings, interleaved with the plain run and with TraceML.
+"""Measures what gpuflow costs with its default settings, interleaved with the plain run, TraceML and torch.profiler.
 
-bench_overhead.py [--rounds N] [PART ...], where the parts are cpu, edges, gpu, worker, memory, million and commands.
+The parts are cpu, edges, gpu, launches, worker, memory, million and commands.
 """
 
 import argparse
 import contextlib
 import json
 import os
+import platform
 import random
 import re
 import statistics
@@ -24,22 +25,21 @@ from benchmarking import ENV, GPUFLOW, ROOT, SIMULATOR, header, interval, output
 
 JOB = str(ROOT / "scripts" / "overhead_job.py")
 TRACEML = Path(tempfile.gettempdir()) / "gpuflow-bench-traceml"
-RIVALS = ["gpuflow", "traceml"]
+TOOLS = ["gpuflow", "TraceML", "torch.profiler"]
 MIB = 1 << 20
 
 
 def command_for(tool: str, kind: str, steps: int) -> tuple[list[str], dict[str, str]]:
     job = [JOB, kind, str(steps)]
-    if tool == "traceml":
+    wrapper, env = [sys.executable], {"BENCH_TOOL": tool}
+    if tool == "TraceML":
         if not TRACEML.is_dir():
             output_of(sys.executable, "-m", "pip", "install", "--quiet", "--target", TRACEML, "traceml-ai==0.5.0")
-        paths = os.pathsep.join([ENV["PYTHONPATH"], str(TRACEML)])
-        return [sys.executable, str(TRACEML / "bin/traceml"), "run", JOB, "--args", *job[1:]], {
-            "PYTHONPATH": paths,
-            "WITH_TRACEML": "1",
-        }
-    wrapper = [*GPUFLOW, "run", "-o", "run", "--"] if tool == "gpuflow" else []
-    return [*(SIMULATOR if kind.endswith("-bound") else []), *wrapper, sys.executable, *job], {}
+        env["PYTHONPATH"] = os.pathsep.join([ENV["PYTHONPATH"], str(TRACEML)])
+        job = [str(TRACEML / "bin/traceml"), "run", JOB, "--args", *job[1:]]
+    elif tool == "gpuflow":
+        wrapper = [*GPUFLOW, "run", "-o", "run", "--", *wrapper]
+    return [*([] if kind in ("cpu", "worker") else SIMULATOR), *wrapper, *job], env
 
 
 def measure(tool: str, kind: str, steps: int) -> dict[str, float]:
@@ -58,15 +58,15 @@ def measure(tool: str, kind: str, steps: int) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def waiting_job(tool: str, kind: str) -> Iterator[Callable[[int], float]]:
-    """Yields a function that has the job run some steps, and returns their mean time."""
+def waiting_job(tool: str, kind: str) -> Iterator[Callable[[int], list[float]]]:
+    """Yields a function that has the job run some steps, and returns their mean time and its memory."""
     command, env = command_for(tool, kind, 0)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         for name in ("asked", "answers"):
             os.mkfifo(f"{folder}/{name}")
         job = pool.submit(output_of, *command, cwd=folder, env={**env, "BENCH_FOLDER": folder})
         with open(f"{folder}/asked", "w") as asked, open(f"{folder}/answers") as answers:
-            yield lambda steps: print(steps, file=asked, flush=True) or float(answers.readline())
+            yield lambda steps: print(steps, file=asked, flush=True) or json.loads(answers.readline())
         job.result()
 
 
@@ -79,7 +79,7 @@ def in_turns(tools: list[str], kind: str, block: int, turns: int, rounds: int) -
             times = dict.fromkeys(jobs, 0.0)
             for _ in range(turns):
                 for tool in random.sample(list(jobs), len(jobs)):
-                    times[tool] += jobs[tool](block) / turns
+                    times[tool] += jobs[tool](block)[0] / turns
         plain.append(times["plain"])
         for tool in tools:
             added[tool].append(times[tool] - times["plain"])
@@ -90,31 +90,48 @@ def scaled(values: list[float], scale: float) -> list[float]:
     return [scale * value for value in values]
 
 
+def one_by_one(kind: str, steps: int, rounds: int) -> dict[str, list[dict[str, float]]]:
+    """Whole runs in random order, so that each tool's helpers load the machine only during its own job."""
+    results = {tool: [] for tool in ["plain", *TOOLS]}
+    for _ in range(rounds):
+        for tool in random.sample(list(results), len(results)):
+            results[tool].append(measure(tool, kind, steps))
+    return results
+
+
 def cpu(rounds: int) -> None:
-    step, added = in_turns(RIVALS, "cpu", 200, 50, rounds)
-    header(f"On a CPU step of {1e3 * step:.2f} ms", "gpuflow", "TraceML")
-    row("Added to a step", *(interval(scaled(added[tool], 1e6), "µs") for tool in RIVALS))
+    step, added = in_turns(TOOLS, "cpu", 200, 50, rounds)
+    header(f"On a CPU step of {1e3 * step:.2f} ms", *TOOLS)
+    row("Added to a step", *(interval(scaled(added[tool], 1e6), "µs") for tool in TOOLS))
 
 
 def edges(rounds: int) -> None:
-    results = {tool: [] for tool in ["plain", *RIVALS]}
-    for _ in range(rounds):
-        for tool in random.sample(list(results), len(results)):
-            results[tool].append(measure(tool, "cpu", 2000))
-    header("Added", "gpuflow", "TraceML")
-    names = {"launch": "Before the script's first line", "start": "Before the first step ends"}
-    for key, name in (names | {"opening": "To the first 400 steps", "exit": "At exit"}).items():
-        gaps = ([ours[key] - plain[key] for ours, plain in zip(results[tool], results["plain"])] for tool in RIVALS)
-        row(name, *(interval(gap, "s", 2) for gap in gaps))
+    results = one_by_one("cpu", 2000, rounds)
+    header("Added", *TOOLS)
+    names = {"launch": "Before the script's first line", "start": "Before the first step ends", "exit": "At exit"}
+    for key, name in (names | {"memory": "To the job's memory"}).items():
+        scale, unit = (1 / MIB, "MiB") if key == "memory" else (1, "s")
+        gaps = ([ours[key] - plain[key] for ours, plain in zip(results[tool], results["plain"])] for tool in TOOLS)
+        row(name, *(interval(scaled(gap, scale), unit, 2) for gap in gaps))
 
 
 def gpu(rounds: int) -> None:
-    header("Simulated GPU", "Step", "Slowdown", "Probes' own time", "Disk for each step", "Verdict")
-    for kind in ("compute-bound", "launch-bound", "data-bound"):
-        step, added = in_turns(["gpuflow"], kind, 60, 16, rounds)
-        whole = measure("gpuflow", kind, 4000)
-        slowdown = interval(scaled(added["gpuflow"], 100 / step), "%")
-        row(kind, f"{1e3 * step:.1f} ms", slowdown, f"{whole['own']:.2%}", f"{whole['disk']:.0f} B", whole["verdict"])
+    header("Slowdown on a simulated GPU", "Step", *TOOLS, "gpuflow's own estimate", "Disk for each step", "Verdict")
+    for kind in ("compute-bound", "host-bound", "data-bound"):
+        results = one_by_one(kind, 1000, rounds)
+        plain, last = results["plain"], results["gpuflow"][-1]
+        for key, name in (("early", "steps 20 to 420"), ("later", "the next 1,000")):
+            ratios = ([100 * (one[key] / base[key] - 1) for one, base in zip(results[tool], plain)] for tool in TOOLS)
+            step = f"{1e3 * statistics.mean(base[key] for base in plain):.1f} ms"
+            own = f"{last['own']:.2%}", f"{last['disk']:.0f} B", last["verdict"]
+            row(f"{kind}, {name}", step, *(interval(ratio, "%", 2) for ratio in ratios), *own)
+
+
+def launches(rounds: int) -> None:
+    """All of this step is torch's own code, whose speed drifts by several percent, so the jobs take turns."""
+    step, added = in_turns(TOOLS, "launch-bound", 40, 25, rounds)
+    header(f"On a launch-bound step of {1e3 * step:.1f} ms", *TOOLS)
+    row("Slowdown", *(interval(scaled(added[tool], 100 / step), "%") for tool in TOOLS))
 
 
 def worker(rounds: int) -> None:
@@ -123,11 +140,17 @@ def worker(rounds: int) -> None:
 
 
 def million(_: int) -> None:
-    result = measure("gpuflow", "cpu", 1_000_000)
-    print(
-        f"\nOver a million steps: the job grew by {result['growth'] / MIB:.1f} MiB, "
-        f"and wrote {result['disk']:.0f} B a step"
-    )
+    """Whether the cost grows. It is on the simulator, where the probes on tensors' methods are in use too."""
+    header(f"Python {platform.python_version()}, after this many steps", "Plain step", "Added", "The job's growth")
+    with waiting_job("plain", "tiny") as plain, waiting_job("gpuflow", "tiny") as profiled:
+        done, memory = 0, []
+        for steps in (1000, 250_000, 500_000, 1_000_000):
+            memory.append(profiled(steps - done)[1])
+            pairs = [(plain(250)[0], profiled(250)[0]) for _ in range(80)]
+            done = steps + 250 * len(pairs)
+            step = f"{1e6 * statistics.mean(alone for alone, _ in pairs):.0f} µs"
+            added = interval([1e6 * (ours - alone) for alone, ours in pairs], "µs")
+            row(f"{steps:,}", step, added, f"{(memory[-1] - memory[0]) / MIB:.1f} MiB")
 
 
 def memory(_: int) -> None:
@@ -163,12 +186,14 @@ def commands(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cpu, edges, gpu, worker, memory, million, commands)}
+    parts = {part.__name__: part for part in (cpu, edges, gpu, launches, worker, memory, million, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--tools", type=lambda text: text.split(","), default=TOOLS, help="gpuflow, and which rivals")
     parser.add_argument("parts", nargs="*", metavar="PART")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(unknown)}")
+    TOOLS = options.tools
     for name in options.parts or parts:
         parts[name](options.rounds)

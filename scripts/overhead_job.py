@@ -4,6 +4,7 @@ import time
 
 STARTED = time.time()
 
+import atexit  # noqa: E402
 import contextlib  # noqa: E402
 import itertools  # noqa: E402
 import json  # noqa: E402
@@ -16,9 +17,10 @@ from harness import Model, Samples, burn  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
-OPENING = 400  # steps that gpuflow samples densely, whose cost is reported apart
+UNCOUNTED, EARLY = 20, 400  # steps: the target holds from the first of these on, and the second are reported apart
 REFILLED = 12  # steps that use up what workers made, and refill the caches, after a pause
 ROW = torch.zeros(8)
+LARGER_THAN_A_CACHE = bytearray(4 << 20)
 
 
 def decode(index):
@@ -26,29 +28,58 @@ def decode(index):
     return ROW
 
 
-def loop(kind):
-    model, load, workers = {
-        "cpu": lambda: (nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)), lambda _: ROW, 0),
-        "compute-bound": lambda: (Model(5).cuda(), lambda _: ROW, 0),
-        "launch-bound": lambda: (nn.Sequential(*(nn.Linear(8, 8) for _ in range(40))).cuda(), lambda _: ROW, 0),
-        "data-bound": lambda: (Model(2).cuda(), decode, 2),
-    }[kind]()
-    optimizer, device = torch.optim.SGD(model.parameters(), 1e-6), next(model.parameters()).device
-    traced = contextlib.nullcontext
-    if os.environ.get("WITH_TRACEML"):
+def host_work(loss):
+    """A fixed time, so that noise stays small. It leaves the caches cold, as a real model does."""
+    deadline = time.perf_counter() + 4.5e-3
+    LARGER_THAN_A_CACHE.find(1)
+    while time.perf_counter() < deadline:
+        pass
+
+
+def observer(model):
+    """Returns what surrounds each step under a rival tool."""
+    if os.environ.get("BENCH_TOOL") == "TraceML":
         import traceml_ai
 
         traceml_ai.init(mode="auto")
-        traced = traceml_ai.trace_step
+        return lambda: traceml_ai.trace_step(model)
+    if os.environ.get("BENCH_TOOL") == "torch.profiler":
+        # It records every step, and drops its events now and then so that memory lasts. Saving them is not counted.
+        profiler = torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=0, active=100))
+        profiler.start()
+        atexit.register(profiler.stop)
+        return lambda: contextlib.nullcontext(profiler.step())
+    return contextlib.nullcontext
+
+
+def loop(kind):
+    def linear(layers):
+        return nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))).cuda()
+
+    model, after = {
+        "cpu": lambda: (nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)), None),
+        "compute-bound": lambda: (Model(5).cuda(), float),
+        "host-bound": lambda: (linear(1), host_work),
+        "data-bound": lambda: (Model(2).cuda(), None),
+        "tiny": lambda: (linear(1), None),
+        "launch-bound": lambda: (linear(30), None),
+    }[kind]()
+    load, workers = (decode, 2) if kind == "data-bound" else (lambda _: ROW, 0)
+    # Adam reads two CPU tensors for each parameter, which is the worst case for the probes on `Tensor.item`.
+    optimizer = (torch.optim.Adam if kind == "launch-bound" else torch.optim.SGD)(model.parameters(), 1e-6)
+    device, observed = next(model.parameters()).device, observer(model)
     batches = iter(DataLoader(Samples(10**9, load), 8, num_workers=workers))
 
     def train(steps):
         started = time.perf_counter()
         for x in itertools.islice(batches, steps):
-            with traced(model):
+            with observed():
                 optimizer.zero_grad()
-                model(x.to(device)).sum().backward()
+                loss = model(x.to(device)).sum()
+                loss.backward()
                 optimizer.step()
+                if after:
+                    after(loss.detach())
         return (time.perf_counter() - started) / steps
 
     return train
@@ -67,11 +98,11 @@ def worker_loop():
 
 def take_turns(train, folder):
     """Runs a block of steps each time that the benchmark asks, so that rival jobs meet the same noise."""
-    train(OPENING)
+    train(UNCOUNTED)
     with open(f"{folder}/asked") as asked, open(f"{folder}/answers", "w") as answers:
         for line in asked:
             train(REFILLED)
-            print(train(int(line)), file=answers, flush=True)
+            print([train(int(line)), own_memory()], file=answers, flush=True)
 
 
 def own_memory():
@@ -82,11 +113,9 @@ def own_memory():
 
 def run_through(train, steps):
     train(1)
-    timings = {"first_step": time.time(), "opening": OPENING * train(OPENING)}
-    train(steps // 10)
-    settled = own_memory()
-    train(steps - steps // 10)
-    return {**timings, "growth": own_memory() - settled}
+    timings = {"first_step": time.time()}
+    train(UNCOUNTED - 1)
+    return {**timings, "early": train(EARLY), "later": train(steps), "memory": own_memory()}
 
 
 if __name__ == "__main__":

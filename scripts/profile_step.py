@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 from collections.abc import Iterator
+from types import FunctionType
 from unittest import mock
 
 import torch
@@ -16,22 +17,25 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 import gpuflow
 
 sys.path.insert(0, str(WORKLOADS))
-from overhead_job import OPENING, REFILLED, loop
+from overhead_job import EARLY, REFILLED, loop
 
 ROUNDS, TURNS, BLOCK = 10, 50, 40
 
 
-def unwrapped(owner: object, name: str) -> contextlib.AbstractContextManager[object]:
-    return mock.patch.object(owner, name, getattr(owner, name).__wrapped__)
+FUNCTIONS = (
+    _BaseDataLoaderIter._next_index,
+    _MapDatasetFetcher.fetch,
+    _BaseDataLoaderIter.__next__,
+    torch.autograd.backward,
+)
+OWN_CODE = {function: function.__code__ for function in FUNCTIONS}
 
 
 @contextlib.contextmanager
-def without_batch_timer() -> Iterator[None]:
-    def fetch(fetcher: _MapDatasetFetcher, indices: list[int]) -> object:
-        return torch.utils.data.default_collate([fetcher.dataset[index] for index in indices])
-
-    with mock.patch.object(_MapDatasetFetcher, "fetch", fetch):
-        yield
+def unspliced(function: FunctionType) -> Iterator[None]:
+    spliced, function.__code__ = function.__code__, OWN_CODE[function]
+    yield
+    function.__code__ = spliced
 
 
 @contextlib.contextmanager
@@ -43,10 +47,10 @@ def without_optimizer_hooks() -> Iterator[None]:
 
 # Each comes off after those above it, which depend on it.
 HOOKS = {
-    "Timing the sampler": lambda: unwrapped(_BaseDataLoaderIter, "_next_index"),
-    "Timing samples and collate": without_batch_timer,
-    "Timing the wait for a batch": lambda: unwrapped(_BaseDataLoaderIter, "__next__"),
-    "Timing backward": lambda: unwrapped(torch.autograd, "backward"),
+    "Timing the sampler": lambda: unspliced(_BaseDataLoaderIter._next_index),
+    "Timing samples and collate": lambda: unspliced(_MapDatasetFetcher.fetch),
+    "Timing the wait for a batch": lambda: unspliced(_BaseDataLoaderIter.__next__),
+    "Timing backward": lambda: unspliced(torch.autograd.backward),
     "Timing the optimizer, the step's row, and detailed steps": without_optimizer_hooks,
 }
 
@@ -57,7 +61,7 @@ def main() -> None:
     rounds = [[0.0] * (len(HOOKS) + 1) for _ in range(ROUNDS)]
     with tempfile.TemporaryDirectory() as folder, gpuflow.profile(folder):
         train = loop("cpu")
-        train(5 * OPENING)
+        train(5 * EARLY)
         for seconds in rounds * TURNS:
             for removed in random.sample(range(len(seconds)), len(seconds)):
                 with contextlib.ExitStack() as stack:

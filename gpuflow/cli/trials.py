@@ -25,21 +25,29 @@ Words = tuple[str, ...]
 def _trial_options(function: Callable[..., None]) -> Callable[..., None]:
     timeout = click.option("--timeout", type=Number(1), default=600, help="Seconds after which a trial is ended.")
     yes = click.option("--yes", "-y", is_flag=True, help="Do not ask before rerunning the command.")
-    return arguments.command(timeout(yes(arguments.as_json(function))))
+    programs = click.option(
+        "--allow-programs", is_flag=True, help="Let the script start other programs where they cannot be guarded."
+    )
+    return arguments.command(timeout(yes(programs(arguments.as_json(function)))))
 
 
 @contextmanager
-def _trials(words: Words, yes: bool, timeout: float) -> Iterator[tuple[Trials, list[str]]]:
+def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> Iterator[tuple[Trials, list[str]]]:
     from gpuflow.launch.command import resolve_command
     from gpuflow.trials.runner import Trials
 
     command = resolve_command(list(words))
-    with Trials(say, timeout) as trials:
+    has_terminal = bool(sys.stdin and sys.stdin.isatty())
+
+    def ask(question: str) -> bool:
+        return has_terminal and not yes and click.confirm(question, err=True)
+
+    with Trials(say, timeout, ask, allow_programs) as trials:
         say(f"This reruns your command in short trials. {trials.guard_description(command)}")
         if not yes:
-            if not (sys.stdin and sys.stdin.isatty()):
+            if not has_terminal:
                 raise GpuflowError("There is no terminal to ask on. Pass --yes to go ahead.")
-            if not click.confirm("Go ahead?", err=True):
+            if not ask("Go ahead?"):
                 raise GpuflowError("Nothing was run.", 1)
         yield trials, command
 
@@ -48,12 +56,14 @@ def _trials(words: Words, yes: bool, timeout: float) -> Iterator[tuple[Trials, l
 @click.option("--trials", type=click.IntRange(2), default=4, help="At most this many, the first as written.")
 @click.option("--seconds", type=Number(0.1), default=10, help="Of steps in each trial.")
 @_trial_options
-def tune(command: Words, trials: int, seconds: float, timeout: float, yes: bool, as_json: bool) -> None:
+def tune(
+    command: Words, trials: int, seconds: float, timeout: float, yes: bool, allow_programs: bool, as_json: bool
+) -> None:
     """Try the most promising loader settings in short trials."""
     from gpuflow.report.answers import tuning_blocks
     from gpuflow.trials.tune import tune as run_tuning
 
-    with _trials(command, yes, timeout) as (series, resolved):
+    with _trials(command, yes, allow_programs, timeout) as (series, resolved):
         tuning = run_tuning(series, resolved, trials, seconds)
     show(tuning, tuning_blocks(tuning), as_json)
 
@@ -67,7 +77,7 @@ def tune(command: Words, trials: int, seconds: float, timeout: float, yes: bool,
 @_trial_options
 def fit(
     command: Words, batch: int | None, size: int | None, gpu_memory: str | None, points: str | None, predict: Words,
-    timeout: float, yes: bool, as_json: bool,
+    timeout: float, yes: bool, allow_programs: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Find the largest batch that fits. The command may hold {batch} and {size}."""
     from gpuflow.report.answers import fit_blocks
@@ -80,7 +90,7 @@ def fit(
     if points is not None:
         result = from_points(_readings(points), card, batch)
     else:
-        with _trials(command, yes, timeout) as (series, resolved):
+        with _trials(command, yes, allow_programs, timeout) as (series, resolved):
             result = Search(series, resolved, batch, size, card).run()
     result.predictions = {value: round(result.peak_at(value)) for value in wanted}
     show(result, fit_blocks(result), as_json)
@@ -109,12 +119,14 @@ def _readings(text: str) -> dict[int, int]:
 @click.option("--batches", type=COUNT, default=6, help="Cut every epoch to this many.")
 @click.option("--seconds", type=Number(0.1), default=60, help="Of steps, after which to stop waiting for evaluation.")
 @_trial_options
-def rehearse(command: Words, batches: int, seconds: float, timeout: float, yes: bool, as_json: bool) -> None:
+def rehearse(
+    command: Words, batches: int, seconds: float, timeout: float, yes: bool, allow_programs: bool, as_json: bool
+) -> None:
     """Cut every loader short, to reach evaluation now. Exits with 1 if the job would run out of memory."""
     from gpuflow.report.answers import rehearsal_blocks
     from gpuflow.trials.rehearse import rehearse as run_rehearsal
 
-    with _trials(command, yes, timeout) as (series, resolved):
+    with _trials(command, yes, allow_programs, timeout) as (series, resolved):
         rehearsal = run_rehearsal(series, resolved, batches, seconds)
     show(rehearsal, rehearsal_blocks(rehearsal), as_json)
     sys.exit(int(rehearsal.survives is False))

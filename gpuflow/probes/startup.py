@@ -11,10 +11,10 @@ from gpuflow.record import environment
 
 
 def start() -> None:
-    if os.environ.get(environment.GUARD):
-        from gpuflow.probes.trial import write_guard
+    if scratch := os.environ.get(environment.GUARD):
+        from gpuflow.probes.trial.installation import install
 
-        write_guard.install()
+        install(scratch)
     if environment.RUN not in os.environ:
         return
     started = time.perf_counter()

@@ -91,7 +91,12 @@ def mask_fields(value: Any) -> Any:
 
 
 _mask_field = functools.lru_cache(maxsize=512)(mask_text)  # the same paths come again and again
-_compiled = functools.cache(re.compile)
+
+
+@functools.cache
+def _compiled(pattern: str, flags: int = 0) -> re.Pattern[str]:
+    """On first use, since every process of a job imports this file."""
+    return re.compile(pattern, flags)
 
 
 def _is_secret_flag(word: str) -> bool:

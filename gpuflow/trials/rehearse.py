@@ -43,7 +43,9 @@ def rehearse(trials: Trials, command: Sequence[str], batches: int, seconds: floa
         where = "evaluation" if memory.oom and memory.oom.evaluating else "training"
         result.survives, result.summary = False, f"The job runs out of memory in {where}."
     elif not evaluated:
-        stop = f" The trial was stopped before it changed {outcome.stopped_at}." if outcome.stopped_at else ""
+        stop = (
+            f" The file guard stopped the trial before it changed {outcome.stopped_at}." if outcome.stopped_at else ""
+        )
         result.summary = (
             f"No evaluation was seen in {units.plural(report.steps, 'step')}. If it runs every N steps, lower N.{stop}"
         )

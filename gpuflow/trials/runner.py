@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,12 +20,19 @@ import psutil
 
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.errors import GpuflowError
-from gpuflow.launch.guard import guard, remove_scratch, stopped_write
+from gpuflow.launch.guard import guard, remove_scratch, stopped_program, stopped_write
 from gpuflow.launch.monitor import Monitor
 from gpuflow.launch.node import Node, Options
 from gpuflow.record.folders import create_run, merge_runs
+from gpuflow.record.masking import mask_text
+from gpuflow.units import printable
 
 LOG_TAIL = 12
+# How Python, shell tools, SQLite, HDF5 and LMDB say that a write was refused.
+_REFUSED = re.compile(
+    r"Permission ?denied|not permitted|read-?only (file ?system|database)|unable to open database|cross-device link",
+    re.IGNORECASE,
+)
 SETTLE = 0.35  # so that workers and other ranks have written their last rows
 
 
@@ -35,6 +43,7 @@ class Outcome:
     stopped_at: str | None  # the write that the guard did not allow
     timed_out: bool
     log: str
+    guard_refuses: str = ""  # if the output shows that something was refused
 
     @property
     def out_of_memory(self) -> bool:
@@ -44,14 +53,19 @@ class Outcome:
     def require_steps(self, fewest: int) -> None:
         report = self.analysis.report
         if self.status and not self.stopped_at:
+            cause = (
+                f" gpuflow's file guard probably caused this: it refuses {self.guard_refuses}. "
+                "Turn that write off for the trial, or point it at the folder that TMPDIR names."
+            ) * bool(self.guard_refuses)
             raise GpuflowError(
-                f"The command failed in a trial, with status {self.status}. Its last output:\n{self.log}", 1
+                f"The command failed in a trial, with status {self.status}.{cause} Its last output:\n{self.log}", 1
             )
         if report.steps >= fewest:
             return
         if self.stopped_at:
             raise GpuflowError(
-                f"The trial was stopped after {report.steps} steps, before it changed {self.stopped_at}. "
+                f"gpuflow's file guard stopped the trial after {report.steps} steps, before it changed "
+                f"{self.stopped_at}. "
                 "Turn that write off, or make it later, and try again.", 1,
             )  # fmt: skip
         why = "Raise --timeout." if self.timed_out else report.reason or ""
@@ -61,8 +75,14 @@ class Outcome:
 class Trials:
     """A series of trials. Their records last until the `with` block ends."""
 
-    def __init__(self, say: Callable[[str], None], timeout: float) -> None:
-        self.say, self._timeout = say, timeout
+    def __init__(
+        self,
+        say: Callable[[str], None],
+        timeout: float,
+        ask: Callable[[str], bool] = lambda _: False,
+        allow_programs: bool = False,
+    ) -> None:
+        self.say, self._timeout, self._ask, self._allow_programs = say, timeout, ask, allow_programs
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Trials:
@@ -76,7 +96,7 @@ class Trials:
         self._cleanup.close()
 
     def guard_description(self, command: Sequence[str]) -> str:
-        return guard(list(command), dict(os.environ), self._scratch()).description
+        return guard(list(command), dict(os.environ), self._scratch(), self._allow_programs).description
 
     def run(
         self, command: Sequence[str], plan: dict[str, Any], overrides: dict[str, Any], stacks: str = "off"
@@ -84,7 +104,7 @@ class Trials:
         scratch = self._scratch()
         run = create_run(scratch / "run", command)
         node = Node(run, Options(mode="trial", stacks=stacks, overrides=overrides, trial=plan))
-        guarded = guard(list(command), node.job_environment(os.environ), scratch)
+        guarded = guard(list(command), node.job_environment(os.environ), scratch, self._allow_programs)
         enough = threading.Event()
         with open(scratch / "log", "wb") as log:
             try:
@@ -101,7 +121,11 @@ class Trials:
         monitor = Monitor(node, job.pid, lambda text: None, lambda note: enough.set() if note == "enough" else None)
         deadline = time.monotonic() + self._timeout
         try:
-            while job.poll() is None and time.monotonic() < deadline and not stopped_write(scratch):
+            while (
+                job.poll() is None
+                and time.monotonic() < deadline
+                and not (stopped_write(scratch) or stopped_program(scratch))
+            ):
                 if enough.wait(0.1):
                     time.sleep(SETTLE)
                     break
@@ -109,9 +133,23 @@ class Trials:
             status = job.poll()
             _kill_tree(job)
             monitor.finish(status)
-        tail = "\n".join(_tail(scratch / "log").splitlines()[-LOG_TAIL:])
+        if program := stopped_program(scratch):
+            self._get_leave_for(program)
+            return self.run(command, plan, overrides, stacks)
+        output = _tail(scratch / "log")
+        tail = "\n".join(output.splitlines()[-LOG_TAIL:])
         timed_out = status is None and time.monotonic() >= deadline
-        return Outcome(advise(run), status, stopped_write(scratch), timed_out, tail)
+        refuses = guarded.refuses if _REFUSED.search(output) else ""
+        return Outcome(advise(run), status, stopped_write(scratch), timed_out, tail, refuses)
+
+    def _get_leave_for(self, program: str) -> None:
+        facts = (
+            f"The script starts `{printable(mask_text(program))[:200]}`. On this machine gpuflow's file guard cannot "
+            "keep another program from changing your files, so it stopped the trial first."
+        )
+        if not self._ask(f"{facts} Let trials start other programs?"):
+            raise GpuflowError(f"{facts} If nothing that they change would be missed, pass --allow-programs.", 1)
+        self._allow_programs = True
 
     def keep(self, outcome: Outcome) -> Path:
         """Stores a trial among the user's runs."""

@@ -20,8 +20,10 @@ from gpuflow.launch.guard import (
     landlock,
     remove_scratch,
     self_test,
+    stopped_program,
     stopped_write,
 )
+from gpuflow.trials.runner import Trials
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the jobs use Linux's shell and folders")
 
@@ -31,18 +33,23 @@ KINDS = [COPY_ON_WRITE, STOP_BEFORE_WRITE]
 MODEL = "out/model.bin"
 # Each way of changing files, in an order in which they can follow one another, and the path that it is stopped at.
 STOPPED_AT = {
-    **dict.fromkeys(["overwrite", "update", "truncate", "replace", "link", "descriptor", "worker", "redirect"], MODEL),
-    "sqlite": "out/runs.db",
+    **dict.fromkeys(
+        ["overwrite", "update", "truncate", "replace", "link", "descriptor", "worker", "chmod", "fchmod"], MODEL
+    ),
+    "chmod-folder": "out",
     "new-checkpoint": "out/next.bin",
     "delete-tree": "out/checkpoint-1/weights.bin",
     "rename": MODEL,
     "delete": MODEL,
-    "rm": "out",
 }
+EVERY_WAY = ["redirect", "sqlite", *STOPPED_AT, "rm"]
 
 
 def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    return {
+        path: (path.is_file() and path.read_bytes(), path.stat().st_mode, path.stat().st_uid, path.stat().st_mtime_ns)
+        for path in folder.rglob("*")
+    }
 
 
 def fill(folder):
@@ -93,10 +100,10 @@ def run(guarded):
 
 
 def test_the_view_lets_every_change_happen_and_keeps_none(prepare, scratch):
-    guarded = prepare(COPY_ON_WRITE, [sys.executable, JOBS / "changes_files.py", *STOPPED_AT])
+    guarded = prepare(COPY_ON_WRITE, [sys.executable, JOBS / "changes_files.py", *EVERY_WAY])
     for _ in range(2):  # the second start finds the files that the first deleted
         result = run(guarded)
-        assert result.stdout.split() == list(STOPPED_AT), result.stderr
+        assert result.stdout.split() == EVERY_WAY, result.stderr
     assert stopped_write(scratch) is None
 
 
@@ -127,6 +134,66 @@ def test_the_kernel_refuses_a_shell_scripts_writes(prepare):
     result = run(prepare(STOP_BEFORE_WRITE, ["sh", "-c", "echo new > notes.txt; rm -rf out; echo reached"]))
     assert result.stdout == "reached\n"
     assert "Permission denied" in result.stderr
+
+
+@pytest.mark.skipif(not landlock.version(), reason="the kernel has no Landlock")
+def test_the_kernel_drops_a_programs_changes_of_mode_owner_and_time(prepare):
+    changes = f"chmod 0 {MODEL} out; chown 4242 notes.txt; touch -c -d 2001-01-01 train.log; echo reached"
+    assert run(prepare(STOP_BEFORE_WRITE, ["sh", "-c", changes])).stdout == "reached\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "stopped"),
+    [
+        ("os.system('uname -a; rm -rf out')", "uname -a; rm -rf out"),
+        ("os.system('uname > notes.txt')", "uname > notes.txt"),
+        ("subprocess.run('$(echo rm) notes.txt', shell=True)", "$(echo rm) notes.txt"),
+        ("subprocess.run(['perl', '-e', 'unlink(q{notes.txt})'])", "perl -e unlink(q{notes.txt})"),
+        ("subprocess.run([sys.executable, '-I', '-c', 'pass'])", f"{sys.executable} -I -c pass"),
+        ("subprocess.run([sys.executable, '-c', 'pass'], env={})", f"{sys.executable} -c pass"),
+        ("subprocess.run([sys.executable, '-c', 'pass'], check=True)", None),
+        ("subprocess.run('uname -p', shell=True, check=True)", None),
+    ],
+)
+def test_without_the_kernel_no_unknown_program_starts(prepare, scratch, monkeypatch, start, stopped):
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+    result = run(prepare(STOP_BEFORE_WRITE, [sys.executable, "-c", f"import os, subprocess, sys; {start}"]))
+    assert (stopped_program(scratch), bool(result.returncode)) == (stopped, bool(stopped)), result.stderr
+
+
+@pytest.mark.parametrize("answer", [True, False])
+def test_without_the_kernel_the_user_is_asked_about_a_program(project, monkeypatch, answer):
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+    monkeypatch.setenv("GPUFLOW_GUARD_KIND", STOP_BEFORE_WRITE)
+    command, asked = [sys.executable, "-c", "import os; os.system('echo started')"], []
+    refusal = contextlib.nullcontext() if answer else pytest.raises(GpuflowError, match="--allow-programs")
+    with refusal, Trials(print, 60, lambda question: asked.append(question) or answer) as trials:
+        assert trials.run(command, {}, {}).log == "started"
+    assert ["`echo started`" in question for question in asked] == [True]
+
+
+@pytest.mark.skipif(not landlock.version(), reason="the kernel has no Landlock")
+@pytest.mark.parametrize(("line", "blamed"), [("rm notes.txt", True), ("exit 3", False)])
+def test_a_failure_that_the_guard_caused_says_so(project, monkeypatch, line, blamed):
+    monkeypatch.setenv("GPUFLOW_GUARD_KIND", STOP_BEFORE_WRITE)
+    with Trials(print, 60) as trials, pytest.raises(GpuflowError) as failure:
+        trials.run(["sh", "-c", line], {}, {}).require_steps(1)
+    assert ("file guard probably caused this" in str(failure.value)) == blamed
+
+
+@pytest.mark.parametrize("kernel_helps", [True, False])
+def test_sqlite_files_are_copies(prepare, monkeypatch, kernel_helps):
+    monkeypatch.setattr(landlock, "version", landlock.version if kernel_helps else lambda: 0)
+    job = """if True:
+        import sqlite3
+        for name, uri in (("out/runs.db", False), ("file:out/runs.db?mode=rw", True), ("new #1?.db", False)):
+            with sqlite3.connect(name, uri=uri) as database:
+                database.executescript("pragma journal_mode=wal; create table if not exists runs (id)")
+                database.execute("insert into runs values (2)")
+            print(*database.execute("select count(*) from runs").fetchone())
+    """
+    result = run(prepare(STOP_BEFORE_WRITE, [sys.executable, "-c", job]))
+    assert result.stdout.split() == ["2", "3", "1"], result.stderr
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -234,13 +301,13 @@ def test_the_view_works_for_an_ordinary_user_in_a_teams_folder(scratch):
         os.chown(path, 4242, 4343 if path.is_dir() else 4242)
     before = snapshot(folder)
     result = subprocess.run(
-        ["/usr/bin/python3", "-c", DRIVER, "sh", "-c", f"id -u && /usr/bin/python3 {job} {' '.join(STOPPED_AT)}"],
+        ["/usr/bin/python3", "-c", DRIVER, "sh", "-c", f"id -u && /usr/bin/python3 {job} {' '.join(EVERY_WAY)}"],
         cwd=folder,
         env={"PYTHONPATH": str(scratch), "PATH": os.defpath},
         capture_output=True,
         text=True,
         **user,
     )
-    assert result.stdout.split() == [COPY_ON_WRITE, "4242", *STOPPED_AT], result.stderr
+    assert result.stdout.split() == [COPY_ON_WRITE, "4242", *EVERY_WAY], result.stderr
     assert result.returncode == 0
     assert snapshot(folder) == before

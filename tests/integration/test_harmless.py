@@ -1,7 +1,9 @@
 """A job under gpuflow behaves as it does alone."""
 
+import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +11,8 @@ import sysconfig
 
 import pytest
 from support import ENV, GPUFLOW, JOBS, answer, call, gpuflow, on_gpus, record, script, start
+
+from gpuflow.cli.main import app
 
 TRAINING = """
     import copy, functools, hashlib, random, numpy, torch
@@ -83,6 +87,54 @@ def test_identities_frames_warnings_and_calls_of_the_jobs_code_are_unchanged(dev
     assert recorded.result.stdout.splitlines() == plain.stdout.splitlines()
     assert recorded.report["steps"] == 70
     assert not [warning for warning in recorded.report["warnings"] if "turned itself off" in warning]
+
+
+def test_the_table_lists_every_patch_and_no_class_changes_between_steps(tmp_path):
+    found = json.loads(call(*on_gpus(1), sys.executable, JOBS / "patched.py", cwd=tmp_path, check=True).stdout)
+    assert found["unlisted"] == found["classes that changed between steps"] == found["left behind"] == []
+    assert found["patched"] > 30
+
+
+def test_no_planted_secret_reaches_the_run_folder_or_an_export(tmp_path):
+    job = """
+        import os, sys, time, torch
+        class Remote:
+            files = [f"https://me:planted1@host/{index}.jpg?token=planted2" for index in range(80)]
+            def __len__(self): return 80
+            def __getitem__(self, index):
+                time.sleep(0.01) or dict(token="planted3", url="postgresql://me:planted4@db")
+                if index == 79:
+                    raise OSError(f"mysql://me:planted5@db refused {os.environ['API_KEY']}, {sys.argv[2]}")
+                return torch.ones(8)
+        model, password = torch.nn.Linear(8, 8), "planted6"
+        for x in torch.utils.data.DataLoader(Remote(), 2, num_workers=1, timeout=len(dict(api_key="planted7")) * 99):
+            model(x).sum().backward()
+    """
+    recorded = record(tmp_path, script(tmp_path, job), "--hf-token", "planted8", env={"API_KEY": "planted9"}, status=1)
+    assert "planted5" in recorded.result.stderr  # the job's own output is the job's
+    assert 'dict(token="***"' in json.dumps(recorded.report).replace("\\", "")
+    formats = next(option for option in app.commands["export"].params if "--format" in option.opts).type.choices
+    commands = [*(["export", "-f", kind] for kind in formats), ["report", "--markdown"], ["report", "--html", "a.html"]]
+    texts = [gpuflow(*command, recorded.folder, cwd=tmp_path, check=True).stdout.encode() for command in commands]
+    files = [file.read_bytes() for file in (tmp_path / "a.html", *recorded.folder.rglob("*")) if file.is_file()]
+    assert b"mysql://me:***@db refused ***, ***" in b"".join(files)
+    assert not re.findall(rb"planted\d", b"".join([*texts, *files, json.dumps(recorded.report).encode()]))
+
+
+def test_a_function_that_differs_from_its_source_is_left_alone_and_the_verdict_is_withheld(tmp_path):
+    job = """
+        import time, torch, gpuflow
+        iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+        iterator.__next__ = eval("lambda self, fetch=iterator.__next__: fetch(self)")
+        model = torch.nn.Linear(8, 8)
+        with gpuflow.profile(stacks="off") as run:
+            for x in torch.utils.data.DataLoader(range(30), collate_fn=lambda _: time.sleep(0.02) or torch.ones(8)):
+                model(x).sum().backward()
+        print(run.report().steps, run.report().verdict, *run.report().warnings)
+    """
+    printed = call(sys.executable, script(tmp_path, job), cwd=tmp_path).stdout
+    assert printed.startswith("30 inconclusive")
+    assert "this report lacks the time spent waiting for DataLoaders" in printed
 
 
 def test_streams_arguments_and_exit_status_pass_through(tmp_path):

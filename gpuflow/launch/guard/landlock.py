@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuflow.launch.guard import kernel
+from gpuflow.launch.guard import kernel, seccomp
 from gpuflow.probes.trial.write_guard import SETTINGS_FILE
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
@@ -19,7 +19,7 @@ _WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 
 
 def version() -> int:
     """The kernel's Landlock version, or 0 where there is none to use."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" or not seccomp.knows_this_machine():
         return 0
     try:
         found = kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
@@ -44,6 +44,7 @@ def confine(scratch: str) -> None:
     kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
+    seccomp.confine(refuse_truncate=not on_files & _TRUNCATE)
 
 
 def _handed_over(scratch: str) -> Iterator[str]:

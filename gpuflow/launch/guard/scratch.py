@@ -11,10 +11,10 @@ import tempfile
 from pathlib import Path
 
 from gpuflow.errors import GpuflowError
-from gpuflow.probes.trial.write_guard import DIVERTED_FOLDER, SETTINGS_FILE, SHARED_MEMORY, STOP_FILE
+from gpuflow.probes.trial.write_guard import DIVERTED_FOLDER, PROGRAM_FILE, SETTINGS_FILE, SHARED_MEMORY, STOP_FILE
 
 
-def prepare_scratch(scratch: Path) -> Path:
+def prepare_scratch(scratch: Path, any_program_may_start: bool) -> Path:
     """Make the folder ready for a trial, and return its real path."""
     scratch = scratch.resolve()
     if not scratch.is_dir():
@@ -24,9 +24,11 @@ def prepare_scratch(scratch: Path) -> Path:
     settings = {
         "temporary_folders": sorted({os.path.realpath(folder) for folder in (tempfile.gettempdir(), "/tmp")}),
         "already_in_shared_memory": os.listdir(SHARED_MEMORY) if os.path.isdir(SHARED_MEMORY) else [],
+        "any_program_may_start": any_program_may_start,
     }
     try:
-        (scratch / STOP_FILE).unlink(missing_ok=True)
+        for note in (STOP_FILE, PROGRAM_FILE):
+            (scratch / note).unlink(missing_ok=True)
         shutil.rmtree(scratch / DIVERTED_FOLDER, ignore_errors=True)
         (scratch / SETTINGS_FILE).write_text(json.dumps(settings), encoding="utf-8")
     except OSError as error:
@@ -36,8 +38,17 @@ def prepare_scratch(scratch: Path) -> Path:
 
 def stopped_write(scratch: Path) -> str | None:
     """The path that the trial was about to change when the guard stopped it."""
+    return _note(scratch / STOP_FILE)
+
+
+def stopped_program(scratch: Path) -> str | None:
+    """The command that the trial was about to start when the guard stopped it."""
+    return _note(scratch / PROGRAM_FILE)
+
+
+def _note(file: Path) -> str | None:
     try:
-        return os.fsdecode((scratch / STOP_FILE).read_bytes()) or None
+        return os.fsdecode(file.read_bytes()) or None
     except FileNotFoundError:
         return None
 
