@@ -32,16 +32,21 @@ _PARTS = {"whole": slice(None), "leading": slice(-1), "last": slice(-1, None)}
 
 def spliced(function: FunctionType, template: FunctionType) -> CodeType:
     """The function's new code. What the template uses from outside is added to the function's globals."""
-    code, definition = function.__code__, definition_of(function.__code__)
-    if _outline(_compiled(definition, function)) != _outline(code):
-        raise ValueError(f"{code.co_name} differs from its source in {code.co_filename}")
+    code, definition, pattern = function.__code__, _source_of(function), _source_of(template)
     if unknown := set(_parameters(template.__code__)) - set(_parameters(code)):
         raise ValueError(f"{code.co_name} has no parameter {min(unknown)}")
-    pattern = definition_of(template.__code__)
     function.__globals__.update(_adapt(pattern, template, definition.lineno))
     body = statements_of((filler := _Filler(code)).visit(pattern))
     definition.body = [*filler.declarations, *body]
     return _compiled(definition, function)
+
+
+def _source_of(function: FunctionType) -> ast.FunctionDef:
+    """It may have been upgraded on disk since it was imported, or rewritten by another tool."""
+    code, definition = function.__code__, definition_of(function.__code__)
+    if _outline(_compiled(definition, function)) != _outline(code):
+        raise ValueError(f"{code.co_name} differs from its source in {code.co_filename}")
+    return definition
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuflow.probes.pytorch.tensors import unseen
 from sys import _getframe
 from types import FrameType
 from typing import Any
@@ -65,14 +66,13 @@ class TrainingProbe:
     def _mark_end_of_own_work(self, roots: Any) -> Any:
         """A callback queued at the start of backward runs before DDP's, which waits for the other ranks."""
         loss = roots[0] if type(roots) in (list, tuple) and roots else roots
-        if type(loss) is not torch.Tensor or torch._C._has_torch_function_unary(loss) or loss.grad_fn is None:
-            return None
         marks = self.process.tracker.marks
 
         def queue(_: Any) -> None:
             torch.autograd.Variable._execution_engine.queue_callback(lambda: marks.enter(Phase.COLLECTIVE))
 
-        return loss.register_hook(queue)
+        with unseen():
+            return loss.register_hook(queue) if type(loss) is torch.Tensor and loss.grad_fn is not None else None
 
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:

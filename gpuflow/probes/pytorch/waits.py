@@ -224,7 +224,8 @@ class WaitProbe:
 
 
 def _is_on_gpu(tensor: Any) -> bool:
-    return type(tensor) in _PLAIN and not torch._C._has_torch_function_unary(tensor) and bool(tensor.is_cuda)
+    with unseen():
+        return type(tensor) in _PLAIN and bool(tensor.is_cuda)
 
 
 def _non_blocking(args: Args, kwargs: Kwargs) -> bool:
