@@ -167,6 +167,7 @@ class Session:
         global current
         if self.process.dormant:
             return
+        self.process.tracker.catch_up()
         if error := error or self.postmortem.uncaught_error():
             self.postmortem.crashed(error)
         self.process.dormant, current, process.current = True, None, None

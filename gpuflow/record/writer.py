@@ -45,12 +45,18 @@ class Writer:
         self.error: str | None = None
         self.bytes_written = 0
         self.roots = Roots()  # only the user's own lines have their text stored
-        self._queues: dict[str, deque[bytes]] = {}
+        self._queues: dict[str, deque[Any]] = {}
+        self._packers: dict[str, Callable[..., bytes]] = {}
         self._opened: set[str] = set()
         self._named: set[int] = set()
         self._lock = threading.Lock()
 
     def appender(self, table: schema.Table) -> Callable[[bytes], None]:
+        return self._queue(table.file).append
+
+    def deferrer(self, table: schema.Table, pack: Callable[..., bytes]) -> Callable[[tuple[Any, ...]], None]:
+        """Queues the arguments of `pack`. Many rows at once, in `flush`, pack several times as fast as one does."""
+        self._packers[table.file] = pack
         return self._queue(table.file).append
 
     def row(self, table: schema.Table, *values: float) -> None:
@@ -76,7 +82,8 @@ class Writer:
             return
         try:
             for file, queue in list(self._queues.items()):
-                data = b"".join([queue.popleft() for _ in range(len(queue))])
+                rows = [queue.popleft() for _ in range(len(queue))]
+                data = b"".join([row if type(row) is bytes else self._packers[file](*row) for row in rows])
                 if data and not self.error:
                     try:
                         self._append(file, data)
@@ -95,7 +102,7 @@ class Writer:
             self._line(schema.STACK_NAMES, {**fields, "source": source})
         return identity
 
-    def _queue(self, file: str) -> deque[bytes]:
+    def _queue(self, file: str) -> deque[Any]:
         return self._queues.setdefault(file, deque())
 
     def _line(self, file: str, fields: dict[str, Any]) -> None:

@@ -1,9 +1,12 @@
 """The step tracker, on a clock that the test moves."""
 
+import random
+
 import numpy as np
 import pytest
 
-from gpuflow.probes.core import safety
+from gpuflow.probes.core import routine, safety
+from gpuflow.probes.core.budget import chosen_in
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.recorder import Recorder
 from gpuflow.probes.core.steps import StepTracker
@@ -153,3 +156,74 @@ def test_a_captured_update_counts_when_its_graph_is_replayed(job):
 def test_a_forward_pass_ends_a_step_only_where_nothing_else_does(job):
     job.tracker.inferred(), job.backward(1), job.tracker.inferred()
     assert job.steps("kind") == [(StepKind.FORWARD,), (StepKind.BACKWARD,)]
+
+
+class RoutineJob(Job):
+    """Notes each edge that the routine expects, as the probes do, and tells the tracker only of the others."""
+
+    noted = 0
+
+    def edge(self, position, expected=True):
+        times = self.tracker.routine.times
+        if due := len(times) == position and expected:
+            times.append(self.now)
+            self.noted += 1
+        return times if due else None
+
+    def fetch(self, seconds, loader=None, exhausted=False):
+        loader, started = loader or self.loader, self.now
+        if (times := self.edge(routine.FETCH, self.tracker.routine.loader is loader)) is None:
+            self.tracker.fetch_begins(loader)
+        self.now += seconds
+        if exhausted or times is not self.tracker.routine.times or not self.edge(routine.FETCH_END):
+            self.tracker.fetch_ends(loader, started, not exhausted, exhausted)
+
+    def backward(self, seconds, inside=lambda: None):
+        times = self.edge(routine.BACKWARD)
+        assert times or self.tracker.backward_begins()
+        self.now += seconds
+        inside()
+        if times is not self.tracker.routine.times or not self.edge(routine.BACKWARD_END):
+            self.tracker.backward_ends(True)
+
+    def update(self, seconds, optimizer=None, inside=lambda: None):
+        optimizer = optimizer or self.optimizer
+        if self.edge(routine.UPDATE, self.tracker.routine.optimizer == id(optimizer)) or self.tracker.update_begins():
+            self.now += seconds
+            inside()
+            in_routine = len(self.tracker.routine.times) == routine.UPDATE_END
+            (self.tracker.routine_ends if in_routine else self.tracker.update_ends)(optimizer)
+
+
+@pytest.mark.parametrize("with_loader", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_routine_gives_the_rows_that_telling_every_edge_gives(tmp_path_factory, seed, with_loader):
+    tables, unit, second = [], 2**-13, Optimizer()
+    for job in (Job(tmp_path_factory.mktemp("told")), noting := RoutineJob(tmp_path_factory.mktemp("noted"))):
+        job.tracker._cpu_clock, draw = None, random.Random(seed)
+        usual = [lambda job=job: job.fetch(unit)][:with_loader]
+        usual += [lambda job=job: job.backward(2 * unit), lambda job=job: job.update(unit)]
+        unusual = [
+            *usual,
+            job.tracker.update_settled,
+            lambda job=job: job.fetch(50 * unit, job.other_loader),
+            lambda job=job: job.fetch(unit, exhausted=True),
+            lambda job=job: job.update(unit, second),
+            lambda job=job: job.update(unit, inside=lambda: job.backward(unit)),
+            lambda job=job: job.backward(unit, inside=lambda: job.update(unit)),
+            lambda job=job: job.tracker.replayed(True),
+        ]
+        for action in usual * 3000:
+            job.now += unit
+            (draw.choice(unusual) if draw.random() < 0.05 else action)()
+        tables.append(
+            (job.table().tolist(), with_loader and job.table(schema.SIDE_FETCHES).tolist(), job.tracker.backwards_ended)
+        )
+    assert tables[0] == tables[1]
+    assert noting.noted > 3000
+
+
+def test_ranks_with_other_rates_share_their_detailed_steps():
+    rare, frequent = ({chosen_in(block, level) for block in range(4096 >> level)} for level in (6, 3))
+    assert rare < frequent
+    assert len({step % 8 for step in rare}) == 8  # so that no period of the job's is always missed

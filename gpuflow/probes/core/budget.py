@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-OVERHEAD = 0.0015  # of the run's time
-HIGHEST_RATE = 1 / 4  # also bounds the bytes per step
+import math
+
+OVERHEAD = 0.001  # of the run's time
+LOWEST_RATE, HIGHEST_RATE = 1 / 4096, 1 / 4  # the second also bounds the bytes per step
 OPENING = 19  # steps that are all detailed, so that a short run still gets a verdict
 MEMORY = 0.9
-LOOK_AHEAD = 256
 
 
-def draw(number: int) -> float:
-    """Uniform in [0, 1) and the same on every rank, so ranks with different rates still share their steps."""
-    mixed = (number + 1) * 0x9E3779B1 & 0xFFFFFFFF
-    mixed = (mixed ^ mixed >> 15) * 0x85EBCA6B & 0xFFFFFFFF
-    return ((mixed ^ mixed >> 13) * 0xC2B2AE35 & 0xFFFFFFFF) / (1 << 32)
+def chosen_in(block: int, level: int) -> int:
+    """One of a block's 2**level steps. It is chosen at each lower level too, so ranks with other rates share it."""
+    for height in range(level, 0, -1):
+        mixed = (block * 64 + height) * 0x9E3779B1 & 0xFFFFFFFF
+        mixed = (mixed ^ mixed >> 15) * 0x85EBCA6B & 0xFFFFFFFF
+        block = 2 * block + ((mixed ^ mixed >> 13) * 0xC2B2AE35 >> 31 & 1)
+    return block
 
 
 class Budget:
@@ -23,12 +26,13 @@ class Budget:
         self.due = 0  # no step before this one is wanted, so none need ask
 
     def wants(self, number: int, thinning: int) -> bool:
-        rate = self._rate / thinning
-        wanted = number < OPENING or draw(number) < rate
-        # The rate changes after a wanted step, so only other steps look ahead.
-        ahead = range(number + 1, number + (1 if wanted else LOOK_AHEAD))
-        self.due = next((later for later in ahead if draw(later) < rate), ahead.stop)
-        return wanted
+        level = round(math.log2(thinning / max(self._rate, LOWEST_RATE)))
+        self.due = chosen_in(number >> level, level)
+        if self.due < number:
+            self.due = chosen_in((number >> level) + 1, level)
+        if number < OPENING:
+            self.due = number
+        return self.due == number
 
     def spent(self, cost: float, step_duration: float) -> None:
         """A detailed step of this length cost this much."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.patches import Patches
+from gpuflow.probes.core.routine import OFF
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
@@ -20,7 +21,7 @@ from gpuflow.record.schema import EPOCHS, NO_LOADER
 
 NO_BATCH = object()
 MAX_LOADERS, MAX_TOLD_BY_LENGTH = 1000, 100
-DESCRIBED_BATCHES = (1, 16, 256)
+LAST_DESCRIBED = 256  # batch
 BACKGROUND, NESTED = -1.0, -2.0  # in place of a start time, for a fetch that is not the loop's own wait
 BATCHES_OF_A_LOOP = 2  # a thread that has taken this many, and runs a model, is no prefetcher that is warming up
 
@@ -30,7 +31,7 @@ BatchReader = Callable[[LoaderState, Any, bool], None]  # the last is whether th
 class Fetches:
     def __init__(self, tracker: StepTracker, patches: Patches, read_batch: BatchReader) -> None:
         self._tracker, self._writer, self._patches = tracker, tracker.recorder.writer, patches
-        self._read_batch = read_batch
+        self.read_batch = read_batch
         self.reads_every_batch = False  # shapes explain a GPU's out-of-memory errors, and uneven ranks
         self.starting = threading.local()  # `.loader` while an iterator is being built on this thread
         self._states: dict[str, LoaderState] = {}
@@ -61,6 +62,8 @@ class Fetches:
         tracker = self._tracker
         if (tracker.thread != get_ident() or state.background) and not self._is_on_training_thread(state):
             return BACKGROUND
+        if tracker.routine.times is not OFF:
+            tracker.catch_up()
         if tracker.in_fetch:
             self._inner = state
             return NESTED
@@ -79,8 +82,8 @@ class Fetches:
             self._tracker.fetches += got_batch
         if got_batch:
             state.fetched += 1
-            if self.reads_every_batch or state.fetched <= DESCRIBED_BATCHES[-1]:
-                self._read_batch(state, batch, started != NESTED)
+            if self.reads_every_batch or state.describe_at <= LAST_DESCRIBED:
+                self.read_batch(state, batch, started != NESTED)
 
     @guarded("loader")
     def epoch_edge(self, state: LoaderState, started: float, ended: bool) -> None:
@@ -132,6 +135,8 @@ class Fetches:
     @guarded("background loader")
     def _wait_begins(self, first: LoaderState, process: int) -> tuple[LoaderState, float] | None:
         tracker = self._tracker
+        if tracker.thread == get_ident():
+            tracker.catch_up()
         if tracker.thread != get_ident() or tracker.in_fetch or process != os.getpid() or not self._patches.applied:
             return None
         # The loading thread may be between two fetches, but a wait on a queue is still a wait for it.

@@ -10,6 +10,7 @@ from gpuflow.probes.core.fetches import BatchReader, Fetches
 from gpuflow.probes.core.interfaces import Framework, StepSink
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.recorder import Recorder
+from gpuflow.probes.core.routine import Routine
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record import schema
 from gpuflow.record.folders import host_name
@@ -30,7 +31,7 @@ class Process:
         self.settings = settings
         self.dormant = False  # in a worker, and after the end
         self.distributed = False
-        self.patches = Patches()
+        self.patches, self.routine = Patches(), Routine()
         self.on_start: list[Callable[[], None]] = []  # of the recording
         self.on_end: list[Callable[[], None]] = []
 
@@ -38,7 +39,7 @@ class Process:
         _inherited.extend(filter(None, [getattr(self, "tracker", None)]))
         name = f"{host_name()}-{os.getpid()}-{time.time_ns() % 10**9}"
         self.recorder = Recorder(self.settings, schema.PROCESSES, name)
-        self.sink = self.tracker = StepTracker(self.recorder, framework)
+        self.sink = self.tracker = StepTracker(self.recorder, framework, routine=self.routine)
         self.fetches = Fetches(self.tracker, self.patches, read_batch)
         self.distributed = False
 

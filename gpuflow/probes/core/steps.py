@@ -11,36 +11,56 @@ from gpuflow.probes.core.budget import Budget
 from gpuflow.probes.core.interfaces import DeviceClock, Framework, LoaderState
 from gpuflow.probes.core.marks import Marks
 from gpuflow.probes.core.recorder import CpuClock, Recorder
+from gpuflow.probes.core.routine import (
+    BACKWARD,
+    BACKWARD_END,
+    FETCH,
+    FETCH_END,
+    OFF,
+    UPDATE,
+    UPDATE_END,
+    Routine,
+    pack_step,
+)
 from gpuflow.probes.core.safety import guarded
-from gpuflow.record.schema import LAGS, NO_LOADER, Phase, StepFlag, StepKind
+from gpuflow.record.schema import LAGS, NO_LOADER, STEPS, Phase, StepFlag, StepKind
 from gpuflow.record.step_writer import Costs, StepWriter, add_costs
 
-TICK = 0.1  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
+TICK = 0.2  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
 # Each tick gets an event. While the steps or the device's backlog vary, so does each step that can afford one.
 WATCHED_AT_FIRST, WATCHED_AFTER_CHANGE = 400, 40
-EVENT_SHARE = 0.0015  # of the run's time, for those events
+EVENT_SHARE = 0.001  # of the run's time, for those events
 BACKLOG = 1.5e-3  # a host that is this far ahead, and by over a step, would only wait: its events cost no wall time
 COST_MEMORY = 4  # events
 CHANGE = 2  # times the last step's length
 SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no update is taken to be coming
 _OPTIMIZER, _BACKWARD = StepKind.OPTIMIZER, StepKind.BACKWARD  # a global is quicker to find
+_NO_LOADER = LoaderState(NO_LOADER)
 SET_UP_STEPS = 2  # whose detail pays for one-off work, and so says nothing of its cost
 
 
 class StepTracker:
     """The `StepSink`. A step ends with its optimizer. Without one, it ends at the next fetch, backward or forward.
 
-    A framework leaves the caches cold, so each Python call here costs microseconds. The methods that run in every step
-    therefore only add up times, and call out, under a guard, when something is due.
+    The methods that run in every step only add up times, and call out, under a guard, when something is due.
     """
 
-    def __init__(self, recorder: Recorder, framework: Framework, now: Callable[[], float] = perf_counter) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        framework: Framework,
+        now: Callable[[], float] = perf_counter,
+        routine: Routine | None = None,
+    ) -> None:
         self.recorder, self._framework, self._now = recorder, framework, now
         self.marks = Marks(recorder.writer, now, framework.in_autograd)
+        self.routine = routine or Routine()
+        self.routine.times = OFF
         self.rows = StepWriter(recorder.writer)
         self.clock: DeviceClock | None = None
         self.thread: int | None = None
-        self.step = self.training_steps = self.backwards = 0
+        self.step = self._other_steps = 0  # the second are those without training
+        self._spare_backwards = self._passes = 0  # beyond one for each training step, and in this step
         self.strongest_kind, self.last_kind = StepKind.FORWARD, StepKind.OPTIMIZER
         self.evaluating: LoaderState | None = None
         self.last_loader: LoaderState | None = None
@@ -50,7 +70,7 @@ class StepTracker:
         self._budgets = (Budget(), Budget())
         self._watched_until, self._ahead_until, self._quiet_until = WATCHED_AT_FIRST, 0, 0
         self._typical_duration = self._last_lag = self._lag_due = self._tick_due = self._carried_cost = 0.0
-        self._due = self._event_cost = 0.0
+        self._due = self._event_cost = self._changed_after = 0.0
         self._backward_started = self._update_started = 0.0
         self._updated_in_backward = self._captured_update = False
         self._lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
@@ -58,6 +78,7 @@ class StepTracker:
         self._cpu_clock: CpuClock | None = None
         self._by_loader: Costs = {}  # filled only in a step that uses several
         self._before_fetch: tuple[float, ...] = ()
+        self._defer_step = recorder.writer.deferrer(STEPS, pack_step)
         self._append_lag = recorder.writer.appender(LAGS)
         self._clear()
 
@@ -79,7 +100,59 @@ class StepTracker:
                 self.step_start = self._now()
                 self._framework.first_activity()
 
+    def catch_up(self) -> None:
+        """Ends the routine, and counts what it noted of this step as if each edge had been told."""
+        times, self.routine.times = self.routine.times, OFF
+        if times is OFF or len(times) == FETCH:
+            return
+        self._fetch_at, self.in_fetch = times[FETCH] - self.step_start, len(times) == FETCH_END
+        if len(times) > FETCH_END and (loader := self.routine.loader):
+            self._count_fetch(loader, times[FETCH_END] - times[FETCH], 1)
+            self.elements += loader.elements
+        if len(times) > BACKWARD:
+            self._backward_started, self.marks.in_backward = times[BACKWARD], len(times) == BACKWARD_END
+        if len(times) > BACKWARD_END:
+            self.backward, self._passes = times[BACKWARD_END] - times[BACKWARD], 1
+        if len(times) > UPDATE:
+            self._update_started = times[UPDATE] - self.backward
+
+    @property
+    def training_steps(self) -> int:
+        return self.step - self._other_steps
+
+    @property
+    def backwards_ended(self) -> int:
+        noted = BACKWARD_END < len(self.routine.times) <= UPDATE_END
+        return self.training_steps + self._spare_backwards + self._passes + noted
+
+    def routine_ends(self, optimizer: object) -> None:
+        """Its update has ended. If nothing is due, the step needs only its row."""
+        routine, now = self.routine, self._now()
+        if now >= self._due or self.step >= self._quiet_until or now - self.step_start > self._changed_after:
+            self.update_ends(optimizer)
+            return
+        loader = routine.loader or _NO_LOADER
+        self._defer_step(
+            (
+                self.step,
+                self.step_start,
+                routine.times,
+                now,
+                self.sampler,
+                self.pin,
+                self.receive,
+                loader.id,
+                loader.elements,
+            )
+        )
+        self.sampler = self.pin = self.receive = 0.0
+        self.step += 1
+        self.step_start = now
+        routine.times = [now, now] if loader is _NO_LOADER else []
+
     def fetch_begins(self, loader: LoaderState) -> float:
+        if self.routine.times is not OFF:
+            self.catch_up()
         if self.evaluating or self._fed_by:
             self._end_step_without_update(loader)
         self.in_fetch = True
@@ -113,7 +186,16 @@ class StepTracker:
         return not self.backward and not self._framework.grad_enabled()
 
     def fetch_ends(self, loader: LoaderState, started: float, batches: int, exhausted: bool = False) -> None:
-        waited = self._now() - started
+        if self.routine.times is not OFF:
+            self.catch_up()
+        self._count_fetch(loader, self._now() - started, batches)
+        if self.marks.open:
+            self.marks.leave(Phase.FETCH)
+        if exhausted and self.evaluating is loader:
+            self._end_step(StepKind.LOADER, StepFlag.NO_BATCH)
+            self.evaluating = None
+
+    def _count_fetch(self, loader: LoaderState, waited: float, batches: int) -> None:
         self.in_fetch = False
         self.data += waited
         self.fetches += batches
@@ -121,14 +203,9 @@ class StepTracker:
             self._charge_fetch(loader)
         if waited > self._longest_fetch:
             self._longest_fetch, self._loader = waited, loader.id
-        if self.marks.open:
-            self.marks.leave(Phase.FETCH)
         if batches:
             self._fed_by[loader] = self._fed_by.get(loader, 0) + batches
             self.last_loader = loader
-        elif exhausted and self.evaluating is loader:
-            self._end_step(StepKind.LOADER, StepFlag.NO_BATCH)
-            self.evaluating = None
 
     def _fetch_costs(self) -> tuple[float, ...]:
         return self.data, self.sampler, self.pin, self.receive, self.fetches
@@ -157,6 +234,8 @@ class StepTracker:
         self._work_ended(StepKind.FORWARD)
 
     def backward_begins(self) -> bool:
+        if self.routine.times is not OFF:
+            self.catch_up()
         marks = self.marks
         if marks.in_backward or self.capturing:
             return False
@@ -169,8 +248,10 @@ class StepTracker:
         return True
 
     def backward_ends(self, succeeded: bool) -> None:
+        if self.routine.times is not OFF:
+            self.catch_up()
         self.backward += self._now() - self._backward_started
-        self.backwards += 1
+        self._passes += 1
         self.marks.in_backward = False
         if self.marks.open:
             self.marks.leave(Phase.BACKWARD)
@@ -181,6 +262,8 @@ class StepTracker:
             self._work_ended(StepKind.BACKWARD)
 
     def update_begins(self) -> bool:
+        if self.routine.times is not OFF:
+            self.catch_up()
         if self.capturing or self.marks.in_backward:
             self._captured_update |= self.capturing
             self._updated_in_backward |= not self.capturing
@@ -193,12 +276,25 @@ class StepTracker:
         return True
 
     def update_ends(self, optimizer: object) -> None:
+        if self.routine.times is not OFF:
+            self.catch_up()
         self.optimizer += max(0.0, self._now() - self.backward - self._update_started)
         if self.marks.open:
             self.marks.leave(Phase.OPTIMIZER)
         if self._lead() is optimizer or self._takes_the_lead(optimizer):
+            repeats = self._is_routine(optimizer)
             self._followers.clear()
             self._updated()
+            if repeats and self.step < self._quiet_until and self.rows.stride == 1:
+                self._changed_after = CHANGE * self._typical_duration
+                self.routine.times = [] if self.routine.loader else [self.step_start] * 2
+
+    def _is_routine(self, optimizer: object) -> bool:
+        """Whether the step that is ending had one optimizer, one backward pass, and one batch or no loader."""
+        routine = self.routine
+        routine.loader, routine.optimizer, routine.thread = next(iter(self._fed_by), None), id(optimizer), get_ident()
+        fed = self.fetches == len(self._fed_by) == 1 or not (self.fetches or self.data)
+        return fed and self._passes == 1 and not (self._followers or self.in_fetch) and routine.thread == self.thread
 
     @guarded("optimizer")
     def _takes_the_lead(self, optimizer: object) -> bool:
@@ -213,10 +309,15 @@ class StepTracker:
 
     def update_settled(self) -> None:
         """A gradient scaler has decided. On overflow it skips the optimizer, but the step's work was done."""
-        if self.backward and not self.optimizer and self.thread == get_ident():
+        if self.thread != get_ident():
+            return
+        if len(self.routine.times) > BACKWARD:
+            self.catch_up()
+        if self.backward and not self.optimizer:
             self._updated(StepFlag.SKIPPED)
 
     def capture_begins(self) -> None:
+        self.catch_up()
         self.capturing, self._captured_update = True, False
 
     def capture_ends(self) -> bool:
@@ -228,6 +329,7 @@ class StepTracker:
         if self.thread in (None, get_ident()):
             self.adopt_thread()
             if with_update:
+                self.catch_up()
                 self._updated()
             else:
                 self._work_ended(StepKind.FORWARD)
@@ -271,7 +373,8 @@ class StepTracker:
         if due:
             self._finish_step(now, kind, ticks or kind != self.last_kind or self.tells_every_step)
         self.step += 1
-        self.training_steps += kind <= _BACKWARD
+        self._other_steps += kind > _BACKWARD
+        self._spare_backwards, self._passes = self._spare_backwards + self._passes - (kind <= _BACKWARD), 0
         self.step_start = now
         self._clear()
         if due:

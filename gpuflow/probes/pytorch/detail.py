@@ -28,6 +28,7 @@ class DetailSwitch:
 
     def compile_begins(self) -> None:
         """What is traced must be the job's own code, and must not change afterwards."""
+        self._process.tracker.catch_up()
         self.waits.compile_begins()
         self.forwards.stay()
         self.suspend()

@@ -51,14 +51,16 @@ class BatchTimer:
 
     def __init__(self, fetcher: Any, recorder: Recorder, loader: int, in_worker: bool, time_transforms: bool) -> None:
         self.watching = True
-        self._recorder, self._loader, self._in_worker = recorder, loader, in_worker
+        self.recorder, self.loader, self._in_worker = recorder, loader, in_worker
         self._append = recorder.writer.appender(BATCHES)
         self._collates = bool(fetcher.auto_collation)
         self._by_index = self._collates and _reads_one_index_at_a_time(fetcher.dataset)
         self._transforms = TransformTimer(fetcher.dataset)
         self._clock: CpuClock | None = None
         self._process_cpu = process_time() - recorder.cpu_seconds
-        self._count = 0
+        self._count = 0  # of batches that were not quick
+        self.quick = 0.0  # seconds within which a batch needs only `defer`
+        self.defer = recorder.writer.deferrer(BATCHES, _pack_quick)
         self._closely = 2  # batches whose samples are still to be timed
         self._timing_transforms = False
         self._slowest = [SLOW_SAMPLE] * SAMPLES_NAMED  # a heap
@@ -84,14 +86,16 @@ class BatchTimer:
         samples = 1 if not self._collates else len(indices) if type(indices) in _SIZED else _count_of(indices)
         if self.watching:
             measured = self._measure(fetcher, indices, samples, loaded - started, now - started) or measured
-        if self._count % self._recorder.stride == 0:
+        if self._count % self.recorder.stride == 0:
             self._append(
-                _pack(started, loaded - started, now - loaded, *measured, samples, self._loader, not self._count)
+                _pack(started, loaded - started, now - loaded, *measured, samples, self.loader, not self._count)
             )
         if loaded - started > SLOW_SAMPLE * samples and self._count:
             self._closely = min(MOST_WATCHED, self._closely + int((loaded - started) / PRICE_OF_WATCHING))
         self._count += 1
         self.watching = self._closely > 0 or now - started > SLOW_BATCH
+        unwatched = self._collates and not self.watching
+        self.quick = min(SLOW_BATCH, SLOW_SAMPLE * samples) * unwatched
 
     @guarded("batch")
     def _measure(self, fetcher: Any, indices: Any, samples: int, load: float, wall: float) -> tuple[float, ...]:
@@ -99,7 +103,7 @@ class BatchTimer:
         cpu, other_cpu = self._clock.cpu(), UNKNOWN
         queued = self._clock.queued_part_of(max(0.0, wall - cpu))
         if self._in_worker:  # thread pools, and the thread that hands batches over
-            before, self._process_cpu = self._process_cpu, process_time() - self._recorder.cpu_seconds
+            before, self._process_cpu = self._process_cpu, process_time() - self.recorder.cpu_seconds
             other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
         self._closely -= self._closely > 0
         if self._timing_transforms:
@@ -111,17 +115,21 @@ class BatchTimer:
             index = indices[costs.index(slowest)]
         if not (type(index) is int and 0 <= index < NO_INDEX):
             index = NO_INDEX
-        elif self._count and slowest > self._slowest[0] and self._recorder.stride == 1:
+        elif self._count and slowest > self._slowest[0] and self.recorder.stride == 1:
             heapq.heapreplace(self._slowest, slowest)
             if name := sample_name(fetcher.dataset, index):
-                self._recorder.writer.event("sample", loader=self._loader, index=index, name=name)
+                self.recorder.writer.event("sample", loader=self.loader, index=index, name=name)
         return cpu, other_cpu, queued, slowest, index
 
     def _write_transforms(self, samples: int) -> None:
         self._timing_transforms = False
-        self._recorder.writer.event("transforms", loader=self._loader, samples=samples, seconds=self._transforms.take())
+        self.recorder.writer.event("transforms", loader=self.loader, samples=samples, seconds=self._transforms.take())
         if self._count + 1 >= BATCHES_WITH_TRANSFORMS:
-            self._transforms_due = perf_counter() + TRANSFORM_INTERVAL * self._recorder.stride
+            self._transforms_due = perf_counter() + TRANSFORM_INTERVAL * self.recorder.stride
+
+
+def _pack_quick(started: float, loaded: float, now: float, samples: int, loader: int) -> bytes:
+    return _pack(started, loaded - started, now - loaded, *_UNMEASURED, samples, loader, False)
 
 
 def _count_of(indices: Any) -> int:

@@ -7,19 +7,23 @@ import inspect
 import sys
 from collections.abc import Callable
 from itertools import islice
+from threading import get_ident
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gpuflow.probes.core.fetches import DESCRIBED_BATCHES, NO_BATCH
+from gpuflow.probes.core.fetches import LAST_DESCRIBED, NO_BATCH
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.objects import ByIdentity, field
 from gpuflow.probes.core.patches import subclass_hook
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.roots import is_user_file
+from gpuflow.probes.core.routine import NOT_NOTED
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
@@ -29,6 +33,8 @@ from gpuflow.probes.pytorch import tensors
 from gpuflow.probes.pytorch.loader_settings import batches_in, settings_of
 from gpuflow.probes.pytorch.overrides import Overrides
 from gpuflow.record.frames import RawFrame
+
+DESCRIBED_AGAIN = 16  # times as many batches later
 
 
 class _Created(NamedTuple):
@@ -92,7 +98,7 @@ class LoaderProbe:
 
     @guarded("loader")
     def _hook_iterators(self) -> None:
-        probe, process, states = self, self.process, self.states
+        probe, process, states, routine = self, self.process, self.states, self.process.routine
 
         def creating(self: Any, loader: Any) -> Any:
             probe._state_of(self, loader)
@@ -102,7 +108,10 @@ class LoaderProbe:
             if (state := states.get(id(self)) or probe._adopt(self)) is None:
                 return whole()
             fetches, batch, exhausted = process.fetches, NO_BATCH, False
-            started = fetches.begin(state)
+            if not (times := routine.times) and routine.loader is state and routine.thread == get_ident():
+                times.append(started := perf_counter())
+            else:
+                times, started = NOT_NOTED, fetches.begin(state)
             try:
                 if probe.before_fetch:
                     probe.before_fetch(self)
@@ -111,7 +120,16 @@ class LoaderProbe:
                 exhausted = True
                 raise
             finally:
-                fetches.end(state, started, batch, exhausted)
+                if times is routine.times and batch is not NO_BATCH:
+                    times.append(perf_counter())
+                    state.fetched += 1
+                    if fetches.reads_every_batch:
+                        first: Any = batch[0] if type(batch) is list and batch else batch
+                        is_plain = type(first) is Tensor and not (has_torch_function_unary(first) or first.is_nested)
+                        if not is_plain or first.shape != state.steady_shape:
+                            fetches.read_batch(state, batch, False)
+                else:
+                    fetches.end(state, started, batch, exhausted)
 
         process.patches.splice("iterator creation", creating)
         process.patches.splice("wait for a batch", fetching)
@@ -172,9 +190,14 @@ class LoaderProbe:
         if state.elements > state.largest[0]:  # one behind, so that a failing batch is compared with earlier ones
             state.largest = state.elements, state.shapes
         with tensors.unseen():
-            if (shapes := tensors.quick_shapes(batch)) != state.shapes:
+            shapes = tensors.quick_shapes(batch)
+            # A failing batch must be known by its own shapes, so the first stands for the rest only while it can.
+            state.varies_apart |= shapes != state.shapes and shapes[:1] == state.shapes[:1]
+            state.steady_shape = shapes[0] if shapes and shapes == state.shapes and not state.varies_apart else None
+            if shapes != state.shapes:
                 state.shapes, state.elements = shapes, sum([shape.numel() for shape in shapes])
-            if state.fetched in DESCRIBED_BATCHES:
+            if state.describe_at <= min(state.fetched, LAST_DESCRIBED):
+                state.describe_at *= DESCRIBED_AGAIN
                 self._describe_batch(state, batch)
         self.process.tracker.elements += state.elements * counts
 

@@ -55,6 +55,7 @@ class PostMortem:
         if process.dormant or (self._ooms > OOM_BURST and perf_counter() - self._last_oom < OOM_INTERVAL):
             return
         self._last_oom = perf_counter()
+        tracker.catch_up()
         process.start_recording()
         self._identity.describe_device(device)
         writer, loader = process.recorder.writer, tracker.last_loader
@@ -139,7 +140,7 @@ class PostMortem:
         self._hang_due = tracker.step, 2 * waited
         writer = self.process.recorder.writer
         site = writer.stack_id(self._training_stack())
-        writer.event("stall", step=tracker.training_steps, backwards=tracker.backwards, seconds=waited, site=site)
+        writer.event("stall", step=tracker.training_steps, backwards=tracker.backwards_ended, seconds=waited, site=site)
         writer.flush()
         if first and self.process.distributed:
             self.process.recorder.tell_launcher("stall")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from gpuflow.probes.pytorch.tensors import unseen
 from sys import _getframe
+from threading import get_ident
+from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gpuflow.probes.core.objects import ByIdentity
 from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.routine import BACKWARD, NOT_NOTED, UPDATE, UPDATE_END
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.detail import DetailSwitch
+from gpuflow.probes.pytorch.tensors import unseen
 from gpuflow.record.schema import Phase
 
 _FAILED = object()
@@ -25,7 +28,6 @@ class TrainingProbe:
     def __init__(self, process: Process, detail: DetailSwitch) -> None:
         self.process, self._detail = process, detail
         self._training_graphs: ByIdentity[bool] = ByIdentity()
-        self._running: int | None = None  # the frame of the optimizer step that is being timed
 
     def install(self) -> None:
         for install in (self._hook_backward, self._hook_optimizers, self._hook_scaler, self._hook_graphs):
@@ -33,19 +35,27 @@ class TrainingProbe:
 
     @guarded("backward")
     def _hook_backward(self) -> None:
-        probe, process = self, self.process
+        probe, process, routine = self, self.process, self.process.routine
 
         def backward(tensors: Any) -> Any:
-            if is_compiling() or process.dormant or not (sink := process.sink).backward_begins():
+            if is_dynamo_compiling():
                 return whole()
-            hook = probe._mark_end_of_own_work(tensors) if process.distributed and process.tracker.marks.open else None
-            result = _FAILED
+            hook, result = None, _FAILED
+            if len(times := routine.times) == BACKWARD and routine.thread == get_ident():
+                times.append(perf_counter())
+            elif not (process.dormant or is_compiling()) and process.sink.backward_begins():
+                times, hook = NOT_NOTED, process.distributed and probe._mark_end_of_own_work(tensors)
+            else:
+                return whole()
             try:
                 return (result := whole())
             finally:
                 if hook:
                     hook.remove()
-                sink.backward_ends(result is not _FAILED)
+                if times is routine.times and result is not _FAILED:
+                    times.append(perf_counter())
+                else:
+                    process.sink.backward_ends(result is not _FAILED)
 
         def grad() -> Any:
             """Its time is compute, but it is no sign of training: attacks and saliency maps use it too."""
@@ -66,7 +76,8 @@ class TrainingProbe:
     def _mark_end_of_own_work(self, roots: Any) -> Any:
         """A callback queued at the start of backward runs before DDP's, which waits for the other ranks."""
         loss = roots[0] if type(roots) in (list, tuple) and roots else roots
-        marks = self.process.tracker.marks
+        if not (marks := self.process.tracker.marks).open:
+            return None
 
         def queue(_: Any) -> None:
             torch.autograd.Variable._execution_engine.queue_callback(lambda: marks.enter(Phase.COLLECTIVE))
@@ -76,28 +87,33 @@ class TrainingProbe:
 
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:
-        process = self.process
+        process, routine = self.process, self.process.routine
+        depth = 0  # of optimizer steps, counted from the one that is being timed
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if is_dynamo_compiling() or process.dormant:
+            nonlocal depth
+            if is_dynamo_compiling():
                 return
-            if not (self._running and self._inside_another_step(_getframe(1))) and process.sink.update_begins():
-                self._running = id(_getframe(1))
+            if len(routine.times) == UPDATE and routine.optimizer == id(optimizer):
+                routine.times.append(perf_counter())
+                depth = 1
+            elif depth and _inside_another_step(_getframe(1)):
+                depth += 1
+            else:
+                depth = int(not process.dormant and process.sink.update_begins())
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            if not is_dynamo_compiling() and self._running == id(_getframe(1)):
-                self._running = None
-                process.sink.update_ends(optimizer)
+            nonlocal depth
+            if is_dynamo_compiling() or not depth:
+                return
+            if not (depth := depth - 1):
+                if len(routine.times) == UPDATE_END:
+                    process.sink.routine_ends(optimizer)
+                else:
+                    process.sink.update_ends(optimizer)
 
         for handle in (register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)):
             self.process.on_end.append(handle.remove)
-
-    def _inside_another_step(self, frame: FrameType) -> bool:
-        """Wrappers such as ZeRO call an inner optimizer. A step that raised never ended, so look at the stack."""
-        outer = frame.f_back
-        while outer is not None and not (id(outer) == self._running and outer.f_code is frame.f_code):
-            outer = outer.f_back
-        return outer is not None
 
     @guarded("GradScaler")
     def _hook_scaler(self) -> None:
@@ -143,3 +159,11 @@ class TrainingProbe:
         process.patches.splice("capture start", beginning)
         process.patches.splice("capture end", ending)
         process.patches.splice("graph replay", replaying)
+
+
+def _inside_another_step(frame: FrameType) -> bool:
+    """Wrappers such as ZeRO call an inner optimizer. A step that raised never ended, so look at the stack."""
+    outer = frame.f_back
+    while outer is not None and outer.f_code is not frame.f_code:
+        outer = outer.f_back
+    return outer is not None

@@ -82,7 +82,11 @@ class WorkerProbe:
                 loaded = perf_counter()
                 return last()  # which collates
             finally:
-                timer.made(self, possibly_batched_index, started, loaded)
+                now, indices = perf_counter(), possibly_batched_index
+                if now - started < timer.quick and loaded and type(indices) is list and timer.recorder.stride == 1:
+                    timer.defer((started, loaded, now, len(indices), timer.loader))
+                else:
+                    timer.made(self, indices, started, loaded)
 
         patches.splice("worker start", starting)
         patches.splice("fetcher creation", creating)
