@@ -9,7 +9,7 @@ HEAVY_PROBES = 0.08  # of the run: beyond it, and beyond the next share, a host 
 PROBES_OF_HOST_STALL = 1 / 3
 DISAGREEMENT = 0.3  # between our busy share and NVML's: more than the edges of its windows explain
 SHORTEST_NVML_CHECK = 3.0  # NVML's window may be a second, so a shorter run gives too few samples
-PROBE_COST_PER_STEP = 30e-6  # the hooks that stay on, roughly as scripts/profile_step.py measures them
+PROBE_COST_PER_STEP = 30e-6  # the hooks that stay on: about half of this with warm caches, and more with cold ones
 
 # Warm-up
 LONGEST_WARMUP = 10  # steps: caches, cuDNN's search and compilation are done by then

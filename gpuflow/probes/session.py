@@ -6,6 +6,7 @@ import atexit
 import json
 import os
 from multiprocessing.util import Finalize
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -32,6 +33,7 @@ from gpuflow.record.folders import host_name
 from gpuflow.record.writer import wall_offset
 
 DESCRIBED_STEPS = 3  # the model is described after each of these, and then whenever the count of steps has doubled
+DESCRIBING_SHARE = 0.0001  # of the run's time, for those later ones
 
 current: Session | None = None
 
@@ -56,7 +58,7 @@ class Session:
         self.process.recorder.on_tick = self._tick
         self.process.tracker.marks.on_phase_end = self.allocator.read
         self.process.tracker.tells_every_step = self.trial is not None
-        self._describe_at = 0
+        self._describe_at, self._model_due = 0, 0.0
         self._cells: dict[str, int] = {}
 
     def install(self) -> None:
@@ -110,9 +112,11 @@ class Session:
         if tracker.step >= self._describe_at:
             self._describe_at = tracker.step + 1 if tracker.step < DESCRIBED_STEPS else 2 * tracker.step
             self._describe_rank()
-            self.model.write(self.process.recorder.writer)
+            if tracker.step <= DESCRIBED_STEPS or now >= self._model_due:
+                self.model.write(self.process.recorder.writer)
+                self._model_due = now + (perf_counter() - now) / DESCRIBING_SHARE
         if tracker.clock is None and (detailed or not tracker.step):
-            self._find_device(now)
+            self._find_device()
         if tracker.clock and (detailed or now >= self.allocator.due):
             self.allocator.step_ended(now)
         if self.trial:
@@ -133,11 +137,11 @@ class Session:
             self.detail.waits.watch_collectives()
 
     @guarded("device clock")
-    def _find_device(self, now: float) -> None:
+    def _find_device(self) -> None:
         if (device := active_device()) is not None:
             self.identity.describe_device(device)
             self.allocator.device, self.process.fetches.reads_every_batch = device, True
-            self.process.tracker.use_device(clock := CudaClock(device), now)
+            self.process.tracker.use_device(clock := CudaClock(device))
             self.detail.waits.watch_cuda(clock)
 
     def become_worker(self, ticket: Ticket) -> None:

@@ -201,7 +201,7 @@ def test_a_missing_internal_turns_off_one_probe(tmp_path):
         import torch
         from harness import Samples, train
         del torch._C._cuda_attach_out_of_memory_observer
-        torch.nn.parameter.UninitializedTensorMixin._allowed_methods = None
+        torch.cuda.Stream.synchronize = torch._C._CudaStreamBase.synchronize
         train(torch.utils.data.DataLoader(Samples(240), 8), ms=20)
         torch.cuda.synchronize()
     """
@@ -236,10 +236,10 @@ def test_an_error_from_a_signal_handler_is_the_jobs():
     previous = signal.signal(signal.SIGUSR2, handler)
     try:
         with pytest.raises(TimeoutError):
-            safety.guarded("test")(lambda: signal.raise_signal(signal.SIGUSR2))()
+            safety.guarded("pause")(lambda: signal.raise_signal(signal.SIGUSR2))()
     finally:
         signal.signal(signal.SIGUSR2, previous)
-    assert "test" not in safety.failed
+    assert "pause" not in safety.failed
 
 
 def test_set_changes_the_loader_but_not_an_iterable_datasets_workers(tmp_path):

@@ -197,10 +197,9 @@ class HostLoss:
             return 0.0
         waits = [*_WAITS, Phase.COLLECTIVE]
         host = detail.host[known].sum(axis=1) - detail.host[known][:, waits].sum(axis=1)
-        host = np.maximum(host - tables.steps.filled("probe")[detail.rows[known]], 0)
         step = tables.track.seconds[:, detail.rows[known]].sum(axis=0)
         lost = tables.track.seconds[HOST, detail.rows[known]]
-        hidden = np.clip(step - host, 0, lost)
+        hidden = np.clip(step - host, 0, lost)  # the probes' own time is in both
         return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * self._ordinary
 
 

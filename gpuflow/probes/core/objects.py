@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from itertools import repeat
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ _bases_of, _namespace_of = (vars(type)[name].__get__ for name in ("__mro__", "__
 
 def is_a(value: Any, *kinds: type) -> bool:
     """`isinstance` would ask the value for its `__class__`, and an abstract class would run its hooks."""
-    return any(type.__subclasscheck__(kind, type(value)) for kind in kinds)
+    return any(map(type.__subclasscheck__, kinds, repeat(type(value))))
 
 
 def class_attribute(kind: type, name: str, default: Any = None) -> Any:

@@ -27,11 +27,10 @@ class Routine:
 
 
 def pack_step(
-    step: int, start: float, times: list[float], end: float, sampler: float, pin: float, receive: float, loader: int,
-    elements: int,
-) -> bytes:  # fmt: skip
+    step: int, start: float, times: list[float], end: float, delivery: tuple[float, ...], loader: int, elements: int
+) -> bytes:
     fetch, fetched, backward, backward_end, update = times
     return STEPS.pack(
-        end, step, 1, end - start, fetched - fetch, backward_end - backward, end - update, sampler, pin, receive, 0.0,
+        end, step, 1, end - start, fetched - fetch, backward_end - backward, end - update, *delivery, 0.0,
         0.0, 0.0, elements, loader != NO_LOADER, fetch - start, loader, StepKind.OPTIMIZER, 0,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
 
+from gpuflow.probes.core.backlog import CHANGE, BacklogWatch
 from gpuflow.probes.core.budget import Budget
 from gpuflow.probes.core.interfaces import DeviceClock, Framework, LoaderState
 from gpuflow.probes.core.marks import Marks
@@ -23,16 +24,10 @@ from gpuflow.probes.core.routine import (
     pack_step,
 )
 from gpuflow.probes.core.safety import guarded
-from gpuflow.record.schema import LAGS, NO_LOADER, STEPS, Phase, StepFlag, StepKind
+from gpuflow.record.schema import NO_LOADER, STEPS, Phase, StepFlag, StepKind
 from gpuflow.record.step_writer import Costs, StepWriter, add_costs
 
 TICK = 0.2  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
-# Each tick gets an event. While the steps or the device's backlog vary, so does each step that can afford one.
-WATCHED_AT_FIRST, WATCHED_AFTER_CHANGE = 400, 40
-EVENT_SHARE = 0.001  # of the run's time, for those events
-BACKLOG = 1.5e-3  # a host that is this far ahead, and by over a step, would only wait: its events cost no wall time
-COST_MEMORY = 4  # events
-CHANGE = 2  # times the last step's length
 SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no update is taken to be coming
 _OPTIMIZER, _BACKWARD = StepKind.OPTIMIZER, StepKind.BACKWARD  # a global is quicker to find
 _NO_LOADER = LoaderState(NO_LOADER)
@@ -68,9 +63,9 @@ class StepTracker:
         self.tells_every_step = False  # otherwise the framework hears of a step's end only when something is due
         self.step_start, self.longest_step = now(), 0.0
         self._budgets = (Budget(), Budget())
-        self._watched_until, self._ahead_until, self._quiet_until = WATCHED_AT_FIRST, 0, 0
-        self._typical_duration = self._last_lag = self._lag_due = self._tick_due = self._carried_cost = 0.0
-        self._due = self._event_cost = self._changed_after = 0.0
+        self._backlog, self._quiet_until = BacklogWatch(recorder.writer, now), 0
+        self._typical_duration = self._tick_due = self._carried_cost = 0.0
+        self._due = self._changed_after = 0.0
         self._backward_started = self._update_started = 0.0
         self._updated_in_backward = self._captured_update = False
         self._lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
@@ -79,7 +74,6 @@ class StepTracker:
         self._by_loader: Costs = {}  # filled only in a step that uses several
         self._before_fetch: tuple[float, ...] = ()
         self._defer_step = recorder.writer.deferrer(STEPS, pack_step)
-        self._append_lag = recorder.writer.appender(LAGS)
         self._clear()
 
     def _clear(self) -> None:
@@ -132,19 +126,8 @@ class StepTracker:
             self.update_ends(optimizer)
             return
         loader = routine.loader or _NO_LOADER
-        self._defer_step(
-            (
-                self.step,
-                self.step_start,
-                routine.times,
-                now,
-                self.sampler,
-                self.pin,
-                self.receive,
-                loader.id,
-                loader.elements,
-            )
-        )
+        delivery = self.sampler, self.pin, self.receive
+        self._defer_step((self.step, self.step_start, routine.times, now, delivery, loader.id, loader.elements))
         self.sampler = self.pin = self.receive = 0.0
         self.step += 1
         self.step_start = now
@@ -356,7 +339,8 @@ class StepTracker:
         now = self._now()
         duration, cost = now - self.step_start, self._carried_cost
         if duration > CHANGE * self._typical_duration:
-            self._watch_device()
+            self._backlog.watch_from(self.step)
+            self._due = min(self._due, self._backlog.due(self.step))
         self._typical_duration, self._carried_cost = duration, 0.0
         cpu = queued = 0.0
         if due := now >= self._due or self.step >= self._quiet_until or kind != self.last_kind:
@@ -391,8 +375,8 @@ class StepTracker:
             self._typical_duration = 0.0
         self.longest_step = max(self.longest_step, self._typical_duration)
         self.strongest_kind, self.last_kind = min(self.strongest_kind, kind), kind
-        if self.clock and (notable or (now >= self._lag_due and self.step < self._watched_until)):
-            self._read_device(self.clock, now)
+        if self.clock and (notable or now >= self._backlog.due(self.step)):
+            self._backlog.read(self.clock, self.step, self._typical_duration, self.rows.stride, self.detailed)
         if notable:
             self._framework.step_ended(now, self.detailed)
 
@@ -407,9 +391,7 @@ class StepTracker:
         if was_detailed and self.step > SET_UP_STEPS:
             budget.spent(cost + self._now() - now, self._typical_duration)
         self._quiet_until = self.step + (0 if self.detailed or self.tells_every_step else budget.due - number - 1)
-        self._due = self._tick_due
-        if self.clock and self.step < self._watched_until:
-            self._due = min(self._due, self._lag_due)
+        self._due = min(self._tick_due, self._backlog.due(self.step))
         self._carried_cost = self._now() - now
         if self.detailed:
             self.marks.begin(self.step, now, self._typical_duration)
@@ -418,35 +400,9 @@ class StepTracker:
         self._tick_due, self.rows.stride = now + TICK, self.recorder.stride
         return (self._cpu_clock.cpu(), self._cpu_clock.queued()) if self._cpu_clock else (0.0, 0.0)
 
-    def _watch_device(self) -> None:
-        self._watched_until = max(self._watched_until, self.step + WATCHED_AFTER_CHANGE)
-        if self.clock and self._lag_due < self._due:
-            self._due = self._lag_due
-
-    @guarded("device clock")
-    def _read_device(self, clock: DeviceClock, now: float) -> None:
-        began = self._now()
-        clock.begin_step(now)
-        clock.stamp(self._write_lag, self.step)
-        clock.collect()
-        if not self.detailed:  # which collects the events of its marks too
-            self._event_cost += (self._now() - began - self._event_cost) / COST_MEMORY
-        if clock.awaits_any_before(now - BACKLOG):
-            self._ahead_until = self.step + WATCHED_AFTER_CHANGE
-        shortest = 0.0 if self.step < self._ahead_until else self._event_cost / EVENT_SHARE
-        self._lag_due = now + max(shortest, self._typical_duration * (self.rows.stride - 1))
-
-    def _write_lag(self, step: int, lag: float) -> None:
-        self._append_lag(LAGS.pack(step, lag))
-        if lag > max(BACKLOG, CHANGE * self._typical_duration):
-            self._ahead_until = self.step + WATCHED_AFTER_CHANGE
-        if abs(lag - self._last_lag) > self._typical_duration / CHANGE:
-            self._watch_device()
-        self._last_lag = lag
-
-    def use_device(self, clock: DeviceClock, now: float) -> None:
+    def use_device(self, clock: DeviceClock) -> None:
         self.clock = self.marks.clock = clock
-        self._read_device(clock, now)
+        self._backlog.read(clock, self.step, self._typical_duration, self.rows.stride, True)
 
     @guarded("device clock")
     def collect(self) -> None:

@@ -15,7 +15,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function_unary
 from torch.utils.data import DataLoader
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import (
+    _BaseDataLoaderIter,
+    _MultiProcessingDataLoaderIter,
+    _SingleProcessDataLoaderIter,
+)
 
 from gpuflow.probes.core.fetches import LAST_DESCRIBED, NO_BATCH
 from gpuflow.probes.core.interfaces import LoaderState
@@ -34,6 +38,7 @@ from gpuflow.probes.pytorch.loader_settings import batches_in, settings_of
 from gpuflow.probes.pytorch.overrides import Overrides
 from gpuflow.record.frames import RawFrame
 
+_TORCHS_OWN = (_SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter)
 DESCRIBED_AGAIN = 16  # times as many batches later
 
 
@@ -133,13 +138,14 @@ class LoaderProbe:
 
         process.patches.splice("iterator creation", creating)
         process.patches.splice("wait for a batch", fetching)
-        for subclass in _BaseDataLoaderIter.__subclasses__():
+        for subclass in (subclasses := _BaseDataLoaderIter.__subclasses__()):
+            subclasses += subclass.__subclasses__()
             self._hook_epoch_start(subclass)
         process.patches.replace("iterator subclasses", lambda base, _: subclass_hook(base, self._hook_epoch_start))
 
-    @guarded("worker")
+    @guarded("epoch")
     def _hook_epoch_start(self, subclass: type) -> None:
-        """A class further down goes through one of these. The user's own functions are never changed."""
+        """A subclass of torch's two iterators goes through theirs. The user's own functions are never changed."""
         probe, process = self, self.process
 
         def starting(self: Any, loader: Any) -> Any:
@@ -156,7 +162,7 @@ class LoaderProbe:
                 fetches.end(state, started, NO_BATCH)
 
         file = field(sys.modules.get(subclass.__module__), "__file__")
-        if _BaseDataLoaderIter in subclass.__bases__ and file and not is_user_file(file):
+        if not any(base in _TORCHS_OWN for base in subclass.__mro__[1:]) and file and not is_user_file(file):
             process.patches.splice("epoch start", starting, subclass)
 
     @guarded("loader")
