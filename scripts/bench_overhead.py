@@ -118,9 +118,9 @@ def edges(rounds: int) -> None:
 def gpu(rounds: int) -> None:
     header("Slowdown on a simulated GPU", "Step", *TOOLS, "gpuflow's own estimate", "Disk for each step", "Verdict")
     for kind in ("compute-bound", "host-bound", "data-bound"):
-        results = one_by_one(kind, 1000, rounds)
+        results = one_by_one(kind, 600, rounds)
         plain, last = results["plain"], results["gpuflow"][-1]
-        for key, name in (("early", "steps 20 to 420"), ("later", "the next 1,000")):
+        for key, name in (("early", "steps 20 to 420"), ("later", "the next 600")):
             ratios = ([100 * (one[key] / base[key] - 1) for one, base in zip(results[tool], plain)] for tool in TOOLS)
             step = f"{1e3 * statistics.mean(base[key] for base in plain):.1f} ms"
             own = f"{last['own']:.2%}", f"{last['disk']:.0f} B", last["verdict"]

@@ -78,8 +78,8 @@ PATCHES = {
     "loader length":       Patch(REPLACE, TRIALS,         ("__len__",)),  # of DataLoader and its subclasses
     "loader subclasses":   Patch(REPLACE, TRIALS,         _in(_LOADERS, "DataLoader.__init_subclass__")),
     "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),
-    "file calls":          Patch(REPLACE, TRIALS,         _in("os:", "open mkdir stat listdir scandir chdir")
-                                                          + _in("os:", "remove unlink rmdir chmod utime")),
+    "file calls":          Patch(REPLACE, TRIALS,         _in("os:", "open mkdir stat lstat statvfs listdir scandir")
+                                                          + _in("os:", "chdir access remove unlink rmdir chmod utime")),
     "file tests":          Patch(REPLACE, TRIALS,         _in("ntpath:", "exists isdir isfile")),
     "native writers":      Patch(REPLACE, TRIALS,         (
         "torch.serialization:_open_zipfile_writer_file.__init__", "torch.jit._script:RecursiveScriptModule.save",

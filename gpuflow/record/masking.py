@@ -19,26 +19,35 @@ _WORD = (
     r"|sig(?:nature)?)"
 )
 # The word ends the name, after a separator or as its last camelCase part.
-_NAME = rf"(?<![\w.-])(?<!ward )-{{0,2}}(?P<name>(?:[\w.-]{{0,80}}(?:[-_.]|(?-i:[a-z](?=[A-Z]))))?{_WORD}|PGPASSWORD)"
+# A plainer word may have anything before it, and a number or the name of an environment after it.
+_NAME = (
+    rf"(?<![\w.-])(?!(?<=\w )pass:)-{{0,2}}(?P<name>(?:[\w.-]{{0,80}}(?:[-_.]|(?-i:[a-z](?=[A-Z]))))?{_WORD}"
+    r"|[\w.-]{0,80}(?:password|secret|api_?key|hf_token)(?:_?\d+|_(?:read|write|prod|dev|test|staging))?)"
+)
 # In code and messages these usually name something else: a dictionary's key, or a tokenizer's special token.
 _USUALLY_HARMLESS = (
     r"(?!.*(?:api|access|private|secret|account).?key).*key|.*(?:pad|eos|bos|unk|mask|sep|cls|start|end|image).?token"
     r"|(?:.*_)?sig(?:nature)?|.*ward.?pass"
 )
+# A field of an f-string, a special token, or the code between two strings, as in `print("token:", token, "...")`.
+_NO_SECRET = r"""\{[^"'].*|["'](?:<[^<>]*>|\[[A-Z]+\])["']|["'](?:,| \+| %|\)) .*|["']\).*"""
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*(?:"|$)|'(?:\\.|[^'\\])*(?:'|$))"""
 _LITERAL = rf"""(?:[rbuf]{{0,2}}(?:""(?=")|''(?='))?{_QUOTED})"""
 _NAMED_IN_TEXT = (
     rf"{_NAME}[\"']?\s*[=:]\s*(?P<value>{_QUOTED}|[^\s&]+)",
-    rf"(?=--){_NAME}\s+(?P<value>{_QUOTED}|[^\s&]+)",
+    rf"(?:(?=--)|(?<=%env )|(?<='env', ')){_NAME}\s+(?P<value>{_QUOTED}|[^\s&]+)",
 )
 _NAMED_IN_CODE = (
     rf"{_NAME}(?:[\"']\]?)?\s*(?::\s*[\w\[\]| ]{{1,30}}?=|={{1,2}}|!=|:)\s*"
-    rf"(?:[\w.]{{0,40}}\({_QUOTED},\s*|[\w.]{{1,40}} or )?(?P<value>{_LITERAL})",
-    rf"\([\"']{_NAME}[\"'],(?:[^()]{{0,200}}?\bdefault=|\s*)(?P<value>{_LITERAL})",  # getenv, add_argument
-    rf"(?P<name>login|auth(?:enticate)?)\((?:{_QUOTED},\s*)?(?P<value>{_LITERAL})",
+    rf"(?:[\w.]{{0,40}}\({_QUOTED},\s*|{_QUOTED},\s*(?={_QUOTED}(?:\n|$))|[\w.]{{1,40}} or |Secret\w*\()?"
+    rf"(?P<value>{_LITERAL})",
+    rf"(?:env|get|default|argument|option)\([\"']{_NAME}[\"'],(?:[^()]{{0,200}}?\bdefault=|\s*)(?P<value>{_LITERAL})",
+    rf"[\"'](?=--){_NAME}[\"'],\s*(?P<value>{_LITERAL})",  # a command as a list
+    rf"(?P<name>login|auth(?:enticate)?)\((?:(?:{_QUOTED}|[\w.]+),\s*)?(?P<value>{_LITERAL})",
 )
 _SHAPES = (
-    r"(?:://[^/\s:@]*:|https?://(?=[^/\s:@]+@))(?P<value>[^/\s\"']+)(?=@)",
+    r"(?:://[^/\s:@]*:|https?://(?=[^/\s:@]+@))(?!\d+/)(?P<value>[^/\s\"']+(?=@)|[^@\s\"']+(?=@))",
+    r"curl .*?(?:-u|--user) [^\s:]+:(?P<value>[^\s\"']+)",
     r"(?:Bearer|Authorization\W{1,4}\w+)\s+(?P<value>[^\s\"'{]+)",
     r"(?:hooks\.slack\.com/services|/api/webhooks)/(?P<value>[\w/-]+)",
     r"(?s)PRIVATE KEY-----(?P<value>.+?)(?=-----END|$)",
@@ -75,7 +84,9 @@ def mask_code(line: str) -> str:
 
     def inside(match: re.Match[str]) -> str:
         closing = match[0][0] if match[0][1:].endswith(match[0][0]) else ""
-        return _hide(_NAMED_IN_TEXT, match[0].removesuffix(closing)) + closing
+        before = "%env " * line[: match.start()].endswith("'env', ")  # as IPython rewrites that magic
+        body = _hide(_NAMED_IN_TEXT, before + match[0][1:].removesuffix(closing)).removeprefix(before)
+        return match[0][0] + body + closing
 
     return _compiled(f"{_QUOTED}|#.*").sub(inside, line)
 
@@ -116,7 +127,7 @@ def _hide(patterns: Sequence[str], text: str, sure: bool = False) -> str:
 
     def replace(match: re.Match[str]) -> str:
         value = match["value"]
-        if value.strip("\"'),") in ("", MASK):
+        if value.strip("\"'),") in ("", MASK) or _compiled(_NO_SECRET).fullmatch(value):
             return match[0]
         if not sure and _compiled(_USUALLY_HARMLESS, re.I).fullmatch(match["name"]) and not _looks_random(value):
             return match[0]

@@ -23,6 +23,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.launch.guard import guard, remove_scratch, stopped_program, stopped_write
 from gpuflow.launch.monitor import Monitor
 from gpuflow.launch.node import Node, Options
+from gpuflow.probes.trial.write_guard import DIVERTED_FOLDER
 from gpuflow.record.folders import create_run, merge_runs
 from gpuflow.record.masking import mask_text
 from gpuflow.units import printable
@@ -55,7 +56,7 @@ class Outcome:
         if self.status and not self.stopped_at:
             cause = (
                 f" gpuflow's file guard probably caused this: it refuses {self.guard_refuses}. "
-                "Turn that write off for the trial, or point it at the folder that TMPDIR names."
+                "Turn that step off for the trial, or have it write under the folder that TMPDIR names."
             ) * bool(self.guard_refuses)
             raise GpuflowError(
                 f"The command failed in a trial, with status {self.status}.{cause} Its last output:\n{self.log}", 1
@@ -139,7 +140,9 @@ class Trials:
         output = _tail(scratch / "log")
         tail = "\n".join(output.splitlines()[-LOG_TAIL:])
         timed_out = status is None and time.monotonic() >= deadline
-        refuses = guarded.refuses if _REFUSED.search(output) else ""
+        # Other programs do not find a folder that was diverted.
+        missed = (scratch / DIVERTED_FOLDER).exists() and re.search("No such file|nonexistent", output)
+        refuses = guarded.refuses if missed or _REFUSED.search(output) else ""
         return Outcome(advise(run), status, stopped_write(scratch), timed_out, tail, refuses)
 
     def _get_leave_for(self, program: str) -> None:

@@ -137,6 +137,37 @@ def test_a_function_that_differs_from_its_source_is_left_alone_and_the_verdict_i
     assert "this report lacks the time spent waiting for DataLoaders" in printed
 
 
+def test_the_compiler_never_traces_a_probe(tmp_path):
+    job = """
+        import torch
+        model = torch.nn.Linear(4, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        @torch.compile(backend="eager")
+        def step():
+            model(torch.ones(2, 4)).sum().backward()
+            optimizer.step()
+        for _ in range(25):
+            step()
+        print(dict(torch._dynamo.utils.counters["frames"]))
+    """
+    plain = call(sys.executable, script(tmp_path, job), cwd=tmp_path, check=True)
+    assert record(tmp_path, script(tmp_path, job)).result.stdout == plain.stdout
+
+
+def test_a_crash_keeps_its_message_unless_the_jobs_own_code_would_make_it():
+    from gpuflow.probes.core.safety import message_of
+
+    class Loud(Exception):
+        def __str__(self):
+            raise AssertionError
+
+        __repr__ = __str__
+
+    for error in (AssertionError((3, [4])), subprocess.CalledProcessError(1, ["false"]), KeyError("label")):
+        assert message_of(error) == str(error)
+    assert message_of(Loud("text")) == message_of(ValueError("text", [Loud()])) == "text"
+
+
 def test_streams_arguments_and_exit_status_pass_through(tmp_path):
     job = script(tmp_path, "import sys; print(sys.stdin.read().upper(), sys.argv[1:], __name__); sys.exit(3)")
     result = gpuflow("run", job.name, "--port", "x", "--", "-o", cwd=tmp_path, input="hello")

@@ -150,7 +150,12 @@ def main():
                 loss = loss + compiled(broken(x)).sum()
             (loss + tree(x, deepest).sum()).backward()
             optimizer.step()
-    print(random.random(), dict(torch._dynamo.utils.counters["stats"]), *sorted(calls.items(), key=str), sep="\n")
+    print(
+        random.random(),
+        *(dict(torch._dynamo.utils.counters[name]) for name in ("stats", "frames")),
+        *sorted(calls.items(), key=str),
+        sep="\n",
+    )
     print(*(f"{name}: {value}" for name, values in seen.items() for value in sorted(map(str, values))), sep="\n")
 
 

@@ -5,6 +5,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import shutil
 import sqlite3
 import subprocess
 import tempfile
@@ -18,6 +19,10 @@ if __name__ == "__main__":
     Path("out/run-2/config.yaml").write_text("lr: 1")
     assert Path("out/run-2/config.yaml").read_text() == "lr: 1"
     assert sorted(os.listdir("out/run-2")) == ["config.yaml", "logs"]
+    assert os.access("out/run-2", os.W_OK) and shutil.disk_usage("out/run-2").total
+    shutil.rmtree(Path("out/run-2/logs").resolve(strict=True))
+    (marker := Path(tempfile.mkdtemp(), "ready")).touch()
+    assert marker.exists()
     logging.basicConfig(filename="train.log")
     logging.warning("started")
     with open("notes.txt", "a") as notes, open(os.devnull, "w") as nothing:

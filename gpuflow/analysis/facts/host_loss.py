@@ -199,7 +199,7 @@ class HostLoss:
         host = detail.host[known].sum(axis=1) - detail.host[known][:, waits].sum(axis=1)
         step = tables.track.seconds[:, detail.rows[known]].sum(axis=0)
         lost = tables.track.seconds[HOST, detail.rows[known]]
-        hidden = np.clip(step - host, 0, lost)  # the probes' own time is in both
+        hidden = np.clip(step - host - detail.first_mark[known], 0, lost)  # the probes' own time comes before that mark
         return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * self._ordinary
 
 

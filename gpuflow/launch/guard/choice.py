@@ -15,7 +15,10 @@ from gpuflow.launch.guard.wrapper import LANDLOCK, VIEW_IN_MEMORY, VIEW_ON_DISK,
 COPY_ON_WRITE, STOP_BEFORE_WRITE = "copy-on-write", "stop-before-write"
 KIND_VARIABLE = "GPUFLOW_GUARD_KIND"
 _VIEW_REFUSES = "writes to some mounts and to other users' files, and renaming an existing folder"
-_STOP_REFUSES = "writes outside the temporary folder, and to SQLite files over 1 GiB"
+_STOP_REFUSES = (
+    "writes outside the temporary folder and to SQLite files over 1 GiB, may ignore changes of a file's mode, "
+    "and shows new folders only to Python"
+)
 
 
 @dataclass(frozen=True)

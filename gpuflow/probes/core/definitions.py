@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import warnings
 from types import CodeType
 
 
@@ -21,7 +22,7 @@ def definition_of(code: CodeType) -> ast.FunctionDef:
         last += 1
     # A block round it allows its indent, and blank lines before it keep its line numbers.
     text = ("if 1:" if indent else "") + "\n" * (first - 1) + "".join(lines[first - 1 : last])
-    node = ast.parse(text, file).body[0]
+    node = _parsed(text, file).body[0]
     node = node.body[0] if isinstance(node, ast.If) else node
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         raise ValueError(f"{code.co_name} is not at {file}:{first}")
@@ -31,6 +32,14 @@ def definition_of(code: CodeType) -> ast.FunctionDef:
 def statements_of(definition: ast.FunctionDef) -> list[ast.stmt]:
     """Without its docstring."""
     return definition.body[ast.get_docstring(definition, clean=False) is not None :]
+
+
+def _parsed(text: str, file: str) -> ast.Module:
+    if "\\" not in text:  # changing the filters makes the job's own warnings show again
+        return ast.parse(text, file)
+    with warnings.catch_warnings():  # the job has had its warnings about escapes already
+        warnings.simplefilter("ignore")
+        return ast.parse(text, file)
 
 
 def _last_line(code: CodeType) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from gpuflow.probes.core.objects import class_attribute, field, is_a
+from gpuflow.record.frames import Roots
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,6 +57,8 @@ MEASUREMENTS = {
     "worker": "the time that workers spend on each batch",
 }
 
+DEEPEST_ARGUMENT = 4
+
 failed: set[str] = set()
 listeners: list[Callable[[str, str], None]] = []  # each gets the probe, and a sentence for the report
 
@@ -92,9 +95,19 @@ def guarded(probe: str) -> Callable[[F], F]:
 def message_of(error: BaseException) -> str:
     """`str(error)`, unless that would run the job's code."""
     arguments = vars(BaseException)["args"].__get__(error)
-    plain = [argument for argument in arguments if type(argument) in (str, int, float, bytes)]
-    is_native = not hasattr(class_attribute(type(error), "__str__"), "__code__")
-    return str(error) if is_native and len(plain) == len(arguments) else " ".join(map(str, plain))
+    plain = [argument for argument in arguments if _prints_itself(argument, "__repr__")]
+    if len(plain) == len(arguments) and _prints_itself(error, "__str__"):
+        return str(error)
+    return " ".join(map(str, plain))
+
+
+def _prints_itself(value: Any, method: str, depth: int = DEEPEST_ARGUMENT) -> bool:
+    """Whether turning it into text takes only Python's and libraries' code."""
+    if type(value) in (list, tuple, set, dict):
+        parts = [*value, *value.values()] if type(value) is dict else value
+        return depth > 0 and all(_prints_itself(part, method, depth - 1) for part in parts)
+    code = getattr(class_attribute(type(value), method), "__code__", None)
+    return code is None or not Roots().is_user_file(code.co_filename)
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:

@@ -20,7 +20,7 @@ _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 class StandIn:
     """Passes for a builtin in everything but `is` and `type()`."""
 
-    __slots__ = ("_original", "_watcher")
+    __slots__ = ("__weakref__", "_original", "_watcher")
 
     def __init__(self, original: Any, watcher: Watcher) -> None:
         self._original, self._watcher = original, watcher

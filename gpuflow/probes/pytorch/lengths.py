@@ -8,7 +8,8 @@ from __future__ import annotations
 import ast
 import functools
 import operator
-from types import CodeType, FunctionType, WrapperDescriptorType
+import weakref
+from types import CodeType, FunctionType, MappingProxyType, WrapperDescriptorType
 from typing import Any
 
 from gpuflow.probes.core.definitions import definition_of, statements_of
@@ -17,6 +18,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch import tensors
 
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
+_PROXIES = (*weakref.ProxyTypes, MappingProxyType)  # native, but they pass the call on
 _ABSENT = object()
 
 
@@ -34,6 +36,8 @@ def _length(value: Any) -> int:
         return int(value.shape[0])
     if type(value).__module__.partition(".")[0] == "pandas":  # its index is behind native code of its own
         return len(value)
+    if type(value) in _PROXIES:
+        raise TypeError
     method = class_attribute(type(value), "__len__")
     return _whole(method(value) if type(method) is WrapperDescriptorType else _result(method, value))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import types
+from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -75,7 +76,7 @@ class PauseProbe:
     @guarded("compile")
     def _watch_compiler(self) -> None:
         self._detail.resume_scouting()
-        probe, skip_code = self, sys.modules["torch._dynamo"].eval_frame.skip_code
+        probe, skip_code = self, _skipper()
         for name, module in list(sys.modules.items()):
             if name.startswith(("gpuflow.probes.", "gpuflow.record.", "gpuflow.growth")):
                 for code in _code_objects(module):
@@ -114,3 +115,12 @@ def _code_objects(module: types.ModuleType) -> list[types.CodeType]:
 
 def _is_from(kind: type, module: types.ModuleType) -> bool:
     return kind.__module__ == module.__name__ or kind is standins.StandIn  # which has no module of its own
+
+
+def _skipper() -> Callable[[types.CodeType], object]:
+    """Keeps the compiler out of a function and, from torch 2.7, out of what that calls."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if not hasattr(frames, "set_code_exec_strategy"):
+        return sys.modules["torch._dynamo"].eval_frame.skip_code  # type: ignore[no-any-return]
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    return lambda code: frames.set_code_exec_strategy(code, strategy)

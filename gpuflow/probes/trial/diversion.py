@@ -52,9 +52,14 @@ class Diversion:
         self.guard = guard
 
     def install(self) -> None:
-        replacements: dict[str, Callable[..., Any]] = {"open": self.open_descriptor, "mkdir": self.mkdir}
-        replacements.update(dict.fromkeys(("stat", "listdir", "scandir", "chdir"), self.look_up))
-        replacements.update(dict.fromkeys(("remove", "unlink", "rmdir", "chmod", "utime"), self.change))
+        replacements: dict[str, Callable[..., Any]] = {
+            "open": self.open_descriptor,
+            "mkdir": self.mkdir,
+            "access": self.change,
+        }
+        replacements.update(dict.fromkeys(("stat", "lstat", "statvfs", "listdir", "scandir", "chdir"), self.look_up))
+        replacements.update(dict.fromkeys(("remove", "unlink", "rmdir"), self.change))
+        replacements.update(dict.fromkeys(("chmod", "utime"), self.change_metadata))
         for _, name in places_of("file calls"):
             original = getattr(os, name)
             setattr(os, name, _Replacement(original, replacements[name]))
@@ -88,6 +93,11 @@ class Diversion:
 
     def change(self, original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
         return original(self.existing_twin(path, keywords) or path, *arguments, **keywords)
+
+    def change_metadata(self, original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        # The kernel's filter reports success even for a missing file, and `Path.touch` would then not create it.
+        os.stat(path, **{name: keywords[name] for name in ("dir_fd", "follow_symlinks") if name in keywords})
+        return self.change(original, path, *arguments, **keywords)
 
     def mkdir(self, original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
         entry = entry_of(path, keywords.get("dir_fd"))
