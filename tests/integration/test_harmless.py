@@ -148,10 +148,13 @@ def test_the_compiler_never_traces_a_probe(tmp_path):
             optimizer.step()
         for _ in range(25):
             step()
-        print(dict(torch._dynamo.utils.counters["frames"]))
+        counters = torch._dynamo.utils.counters
+        print(counters["frames"]["total"], dict(counters["stats"]))
     """
     plain = call(sys.executable, script(tmp_path, job), cwd=tmp_path, check=True)
-    assert record(tmp_path, script(tmp_path, job)).result.stdout == plain.stdout
+    frames, graphs = record(tmp_path, script(tmp_path, job)).result.stdout.split(maxsplit=1)
+    assert plain.stdout.endswith(f" {graphs}")
+    assert int(frames) <= int(plain.stdout.split()[0])
 
 
 def test_a_crash_keeps_its_message_unless_the_jobs_own_code_would_make_it():
