@@ -1,4 +1,4 @@
-"""The Python interface: `profile`, `instrument` and `load_report`."""
+"""The Python interface: `profile`, `instrument`, `load_report` and `compare`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpuflow.errors import GpuflowError
@@ -17,13 +17,17 @@ from gpuflow.launch.node import Node, Options
 from gpuflow.probes.core import notebook
 from gpuflow.probes.core.iterables import Instrumented
 from gpuflow.probes.core.launcher import admit_tracer
+from gpuflow.probes.keras import session as keras_probes
 from gpuflow.record import environment
 from gpuflow.record.environment import STACK_SOURCES
 from gpuflow.record.folders import create_run, find_run, source_paths
 
 if TYPE_CHECKING:
-    from gpuflow.probes.session import Session
+    from gpuflow.analysis.compare import Comparison
+    from gpuflow.probes import session as torch_probes
     from gpuflow.report.view import ReportView
+
+    Session = torch_probes.Session | keras_probes.Session
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Batches = TypeVar("Batches", bound=Iterable[object])
@@ -56,10 +60,7 @@ class Profile:
         self._sampler: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Profile:
-        try:
-            from gpuflow.probes import session
-        except ImportError as error:
-            raise GpuflowError(f"gpuflow.profile() needs torch 2.4 or later: {error}.") from None
+        session = _probes()
         if session.current:  # under `gpuflow run`, or inside another block: there is one recording already
             self._session, self.folder = session.current, Path(session.current.process.settings[environment.RUN])
             return self
@@ -101,8 +102,17 @@ class Profile:
         if self._session is None:
             raise GpuflowError("Nothing was recorded. Use `with gpuflow.profile() as run:` around the loop.")
         if not self._session.process.dormant and self._session.process.recorder.started:
-            self._session.flush()
+            self._session.process.flush()
         return load_report(self.folder)
+
+
+def _probes() -> ModuleType:
+    if keras_probes.backend():
+        return keras_probes
+    try:
+        return importlib.import_module("gpuflow.probes.session")
+    except ImportError as error:
+        raise GpuflowError(f"gpuflow.profile() needs torch 2.4 or later, or Keras 3 imported: {error}.") from None
 
 
 def profile(
@@ -137,3 +147,11 @@ def load_report(run: str | os.PathLike[str] | None = None) -> ReportView:
     from gpuflow.report.view import ReportView
 
     return ReportView(advise(find_run(run)).report)
+
+
+def compare(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> Comparison:
+    """What changed between two stored runs. It has the keys of `gpuflow compare --json` as attributes."""
+    from gpuflow.advice import questions
+    from gpuflow.advice.advise import advise
+
+    return questions.compare(advise(find_run(before)), advise(find_run(after)))

@@ -49,6 +49,15 @@ class Edit(Struct, kw_only=True):
     at: list[Frame] = []
 
 
+class JobTime(Struct, kw_only=True):
+    """A prediction for the whole of a finished job, with its start-up and its end."""
+
+    recorded_seconds: float
+    seconds: float
+    seconds_range: tuple[float, float]
+    speedup: float
+
+
 class Finding(Struct, kw_only=True):
     cause: str
     summary: str
@@ -72,6 +81,7 @@ class Finding(Struct, kw_only=True):
     gain_basis: Basis | None = None
     ceiling_reason: str | None = None
     framework: str | None = None
+    job: JobTime | None = None
 
 
 class Stretch(Struct, kw_only=True):
@@ -83,6 +93,18 @@ class Stretch(Struct, kw_only=True):
     verdict: Verdict
     breakdown: Breakdown
     start: float | None = None
+
+
+class Stage(Struct, kw_only=True):
+    """A part of the run's wall time. Together the stages are all of it."""
+
+    name: Literal["start-up", "inference", "training", "evaluation", "checkpoints", "after the last step"]
+    seconds: float
+    share: float
+    steps: int | None = None
+    verdict: Verdict | None = None  # null where the time was not divided into classes
+    breakdown: Breakdown = field(default_factory=Breakdown)
+    finding: Finding | None = None
 
 
 class Rank(Struct, kw_only=True):
@@ -189,6 +211,7 @@ class ModelSize(Struct, kw_only=True):
     transfer_ms: float | None = None
     launch_ms: float | None = None
     too_small: bool | None = None
+    precision: str | None = None
     answer: str = "Unknown: no steady steps were recorded."
 
 
@@ -293,6 +316,7 @@ class RunInfo(Struct, kw_only=True):
     torch: str | None
     overrides: Settings
     stack_source: str | None
+    failed_in: str | None = None  # training, evaluation or prediction, where that is known
 
 
 class Report(Struct, kw_only=True):
@@ -329,3 +353,5 @@ class Report(Struct, kw_only=True):
     overhead: float | None = None
     warnings: list[str] = []
     run: RunInfo
+    stages: list[Stage] = []
+    tokens_per_second: float | None = None

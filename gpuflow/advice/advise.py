@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from gpuflow.advice.findings import finding_of
 from gpuflow.advice.memory import holder_name
 from gpuflow.advice.patterns import pattern_of
 from gpuflow.analysis.analyse import Analysis, analyse
+from gpuflow.analysis.diagnosis import Diagnosis
+from gpuflow.analysis.stages import job_time
 from gpuflow.record.reader import Run
-from gpuflow.results import Report, plain
+from gpuflow.results import Finding, Report, plain
 
 
 @dataclass(kw_only=True)
@@ -31,7 +34,15 @@ def advise(folder: Path, sources: Sequence[str] = ()) -> AdvisedRun:
 def _report(analysis: Analysis) -> Report:
     report = plain(analysis.figures)  # a copy
     on_gpu = bool(report.gpu_used)
-    report.findings = [finding_of(diagnosis, on_gpu) for diagnosis in analysis.diagnoses]
+
+    def worded(diagnosis: Diagnosis[Any]) -> Finding:
+        finding = finding_of(diagnosis, on_gpu)
+        finding.job = job_time(analysis.evidence, report.run, finding.predicted_speedup, finding.speedup_range)
+        return finding
+
+    report.findings = list(map(worded, analysis.diagnoses))
+    for stage in report.stages:
+        stage.finding = worded(found) if (found := analysis.stage_diagnoses.get(stage.name)) else None
     report.memory.findings = [finding_of(diagnosis, on_gpu) for diagnosis in analysis.memory_diagnoses]
     for holder in report.memory.holders:
         holder.variable = holder_name(holder)
@@ -41,6 +52,8 @@ def _report(analysis: Analysis) -> Report:
     report.straggler_doing = narrative.DOING.get(analysis.straggler_class or "")
     report.model.answer = narrative.model_answer(report.model)
     report.headline = narrative.headline(report, next(iter(analysis.diagnoses), None))
+    if analysis.caveats.lost_steps and report.steps:
+        report.headline += " That is from a damaged record, which lacks some of the steps."
     report.hints = list(narrative.hints(report, analysis.caveats))
     report.warnings = [*narrative.warnings(report, analysis.caveats), *sorted(analysis.evidence.run.warnings)]
     return report

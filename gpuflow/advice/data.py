@@ -10,6 +10,7 @@ from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import data
 from gpuflow.analysis.causes.feeding import Costs, Loading
 from gpuflow.analysis.predict.replay import HyperThreads
+from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE
 from gpuflow.results import SlowSample
 
 SAMPLES_LISTED = 5
@@ -60,7 +61,7 @@ def loading(facts: Loading[Any], context: Context) -> Words:
 
 
 def _name(costs: Costs) -> str:
-    return "the evaluation loader" if costs.evaluates else "the loader"
+    return {EVALUATION: "the evaluation loader", INFERENCE: "the loader before training"}.get(costs.role, "the loader")
 
 
 def _cost_evidence(costs: Costs, context: Context) -> list[str]:
@@ -77,7 +78,7 @@ def _cost_evidence(costs: Costs, context: Context) -> list[str]:
     return facts
 
 
-def _most_of_its_time(context: Context) -> str:
+def most_of_its_time(context: Context) -> str:
     return f": most of its time is in {context.culprit}." if context.spot else "."
 
 
@@ -91,7 +92,7 @@ def loader_words(facts: object, costs: Costs, context: Context) -> Words:
 def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -> Words:
     workers = units.plural(context.workers or facts.wanted, "worker")
     doing = f"has {units.plural(costs.workers, 'worker')}" if costs.workers else "loads in the training process"
-    words = Words(f"{_name(costs).capitalize()} {doing} and cannot keep up{_most_of_its_time(context)}")
+    words = Words(f"{_name(costs).capitalize()} {doing} and cannot keep up{most_of_its_time(context)}")
     if facts.capped_by:
         words.evidence.append(f"{limit_as_subject(facts.capped_by)} has room for {workers} at most.")
     if facts.mostly_waits:
@@ -105,25 +106,15 @@ def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -
         "Without sharding, every worker yields every sample."
     )
     words.fixes.append(sharding if facts.must_shard else f"Use {workers}.")
-    return _with_spawning(words, facts.spawning)
+    return with_spawning(words, facts.spawning)
 
 
-def _with_spawning(words: Words, spawning: data.Spawning | None) -> Words:
+def with_spawning(words: Words, spawning: data.Spawning | None) -> Words:
     if spawning:
         cost = "On a GPU, each worker process imports the script again in every epoch. That pays only in long epochs."
         guard = 'First put the script\'s own work under `if __name__ == "__main__":`, or worker processes will hang it.'
         words.fixes, words.needed = [guard] * spawning.needs_guard + [*words.fixes, cost], [cost]
     return words
-
-
-@words_for.register
-def pool_holds_the_gil(facts: data.PoolHoldsTheGil, context: Context) -> Words:
-    words = Words(
-        f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns at Python's one lock.",
-        evidence=[f"Threads other than the loop's use {facts.cores_used:.1f} cores, and the lock allows one in all."],
-        fixes=["Load in processes, and not in threads."],
-    )
-    return _with_spawning(words, facts.spawning)
 
 
 @loader_words.register
@@ -251,21 +242,3 @@ def too_many_workers(facts: data.TooManyWorkers, costs: Costs, context: Context)
         evidence=[_crowding(facts.queued_share)],
         fixes=[f"Use {units.plural(facts.wanted, 'worker')}."],
     )
-
-
-@words_for.register
-def slow_source(facts: data.SlowSource, context: Context) -> Words:
-    waits = f"The {context.device} waits {units.percent(facts.lost_share)} of the time for it."
-    if facts.own_workers:
-        threads = "If loading is Python code, which threads cannot share, set use_multiprocessing=True too."
-        return Words(
-            f"The dataset's pool of {units.plural(facts.own_workers, 'worker')} cannot keep up.",
-            evidence=[waits, "gpuflow cannot see inside that pool, so it names no line and predicts no gain."],
-            fixes=["Try twice as many workers, if there are cores for them or they mostly wait.", threads],
-        )
-    fix = (
-        "Give the loader more workers."
-        if facts.takes_workers
-        else "Make batches faster, or ahead of time in other processes."
-    )
-    return Words(f"{facts.type} cannot keep up{_most_of_its_time(context)}", [waits], [fix])

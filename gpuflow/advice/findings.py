@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuflow import units
-from gpuflow.advice import data, device, host, memory, ranks, transfer
+from gpuflow.advice import data, device, host, memory, ranks, sources, stages, threads, transfer
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
@@ -20,6 +20,9 @@ __all__ = [
     "host",
     "memory",
     "ranks",
+    "sources",
+    "stages",
+    "threads",
     "transfer",
 ]  # importing them registers their entries
 
@@ -35,6 +38,8 @@ _CEILINGS: dict[Limit, str] = {
     "clock": "if the GPU ran at its full clock",
     "sharing": "if the job had the GPU to itself",
     "uneven": "if every rank had the same work",
+    "start": "for the whole job, if this work took no time",
+    "stage": "if this stage took no time",
 }
 
 
@@ -52,7 +57,7 @@ def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
     )
     words = words_for(diagnosis.facts, context)
     edits, notes = edits_for([*changes_of(diagnosis.settings), *diagnosis.changes], origins)
-    fixes = words.fixes if words.of_evaluation else framework.fixes_for(diagnosis.cause, words.fixes, inside)
+    fixes = words.fixes if words.is_general else framework.fixes_for(diagnosis.cause, words.fixes, inside)
     if framework is not PLAIN:  # a DataLoader's user needs no telling what its arguments are called
         notes += [f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(diagnosis.later, origins)[0]]
     if diagnosis.loaders_reached > 1:

@@ -7,6 +7,15 @@ from gpuflow.advice.words import Context, Words, name_of, words_for
 from gpuflow.analysis.causes import host
 
 _COLLECTING = "Collecting garbage or emptying the cache"
+_IN_THE_MODEL = (
+    "This is part of the model's own pass. Make its tensors on the GPU (device=x.device), and use whole-tensor "
+    "operations in place of Python loops and NumPy.",
+    "Compute what is the same in every step once, and keep it with register_buffer().",
+)
+_IN_THE_LOOP = (
+    "Do it less often, or make it cheaper. If it prepares the batch, move it to a DataLoader worker; if it only logs "
+    "or saves, to a background thread.",
+)
 _PAUSES: dict[host.PauseKind, tuple[str, str, str]] = {  # what it is, its fix, and the fix's side effect
     "saving": (
         "Saving checkpoints",
@@ -45,7 +54,7 @@ def slow_line(facts: host.SlowLine, context: Context) -> Words:
     return Words(
         f"{who}{context.culprit} {_keeps_waiting(context, facts.share)}.",
         evidence=[f"That is {units.duration(facts.seconds)} a step on average.", _thread(facts.thread_busy)],
-        fixes=["Do it less often, make it cheaper, or move it to a background thread or a DataLoader worker."],
+        fixes=list(_IN_THE_MODEL if facts.in_model else _IN_THE_LOOP),
     )
 
 

@@ -33,8 +33,9 @@ def fatal(facts: oom.Fatal, context: Context) -> Words:
             f"{units.size(split.optimizer_state)}, and activations and the rest "
             f"{units.size(split.activations + split.batch)}."
         )
+    words.is_general = error.evaluating and context.cause != "leak"
     if error.evaluating and context.cause == "capacity":
-        words.fixes, words.of_evaluation = list(_SMALLER_EVALUATION), True
+        words.fixes = list(_SMALLER_EVALUATION)
     elif context.cause == "capacity":
         words.side_effects.append("A smaller batch changes training, unless gradients accumulate over as many samples.")
     return words
@@ -146,4 +147,11 @@ def death(facts: host.Death, context: Context) -> Words:
         evidence += (
             [f"The kernel's out-of-memory killer struck {units.plural(ram.kills, 'time')}."] if ram.kills else []
         )
-    return Words(summary, evidence, fixes_for(context.cause))
+    # Those of the message's own library, where it names one.
+    fixes = explain_text(facts.error).fixes if facts.error and facts.stage else fixes_for(context.cause)
+    if facts.stage in ("evaluation", "prediction"):
+        smaller = f"Lower the batch size of {facts.stage}. That leaves training as it is."
+        fixes = [smaller, *(fix for fix in fixes if "accumulat" not in fix and "Lower" not in fix)]
+    return Words(
+        f"In {facts.stage}: {summary}" if facts.stage else summary, evidence, fixes, is_general=bool(facts.stage)
+    )

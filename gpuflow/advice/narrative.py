@@ -25,6 +25,8 @@ _WHILE_COMPUTING = {
     "throttled": "It runs below its full clock.",
     "gpu-shared": "Part of that is another process's work.",
     "model-on-cpu": "This machine's GPU is not used.",
+    "gil-contention": "Much of that is a wait for another thread.",
+    "cpu-oversubscribed": "It does so with more threads than cores.",
     "uneven-work": "The work is uneven, so some ranks wait for the others.",
 }
 _NO_VERDICT = {
@@ -33,11 +35,13 @@ _NO_VERDICT = {
     "or what the GPU waits for. Start the job with `gpuflow run` for those.",
     "failed early": "The job failed before its first step ended.",
     "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
-    "no torch": "No probe started, because the job did not import torch. Device, "
+    "no torch": "No probe started, because the job did not import torch or run Keras. Device, "
     "host and stack samples were still taken.",
     "no python": "No probe started: the command ran no Python 3.10 or later that saw gpuflow's PYTHONPATH. "
     "A script that "
     "overwrites it, `python -I`, `-E` or `-S`, sudo and containers all hide it.",
+    "damaged": "The record is damaged: its steps are missing.",
+    "no input": "The wait for input could not be timed, so it cannot be told from compute.",
     "no detail": "No step could be measured in detail, so compute cannot be told from other work.",
 }
 
@@ -46,6 +50,11 @@ def reason(doubt: Doubt) -> str:
     match doubt.kind:
         case "few steps":
             return f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}."
+        case "no clock" if doubt.share:
+            return (
+                f"The loop waits {doubt.share:.0%} of the time for input. The back end computes on {doubt.device} "
+                "in the background, where gpuflow cannot time it, so the rest cannot be divided."
+            )
         case "no clock":
             return (
                 f"The model runs on {doubt.device}, whose clock could not be read. "
@@ -90,7 +99,7 @@ def _memory_trouble(report: Report) -> str:
         "eval-with-grad": "Evaluation takes more memory than it needs.",
         "unknown": "The job died, perhaps for want of memory.",
     }
-    return troubles.get(cause, "The job ran out of memory.")
+    return troubles.get(cause, f"The job ran out of memory{f' in {stage}' if (stage := report.run.failed_in) else ''}.")
 
 
 def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
@@ -107,11 +116,15 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
     busy = f"The {'GPU' if report.gpu_used else 'CPU'} computes {shares['compute']:.0%} of the time."
     if first:
         return f"{busy} {_aside(first, shares)}"
+    if costly := [stage for stage in report.stages if stage.finding]:
+        return f"{busy} {costly[0].name.capitalize()} takes {costly[0].share:.0%} of the whole run."
     return busy if report.memory.findings else f"{busy} Nothing is holding it up."
 
 
 def _aside(first: Diagnosis[Any], shares: dict[str, float]) -> str:
-    if first.classes == (COMPUTE,):
+    if not first.classes:
+        return "Much of the job goes by before its first step."
+    if first.classes[0] == COMPUTE:
         return _WHILE_COMPUTING[first.cause]
     kind = max((CLASSES[index] for index in first.classes), key=shares.__getitem__)
     return f"It waits {shares[kind]:.0%} of the time {WAITS_FOR[kind]}."
@@ -140,6 +153,11 @@ def hang_of(stopped: Stopped) -> Hang:
     together = stopped.world_size > 1 and rank in stopped.waiting_ranks
     if stopped.silent:
         detail = f"Rank {rank} is silent: it has exited, was killed, or is stuck holding the GIL."
+    elif together and stopped.unrecorded:
+        detail = (
+            f"Every recorded rank stopped at the same point; rank {rank} is in {where}. They may be waiting for the "
+            f"{units.plural(stopped.unrecorded, 'rank')} of which there is no record."
+        )
     elif together:
         detail = f"Every rank stopped at the same point; rank {rank} is in {where}."
     else:
@@ -176,6 +194,26 @@ def hints(report: Report, caveats: Caveats) -> Iterator[str]:
 
 def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
     """What the reader should know before trusting the figures."""
+    for lost in caveats.lost_steps[:RANKS_LISTED]:
+        known = (
+            "The figures for steps cover only those."
+            if lost.kept
+            else "Memory, devices and sampled lines are still known."
+        )
+        holds = f"{lost.kept:,} of at least {lost.written:,} steps and evaluation batches"
+        yield f"{lost.file} is damaged: it holds {holds}. {known}"
+    if loops := caveats.other_loops:
+        yield (
+            f"{units.plural(loops.threads + 1, 'thread')} train at once. All of their steps are counted, but the times "
+            "are those of one thread, and the others' Python may slow it."
+        )
+    if caveats.further_gpus:
+        yield (
+            f"The process uses {caveats.further_gpus + 1} GPUs. Time counts as compute while any is busy, so one may "
+            "still idle: see their utilisation under Machine."
+        )
+    if caveats.asynchronous and report.verdict != "inconclusive":
+        yield "The back end computes in the background, so part of the wait for data may overlap its work."
     if caveats.nvml_problem:
         yield f"NVML is not available ({caveats.nvml_problem}), so there are no utilisation, power or clock samples."
     if caveats.idle_unconfirmed:

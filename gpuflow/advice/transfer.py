@@ -41,6 +41,19 @@ def pageable_copy(facts: transfer.PageableCopy, context: Context) -> Words:
 
 
 @words_for.register
+def made_on_host(facts: transfer.MadeOnHost, context: Context) -> Words:
+    return Words(
+        f"{context.culprit} copies a tensor that is not the batch to the GPU, which waits for it.",
+        evidence=[*_volume(facts.volume), "It does not come from a loader, so pin_memory=True would not reach it."],
+        fixes=[
+            "Make that tensor on the GPU (device=x.device). If it is the same in every step, make it once, and keep it "
+            "with register_buffer()."
+        ],
+        is_general=True,
+    )
+
+
+@words_for.register
 def slow_link(facts: transfer.SlowLink, context: Context) -> Words:
     link, best = facts.link, facts.best
     state = f"runs at Gen{link[0]} x{link[1]}" if link and link != best else f"carries {_rate(facts.rate)}"

@@ -18,7 +18,7 @@ class Words:
     fixes: list[str] = field(default_factory=list)
     side_effects: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)  # fixes that the gain needs beside the arguments to paste
-    of_evaluation: bool = False  # so a framework's ways to make training smaller do not apply
+    is_general: bool = False  # so a framework's own fixes for this cause do not apply
 
 
 class Context(NamedTuple):

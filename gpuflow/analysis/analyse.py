@@ -10,7 +10,8 @@ import numpy as np
 
 from gpuflow.analysis import judgement
 from gpuflow.analysis.causes import find_causes
-from gpuflow.analysis.diagnosis import Diagnosis
+from gpuflow.analysis.causes.stages import diagnosis_of
+from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import status
 from gpuflow.analysis.facts.hang import Stopped, find_hang
@@ -18,10 +19,12 @@ from gpuflow.analysis.lost_time import costliest_lines
 from gpuflow.analysis.memory import analyse_memory
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.over_time.patterns import Rhythm, find_patterns
+from gpuflow.analysis.stages import stages_of
 from gpuflow.analysis.steps.tracks import EVALUATION, MAIN, WARMUP, Track
 from gpuflow.analysis.steps.verdict import breakdown_of, classify, stretch_of, verdict_of
+from gpuflow.record import events
 from gpuflow.record.reader import Array, Run
-from gpuflow.record.schema import Phase
+from gpuflow.record.schema import MarkFlag, Phase
 from gpuflow.results import CLASSES, Rank, Report
 
 
@@ -32,6 +35,7 @@ class Analysis:
     memory: DeviceMemory | None = None
     diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
     memory_diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
+    stage_diagnoses: dict[str, Diagnosis[Any]] = field(default_factory=dict)
     patterns: list[Rhythm] = field(default_factory=list)
     hang: Stopped | None = None
     doubt: judgement.Doubt | None = None
@@ -54,11 +58,31 @@ def analyse(run: Run) -> Analysis:
         figures.verdict, figures.straggler_rank = verdict_of(evidence.totals), evidence.rank
         analysis.straggler_class = judgement.straggler_class(evidence)
         analysis.diagnoses, analysis.patterns = find_causes(evidence), find_patterns(evidence)
+        _diagnose_stages(analysis)
     analysis.caveats = judgement.caveats(evidence, figures)
     return analysis
 
 
-def _describe_steps(evidence: Evidence, report: Report) -> None:
+def at_a_glance(run: Run) -> Report:
+    """The state, the verdict and the steps alone, which is far quicker."""
+    evidence, figures = Evidence(run), Report(run=status.run_info(run))
+    if evidence.cohort:
+        _count_steps(evidence, figures)
+        figures.verdict = "inconclusive" if judgement.doubt(evidence) else verdict_of(evidence.totals)
+    return figures
+
+
+def _diagnose_stages(analysis: Analysis) -> None:
+    for stage in analysis.figures.stages:
+        if found := diagnosis_of(stage, analysis.evidence, analysis.diagnoses):
+            analysis.stage_diagnoses[stage.name] = found
+            stage.verdict = stage.verdict or "host-bound"
+            # A stage that keeps the device busy is no stall, however long it takes.
+            if found.cause == "costly-stage" and stage.verdict != "compute-bound":
+                analysis.diagnoses = one_for_each_cause([*analysis.diagnoses, found])
+
+
+def _count_steps(evidence: Evidence, report: Report) -> None:
     by_rank: dict[int, list[Track]] = defaultdict(list)
     main: dict[Track, tuple[Array, int]] = {}
     classes = np.zeros(len(CLASSES))
@@ -74,14 +98,20 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
     training = sum((totals for totals, _ in main.values()), np.zeros(len(CLASSES)))
     report.training = stretch_of(training / len(by_rank), sum(steps for _, steps in main.values()) / len(by_rank))
     report.step_ms = report.training.step_ms
-    evaluated = sum(int(track.count[track.role == EVALUATION].sum()) for track in evidence.tracks)
-    if evaluated:
-        report.evaluation = stretch_of(
-            np.maximum(evidence.totals - training, 0) / len(by_rank), evaluated / len(by_rank)
-        )
+    if other_loops := evidence.track.source.last(events.OtherLoops):
+        report.steps += other_loops.steps
+
+
+def _describe_steps(evidence: Evidence, report: Report) -> None:
+    _count_steps(evidence, report)
+    if evaluated := sum(int(track.count[track.role == EVALUATION].sum()) for track in evidence.tracks):
+        others = sum(track.totals(track.steady & (track.role != EVALUATION)) for track in evidence.tracks)
+        ranks = len(report.ranks)
+        report.evaluation = stretch_of(np.maximum(evidence.totals - others, 0) / ranks, evaluated / ranks)
+    report.stages = stages_of(evidence, report.run)
 
     track, tables = evidence.track, evidence.focus[0]
-    report.gpu_used = evidence.on_gpu
+    report.gpu_used = evidence.on_gpu or bool(evidence.model and evidence.model.device == "gpu")
     report.startup_seconds = max(0.0, min(track.steady_span[0] + track.time_shift for track in evidence.tracks))
     report.warmup_steps, report.skipped_steps = 1 + int((track.role == WARMUP).sum()), track.skipped
     report.overhead = track.probe_seconds / evidence.seconds if evidence.steady_steps and evidence.seconds else None
@@ -90,11 +120,23 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
         report.phases_ms = {name: 1e3 * float(gap) for name, gap in zip(Phase.NAMES, gaps.mean(axis=0)) if gap}
     report.copies = evidence.copies.summary()
     report.loaders = [feed.record.summary(feed.lost_share) for feed in evidence.feeds]
-    samples = sum(
-        feed.record.fetches * (feed.record.batch_size or 0) for feed in evidence.feeds if not feed.record.evaluates
-    )
-    if samples and main[track][0].sum():
-        report.samples_per_second = len(evidence.cohort) * samples / float(main[track][0].sum())
+    _describe_rates(evidence, report)
+
+
+def _describe_rates(evidence: Evidence, report: Report) -> None:
+    """From the loaders' batch sizes or, failing that, from what the model was given."""
+    track, tables, model = evidence.track, evidence.focus[0], evidence.model
+    fed = [feed.record for feed in evidence.feeds if not feed.record.evaluates]
+    samples = sum(float(one.fetched[track.role == MAIN].sum()) * (one.batch_size or 0) for one in fed)
+    if not samples and model and model.samples:
+        marks = tables.marks.where(np.isin(tables.marks["step"], tables.steps["step"][track.role == MAIN]))
+        passes = marks["step"][(marks["phase"] == Phase.BACKWARD) & (marks["flags"] & MarkFlag.RESUMED == 0)]
+        each = np.median(np.unique(passes, return_counts=True)[1]) if len(passes) else 1
+        samples = model.samples * float(each) * evidence.steady_steps
+    if samples and (seconds := float(track.totals(track.role == MAIN).sum())):
+        report.samples_per_second = len(evidence.cohort) * samples / seconds
+        if model and model.tokens and model.samples:
+            report.tokens_per_second = report.samples_per_second * model.tokens / model.samples
 
 
 def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array, int]]) -> Rank:

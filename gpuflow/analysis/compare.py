@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
+
 import numpy as np
 from msgspec import Struct
 
@@ -10,7 +12,9 @@ from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.thresholds import COMPARED_BLOCKS, CONFIDENCE, OTHER_BATCH, RERUN_NOISE
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
-from gpuflow.results import CLASSES, Verdict
+from gpuflow.results import CLASSES, Report, Verdict
+
+Pair = tuple[float, float]
 
 
 class Change(Struct, kw_only=True):
@@ -27,48 +31,96 @@ class Comparison(Struct, kw_only=True):
     before: str
     after: str
     verdicts: tuple[Verdict, Verdict]
-    speedup: float
+    speedup: float  # of `job`
     step: Change
     classes: list[Change]
     phases: list[Change]
     settings: list[str]
     samples_per_step: tuple[float, float] | None = None  # where they differ; B's times are then for A's samples
+    tokens_per_step: tuple[float, float] | None = None  # likewise, and they count before samples do
+    evaluation: Change  # with any other work on batches, for each training step
+    job: Change  # the step and evaluation together
+    seconds: tuple[float, float]  # of wall time, with start-up
+    samples_per_second: tuple[float, float] | None = None  # that were trained on, over the time of `job`
+    tokens_per_second: tuple[float, float] | None = None
 
     def slower_by(self, percent: float) -> bool:
-        return self.step.significant and self.step.after_ms > self.step.before_ms * (1 + percent / 100)
+        return self.job.significant and self.job.after_ms > self.job.before_ms * (1 + percent / 100)
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
-    samples = _samples_per_step(before), _samples_per_step(after)
-    scale = samples[0] / samples[1] if all(samples) and abs(samples[0] / samples[1] - 1) > OTHER_BATCH else 1.0
+    reports = before.figures, after.figures
+    samples = _per_step(reports, [report.samples_per_second for report in reports])
+    tokens = _per_step(reports, [report.tokens_per_second for report in reports])
+    work = _if_different(tokens if tokens else samples)
+    scale = work[0] / work[1] if work else 1.0
     old, new = _blocks(before), scale * _blocks(after)
     floor = RERUN_NOISE * min(float(old.sum(axis=0).mean()), float(new.sum(axis=0).mean()))
     step = _change("step", old.sum(axis=0), new.sum(axis=0), floor)
+    evaluation = _change("evaluation", _evaluation(before), scale * _evaluation(after), floor)
+    job = _sum_of("job", step, evaluation)
+
+    def per_second(amounts: Pair | None) -> Pair | None:
+        return amounts and (1e3 * amounts[0] / job.before_ms, 1e3 * amounts[1] * scale / job.after_ms)
+
     old_phases, new_phases = _phases(before), {name: scale * ms for name, ms in _phases(after).items()}
     return Comparison(
         before=before.figures.run.folder,
         after=after.figures.run.folder,
         verdicts=(before.figures.verdict, after.figures.verdict),
-        speedup=step.before_ms / max(step.after_ms, 1e-9),
+        speedup=job.before_ms / max(job.after_ms, 1e-9),
         step=step,
-        samples_per_step=samples if scale != 1 else None,
+        evaluation=evaluation,
+        job=job,
+        seconds=(before.figures.run.seconds, after.figures.run.seconds),
+        samples_per_step=_if_different(samples),
+        tokens_per_step=_if_different(tokens),
+        samples_per_second=per_second(samples),
+        tokens_per_second=per_second(tokens),
         classes=[_change(name, old[kind], new[kind], floor) for kind, name in enumerate(CLASSES)],
         phases=[
             _change(name, old_phases[name], new_phases[name], floor)
             for name in old_phases
             if old_phases[name].any() or new_phases[name].any()
         ],
-        settings=[
-            f"{name}: {first.settings[name]} to {value}"
-            for first, second in zip(before.figures.loaders, after.figures.loaders)
-            for name, value in second.settings.items()
-            if first.settings.get(name, value) != value
-        ],
+        settings=list(dict.fromkeys(_changed_settings(*reports))),
     )
 
 
-def _samples_per_step(analysis: Analysis) -> float:
-    return (analysis.figures.samples_per_second or 0.0) * (analysis.figures.step_ms or 0.0) / 1e3
+def _changed_settings(before: Report, after: Report) -> Iterator[str]:
+    def of_model(report: Report) -> dict[str, object]:
+        device = next((device.name for device in report.devices if device.ranks), None)
+        model, ranks = report.model, len(report.ranks)
+        known = {"precision": model.precision, "parameters": model.parameters, "GPU": device, "ranks": ranks}
+        return {name: value for name, value in known.items() if value is not None}
+
+    pairs: list[tuple[Mapping[str, object], Mapping[str, object]]]
+    pairs = [(first.settings, second.settings) for first, second in zip(before.loaders, after.loaders)]
+    for old, new in [*pairs, (of_model(before), of_model(after))]:
+        yield from (f"{name}: {old[name]} to {value}" for name, value in new.items() if old.get(name, value) != value)
+
+
+def _per_step(reports: Sequence[Report], rates: list[float | None]) -> Pair | None:
+    first, second = ((rate or 0.0) * (report.step_ms or 0.0) / 1e3 for report, rate in zip(reports, rates))
+    return (first, second) if first and second else None
+
+
+def _if_different(amounts: Pair | None) -> Pair | None:
+    return amounts if amounts and abs(amounts[0] / amounts[1] - 1) > OTHER_BATCH else None
+
+
+def _evaluation(analysis: Analysis) -> Array:
+    """Milliseconds for each training step, as each block of its batches would have it."""
+    track = analysis.evidence.track
+    seconds = track.seconds[:, track.role > MAIN].sum(axis=0, dtype=np.float64)
+    blocks = [block.sum() for block in np.array_split(seconds, max(1, min(COMPARED_BLOCKS, len(seconds))))]
+    return np.array(blocks) * (1e3 * len(blocks) / max(1, analysis.evidence.steady_steps))
+
+
+def _sum_of(name: str, first: Change, second: Change) -> Change:
+    before, after = first.before_ms + second.before_ms, first.after_ms + second.after_ms
+    noise = float(np.hypot(first.noise_ms, second.noise_ms)) if second.before_ms or second.after_ms else first.noise_ms
+    return Change(name=name, before_ms=before, after_ms=after, noise_ms=noise, significant=abs(after - before) > noise)
 
 
 def _blocks(analysis: Analysis) -> Array:

@@ -14,7 +14,7 @@ Facts = TypeVar("Facts")
 # What would have to vanish for a gain to reach its ceiling: a class of time, or something narrower.
 Limit = Literal[
     "data", "transfer", "compute", "host", "communication",
-    "loader", "loaders", "crowding", "clock", "sharing", "uneven"
+    "loader", "loaders", "crowding", "clock", "sharing", "uneven", "start", "stage"
 ]  # fmt: skip
 
 
@@ -31,6 +31,7 @@ class Knob(Enum):
     EVALUATION_BATCH = "evaluation batch"
     ACCUMULATION = "accumulation"
     SAVE_INTERVAL = "save interval"
+    EVALUATION_INTERVAL = "evaluation interval"
     # These are switches.
     WORKER_PROCESSES = "worker processes"  # and not threads
     CACHE = "cache"

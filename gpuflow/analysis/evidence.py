@@ -11,16 +11,27 @@ from gpuflow.analysis.facts.copies import CopyRecord
 from gpuflow.analysis.facts.devices import Gpu, Gpus, check_against_nvml, largest
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
+from gpuflow.analysis.facts.queues import count_queue_waits_as_data
+from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.predict.replay import Replay
 from gpuflow.analysis.steps import lockstep, subject
+from gpuflow.analysis.steps.detail import MODEL_PHASES
 from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables, read_track
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
+    BUSY_THREADS,
+    CROWDED,
     DEFAULT_PREFETCH,
     HEALTHY_STALL,
     HOLDS_THE_GIL,
     LEAST_LEFT,
+    LOST_IN_THE_MODEL,
     MOST_WORKERS,
+    POOL_AT_WORK,
+    SITE_STANDS_OUT,
+    SMALL_COPY,
+    THREADS_EXPLAIN,
+    TOO_MANY_THREADS,
     USABLE_RAM,
     USABLE_SHARED_MEMORY,
     WORKER_RAM_GUESS,
@@ -99,7 +110,8 @@ class Evidence:
         self.gpus = Gpus(run, tracks)
         for gpu in self.gpus.all:
             for track in gpu.tracks:
-                check_against_nvml(track, gpu)
+                check_against_nvml(track, gpu, self.gpus.beside(track))
+        count_queue_waits_as_data(tracks, {track: track.totals() for track in tracks})
         cohorts = lockstep.cohorts_of(tracks)
         for cohort in cohorts:
             lockstep.charge_waits(cohort)
@@ -148,6 +160,11 @@ class Evidence:
         """The length of the steady state."""
         return float(self.track_totals[self.track].sum())
 
+    @functools.cached_property
+    def attempts(self) -> list[Track]:
+        """The closely read rank, with its restarts and repeats."""
+        return [track for track in self.tracks if track.rank == self.track.rank]
+
     def per_step(self, share: float) -> float:
         return float(share) * self.seconds / max(1, self.steady_steps)
 
@@ -188,8 +205,14 @@ class Evidence:
                     record.info.id in by_id and by_id[record.info.id][0].site == record.site
                 ):
                     by_id.setdefault(record.info.id, []).append(record)
-        lost = sum(records[0].lost for records in by_id.values()) or 1.0
+        lost = sum(records[0].lost for records in by_id.values()) + self.lost_without_loader or 1.0
         return [Feed(self, records, float(self.shares[DATA]) * records[0].lost / lost) for records in by_id.values()]
+
+    @functools.cached_property
+    def lost_without_loader(self) -> float:
+        """Seconds of waiting for batches that no known loader makes."""
+        tables = self.focus[0]
+        return float(tables.own_data[self.track.steady & (tables.steps["loader"] == schema.NO_LOADER)].sum())
 
     @property
     def training_feed(self) -> Feed | None:
@@ -225,6 +248,40 @@ class Evidence:
         return feed if held_up and HOLDS_THE_GIL[0] < self.other_threads_cores < HOLDS_THE_GIL[1] else None
 
     @functools.cached_property
+    def threads(self) -> OtherThreads:
+        return OtherThreads(self.focus[0])
+
+    @functools.cached_property
+    def lost_to_the_gil(self) -> float:
+        """The share of the run in which the loop neither computed nor waited for anything but other Python threads."""
+        tables, others = self.focus[0], self.threads.cores
+        queued = float(tables.steps.filled("queued")[self.track.steady].sum()) / (self.seconds or 1.0)
+        if (
+            others < BUSY_THREADS
+            or queued > CROWDED
+            or self.computing_pool
+            or self.track.source.last(events.OtherLoops)
+        ):
+            return 0.0
+        host, compute = float(self.shares[HOST]), float(self.shares[COMPUTE])
+        working = self.loop_cores + max(0.0, self.other_threads_cores - others)  # with autograd's and torch's threads
+        if self.on_gpu:  # where a wait for the device may spin
+            idle = tables.detail.idle[tables.steady_detail].sum(axis=0)
+            if idle[list(MODEL_PHASES)].sum() < LOST_IN_THE_MODEL * (idle.sum() - idle[schema.Phase.FETCH]):
+                return 0.0
+            stalled, working = host, working - compute
+        else:  # where the model's own wait passes for compute
+            stalled = host + compute
+        return min(stalled, others) if working < THREADS_EXPLAIN * stalled < others else 0.0
+
+    @functools.cached_property
+    def crowded_by_torch(self) -> bool:
+        """Torch's pool has more threads than there are cores, and it is in use."""
+        threads = (self.track.identity.threads or 1) * self.local_ranks
+        pool_cores = self.other_threads_cores - self.threads.cores
+        return threads > TOO_MANY_THREADS * max(self.cores, self.local_ranks) and pool_cores > POOL_AT_WORK
+
+    @functools.cached_property
     def host(self) -> HostLoss:
         return HostLoss(max(self.focus, key=lambda tables: tables.own_host[tables.track.steady].sum()))
 
@@ -235,6 +292,13 @@ class Evidence:
     @functools.cached_property
     def copies(self) -> CopyRecord:
         return CopyRecord(self.focus[0])
+
+    @property
+    def syncs_are_stray_copies(self) -> bool:
+        """Whether the host's waits are mostly for large copies of tensors that are not the batch."""
+        copies = self.copies
+        stray = copies.not_the_batch & copies.blocking & ~copies.pinned & (copies.bytes >= SMALL_COPY)
+        return bool(stray.sum() / copies.steps > SITE_STANDS_OUT * sum(self.host.sync_sites[0].values()))
 
     @functools.cached_property
     def fetch_floor(self) -> float:

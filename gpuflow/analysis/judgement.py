@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.facts.status import LostSteps, lost_steps
+from gpuflow.analysis.steps.tracks import INFERENCE, MAIN
 from gpuflow.analysis.steps.verdict import verdict_of
 from gpuflow.analysis.thresholds import (
     DISAGREEMENT,
@@ -21,19 +22,22 @@ from gpuflow.analysis.thresholds import (
 )
 from gpuflow.record import events
 from gpuflow.record.reader import Run
-from gpuflow.results import CLASSES, COMPUTE, HOST, TRANSFER, ModelSize, Report
+from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, TRANSFER, ModelSize, Report
 
 SHAPES_LOOKED_AT = 2000
 # Without one of these probes, the time that it measures passes for host code.
 _SET_APART_FROM_HOST = ("loader", "background loader", "copy", "collective", "forward", "backward", "optimizer")
 
-NoSteps = Literal["waiting", "attached", "failed early", "nothing seen", "no torch", "no python"]
+NoSteps = Literal["waiting", "attached", "failed early", "nothing seen", "no torch", "no python", "damaged"]
 
 
 class Doubt(NamedTuple):
     """Why there is no verdict. Each kind uses some of the figures."""
 
-    kind: NoSteps | Literal["few steps", "no clock", "no detail", "own probes", "probe off", "sources disagree"]
+    kind: (
+        NoSteps
+        | Literal["few steps", "no clock", "no detail", "no input", "own probes", "probe off", "sources disagree"]
+    )
     steps: int = 0
     device: str = ""
     seconds: float = 0.0
@@ -55,18 +59,30 @@ class Caveats:
     missing_ranks: list[int] = field(default_factory=list)
     world_size: int = 1
     unfinished_record: bool = False
+    lost_steps: list[LostSteps] = field(default_factory=list)
+    other_loops: events.OtherLoops | None = None
+    further_gpus: int = 0
+    asynchronous: bool = False
     notices: list[str] = field(default_factory=list)  # as the probes and samplers recorded them
 
 
 def doubt(evidence: Evidence) -> Doubt | None:
     track, device = evidence.track, evidence.model.device if evidence.model else "cpu"
-    if evidence.steady_steps < FEWEST_STEPS or not evidence.totals.sum() > 0:
+    earlier = int(track.count[track.role == INFERENCE].sum()) if evidence.steady_steps else 0
+    if evidence.steady_steps + earlier < FEWEST_STEPS or not evidence.totals.sum() > 0:
         return Doubt("few steps", steps=evidence.steady_steps)
-    if device not in ("cpu", "meta") and not track.clocked:
+    notices = [notice for one in evidence.cohort for notice in one.source.all(events.Notice)]
+    if any(notice.probe == "input" for notice in notices):
+        return Doubt("no input")
+    if (
+        evidence.model and evidence.model.asynchronous
+    ):  # whatever the device did, a loop that waits for input is held up
+        if verdict_of(evidence.totals) != "data-bound":
+            return Doubt("no clock", device=device, share=float(evidence.shares[DATA]))
+    elif device not in ("cpu", "meta") and not track.clocked:
         return Doubt("no clock", device=device)
     if not track.detailed.any():
         return Doubt("no detail")
-    notices = [notice for one in evidence.cohort for notice in one.source.all(events.Notice)]
     blind = [notice.probe for notice in notices if notice.probe in _SET_APART_FROM_HOST]
     if blind and verdict_of(evidence.totals) == "host-bound":
         return Doubt("probe off", probe=str(blind[0]))
@@ -81,6 +97,8 @@ def doubt(evidence: Evidence) -> Doubt | None:
 
 def why_no_steps(run: Run, running: bool) -> NoSteps:
     roles = {member.role for node in run.nodes for member in node.all(events.Member)}
+    if lost_steps(run):
+        return "damaged"
     if running and run.processes:
         return "waiting"
     if any(header.mode == "attach" for node in run.nodes for header in node.all(events.Node)):
@@ -105,7 +123,11 @@ def straggler_class(evidence: Evidence) -> str | None:
 
 def model_size(evidence: Evidence) -> ModelSize:
     described = evidence.model
-    size = ModelSize(name=described.name, parameters=described.parameters) if described else ModelSize()
+    size = (
+        ModelSize(name=described.name, parameters=described.parameters, precision=described.precision)
+        if described
+        else ModelSize()
+    )
     if not evidence.cohort or not evidence.steady_steps:
         return size
     main = evidence.track.totals(evidence.track.role == MAIN) / evidence.steady_steps
@@ -125,7 +147,7 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
     sources = [*run.nodes, *run.processes, *workers]
     notices = list(dict.fromkeys(one.text for source in sources for one in source.all(events.Notice)))
     if not evidence.cohort:
-        return Caveats(unfinished_record=unfinished, notices=notices)
+        return Caveats(unfinished_record=unfinished, lost_steps=lost_steps(run), notices=notices)
     track, node = evidence.track, evidence.node
     sizes = evidence.focus[0].steps.filled("elements")[track.role == MAIN][:SHAPES_LOOKED_AT]
     benchmarks = evidence.model is not None and evidence.model.cudnn_benchmark
@@ -143,5 +165,9 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
         missing_ranks=[rank for rank in range(size) if rank not in recorded] if size > 1 else [],
         world_size=size,
         unfinished_record=unfinished,
+        lost_steps=lost_steps(run),
+        other_loops=track.source.last(events.OtherLoops),
+        further_gpus=len(evidence.gpus.beside(track)),
+        asynchronous=bool(evidence.model and evidence.model.asynchronous),
         notices=notices,
     )

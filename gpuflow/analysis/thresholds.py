@@ -19,6 +19,12 @@ WARMUP_OVER_MEAN = 3  # an early step is warm-up if it is this many times the la
 WARMUP_OVER_SLOWEST = 1.5  # and this many times the slow later steps, since a stall that recurs is no warm-up
 WARMUP_OUTLIER_ONE_IN = 200  # later steps may be slower still, and not count as recurring
 
+# Stages
+STAGE_MATTERS = 0.05  # of the steps' time: less is not worth a verdict of its own
+RARER_EVALUATION = 4  # times the interval: it removes most of the cost, and still draws a curve
+SLOW_START, SLOW_START_SHARE = 2.0, 0.15  # in one function, and of the whole job: building a model takes less
+SLOW_START_OF_A_PART = 60.0  # where the job's length is not known, since it is running or was stopped
+
 # Attribution
 DONORS_PER_BLOCK = 48  # detailed steps that give a block of steps stable proportions
 REACH = 1.3  # how far beyond the longest detailed step its proportions still hold
@@ -96,6 +102,13 @@ THREADS_OVER_LOADING = 0.5  # of a worker's own CPU time, used by its other thre
 THREADS_OVER_HANDOVER = 6  # times a usual handover, which runs on such a thread and varies widely
 CROWDING_SHARE = 0.1  # of a rank's cores
 HOLDS_THE_GIL = 0.5, 1.1  # cores used by a pool of threads: with less it waits, and with more it runs without the GIL
+BUSY_THREADS = 0.15  # cores: monitors and log writers use less
+THREADS_EXPLAIN = 0.5  # of the host's loss, as their CPU time, while the loop's own explains less than that
+LOST_IN_THE_MODEL = 0.3  # of the host's loss: a wait for the GIL follows every operation, and no slow line does that
+TOO_MANY_THREADS = 1.5  # times the cores: up to there they may be hyper-threads
+POOL_AT_WORK = 0.25  # cores: autograd's thread alone uses less in a loop that waits
+HELPERS_EXPLAIN = 0.5  # of the time that loading sleeps, as CPU time of other threads
+FEEDS_EACH_STEP = 0.5  # of another loader's steps
 MOST_STOLEN = 0.25  # of CPU time: longer waits are taken for real I/O
 UNREAD_CPU = 2  # times the median batch: the rest of an unwatched slow batch is most likely waiting
 MOST_WORKERS = 32  # beyond it, the training process cannot receive fast enough
@@ -141,6 +154,7 @@ RARER_SAVES = 10  # times the interval, which removes nearly all of the cost
 # Copies
 SMALL_COPY = 256 * KIB  # below it, latency costs more than bytes
 LARGE_COPY = MIB  # from here, a copy's time shows the link's rate
+NOT_THE_BATCH = 2  # times the largest batch that was described: more than padding explains
 MANY_COPIES = 12  # a step: more than a batch's usual fields
 LINK_EFFICIENCY = 0.75  # what large pinned copies reach of the nominal rate
 CRAWLING_LINK = 0.5  # of the nominal rate: no healthy link is so slow
@@ -188,4 +202,5 @@ EVALUATION_OVER_TRAINING, EVALUATION_MARGIN = 1.2, 64 * MIB  # a larger evaluati
 FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD = 2, 0.7  # of the detailed ones: the first may still be training's
 NEARLY_FULL = 0.1  # of RAM left: the kernel starts to kill about here
 LAST_HOST_SAMPLES = 10  # about as many seconds before the end
+TORN_STEPS = 64  # that other tables may be ahead by, in a process that was killed while it wrote
 SILENCE = 8.0  # without a write, after which a run with no recorded end is taken to be dead

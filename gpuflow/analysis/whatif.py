@@ -12,9 +12,10 @@ from gpuflow.analysis.analyse import Analysis
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts.copies import pinned_time_ratio
 from gpuflow.analysis.predict.replay import HyperThreads, Prediction
+from gpuflow.analysis.stages import job_time
 from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL
-from gpuflow.results import COMPUTE, DATA, Basis, Settings, plain
+from gpuflow.results import COMPUTE, DATA, Basis, JobTime, Settings, plain
 
 
 class WhatIf(Struct, kw_only=True):
@@ -29,6 +30,7 @@ class WhatIf(Struct, kw_only=True):
     model_error: float | None = None
     note: str | None = None
     gain_basis: Basis | None = None
+    job: JobTime | None = None
 
 
 def main_feed(evidence: Evidence) -> Feed | None:
@@ -40,7 +42,7 @@ def main_feed(evidence: Evidence) -> Feed | None:
 def sustained_step_seconds(evidence: Evidence) -> float:
     """A short run's time for each step, with evaluation and epoch changes, but without its workers' head start."""
     track, feed = evidence.track, main_feed(evidence)
-    first, last = int(track.steady.argmax()), len(track.end)
+    first, last = int((track.role == MAIN).argmax()), len(track.end)
     if feed and feed.info.num_workers and not feed.record.evaluates:
         workers, epochs = feed.info.num_workers, feed.record.epoch_starts[feed.record.epoch_starts >= first]
         fetched = np.cumsum(feed.record.fetched)
@@ -92,6 +94,7 @@ def predict(analysis: Analysis, settings: Settings, cores: float | None, gpu_spe
     if prediction:
         answer.predicted_speedup, answer.speedup_range = prediction.speedup, (prediction.low, prediction.high)
         answer.step_ms, answer.gain_basis = step_ms / prediction.speedup, "replayed" if feed else "assumed"
+        answer.job = job_time(evidence, analysis.figures.run, prediction.speedup, answer.speedup_range)
         starved = prediction.data_share >= HEALTHY_STALL
         answer.next_bottleneck = "data" if starved else evidence.next_bottleneck(DATA, evidence.ceiling(DATA))
     return plain(answer), caveats

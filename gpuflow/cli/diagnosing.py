@@ -7,7 +7,7 @@ import sys
 import click
 
 from gpuflow.cli import arguments
-from gpuflow.cli.output import say
+from gpuflow.cli.output import emit, say
 from gpuflow.errors import GpuflowError
 
 
@@ -34,7 +34,7 @@ def explain(file: str, as_json: bool) -> None:
             raise GpuflowError(
                 f"Cannot read {file[:200]}: {error.strerror}. To explain pasted text, pipe it in."
             ) from None
-    print(msgspec.json.format(msgspec.json.encode(explanation)).decode() if as_json else render(explanation))
+    emit(msgspec.json.format(msgspec.json.encode(explanation)).decode() if as_json else render(explanation))
 
 
 @click.command()
@@ -48,11 +48,8 @@ def doctor(as_json: bool) -> None:
 
     checks = run_checks()
     if as_json:
-        print(json.dumps([check._asdict() for check in checks], indent=2))
+        emit(json.dumps([check._asdict() for check in checks], indent=2))
         return
     for check in checks:
-        print(
-            *wrap(check.found, f"{'warn' if check.fix else 'ok':<5}{check.name:<9} "),
-            *wrap(check.fix or "", " " * 15),
-            sep="\n",
-        )
+        found = wrap(check.found, f"{'warn' if check.fix else 'ok':<5}{check.name:<9} ")
+        emit("\n".join([*found, *wrap(check.fix or "", " " * 15)]))

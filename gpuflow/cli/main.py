@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import sys
 
 import click
@@ -43,6 +42,3 @@ def main() -> None:
     except GpuflowError as error:
         say(str(error))
         sys.exit(error.exit_status)
-    except BrokenPipeError:  # as in `gpuflow report | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(1)

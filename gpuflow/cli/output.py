@@ -45,7 +45,17 @@ def show(result: Any, blocks: Iterable[Block], as_json: bool) -> None:
     from gpuflow.report.document import as_text
     from gpuflow.report.view import json_text
 
-    print(json_text(result) if as_json else as_text(list(blocks)))
+    emit(json_text(result) if as_json else as_text(list(blocks)))
+
+
+def emit(text: str, end: str = "\n") -> None:
+    try:
+        print(text, end=end, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python would try again as it exits
+        if isinstance(error, BrokenPipeError):  # as in `gpuflow report | head`
+            sys.exit(1)
+        raise GpuflowError(f"Cannot write the output: {error.strerror}.") from None
 
 
 def write_private(path: Path, text: str) -> None:

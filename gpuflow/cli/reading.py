@@ -10,7 +10,7 @@ import click
 
 from gpuflow.cli import arguments
 from gpuflow.cli.arguments import PATH, Number
-from gpuflow.cli.output import say, show, write_private
+from gpuflow.cli.output import emit, say, show, write_private
 from gpuflow.errors import GpuflowError
 
 if TYPE_CHECKING:
@@ -45,14 +45,14 @@ def report(
     if as_json + markdown + schema + (html is not None) > 1:
         raise GpuflowError("Choose one of --json, --markdown, --html and --schema.")
     if schema:
-        print(json_schema())
+        emit(json_schema())
     elif html:
         from gpuflow.dashboards.standalone import html_report
 
         write_private(html, html_report(_analysis(run, sources)))
     else:
         view = ReportView(_analysis(run, sources).report)
-        print(view.to_json() if as_json else view.to_markdown() if markdown else view)
+        emit(view.to_json() if as_json else view.to_markdown() if markdown else str(view))
 
 
 @click.command()
@@ -125,7 +125,7 @@ def export(run: str | None, kind: str, output: Path | None) -> None:
     if output:
         write_private(output, text)
     else:
-        print(text, end="")
+        emit(text, end="")
 
 
 @click.command("list")
@@ -139,8 +139,11 @@ def list_runs(folder: Path | None, last: int, as_json: bool) -> None:
 
     if folder and not folder.is_dir():
         raise GpuflowError(f"{folder} is not a folder.")
-    entries = [list_entry(run) for run in stored_runs(folder)[-last:]]
+    runs = stored_runs(folder)
+    entries = [list_entry(run) for run in runs[-last:]]
     show(entries, listing_blocks(entries, folder or runs_folder()), as_json)
+    if len(runs) > last:
+        say(f"These are the last {last:,} of {len(runs):,} runs. Pass --last {len(runs)} to see them all.")
 
 
 @click.command()

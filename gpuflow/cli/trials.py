@@ -117,16 +117,19 @@ def _readings(text: str) -> dict[int, int]:
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
 @click.option("--batches", type=COUNT, default=6, help="Cut every epoch to this many.")
-@click.option("--seconds", type=Number(0.1), default=60, help="Of steps, after which to stop waiting for evaluation.")
+@click.option("--seconds", type=Number(0.1), default=60, help="Of steps, after which to stop waiting for later stages.")
 @_trial_options
 def rehearse(
     command: Words, batches: int, seconds: float, timeout: float, yes: bool, allow_programs: bool, as_json: bool
 ) -> None:
-    """Cut every loader short, to reach evaluation now. Exits with 1 if the job would run out of memory."""
+    """Cut every loader short, to reach evaluation now.
+
+    Exits with 1 if the job would run out of memory, and with 3 if a stage was not reached.
+    """
     from gpuflow.report.answers import rehearsal_blocks
     from gpuflow.trials.rehearse import rehearse as run_rehearsal
 
     with _trials(command, yes, allow_programs, timeout) as (series, resolved):
         rehearsal = run_rehearsal(series, resolved, batches, seconds)
     show(rehearsal, rehearsal_blocks(rehearsal), as_json)
-    sys.exit(int(rehearsal.survives is False))
+    sys.exit({True: 0, False: 1, None: 3}[rehearsal.survives])

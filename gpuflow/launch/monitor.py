@@ -28,6 +28,7 @@ EAGER_TICK, TICK = 0.1, 0.5  # eager while the job starts, so that a short one i
 EAGER_SECONDS = 5.0
 STATE_INTERVAL = 1.0
 UNPROBED_AFTER = 1.0  # seconds without torch, after which a Python process is sampled as it is
+STARTING_AFTER = 0.3  # seconds after the import of torch, after which a start is slow enough to sample
 
 
 class Monitor:
@@ -42,6 +43,7 @@ class Monitor:
         self._thread = threading.Thread(target=self._run, name="gpuflow-sampler", daemon=True)
         self._stacks: StackSampler | None = None
         self._unprobed: dict[int, float] = {}
+        self._starting: set[int] = set()
         self._roles: set[str] = set()
         self._said: set[str] = set()
         self._eager_until = time.perf_counter() + EAGER_SECONDS
@@ -126,9 +128,10 @@ class Monitor:
             if now - since >= UNPROBED_AFTER:
                 del self._unprobed[pid]
                 if "rank" not in self._roles:
-                    self._host.follow(pid)
+                    if pid not in self._starting:
+                        self._host.follow(pid)
                     if self._stacks:
-                        self._stacks.follow_loop(pid, None)
+                        self._stacks.follow_loop(pid, None, pid in self._starting)
 
     def _hear(self, note: dict[str, Any], now: float) -> None:
         kind, pid = note["note"], note["pid"]
@@ -139,6 +142,10 @@ class Monitor:
             self._unprobed.pop(pid, None)
         if kind == "python":
             self._unprobed[pid] = now
+        elif kind == "imported":
+            if "rank" not in self._roles:
+                self._unprobed[pid] = now + STARTING_AFTER - UNPROBED_AFTER
+                self._starting.add(pid)
         elif kind == "torch":
             if self._stacks:
                 self._stacks.forget(pid)
@@ -165,7 +172,7 @@ class Monitor:
         if refusal := self._stacks.refusal:
             self._stacks.stop()
             self._stacks = None
-            probed = self._node.options.mode != "attach" and "torch" in self._roles
+            probed = self._node.options.mode != "attach" and bool(self._roles & {"torch", "rank"})
             with contextlib.suppress(OSError), open(os.path.join(self._node.folder, schema.SAMPLE_IN_PROCESS), "w"):
                 pass
             outcome = "Stacks come from an in-process sampler, which is less exact" if probed else "There are no stacks"

@@ -5,7 +5,8 @@ SWITCH   A native method gets a descriptor, once. The class still hands out the 
 REPLACE  The name is bound to another object.
 
 The probes also use hooks that are there for the purpose: torch's global optimizer hooks and out-of-memory observer,
-`gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook.
+`gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook and
+`sys.settrace`.
 """
 
 from __future__ import annotations
@@ -28,6 +29,12 @@ def _in(owner: str, names: str) -> tuple[str, ...]:
     return tuple(owner + name for name in names.split())
 
 
+def _callbacks(form: str) -> tuple[str, ...]:
+    """Keras calls them on every back end. They are patched on those other than torch."""
+    return tuple(f"keras.src.callbacks.callback_list:CallbackList.{form.format(stage)}" for stage in _KERAS_STAGES)
+
+
+_KERAS_STAGES = ("train", "test", "predict")
 _LOADERS, _FETCHERS = "torch.utils.data.dataloader:", "torch.utils.data._utils.fetch:"
 _COLLECTIVES = (
     "allreduce allreduce_coalesced broadcast barrier reduce gather scatter send recv allgather _allgather_base "
@@ -53,14 +60,22 @@ PATCHES = {
     "pinning":             Patch(SPLICE,  ALWAYS,         ("torch.utils.data._utils.pin_memory:pin_memory",)),
     "wait for a thread":   Patch(SPLICE,  ONCE_NEEDED,    ("threading:Condition.wait",)),
     "forward":             Patch(SPLICE,  DETAILED_STEPS, ("torch.nn:Module._wrapped_call_impl",)),
+    "evaluation mode":     Patch(SPLICE,  ALWAYS,         ("torch.nn:Module.train",)),
     "backward":            Patch(SPLICE,  ALWAYS,         ("torch.autograd:backward",)),
     "grad":                Patch(SPLICE,  ALWAYS,         ("torch.autograd:grad",)),
-    "scaler":              Patch(SPLICE,  ALWAYS,         ("torch.amp:GradScaler.update",)),
+    "scaler":              Patch(SPLICE,  ALWAYS,         (
+        "torch.amp:GradScaler.update", "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler.update",
+    )),
     "capture start":       Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.capture_begin",)),
     "capture end":         Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.capture_end",)),
     "graph replay":        Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.replay",)),
-    "saving":              Patch(SPLICE,  ALWAYS,         ("torch:save",)),
-    "saving safetensors":  Patch(SPLICE,  ALWAYS,         ("safetensors.torch:save_file",)),
+    "saving":              Patch(SPLICE,  ALWAYS,         ("torch:save", "safetensors.torch:save_file")),
+    "checkpoints":         Patch(SPLICE,  ALWAYS,         (
+        "lightning.pytorch.trainer.trainer:Trainer.save_checkpoint", "transformers.trainer:Trainer._save_checkpoint",
+        "pytorch_lightning.trainer.trainer:Trainer.save_checkpoint", "accelerate.accelerator:Accelerator.save_state",
+        "ultralytics.engine.trainer:BaseTrainer.save_model", "torch.distributed.checkpoint.state_dict_saver:save",
+        *_in("keras.src.saving.saving_api:", "save_model save_weights"),
+    )),
     "emptying the cache":  Patch(SPLICE,  ALWAYS,         ("torch.cuda:empty_cache",)),
     "compile start":       Patch(SPLICE,  ALWAYS,         ("torch._dynamo:callback_handler.run_start_callbacks",)),
     "compile end":         Patch(SPLICE,  ALWAYS,         ("torch._dynamo:callback_handler.run_end_callbacks",)),
@@ -75,6 +90,25 @@ PATCHES = {
                                                           + _in("torch.distributed:Work.", "wait")),
     "tensor constructors": Patch(REPLACE, DETAILED_STEPS, _in("torch:", "tensor as_tensor")),
     "buffer broadcast":    Patch(REPLACE, DETAILED_STEPS, ("torch.distributed:_broadcast_coalesced",)),
+    "Keras epochs":        Patch(SPLICE,  ALWAYS,         (
+        "keras.src.trainers.epoch_iterator:EpochIterator.__iter__",
+    )),
+    "TensorFlow's input":  Patch(SPLICE,  ALWAYS,         (
+        "tensorflow.python.data.ops.iterator_ops:OwnedIterator.get_next_as_optional",
+    )),
+    "JAX's input":         Patch(SPLICE,  ALWAYS,         (
+        "keras.src.backend.jax.trainer:JAXEpochIterator._get_iterator",
+    )),
+    "Keras batch start":   Patch(SPLICE,  ALWAYS,         _callbacks("on_{}_batch_begin")),
+    "Keras batch end":     Patch(SPLICE,  ALWAYS,         _callbacks("on_{}_batch_end")),
+    "Keras epoch end":     Patch(SPLICE,  ALWAYS,         _callbacks("on_{}_end")),
+    "Trainer's schedule":  Patch(SPLICE,  TRIALS,         (
+        "transformers.trainer_callback:DefaultFlowCallback.on_step_end",
+    )),
+    "Lightning's epochs":  Patch(SPLICE,  TRIALS,         (
+        "lightning.pytorch.trainer.trainer:Trainer.fit", "pytorch_lightning.trainer.trainer:Trainer.fit",
+    )),
+    "Ultralytics' epochs": Patch(SPLICE,  TRIALS,         ("ultralytics.engine.trainer:BaseTrainer._setup_train",)),
     "loader length":       Patch(REPLACE, TRIALS,         ("__len__",)),  # of DataLoader and its subclasses
     "loader subclasses":   Patch(REPLACE, TRIALS,         _in(_LOADERS, "DataLoader.__init_subclass__")),
     "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),

@@ -5,23 +5,22 @@ from __future__ import annotations
 import atexit
 import json
 import os
-from multiprocessing.util import Finalize
 from time import perf_counter
 from typing import Any
 
 import torch
 
-from gpuflow.probes.core import notebook, process, roots, safety
+from gpuflow.probes.core import process, roots, safety
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch import delivery
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.detail import DetailSwitch
-from gpuflow.probes.pytorch.device_clock import CudaClock, active_device
+from gpuflow.probes.pytorch.device_clock import CudaClock, active_devices
 from gpuflow.probes.pytorch.forwards import ForwardProbe
 from gpuflow.probes.pytorch.identity import Identity
 from gpuflow.probes.pytorch.loaders import LoaderProbe
-from gpuflow.probes.pytorch.model import ModelProbe
+from gpuflow.probes.pytorch.model import ModelProbe, gpu_of
 from gpuflow.probes.pytorch.pauses import PauseProbe
 from gpuflow.probes.pytorch.postmortem import PostMortem
 from gpuflow.probes.pytorch.training import TrainingProbe
@@ -29,13 +28,12 @@ from gpuflow.probes.pytorch.waits import WaitProbe
 from gpuflow.probes.pytorch.workers import Ticket, WorkerProbe
 from gpuflow.probes.trial.plan import Trial
 from gpuflow.record import environment, schema
-from gpuflow.record.folders import host_name
-from gpuflow.record.writer import wall_offset
 
 DESCRIBED_STEPS = 3  # the model is described after each of these, and then whenever the count of steps has doubled
 DESCRIBING_SHARE = 0.0001  # of the run's time, for those later ones
 
 current: Session | None = None
+_inherited_clocks: list[CudaClock] = []  # a forked child must never destroy its parent's CUDA events
 
 
 class Session:
@@ -47,6 +45,7 @@ class Session:
         self.detail = DetailSwitch(self.process, ForwardProbe(self.process, self.model), WaitProbe(self.process))
         self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
         self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
+        self.training = TrainingProbe(self.process, self.detail)
         self.trial: Trial | None = None
         if environment.TRIAL in settings:
             self.trial = Trial(self.process, self.model, self.allocator, self.detail.forwards)
@@ -55,18 +54,19 @@ class Session:
 
     def _open_record(self) -> None:
         self.process.open_record(self, self.loaders.read_batch)
-        self.process.recorder.on_tick = self._tick
         self.process.tracker.marks.on_phase_end = self.allocator.read
         self.process.tracker.tells_every_step = self.trial is not None
         self._describe_at, self._model_due = 0, 0.0
-        self._cells: dict[str, int] = {}
+        self._lead = self.process.tracker.lead
+        self._clocks: dict[int, CudaClock] = {}
 
     def install(self) -> None:
-        safety.listeners[:] = [self._probe_failed]
+        safety.listeners.append(self._probe_failed)
+        self.process.on_end.append(lambda: safety.listeners.remove(self._probe_failed))
         self.process.patches.apply()
         delivery.install(self.process)
-        training, pauses = TrainingProbe(self.process, self.detail), PauseProbe(self.process, self.detail)
-        for probe in (self.loaders, self.workers, training, self.detail.forwards, pauses, self.postmortem):
+        pauses = PauseProbe(self.process, self.detail)
+        for probe in (self.loaders, self.workers, self.training, self.detail.forwards, pauses, self.postmortem):
             probe.install()
         if self.trial:
             self.trial.install(self.loaders)
@@ -76,22 +76,8 @@ class Session:
         (self.workers.recorder or self.process.recorder).writer.event("notice", text=text, probe=probe)
 
     def _write_header(self) -> None:
-        writer = self.process.recorder.writer
-        fields = {"host": host_name(), "pid": os.getpid(), "wall_offset": wall_offset(), "torch": torch.__version__}
-        writer.event("process", **fields, import_seconds=self._import_seconds)
-        writer.event("code", libraries=writer.roots.libraries, sources=writer.roots.sources)
+        self.process.write_header(self.end, torch=torch.__version__, import_seconds=self._import_seconds)
         self._describe_rank()
-        Finalize(None, self.end, exitpriority=100)  # atexit does not run in a forked rank
-
-    def _tick(self) -> None:
-        self.postmortem.check_progress()
-        self._write_cells()
-
-    @guarded("notebook")
-    def _write_cells(self) -> None:
-        if new := dict(notebook.cell_numbers().items() - self._cells.items()):
-            self._cells |= new
-            self.process.recorder.writer.event("cells", numbers=new)
 
     def grad_enabled(self) -> bool:
         return bool(torch.is_grad_enabled())
@@ -99,24 +85,27 @@ class Session:
     def in_autograd(self) -> bool:
         return bool(torch._C._current_graph_task_id() >= 0)
 
-    def first_activity(self) -> None:
-        self.process.start_recording()
-        found = {"libraries": roots.current.libraries, "sources": roots.current.sources}
-        self.process.recorder.tell_launcher("rank", thread=self.process.tracker.thread, roots=found)
+    def weights_changed(self) -> bool:
+        return bool(self.training.weights.changed())
 
-    def saw_optimizer(self, optimizer: object) -> None:
-        self.model.saw_optimizer(optimizer)
+    def first_activity(self) -> None:
+        self.process.announce_loop()
+
+    def saw_optimizer(self, optimizer: object) -> bool:
+        return self.model.saw_optimizer(optimizer)
 
     def step_ended(self, now: float, detailed: bool) -> None:
         tracker = self.process.tracker
-        if tracker.step >= self._describe_at:
+        if describes := tracker.step >= self._describe_at:
             self._describe_at = tracker.step + 1 if tracker.step < DESCRIBED_STEPS else 2 * tracker.step
             self._describe_rank()
             if tracker.step <= DESCRIBED_STEPS or now >= self._model_due:
                 self.model.write(self.process.recorder.writer)
                 self._model_due = now + (perf_counter() - now) / DESCRIBING_SHARE
-        if tracker.clock is None and (detailed or not tracker.step):
+        if describes or self._lead is not tracker.lead or (tracker.clock is None and detailed):
             self._find_device()
+        if self.detail.forwards.on and not detailed:  # an evaluation may be over
+            self.detail.turn_off()
         if tracker.clock and (detailed or now >= self.allocator.due):
             self.allocator.step_ended(now)
         if self.trial:
@@ -138,10 +127,20 @@ class Session:
 
     @guarded("device clock")
     def _find_device(self) -> None:
-        if (device := active_device()) is not None:
-            self.identity.describe_device(device)
+        """The one that trains. A teacher may hold more memory elsewhere, and the next fold may move."""
+        tracker, devices = self.process.tracker, active_devices()
+        self._lead = tracker.lead
+        if not devices:
+            return
+        trained = gpu_of(self._lead()) if len(devices) > 1 else None
+        device = devices[0] if trained is None else trained
+        self.identity.describe_device(device)
+        if device != self.allocator.device:
+            tracker.collect()
             self.allocator.device, self.process.fetches.reads_every_batch = device, True
-            self.process.tracker.use_device(clock := CudaClock(device))
+            clock = self._clocks[device] = self._clocks.get(device) or CudaClock(device)
+            clock.forget_pending()
+            tracker.use_device(clock)
             self.detail.waits.watch_cuda(clock)
 
     def become_worker(self, ticket: Ticket) -> None:
@@ -156,6 +155,7 @@ class Session:
         self.workers.forget_recorder()
         self.loaders.states.clear()
         self.detail.waits.clock = None
+        _inherited_clocks.extend(self._clocks.values())
         for probe in (self.model, self.allocator, self.identity):
             probe.reset()
         self._open_record()
@@ -163,30 +163,21 @@ class Session:
             self.become_worker(ticket)
         self.detail.resume_scouting()
 
-    def flush(self) -> None:
-        self.process.tracker.collect()
-        self.process.recorder.writer.flush()
-
     def end(self, error: BaseException | None = None) -> None:
         global current
         if self.process.dormant:
             return
         self.process.tracker.catch_up()
-        if error := error or self.postmortem.uncaught_error():
+        if error := error or self.process.uncaught_error():
             self.postmortem.crashed(error)
         self.process.dormant, current, process.current = True, None, None
         self.detail.suspend()
-        recorder = self.process.recorder
-        if recorder.started:
-            self.process.tracker.collect()
+        if self.process.recorder.started:
             self.allocator.finish()
-            self.model.write(recorder.writer)
-            self._write_cells()
-            recorder.writer.event("exit")
-        recorder.stop()
-        self.process.patches.restore()
-        for undo in self.process.on_end:
-            undo()
+            self.model.write(self.process.recorder.writer)
+            if self.trial:
+                self.trial.finish()
+        self.process.close()
 
 
 def begin(settings: dict[str, str], import_seconds: float = 0.0) -> Session:

@@ -27,8 +27,18 @@ def start() -> None:
             from gpuflow.probes import session
 
             session.begin(settings, import_seconds=time.perf_counter() - started)
+            announce(settings, "imported")
         except Exception as error:
             announce(settings, "notice", text=f"The probes could not start: {error!r}.")
+
+    def begin_keras_session() -> None:
+        try:
+            from gpuflow.probes.keras import session
+
+            if session.backend():
+                session.begin(settings)
+        except Exception as error:
+            announce(settings, "notice", text=f"The probes for Keras could not start: {error!r}.")
 
     def watch_options() -> None:
         try:
@@ -40,3 +50,4 @@ def start() -> None:
 
     watch_import("argparse", watch_options)  # many scripts read their options before they import torch
     watch_import("torch", before=lambda: announce(settings, "torch"), after=begin_session)
+    watch_import("keras.src.callbacks.callback_list", begin_keras_session)

@@ -51,6 +51,7 @@ class Member(Event, tag="member"):
 class Exit(Event, tag="exit"):
     status: int | None = None
     own_cpu: Amount | None = None
+    step: Count | None = None  # the number that a process's next row of steps would have had
 
 
 class Notice(Event, tag="notice"):
@@ -90,6 +91,20 @@ class Binding(Event, tag="binding"):
     memory: Count | None = None
     ordinal: Count | None = None
     visible: str | None = None
+    others: list[str] = []  # the UUIDs of further GPUs on which it holds tensors
+
+
+class OtherLoops(Event, tag="other_loops"):
+    """Threads that train beside the one that is timed, and their steps so far."""
+
+    threads: Count
+    steps: Count
+
+
+class Stage(Event, tag="stage"):
+    """What a framework says that it is doing from now on."""
+
+    name: Literal["training", "evaluation", "prediction"] | None
 
 
 class Loader(Event, tag="loader"):
@@ -207,6 +222,10 @@ class Model(Event, tag="model"):
     find_unused_parameters: bool = False
     inputs: list[str] = []
     input_elements: Count = 0
+    precision: str | None = None
+    samples: Amount | None = None  # that a training forward pass takes, on average
+    tokens: Amount | None = None
+    asynchronous: bool = False  # its calls return before their work is done
 
 
 class Holder(msgspec.Struct):
@@ -269,7 +288,14 @@ class Inference(Event, tag="inference"):
     outside: Count
 
 
+class Unreached(Event, tag="unreached"):
+    """The calls that look like evaluation, and that a rehearsal did not get to."""
+
+    sites: list[Count]
+
+
 AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
+    | OtherLoops | Stage | Unreached
 )  # fmt: skip

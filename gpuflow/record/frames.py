@@ -15,6 +15,7 @@ RELAY = "<relay>"  # a frame of the probes' that bears its caller's file and lin
 _GENERATED = re.compile("<(frozen|string|eval_with|built)")
 _INSTALLED = re.compile("/(site|dist)-packages/")
 _USUAL_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python\d|/Lib/|/bin/[^/.]+$")
+_WAITING = ("threading", "queue", "selectors", "concurrent.futures.thread", "multiprocessing.connection")
 _PHASE_ROOTS = (
     ("torch/utils/data/dataloader.py", None, Phase.FETCH),
     ("stateful_dataloader.py", None, Phase.FETCH),
@@ -86,3 +87,8 @@ def loading_part(stack: Sequence[RawFrame]) -> Sequence[RawFrame] | None:
         if function == "fetch" and _slashed(file).endswith("_utils/fetch.py"):
             return stack[: depth + 1]
     return None
+
+
+def is_at_work(stack: Sequence[RawFrame]) -> bool:
+    """For a thread beside the loop: it is the job's own, and is not waiting for another."""
+    return not is_own_file(stack[-1][0]) and module_of(stack[0][0]) not in _WAITING

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ E = TypeVar("E", bound=events.Event)
 LONGEST_RUN = 4e7  # seconds, over a year
 LARGEST_VALUE = 1e15
 _EVENT = msgspec.json.Decoder(events.AnyEvent)
-_NUMPY_CODES = {"d": "<f8", "f": "<f4", "I": "<u4", "H": "<u2", "B": "u1"}
+_NUMPY_CODES = {"d": "<f8", "f": "<f4", "Q": "<u8", "I": "<u4", "H": "<u2", "B": "u1"}
 
 
 class SourceFrame(NamedTuple):
@@ -77,6 +78,9 @@ class Rows:
         column = self[name]
         return np.where(np.isnan(column), np.float32(0), column) if np.isnan(column.sum()) else column
 
+    def correct(self, name: str, column: Array) -> None:
+        self._columns[name] = column
+
     def where(self, keep: Array | slice) -> Rows:
         # `compress` copies packed rows several times faster than a boolean index does.
         rows = self._rows[keep] if isinstance(keep, slice) else self._rows.compress(keep)
@@ -124,6 +128,13 @@ class Source:
                 rows = rows[plausible]
         return Rows(rows, self, table)
 
+    def last_row(self, table: schema.Table) -> Rows:
+        data = b""
+        with contextlib.suppress(OSError), open(os.path.join(self.folder, table.file), "rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) // table.width - 1) * table.width)
+            data = file.read(table.width)
+        return Rows(np.frombuffer(data, dtype_of(table), len(data) // table.width), self, table)
+
     @functools.cached_property
     def workers(self) -> list[Source]:
         return [Source(self.run, folder, self) for folder in _subfolders(self.folder / schema.WORKERS)]
@@ -134,6 +145,12 @@ class Source:
         names: list[_Name] = self._decode(schema.STACK_NAMES, _NAME)
         frames = {name.frame: self.run.frame(name.file, name.line, name.function, name.source) for name in names}
         return {name.stack: tuple(frames[i] for i in name.frames if i in frames) for name in names if name.stack}
+
+    def rows_in(self, table: schema.Table) -> int:
+        try:
+            return os.path.getsize(os.path.join(self.folder, table.file)) // table.width
+        except OSError:
+            return 0
 
     def warn(self, file: str) -> None:
         self.run.warnings.add(
@@ -184,6 +201,12 @@ class Run:
 
     def _sources(self, part: str) -> list[Source]:
         sources = [Source(self, folder) for folder in _subfolders(self.folder / part)]
+        for source in sources:
+            if not source.readable and source.rows_in(schema.STEPS):
+                self.warnings.add(
+                    f"{(source.folder / schema.EVENTS).relative_to(self.folder)} is missing or damaged, "
+                    "so the steps of that process were left out."
+                )
         return [source for source in sources if source.readable]
 
 

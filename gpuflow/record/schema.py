@@ -52,6 +52,7 @@ class Pause:
 
 
 STEPS_THAT_ALLOCATE_STATE = 2  # an optimizer's state arrives with the first steps, and is no leak
+MAX_MARKS = 4000  # in a step, beside the one that ends it
 NO_LOADER, NO_INDEX = 0xFFFF, 0xFFFFFFFF
 
 # Written inside the job. `time` is the node's monotonic clock, and durations are seconds.
@@ -73,6 +74,8 @@ MEMORY = Table(
     "memory", time="d", step="I", allocated="f", reserved="f", peak="f", allocations="f", phase="B", evaluating="B"
 )
 STACKS = Table("stacks", time="d", duration="f", pid="I", stack="I")
+THREAD_STACKS = Table("thread_stacks", time="d", duration="f", pid="I", stack="I", thread="Q")
+THREAD_CPU = Table("thread_cpu", time="d", cpu="f", thread="Q")
 
 # Written by the sampler.
 UTILISATION = Table("utilisation", time="d", percent="B", device="B")
@@ -85,6 +88,6 @@ HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_us
 USAGE = Table("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
 
 TABLES = (
-    STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, UTILISATION, DEVICES, DEVICE_PROCESSES,
-    HOST, USAGE,
+    STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU, UTILISATION,
+    DEVICES, DEVICE_PROCESSES, HOST, USAGE,
 )  # fmt: skip

@@ -65,12 +65,15 @@ class Writer:
     def event(self, kind: str, /, **fields: Any) -> None:
         self._line(schema.EVENTS, {"event": kind, "time": time.perf_counter(), **fields})
 
-    def stack_id(self, stack: Sequence[RawFrame]) -> int:
-        """Ids are hashes, so that workers which reuse a folder agree on them. 0 is an unknown stack."""
+    def stack_id(self, stack: Sequence[RawFrame], vital: bool = False) -> int:
+        """Ids are hashes, so that workers which reuse a folder agree on them. 0 is an unknown stack.
+
+        Only `vital` stacks, such as a crash's, are still named once there are too many.
+        """
         stack = tuple(frame for frame in stack if frame[2] != RELAY)
         identity = _hash(repr(stack))
         if identity not in self._named:
-            if not stack or len(self._named) >= MAX_STACKS:
+            if not stack or (len(self._named) >= MAX_STACKS and not vital):
                 return 0
             self._named.add(identity)
             self._line(schema.STACK_NAMES, {"stack": identity, "frames": [self._frame_id(frame) for frame in stack]})

@@ -12,7 +12,7 @@ from gpuflow.analysis.whatif import WhatIf
 from gpuflow.report.document import Block, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import edit_rows
 from gpuflow.report.full import memory_blocks, row_blocks
-from gpuflow.report.phrases import ABSENT, milliseconds, size
+from gpuflow.report.phrases import ABSENT, job_time, milliseconds, size
 from gpuflow.trials.rehearse import Rehearsal
 from gpuflow.trials.tune import Tuning, describe
 
@@ -29,6 +29,7 @@ def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
             f"A step takes {milliseconds(answer.step_ms)}, against {milliseconds(answer.recorded_step_ms)} now.",
             f"That is {units.ratio(answer.predicted_speedup)} the speed ({low} to {high}).{helps}",
             f"The run is then {answer.next_bottleneck}-bound.",
+            *([job_time(answer.job)] if answer.job else []),
         ]
         if answer.model_error is not None:
             facts.append(f"This is replayed, by a model that reproduces the run within {abs(answer.model_error):.1%}.")
@@ -50,16 +51,27 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
 
     speedup = comparison.speedup
     outcome = f"{units.ratio(speedup)} as fast as A" if speedup >= 1 else f"{1 / speedup - 1:.0%} slower than A"
-    yield Paragraph(
-        f"B is {outcome}." if comparison.step.significant else "A and B differ by no more than their noise."
-    )
-    if samples := comparison.samples_per_step:
+    yield Paragraph(f"B is {outcome}." if comparison.job.significant else "A and B differ by no more than their noise.")
+    unit = "tokens" if comparison.tokens_per_second else "samples"
+    if work := comparison.tokens_per_step if unit == "tokens" else comparison.samples_per_step:
         yield Paragraph(
-            f"A step has {samples[0]:,.0f} samples in A and {samples[1]:,.0f} in B. Both are timed for as many as A's."
+            f"A step has {work[0]:,.0f} {unit} in A and {work[1]:,.0f} in B. Both are timed for as many as A's."
         )
-    runs = zip("AB", (comparison.before, comparison.after), comparison.verdicts)
-    yield Items([*(f"{name}: {folder} ({verdict})" for name, folder, verdict in runs), *comparison.settings])
-    for title, changes in (("By class", [comparison.step, *comparison.classes]), ("By phase", comparison.phases)):
+    if rates := comparison.tokens_per_second or comparison.samples_per_second:
+        yield Paragraph(
+            f"With evaluation and checkpoints, A trains on {rates[0]:,.0f} {unit} a second, and B on {rates[1]:,.0f}."
+        )
+    runs = zip(
+        "AB", (comparison.before, comparison.after), comparison.verdicts, map(units.duration, comparison.seconds)
+    )
+    yield Items([*("{}: {} ({}, {} in all)".format(*run) for run in runs), *comparison.settings])
+    evaluates = comparison.evaluation.before_ms or comparison.evaluation.after_ms
+    stages = [("By stage", [comparison.job, comparison.step, comparison.evaluation])] if evaluates else []
+    for title, changes in (
+        *stages,
+        ("By class", [comparison.step, *comparison.classes]),
+        ("By phase", comparison.phases),
+    ):
         yield Heading(f"{title}, in ms a step", 3)
         yield Table(["", "A", "B", "change", ""], [row(change) for change in changes])
 

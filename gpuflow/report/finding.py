@@ -11,7 +11,9 @@ from gpuflow.report import phrases
 from gpuflow.results import Basis, Edit, Finding, Report
 
 CALLERS_SHOWN = 3
-Role = Literal["cause", "line", "caller", "call", "where", "paste", "fix", "note", "gain", "evidence", "side effect"]
+Role = Literal[
+    "cause", "line", "caller", "call", "where", "paste", "fix", "note", "gain", "job", "evidence", "side effect"
+]
 _BASES: dict[Basis, str] = {
     "measured": "measured in a trial",
     "replayed": "by replaying this run",
@@ -49,6 +51,7 @@ def rows_of(finding: Finding) -> list[Row]:
     rows += [Row("fix", "Fix", fix, not (number or finding.edits)) for number, fix in enumerate(fixes)]
     rows += [Row("note", "Note", note) for note in finding.notes]
     rows += [Row("gain", "Gain", gain)] if (gain := _gain(finding)) else []
+    rows += [Row("job", "Job", phrases.job_time(finding.job))] if finding.job else []
     rows += [Row("side effect", "Side effect", text, False) for text in finding.side_effects]
     return rows + [Row("evidence", "Evidence", text, False) for text in finding.evidence]
 

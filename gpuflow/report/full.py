@@ -19,7 +19,7 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 
 def report_blocks(report: Report) -> list[Block]:
-    speed = _findings, _time, _patterns, _lines, _loaders, _ranks
+    speed = _findings, _stages, _time, _patterns, _lines, _loaders, _ranks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -39,7 +39,8 @@ def _opening(report: Report) -> Iterator[Block]:
         f"Run: {units.duration(run.seconds)}, {phrases.ending(run)}" + (f" ({run.error})" if run.error else ""),
         report.steps
         and f"Steps: {report.steps:,}, {milliseconds(report.step_ms)} each"
-        + (f", {report.samples_per_second:,.0f} samples a second" if report.samples_per_second else ""),
+        + (f", {report.samples_per_second:,.0f} samples a second" if report.samples_per_second else "")
+        + (f", {report.tokens_per_second:,.0f} tokens a second" if report.tokens_per_second else ""),
         (device := phrases.device_line(report)) and f"Device: {device}",
         run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
         report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
@@ -61,6 +62,7 @@ def row_blocks(rows: Iterable[Row]) -> Iterator[Block]:
     forms = {
         "cause": "text",
         "gain": "text",
+        "job": "text",
         "where": "edit",
         "paste": "edit",
         "line": "code",
@@ -96,6 +98,29 @@ def _shares(breakdown: Breakdown) -> list[str]:
     return [share(getattr(breakdown, name)) for name in CLASSES]
 
 
+def _stages(report: Report) -> Iterator[Block]:
+    if not report.stages:
+        return
+    yield Heading("Stages of the whole run")
+    judged = report.verdict != "inconclusive"
+    rows = [
+        [
+            stage.name,
+            units.duration(stage.seconds),
+            share(stage.share),
+            (judged and stage.verdict) or ABSENT,
+            stage.finding.cause if stage.finding else ABSENT,
+        ]
+        for stage in report.stages
+    ]
+    yield Table(["stage", "time", "share", "verdict", "finding"], rows)
+    shown = {finding.cause for finding in report.findings}
+    for stage in report.stages:
+        if stage.finding and stage.finding.cause not in shown:
+            yield Heading(f"For {stage.name}: {stage.finding.cause}", 3)
+            yield from row_blocks(rows_of(stage.finding))
+
+
 def _time(report: Report) -> Iterator[Block]:
     if not report.training or not report.training.seconds:
         return
@@ -111,7 +136,7 @@ def _time(report: Report) -> Iterator[Block]:
     )
     facts = [
         (
-            f"Left out: {units.duration(report.startup_seconds)} of start-up, "
+            f"This leaves out {units.duration(report.startup_seconds)} of start-up, "
             f"which includes {units.plural(report.warmup_steps or 0, 'warm-up step')}."
         ),
         "Steps by class: "

@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 from msgspec import Struct
 
-from gpuflow.advice.advise import advise
+from gpuflow.analysis.analyse import at_a_glance
 from gpuflow.errors import GpuflowError
+from gpuflow.record.reader import Run
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Paragraph, Table
+from gpuflow.results import plain
 
 
 class Entry(Struct, kw_only=True):
@@ -25,7 +28,8 @@ class Entry(Struct, kw_only=True):
 
 def list_entry(folder: Path) -> Entry:
     try:
-        report = advise(folder).report
+        with np.errstate(all="ignore"):  # a damaged record may hold any numbers
+            report = plain(at_a_glance(Run(folder)))
     except GpuflowError:
         return Entry(name=folder.name, folder=str(folder), state="unreadable")
     return Entry(

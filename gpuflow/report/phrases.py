@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gpuflow import units
 from gpuflow.advice.words import short_location
-from gpuflow.results import Frame, Report, RunInfo
+from gpuflow.results import Frame, JobTime, Report, RunInfo
 
 ABSENT = "-"
 
@@ -52,6 +52,11 @@ def device_line(report: Report) -> str:
     if not used:
         return units.plural(len(report.ranks), "GPU") if report.ranks else ""
     return f"{len(used)} x {used[0].name or 'GPU'}" if len(used) > 1 else used[0].name or "1 GPU"
+
+
+def job_time(job: JobTime) -> str:
+    now, then, least, most = map(units.duration, (job.recorded_seconds, job.seconds, *job.seconds_range))
+    return f"The whole job would take {then} ({least} to {most}), and not {now}."
 
 
 def milliseconds(value: float | None) -> str:

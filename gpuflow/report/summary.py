@@ -14,6 +14,7 @@ from gpuflow.units import printable
 
 HEIGHT = 23  # and one more line for the shell's prompt
 BAR = 40
+SMALLEST_STAGE = 0.02
 Styled = tuple[str, str]  # a line, and its rich style
 COLOURS = {
     "data": "dark_orange",
@@ -65,7 +66,7 @@ def _bars(report: Report, block: str) -> Iterator[Styled]:
 
 def _advice(finding: Finding, room: int) -> list[Styled]:
     rows = [row for row in rows_of(finding) if row.brief]
-    for dispensable in ("caller", "call", "line"):
+    for dispensable in ("caller", "call", "job", "line"):
         if sum(len(_drawn(row, finding.cause)) for row in rows) > room:
             rows = [row for row in rows if row.role != dispensable]
     return [line for row in rows for line in _drawn(row, finding.cause)]
@@ -92,6 +93,12 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
         yield "Error    ", report.run.error
     if others := [finding.cause for finding in report.memory.findings + report.findings if finding is not shown]:
         yield "Also     ", ", ".join(dict.fromkeys(others))
+    if any(stage.finding and stage.name != "training" for stage in report.stages):
+        stages = [stage for stage in report.stages if stage.share >= SMALLEST_STAGE]
+        yield (
+            "Stages   ",
+            ", ".join(f"{one.name} {one.share:.0%}" + f" ({one.verdict})" * bool(one.verdict) for one in stages),
+        )
     if report.steps:
         yield "Model    ", f"Too small for this GPU? {report.model.answer}" if report.gpu_used else report.model.answer
     if not report.steps:

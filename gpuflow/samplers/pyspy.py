@@ -20,11 +20,12 @@ from typing import Any
 import psutil
 
 from gpuflow.record import schema
-from gpuflow.record.frames import RawFrame, loading_part
+from gpuflow.record.frames import RawFrame, is_at_work, loading_part
 from gpuflow.record.writer import Writer
 
 # Seconds, samples a second, and seconds of rest. The last entry repeats.
 LOOP_SCHEDULE = ((3, 70, 0), (6, 30, 0), (20, 12, 0))
+START_SCHEDULE = ((20, 15, 0), (20, 5, 0))  # from the import of torch to the first step
 WORKER_SCHEDULE = ((3, 50, 0), (3, 30, 4), (4, 25, 25))
 MAX_LOOPS = 8
 FAILURES_TO_GIVE_UP = 2
@@ -44,11 +45,12 @@ class _Target:
     pid: int
     thread: int | None  # the training thread; None for a worker
     whole: bool = False  # a job without probes, where any thread may matter
+    starting: bool = False
 
 
 class _Recording:
     def __init__(self, program: str, target: _Target, seconds: int, rate: int, folder: str) -> None:
-        self.target, self.path = target, os.path.join(folder, f"{target.pid}.json")
+        self.target, self.path = target, os.path.join(folder, f"{target.pid}-{time.monotonic_ns()}.json")
         options = f"--pid {target.pid} --duration {seconds} --rate {rate} --format chrometrace --idle --nonblocking"
         with open(self.path + ".log", "wb") as log:
             self.process = subprocess.Popen(
@@ -56,6 +58,10 @@ class _Recording:
                 stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True,
             )  # fmt: skip
         self.started = time.perf_counter()
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self.process.send_signal(signal.SIGINT)  # it saves on this one, and on no other
 
     def take(self) -> tuple[list[dict[str, Any]] | None, str]:
         """The trace, if there is one, and py-spy's complaint."""
@@ -81,24 +87,24 @@ class StackSampler:
         self._workers: list[_Target] = []
         # Slots are a loop's process id, or 0 for the workers' turn.
         self._running: dict[int, _Recording] = {}
+        self._ending: list[_Recording] = []
         self._rounds: dict[int, int] = defaultdict(int)
         self._due: dict[int, float] = defaultdict(float)
         self._failures, self._succeeded = 0, False
 
-    def follow_loop(self, pid: int, thread: int | None) -> None:
+    def follow_loop(self, pid: int, thread: int | None, starting: bool = False) -> None:
         if thread is not None:  # a real loop has appeared, so the processes that were guesses make way
             for guess in [target.pid for target in self._loops.values() if target.whole]:
                 self.forget(guess)
         if len(self._loops) < MAX_LOOPS:
-            self._loops[pid] = _Target(pid, thread, whole=thread is None)
+            self._loops[pid] = _Target(pid, thread, whole=thread is None, starting=starting)
 
     def forget(self, pid: int) -> None:
         for known in (self._loops, self._rounds, self._due):
             known.pop(pid, None)
         if recording := self._running.pop(pid, None):
-            recording.process.kill()
-            recording.process.wait()
-            recording.take()
+            recording.interrupt()
+            self._ending.append(recording)
 
     def follow_worker(self, pid: int) -> None:
         self._workers = [_Target(pid, None), *(worker for worker in self._workers if _alive(worker.pid))]
@@ -108,12 +114,15 @@ class StackSampler:
         for slot, recording in list(self._running.items()):
             if recording.process.poll() is not None:
                 self._store(self._running.pop(slot))
+        for recording in [ending for ending in self._ending if ending.process.poll() is not None]:
+            self._ending.remove(recording)
+            self._store(recording, stopping=True)
         if self.refusal or not self._program:
             return
         for slot in [*self._loops, 0]:
             if slot in self._running or now < self._due[slot] or (target := self._next_target(slot)) is None:
                 continue
-            schedule = LOOP_SCHEDULE if slot else WORKER_SCHEDULE
+            schedule = START_SCHEDULE if target.starting else LOOP_SCHEDULE if slot else WORKER_SCHEDULE
             seconds, rate, rest = schedule[min(self._rounds[slot], len(schedule) - 1)]
             self._rounds[slot] += 1
             self._due[slot] = now + (seconds + rest) * (thinning - 1) + (seconds + rest if rest else 0)
@@ -133,10 +142,9 @@ class StackSampler:
 
     def stop(self) -> None:
         for recording in self._running.values():
-            with contextlib.suppress(OSError, ValueError):
-                recording.process.send_signal(signal.SIGINT)  # it saves on this one, and on no other
+            recording.interrupt()
         deadline = time.perf_counter() + EXIT_PATIENCE
-        for recording in self._running.values():
+        for recording in [*self._ending, *self._running.values()]:
             try:
                 recording.process.wait(max(0.0, deadline - time.perf_counter()))
             except subprocess.TimeoutExpired:
@@ -160,9 +168,11 @@ class StackSampler:
             self._writer.event("stack_source", source="py-spy")
         for thread, start, end, stack in _whole(list(stacks_in(trace))):
             wanted = thread == target.thread or (target.whole and not _is_background(stack))
+            sample = recording.started + start, end - start, target.pid
             if kept := stack if wanted else loading_part(stack):
-                identity = self._writer.stack_id(kept)
-                self._writer.row(schema.STACKS, recording.started + start, end - start, target.pid, identity)
+                self._writer.row(schema.STACKS, *sample, self._writer.stack_id(kept))
+            if target.thread not in (None, thread) and is_at_work(stack):
+                self._writer.row(schema.THREAD_STACKS, *sample, self._writer.stack_id(stack), thread)
 
 
 def stacks_in(trace: list[dict[str, Any]]) -> Iterator[Sample]:

@@ -200,13 +200,13 @@ class Search:
         return sizes[0] if sizes else None
 
     def _note_short_dataset(self, outcome: Outcome, batch: int | None) -> None:
-        feeds = [
-            feed
-            for feed in outcome.analysis.evidence.feeds
-            if feed.info.batch_size == batch and not feed.record.evaluates
-        ]
-        samples = max((int(feed.record.batches["samples"].max(initial=0)) for feed in feeds), default=0)
-        if batch and 0 < samples < batch and not self._by_size:
+        """A loader that was given this batch size may never have formed such a batch."""
+        if not batch or self._by_size:
+            return
+        feeds = [feed for feed in outcome.analysis.evidence.feeds if feed.record.batch_size == batch]
+        training = [feed for feed in feeds if not feed.record.evaluates and feed.record.steady.any()]
+        samples = max((feed.record.largest_batch for feed in training or feeds), default=0)
+        if 0 < samples < batch:
             self._most_samples = samples
             self._notes.append(f"The dataset has only {samples} samples, so no larger batch could be tried.")
 

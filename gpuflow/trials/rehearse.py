@@ -1,4 +1,4 @@
-"""Cuts every loader short, to reach evaluation early and see each phase's memory."""
+"""Cuts every loader short, to reach every stage early and see each phase's memory."""
 
 from __future__ import annotations
 
@@ -9,81 +9,112 @@ from msgspec import Struct
 
 from gpuflow import units
 from gpuflow.advice.edits import edits_for
+from gpuflow.advice.words import short_location
 from gpuflow.analysis.diagnosis import Change, Knob
+from gpuflow.analysis.evidence import Feed
+from gpuflow.analysis.facts import lines
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.explain import fixes_for
-from gpuflow.record.schema import Phase
-from gpuflow.results import Finding, Memory
-from gpuflow.trials.runner import Trials
+from gpuflow.record import events
+from gpuflow.results import Finding, Frame, Memory
+from gpuflow.trials.runner import Outcome, Trials
 
 SMALLEST_GROWTH = 64 * units.KIB  # a batch: a kept metric or two is less
+KERAS_EPOCHS, CALLS_LISTED = 2, 4
 FEWEST_BATCHES = 3  # for a median that the first batch's one-off buffers cannot set
 
 
 class Rehearsal(Struct, kw_only=True):
-    survives: bool | None  # None when evaluation was not reached
+    survives: bool | None  # None when that could not be told, as when a stage was not reached
     summary: str
     steps: int
     evaluation_batches: int
     forecast_peak: int | None
     memory: Memory
+    not_reached: list[Frame] = []
 
 
 def rehearse(trials: Trials, command: Sequence[str], batches: int, seconds: float) -> Rehearsal:
     trials.say(f"Rehearsing with {batches} batches an epoch")
-    outcome = trials.run(command, {"batches": batches, "seconds": seconds, "peaks": True}, {})
+    # Keras has limits of its own for this, on every back end.
+    limits = {"KERAS_MAX_STEPS_PER_EPOCH": str(batches), "KERAS_MAX_EPOCHS": str(KERAS_EPOCHS)}
+    outcome = trials.run(command, {"batches": batches, "seconds": seconds, "peaks": True}, {}, variables=limits)
     if not outcome.out_of_memory:
         outcome.require_steps(1)
     report, device = outcome.analysis.report, outcome.analysis.memory
-    memory, evaluated = report.memory, report.evaluation.steps if report.evaluation else 0
+    evaluated = report.evaluation.steps if report.evaluation else 0
     result = Rehearsal(
-        survives=None, summary="", steps=report.steps, evaluation_batches=evaluated, forecast_peak=None, memory=memory
+        survives=True,
+        summary=f"{'Training and evaluation both' if evaluated else 'It'} ran. No GPU's peaks were read.",
+        steps=report.steps,
+        evaluation_batches=evaluated,
+        forecast_peak=None,
+        memory=report.memory,
     )
     if outcome.out_of_memory:
-        where = "evaluation" if memory.oom and memory.oom.evaluating else "training"
-        result.survives, result.summary = False, f"The job runs out of memory in {where}."
-    elif not evaluated:
-        stop = (
-            f" The file guard stopped the trial before it changed {outcome.stopped_at}." if outcome.stopped_at else ""
-        )
-        result.summary = (
-            f"No evaluation was seen in {units.plural(report.steps, 'step')}. If it runs every N steps, lower N.{stop}"
-        )
-    elif device is None:
-        result.survives, result.summary = (
-            True,
-            "Training and evaluation both ran. No GPU was used, so there are no peaks.",
-        )
-    else:
-        _forecast(device, result)
+        result.survives = False
+        result.summary = f"The job runs out of memory in {report.run.failed_in or 'training'}."
+        return result
+    if device:
+        peak, total = units.size(report.memory.peak_allocated), units.size(report.memory.total)
+        fits = "Training and evaluation both fit" if evaluated else "The job has no evaluation. It fits"
+        result.summary = f"{fits}, with a peak of {peak} of {total}."
+        for feed in device.evidence.feeds:
+            if feed.record.evaluates and result.survives:
+                _forecast(device, feed, result)
+    if result.survives:
+        _require_every_stage(outcome, result)
     return result
 
 
-def _forecast(device: DeviceMemory, result: Rehearsal) -> None:
+def _require_every_stage(outcome: Outcome, result: Rehearsal) -> None:
+    told = [
+        (source, last) for source in outcome.analysis.evidence.run.processes if (last := source.last(events.Unreached))
+    ]
+    # What one rank alone does, such as a final test, has been reached once that rank has reached it.
+    missed = [
+        {frame for site in last.sites for frame in lines.user_frames(lines.stack_at(source, site))}
+        for source, last in told
+    ]
+    result.not_reached = sorted(set.intersection(*missed) if missed else (), key=lambda frame: (frame.file, frame.line))
+    stop = f" The file guard stopped the trial before it changed {outcome.stopped_at}." if outcome.stopped_at else ""
+    if result.not_reached:
+        calls = "; ".join(f"{short_location(frame)} ({frame.source})" for frame in result.not_reached[:CALLS_LISTED])
+        doubt = (
+            f"What ran fits, but the rehearsal did not reach {calls}. "
+            "Make the script get there sooner, with fewer steps or epochs, or raise --seconds."
+        )
+    elif not result.evaluation_batches and outcome.status != 0:
+        doubt = f"No evaluation was seen in {units.plural(result.steps, 'step')}. If it runs every N steps, lower N."
+    elif outcome.status != 0 and (outcome.timed_out or not told):
+        doubt = "The trial ended before the script did, so later stages were not reached. Raise --timeout."
+    else:
+        return
+    result.survives, result.summary = None, doubt + stop
+
+
+def _forecast(device: DeviceMemory, feed: Feed, result: Rehearsal) -> None:
     """A short evaluation may fit where the whole one would not, so project what each batch keeps."""
-    memory, rows, evaluating = result.memory, device.rows, device.evaluating()
-    result.survives, result.summary = (
-        True,
-        (
-            f"Training and evaluation both fit, with a peak of {units.size(memory.peak_allocated)} of "
-            f"{units.size(memory.total)}."
-        ),
-    )
-    ends = rows.where(evaluating & (rows["phase"] == Phase.END))
-    kept = np.diff(ends.filled("allocated"))[np.diff(ends["step"].astype(np.int64)) == 1]
-    growth = float(np.median(kept)) if len(kept) >= FEWEST_BATCHES else 0.0
-    feed = next((feed for feed in device.evidence.feeds if feed.record.evaluates), None)
-    if growth < SMALLEST_GROWTH or feed is None:
+    memory, rows, steps = result.memory, device.rows, feed.record.tables.steps["step"]
+    own = device.evaluating() & np.isin(rows["step"], steps[feed.record.steady & (feed.record.fetched > 0)])
+    numbers, firsts = np.unique(rows["step"][own], return_index=True)
+    in_a_row = np.diff(numbers.astype(np.int64)) == 1
+    if in_a_row.sum() < FEWEST_BATCHES:
+        return
+    held = rows.filled("allocated")[own][np.r_[firsts[1:], own.sum()] - 1]
+    peaks = np.maximum.reduceat(rows.filled("peak")[own], firsts)
+    growth, peak_growth = (float(np.median(np.diff(values)[in_a_row])) for values in (held, peaks))
+    if growth < SMALLEST_GROWTH:
         return
     with_grad = bool(device.evaluates_with_grad())
     keeps = f"Evaluation keeps {units.size(growth)} for each batch" + ", with gradients on" * with_grad
     if feed.info.length is None:
         result.survives, result.summary = None, f"{keeps}. Its loader has no length, so its peak cannot be forecast."
     else:
-        seen = result.evaluation_batches / max(1, len(feed.record.epoch_starts))
-        result.forecast_peak = int(
-            float(rows.filled("peak")[evaluating].max()) + growth * max(0.0, feed.info.length - seen)
-        )
+        unseen = max(0.0, feed.info.length - feed.record.fetches / max(1, len(feed.record.epoch_starts)))
+        # Outputs that are joined anew for each batch are held twice at the peak.
+        forecast = int(float(peaks.max()) + max(growth, peak_growth) * unseen)
+        result.forecast_peak = max(forecast, result.forecast_peak or 0)
         room = (memory.total or 0) - (memory.outside_allocator or 0) - (memory.other_processes or 0)
         result.survives = result.forecast_peak < room
         result.summary = (

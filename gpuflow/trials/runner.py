@@ -11,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -48,8 +48,11 @@ class Outcome:
 
     @property
     def out_of_memory(self) -> bool:
-        oom = self.analysis.report.memory.oom
-        return bool(self.status) and (bool(oom and oom.fatal) or "out of memory" in self.log.lower())
+        report = self.analysis.report
+        died = bool(report.memory.oom and report.memory.oom.fatal) or bool(
+            report.run.failed_in and report.memory.findings
+        )
+        return bool(self.status) and (died or "out of memory" in self.log.lower())
 
     def require_steps(self, fewest: int) -> None:
         report = self.analysis.report
@@ -100,12 +103,17 @@ class Trials:
         return guard(list(command), dict(os.environ), self._scratch(), self._allow_programs).description
 
     def run(
-        self, command: Sequence[str], plan: dict[str, Any], overrides: dict[str, Any], stacks: str = "off"
+        self,
+        command: Sequence[str],
+        plan: dict[str, Any],
+        overrides: dict[str, Any],
+        stacks: str = "off",
+        variables: Mapping[str, str] = {},
     ) -> Outcome:
         scratch = self._scratch()
         run = create_run(scratch / "run", command)
         node = Node(run, Options(mode="trial", stacks=stacks, overrides=overrides, trial=plan))
-        guarded = guard(list(command), node.job_environment(os.environ), scratch, self._allow_programs)
+        guarded = guard(list(command), node.job_environment({**os.environ, **variables}), scratch, self._allow_programs)
         enough = threading.Event()
         with open(scratch / "log", "wb") as log:
             try:
@@ -136,7 +144,7 @@ class Trials:
             monitor.finish(status)
         if program := stopped_program(scratch):
             self._get_leave_for(program)
-            return self.run(command, plan, overrides, stacks)
+            return self.run(command, plan, overrides, stacks, variables)
         output = _tail(scratch / "log")
         tail = "\n".join(output.splitlines()[-LOG_TAIL:])
         timed_out = status is None and time.monotonic() >= deadline

@@ -109,3 +109,56 @@ def test_rehearse_reaches_evaluation_and_forecasts_it(grad, status, tmp_path):
     assert causes(rehearsal["memory"]["findings"])[:1] == ["eval-with-grad"] * grad
     peaks = {phase["phase"]: phase["peak"] for phase in rehearsal["memory"]["phases"]}
     assert (peaks["evaluation"] > 1.3 * peaks["forward"]) == grad
+
+
+STAGED = """
+    import sys, torch
+    from harness import Samples, on_gpu, update, wide_net
+    from torch.utils.data import DataLoader
+    model, optimizer = on_gpu(wide_net())
+
+    def score(batch):
+        model.eval()
+        with torch.no_grad():
+            for x in DataLoader(Samples(20 * batch), batch):
+                model(x.cuda())
+        model.train()
+
+    for epoch in range(int(sys.argv[1])):
+        for x in DataLoader(Samples(10**6), 32):
+            update(model, optimizer, x.cuda())
+        score(32)
+    score(10**5)
+"""
+
+
+def test_rehearse_goes_on_to_the_test_after_training(tmp_path):
+    rehearsal = answer("rehearse", "--yes", script(tmp_path, STAGED), 50, cwd=tmp_path, gpus=1, status=1)
+    assert rehearsal["summary"] == "The job runs out of memory in evaluation."
+    assert not [fix for fix in rehearsal["memory"]["findings"][0]["fixes"] if "accumulat" in fix]
+
+
+def test_rehearse_names_a_stage_that_it_cannot_reach_and_does_not_pass(tmp_path):
+    command = ["--yes", "--seconds", 3, script(tmp_path, STAGED), 10**9]
+    rehearsal = answer("rehearse", *command, cwd=tmp_path, gpus=1, status=3)
+    assert rehearsal["survives"] is None
+    assert [frame["source"] for frame in rehearsal["not_reached"]] == ["score(10**5)"]
+
+
+def test_fit_does_not_confirm_a_batch_that_was_never_formed(tmp_path):
+    job = """
+        import sys, torch
+        from harness import Samples, on_gpu, update, wide_net
+        from torch.utils.data import DataLoader
+        model, optimizer = on_gpu(wide_net())
+        for epoch in range(20):
+            for x in DataLoader(Samples(4), 2):
+                update(model, optimizer, x.cuda())
+            with torch.no_grad():
+                for x in DataLoader(Samples(128), int(sys.argv[1])):
+                    model(x.cuda())
+    """
+    fit = answer("fit", "--yes", "--batch", 32, script(tmp_path, job), "{batch}", cwd=tmp_path, gpus=1)
+    assert (max(point["batch"] for point in fit["points"]), fit["confirmed"]) == (128, False)
+    one_sample = 2 * 4 << 16  # a layer's input and its output
+    assert fit["largest"] == pytest.approx((8 << 30) / one_sample, rel=0.4)

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import JOBS, call, gpuflow
+from support import JOBS, answer, call, gpuflow, script
 
 
 @pytest.fixture(scope="module", params=["hf_trainer_saves.py", "lightning_saves.py"])
@@ -32,4 +32,35 @@ def test_a_trial_leaves_every_file_as_it_was(trial, kind, saving_job, tmp_path):
     assert len(before) > 0
     assert contents() == before
     # These jobs run on the CPU, so fit gets as far as its first trial, and then has nothing to fit.
-    assert (result.returncode, "used no CUDA GPU" in result.stderr) == ((1, True) if trial == ["fit"] else (0, False))
+    # A rehearsal that the guard stops has not seen the script to its end.
+    status = {"fit": 1, "rehearse": 3 if kind else 0}.get(trial[0], 0)
+    assert (result.returncode, "used no CUDA GPU" in result.stderr) == (status, trial == ["fit"])
+
+
+TRAINER = """
+    import sys, torch
+    from transformers import Trainer, TrainingArguments
+
+    class Wide(torch.nn.Linear):
+        def forward(self, x, labels):
+            logits = super().forward(x[:, None].expand(-1, 1024, -1))
+            return {"loss": logits.sum(), "logits": logits}
+
+    rows = [{"x": torch.ones(8), "labels": 0}]
+    arguments = TrainingArguments(
+        "out", per_device_train_batch_size=2, per_device_eval_batch_size=2, max_steps=10**7, save_strategy="no",
+        eval_strategy=sys.argv[1], eval_steps=10**6,
+    )
+    trainer = Trainer(Wide(8, 1024), arguments, None, rows * 999, rows * 1400, compute_metrics=lambda _: {})
+    trainer.train()
+    if sys.argv[1] == "no":
+        trainer.evaluate()
+"""
+
+
+@pytest.mark.parametrize("strategy", ["steps", "no"])
+def test_a_rehearsal_reaches_the_trainers_evaluation_and_allows_for_its_joined_outputs(strategy, tmp_path):
+    command = ["--yes", script(tmp_path, TRAINER), strategy]
+    rehearsal = answer("rehearse", *command, cwd=tmp_path, gpus=1, env={"USE_HUB_KERNELS": "NO"}, status=1)
+    assert rehearsal["forecast_peak"] == pytest.approx(2 * 1400 * (4 << 20), rel=0.1)
+    assert rehearsal["memory"]["findings"][0]["paste"] == "eval_accumulation_steps=1"

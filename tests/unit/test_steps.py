@@ -24,6 +24,7 @@ class Job:
 
     def __init__(self, folder):
         self.now, self.grad, self.steps_told = 100.0, True, 0
+        self.changed = False
         self.recorder = Recorder({environment.RUN: str(folder)})
         self.tracker = StepTracker(self.recorder, self, lambda: self.now)
         self.tracker.adopt_thread()
@@ -34,6 +35,10 @@ class Job:
 
     def step_ended(self, now, detailed):
         self.steps_told += 1
+
+    def weights_changed(self):
+        changed, self.changed = self.changed, False
+        return changed
 
     def ignore(self, *_):
         pass

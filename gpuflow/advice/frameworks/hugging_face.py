@@ -12,6 +12,7 @@ _SCALED = {
     Knob.EVALUATION_BATCH: "per_device_eval_batch_size",
     Knob.ACCUMULATION: "gradient_accumulation_steps",
     Knob.SAVE_INTERVAL: "save_steps",
+    Knob.EVALUATION_INTERVAL: "eval_steps",
 }
 
 
@@ -47,6 +48,7 @@ class HuggingFace(Framework):
             "In evaluation the Trainer keeps every prediction. preprocess_logits_for_metrics= can shrink them first."
         ],
         "capacity": ["In TrainingArguments, gradient_checkpointing=True and bf16=True each store less for backward."],
+        "costly-stage": ["With load_best_model_at_end=True, save_steps must be a multiple of eval_steps."],
         "host-sync": ["In TrainingArguments, logging_nan_inf_filter=False removes a read of the loss in every step."],
         "slow-getitem": ["With the datasets library, do the work once in dataset.map(), which stores its result."],
     }

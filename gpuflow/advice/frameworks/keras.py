@@ -1,7 +1,8 @@
-"""Keras 3 on torch. Its DataLoader is only a wrapper, and a PyDataset has a pool of its own."""
+"""Keras 3. On torch its DataLoader is only a wrapper, and a PyDataset has a pool of its own."""
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar
 
 from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
@@ -25,9 +26,13 @@ class Keras(Framework):
         ],
     }
 
+    alternatives: ClassVar = {"costly-stage": ["model.fit() takes validation_freq= and validation_steps=."]}
+
     def phrase(self, change: Change, origin: Origin) -> Phrase:
         knob = change.knob
         if knob in (Knob.BATCH, Knob.EVALUATION_BATCH):  # a PyDataset or a generator makes its own batches
+            if not origin.values.get("batch_size") or "pipeline_batch" in origin.values:
+                return _where_batches_are_made(change, origin)
             validates = knob is Knob.EVALUATION_BATCH and origin.trainer and origin.trainer.name.endswith("fit")
             found = scaled("batch_size", change, origin, of_trainer=True)
             return [one._replace(name="validation_batch_size") if validates else one for one in found]
@@ -46,3 +51,13 @@ class Keras(Framework):
         if knob in LOADER_KNOBS and origin.own_workers is not None:
             return NotOffered(f"Keras has no argument for {knob.value}. The nearest is a PyDataset's max_queue_size=.")
         return []
+
+
+def _where_batches_are_made(change: Change, origin: Origin) -> Phrase:
+    stage = "evaluation" if change.knob is Knob.EVALUATION_BATCH else "training"
+    if size := origin.values.get("pipeline_batch"):
+        wanted = math.ceil(size * change.value)
+        return NotOffered(f"In the tf.data pipeline for {stage}, change the batch size from {size} to {wanted}.")
+    return NotOffered(
+        f"The dataset for {stage} makes its own batches, so change their size there. Keras ignores batch_size=."
+    )

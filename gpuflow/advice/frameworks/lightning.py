@@ -26,6 +26,7 @@ class Lightning(Framework):
     }
     alternatives: ClassVar = {
         "capacity": ['Trainer(precision="bf16-mixed") stores less for backward.'],
+        "costly-stage": ["The Trainer takes check_val_every_n_epoch=, val_check_interval= and limit_val_batches=."],
         "host-sync": ["self.log(..., prog_bar=True) reads its value back in every step. Log it without prog_bar."],
     }
 

@@ -35,6 +35,7 @@ class Ultralytics(Framework):
         "model-on-cpu": ["Choose the GPU with device=0. If Ultralytics then finds none, run `gpuflow doctor`."],
     }
     alternatives: ClassVar = {
+        "costly-stage": ["With val=False, Ultralytics validates after the last epoch alone."],
         "too-few-workers": [f'cache="ram" saves decoding each image again. {_SMALLER_IMAGES}'],
     }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuflow.analysis.causes import data, device, host, ranks, transfer
+from gpuflow.analysis.causes import data, device, host, ranks, sources, stages, threads, transfer
 from gpuflow.analysis.causes.registry import CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
@@ -12,7 +12,7 @@ from gpuflow.analysis.steps.verdict import classify
 from gpuflow.analysis.thresholds import NEAR_TIE, WORTHWHILE
 from gpuflow.results import COMPUTE
 
-__all__ = ["data", "device", "find_causes", "host", "ranks", "transfer"]
+__all__ = ["data", "device", "find_causes", "host", "ranks", "sources", "stages", "threads", "transfer"]
 
 GENERAL = ("too-few-workers", "cpu-limited")
 
@@ -24,7 +24,7 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
     def order(diagnosis: Diagnosis[Any]) -> tuple[bool, float]:
         # Without a prediction, only half of what could be gained counts.
         gain = diagnosis.gain.speedup or (1 + (diagnosis.gain.ceiling or 2 * WORTHWHILE - 1)) / 2
-        aside = verdict != COMPUTE and verdict not in diagnosis.classes
+        aside = verdict not in diagnosis.classes and (verdict != COMPUTE or not diagnosis.classes)
         return aside, -gain / (NEAR_TIE if diagnosis.cause in GENERAL else 1)
 
     found = [diagnosis for cause in CAUSES for diagnosis in cause(evidence)]

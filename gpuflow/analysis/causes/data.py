@@ -17,12 +17,10 @@ from gpuflow.analysis.thresholds import (
     COLLECTING_MATTERS,
     CORES_MATTER,
     HANDOVER_MATTERS,
-    LEAST_LEFT,
     LEFT_AFTER_BATCHING,
     LEFT_AFTER_PACKING,
     LOADING_MATTERS,
     MANY_LEAVES,
-    MOST_WORKERS,
     MOSTLY_CPU,
     MUCH_TO_GAIN,
     NOTICEABLE,
@@ -41,7 +39,7 @@ class Spawning(NamedTuple):
     needs_guard: bool
 
 
-def _spawning(record: LoaderRecord) -> Spawning | None:
+def spawning_of(record: LoaderRecord) -> Spawning | None:
     return Spawning(not record.origin.main_is_guarded) if record.pool_spawns else None
 
 
@@ -64,7 +62,7 @@ def too_few_workers(loader: Starved) -> Diagnoses:
     if record.can_set("prefetch_factor"):
         best = search.best_prefetch(loader.replay, best, loader.feed.most_in_flight)
     (most, limit), waits = loader.feed.most_workers, (record.cpu_share or 0) < MOSTLY_CPU
-    needs_cuda, spawning = record.needs_cuda and not info.num_workers, None if waits else _spawning(record)
+    needs_cuda, spawning = record.needs_cuda and not info.num_workers, None if waits else spawning_of(record)
     facts = TooFewWorkers(
         best.workers, limit if best.workers >= most else None, waits, record.must_shard, needs_cuda, spawning
     )
@@ -273,59 +271,3 @@ def cpu_oversubscribed(evidence: Evidence) -> Diagnoses:
             if loader.helps(best := max(fewer, key=feed.replay.gain)):
                 crowd = TooManyWorkers(queued, workers * evidence.local_ranks, best.workers)
                 yield replace(loader.diagnose("cpu-oversubscribed", crowd, best), classes=(DATA, HOST))
-
-
-class PoolHoldsTheGil(NamedTuple):
-    threads: int
-    cores_used: float
-    spawning: Spawning | None
-
-
-@cause
-def pool_holds_the_gil(evidence: Evidence) -> Diagnoses:
-    """The loop then waits for the GIL at every line, and seems slow itself."""
-    if feed := evidence.computing_pool:
-        record, lost = (
-            feed.record,
-            float(evidence.shares[DATA] + evidence.shares[HOST]) if evidence.on_gpu else 1 - evidence.loop_cores,
-        )
-        facts = PoolHoldsTheGil(record.origin.own_workers or 0, evidence.other_threads_cores, _spawning(record))
-        found = Diagnosis(
-            "too-few-workers", facts, (DATA, HOST), Gain(ceiling=1 / max(1 - lost, LEAST_LEFT), limit="loader")
-        )
-        (found.later if facts.spawning and facts.spawning.needs_guard else found.changes).append(
-            Change(Knob.WORKER_PROCESSES, True)
-        )
-        yield replace(found, origins=[record.origin], loader=feed.info.id, loader_stack=lines.user_frames(record.site))
-
-
-class SlowSource(NamedTuple):
-    type: str
-    lost_share: float
-    takes_workers: bool
-    own_workers: int | None
-
-
-@cause
-def slow_source(evidence: Evidence) -> Diagnoses:
-    """A loader that the pipeline model does not cover: a plain iterable, or one that loads out of our sight."""
-    for feed in evidence.feeds:
-        if feed.lost_share < NOTICEABLE or feed.replay or feed is evidence.computing_pool:
-            continue
-        record, info, pooled = feed.record, feed.info, feed.record.origin.own_workers
-        has_room = info.num_workers < evidence.cores or (record.cpu_share or 1) < MOSTLY_CPU
-        takes_workers = info.configurable and not (record.must_shard or record.needs_cuda) and has_room
-        spot = None if pooled else lines.costliest(record.stacks())
-        yield Diagnosis(
-            "too-few-workers" if takes_workers else "slow-getitem",
-            SlowSource(info.type, feed.lost_share, takes_workers, pooled),
-            classes=(DATA,),
-            gain=Gain(ceiling=evidence.ceiling(DATA), limit="data"),
-            spot=spot,
-            change_at=spot.stack[0] if spot and spot.stack else None,
-            changes=[Change(Knob.WORKERS, min(2 * pooled, MOST_WORKERS))] if pooled and pooled < MOST_WORKERS else [],
-            origins=[record.origin] if info.configurable else [],
-            rank=evidence.rank,
-            loader=info.id,
-            loader_stack=lines.user_frames(record.site),
-        )

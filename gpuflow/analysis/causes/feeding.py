@@ -15,9 +15,9 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Spot, cha
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Stack
-from gpuflow.analysis.facts.loaders import LoaderRecord
+from gpuflow.analysis.facts.loaders import LoaderRecord, handover_of_contents
 from gpuflow.analysis.predict import search
-from gpuflow.analysis.predict.replay import HyperThreads, Replay, Scenario, handover_of_contents
+from gpuflow.analysis.predict.replay import HyperThreads, Replay, Scenario
 from gpuflow.analysis.thresholds import (
     CLOSE_ENOUGH,
     CROWDED,
@@ -48,7 +48,7 @@ from gpuflow.results import DATA, Transform
 class Costs(NamedTuple):
     """What a loader's batches cost. Times are for one batch."""
 
-    evaluates: bool
+    role: int
     lost_share: float
     samples: float
     load: float
@@ -95,14 +95,15 @@ class Starved:
         return self.replay.gain(scenario) >= by
 
     def more_workers(self, base: Scenario) -> Scenario:
-        """New workers would restart each epoch, so keeping them is part of the same advice."""
-        lasting = replace(
-            base, persistent=base.persistent or (not base.workers and self.record.can_set("persistent_workers"))
-        )
+        """More workers take longer to restart each epoch, so keeping them is part of the same advice."""
+        lasting = replace(base, persistent=base.persistent or self.record.can_set("persistent_workers"))
         best = search.best_workers(self.replay, lasting, self.feed.most_workers[0], self.ceiling)
         if best.workers == base.workers:
             return base
-        return search.if_it_helps(self.replay, replace(best, persistent=base.persistent), best)
+        restarting = replace(best, persistent=base.persistent)
+        if base.workers and base != lasting:
+            restarting = search.best_workers(self.replay, base, self.feed.most_workers[0], self.ceiling)
+        return search.if_it_helps(self.replay, restarting, best)
 
     @functools.cached_property
     def with_workers(self) -> Scenario:
@@ -169,7 +170,7 @@ class Starved:
     def costs(self) -> Costs:
         record = self.record
         return Costs(
-            evaluates=record.evaluates,
+            role=record.role,
             lost_share=self.feed.lost_share,
             samples=record.samples_per_batch,
             load=record.mean("load"),

@@ -23,6 +23,7 @@ from gpuflow.analysis.thresholds import (
     RARER_SAVES,
     REPEATED_COMPILES,
     SITE_STANDS_OUT,
+    THREADS_EXPLAIN,
 )
 from gpuflow.record.schema import Pause, Phase
 from gpuflow.results import COMPUTE, HOST
@@ -36,7 +37,12 @@ def _anomaly_on(evidence: Evidence) -> bool:
 
 def _explained_otherwise(evidence: Evidence) -> bool:
     """Every line is then slow, and none is to blame."""
-    return _anomaly_on(evidence) or evidence.computing_pool is not None
+    threads = evidence.computing_pool is not None or evidence.lost_to_the_gil >= NOTICEABLE
+    return _anomaly_on(evidence) or threads or (evidence.crowded_by_torch and _pool_explains_the_loss(evidence))
+
+
+def _pool_explains_the_loss(evidence: Evidence) -> bool:
+    return bool(evidence.other_threads_cores > THREADS_EXPLAIN * evidence.shares[HOST])
 
 
 def _unsynced(evidence: Evidence) -> float:
@@ -48,6 +54,7 @@ class SlowLine(NamedTuple):
     share: float
     seconds: float  # a step
     thread_busy: float
+    in_model: bool  # so that the step cannot go on without it
 
 
 class SlowCode(NamedTuple):
@@ -70,7 +77,7 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
     named = [culprit for culprit in ranked[:MAX_LINES] if evidence.host_share(culprit.weight) * scale >= least]
     for culprit in named:
         share = evidence.host_share(culprit.weight)
-        line = SlowLine(share, evidence.per_step(share), _thread_busy(evidence))
+        line = SlowLine(share, evidence.per_step(share), _thread_busy(evidence), _in_model(culprit))
         yield diagnose(evidence, "slow-host-code", line, HOST, removing(evidence, HOST, share * scale), culprit.spot)
     share = evidence.host_share(sum(host.code_by_phase.values())) * scale
     if not named and share / 2 >= least:  # twice the batch halves the steps
@@ -80,6 +87,10 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
             removing(evidence, HOST, share / 2, DIFFUSE_DOUBT),
         )
         yield diagnose(evidence, "slow-host-code", code, HOST, gain, ranked[0].spot if ranked else None)
+
+
+def _in_model(culprit: lines.Culprit) -> bool:
+    return lines.phase_of(max(culprit.stacks, key=culprit.stacks.__getitem__)) != Phase.BETWEEN
 
 
 def _thread_busy(evidence: Evidence) -> float:
@@ -115,7 +126,11 @@ class HostSync(NamedTuple):
 def host_sync(evidence: Evidence) -> Diagnoses:
     """Time inside .item() is no loss. What is lost is the host work that could have run ahead of the GPU."""
     share, calls = evidence.host_share(evidence.host.hidden_without_syncs()), evidence.host.sync_sites[0]
-    if share >= CLEARLY_NOTICEABLE and calls and not _explained_otherwise(evidence):
+    if (
+        share >= CLEARLY_NOTICEABLE
+        and calls
+        and not (_explained_otherwise(evidence) or evidence.syncs_are_stray_copies)
+    ):
         sites = lines.culprits(calls, {(frame.file, frame.function) for stack in calls for frame in stack})
         facts = HostSync(sum(calls.values()), [(site.weight, site.spot) for site in sites[:MAX_LINES]])
         yield diagnose(

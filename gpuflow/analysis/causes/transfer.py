@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
-from gpuflow.analysis.diagnosis import Spot
+from gpuflow.analysis.diagnosis import Gain, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.copies import link_of, nominal_rate, pinned_time_ratio
@@ -22,7 +22,7 @@ from gpuflow.analysis.thresholds import (
     SMALL_COPY,
 )
 from gpuflow.record.reader import Array
-from gpuflow.results import COMPUTE, TRANSFER
+from gpuflow.results import COMPUTE, HOST, TRANSFER
 
 
 class Volume(NamedTuple):
@@ -57,10 +57,25 @@ class PageableCopy(NamedTuple):
     loader: Literal["does not pin", "pins", "returns GPU tensors", "none"]
 
 
+class MadeOnHost(NamedTuple):
+    volume: Volume
+
+
 @cause
 def pageable_copy(evidence: Evidence) -> Diagnoses:
     record = evidence.copies
-    copies = ~record.pinned & (record.bytes >= SMALL_COPY)
+    copies, made = ~record.pinned & (record.bytes >= SMALL_COPY), record.not_the_batch
+    if (share := _share(evidence, copies & made)) >= NOTICEABLE:
+        waits = evidence.host_share(evidence.host.hidden_without_syncs()) * evidence.syncs_are_stray_copies
+        gain = removing(evidence, TRANSFER, share + waits, ESTIMATED_DOUBT)
+        facts_there, spot = MadeOnHost(_volume(evidence, copies & made)), _site(evidence, copies & made)
+        found = diagnose(evidence, "pageable-copy", facts_there, TRANSFER, gain, spot)
+        if waits:  # the host then also stops making them
+            ceiling = evidence.speedup(1 - float(evidence.shares[COMPUTE]))
+            spread = (gain.range or (1, 1))[0], ceiling
+            found.classes, found.gain = (TRANSFER, HOST), Gain(gain.speedup, spread, "assumed")
+        yield found
+    copies &= ~made
     if (share := _share(evidence, copies)) < NOTICEABLE:
         return
     feeds = [feed for feed in evidence.feeds if feed.info.configurable]

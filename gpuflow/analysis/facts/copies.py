@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from gpuflow import results
@@ -9,7 +11,9 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.devices import Gpu, largest
 from gpuflow.analysis.steps.detail import exposed_transfer, segments_of
 from gpuflow.analysis.steps.tracks import TrackTables
-from gpuflow.analysis.thresholds import LARGE_COPY, LINK_EFFICIENCY, USUAL_PINNING_GAIN
+from gpuflow.analysis.thresholds import LARGE_COPY, LINK_EFFICIENCY, NOT_THE_BATCH, USUAL_PINNING_GAIN
+from gpuflow.record import events
+from gpuflow.record.reader import Array
 from gpuflow.record.schema import MarkFlag, Phase
 
 LANE_RATES = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
@@ -33,6 +37,15 @@ class CopyRecord:
             self.seconds = self.seconds + waited * sizes / max(float(sizes.sum()), 1.0)
         self.downloads = lines.weigh(self.source, segments.site[downloads], exposed[downloads])
         self.download_bytes = float(segments.bytes[downloads].sum()) / self.steps
+
+    @functools.cached_property
+    def not_the_batch(self) -> Array:
+        """Copies that no loader's setting reaches: far larger than a batch, or in forward after the batch's own."""
+        batch = max((described.bytes for described in self.source.all(events.Batch)), default=0)
+        phases = {site: lines.phase_of(lines.stack_at(self.source, site)) for site in np.unique(self.sites).tolist()}
+        in_forward = np.isin(self.sites, [site for site, phase in phases.items() if phase == Phase.FORWARD])
+        came_before = self.bytes[~in_forward].sum() * NOT_THE_BATCH > batch * self.steps
+        return np.asarray((in_forward & came_before) | ((self.bytes > NOT_THE_BATCH * batch) & (batch > 0)))
 
     def rate(self, pinned: bool | None = None) -> float | None:
         """Bytes a second, of the large copies on the training stream."""

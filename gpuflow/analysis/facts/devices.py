@@ -22,7 +22,7 @@ from gpuflow.analysis.thresholds import (
 )
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Rows, Run, Source
-from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST
+from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 
 SLOWDOWNS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "hardware thermal", 0x80: "power brake"}
 MAX_BLOCKS = 24
@@ -147,10 +147,20 @@ class Gpus:
         holding = [gpu for gpu in gpus if header and header.pid in gpu.processes["pid"]]
         return next((found[0] for found in (named, holding, gpus) if len(found) == 1), None)
 
+    def beside(self, track: Track) -> list[Gpu]:
+        """The further GPUs that a lone process used. Among ranks, another's work would pass for its own."""
+        bindings = track.source.all(events.Binding) if track.identity.world_size == 1 else []
+        used = tuple({uuid for binding in bindings for uuid in (binding.uuid, *binding.others) if uuid})
+        found = [gpu for gpu in self._by_host.get(track.source.host, []) if (gpu.info.uuid or "").endswith(used)]
+        return [gpu for gpu in found if track not in gpu.tracks]
 
-def check_against_nvml(track: Track, gpu: Gpu) -> None:
-    """Events cannot see kernels that start and finish between two marks. NVML can, over seconds."""
-    times, busy = gpu.utilisation
+
+def check_against_nvml(track: Track, gpu: Gpu, beside: list[Gpu]) -> None:
+    """Events cannot see kernels that start and finish between two marks, or on another GPU. NVML can, over seconds."""
+    times, own = gpu.utilisation
+    beside = [other for other in beside if len(other.utilisation[0]) and not other.others_may_compute(track)]
+    each = np.array([own, *(np.interp(times, *other.utilisation) for other in beside)], np.float32)
+    busy = each.max(axis=0)  # if they work at once; if they take turns, up to their sum
     start, end = track.steady_span
     inside = np.flatnonzero((times > start) & (times <= end))
     if len(inside) < FEWEST_NVML_SAMPLES or gpu.others_may_compute(track):
@@ -169,9 +179,10 @@ def check_against_nvml(track: Track, gpu: Gpu) -> None:
     gaps = (np.diff(theirs[picked]) - np.diff(np.interp(edges, track.end, ours))) / spans
     rows = [int(track.steady.argmax()), *track.rows_at(edges[1:-1]).tolist(), len(track.end)]
     for block in np.flatnonzero(gaps > NVML_TOLERANCE + NVML_EDGE / spans):
-        classes = (HOST, DATA) if launches_in_fetch else (HOST,)
+        classes = (HOST, TRANSFER, DATA) if beside else (HOST, DATA) if launches_in_fetch else (HOST,)
         _count_as_compute(track, slice(rows[block], rows[block + 1]), float(gaps[block]), classes)
-    track.nvml_gap = float(gaps.mean())
+    in_turns = float(np.mean((np.minimum(each.sum(axis=0), 1) - busy)[inside]))
+    track.nvml_gap = max(float(gaps.mean()), min(0.0, float(gaps.mean()) + in_turns))
 
 
 def _count_as_compute(track: Track, rows: slice, share: float, classes: tuple[int, ...]) -> None:

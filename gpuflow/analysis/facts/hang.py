@@ -20,6 +20,7 @@ class Stopped(NamedTuple):
     silent: bool  # that rank has recorded no stall
     stack: list[Frame]
     waiting_ranks: list[int]
+    unrecorded: int = 0  # ranks, any of which may be the one that the others wait for
 
 
 def find_hang(run: Run) -> Stopped | None:
@@ -38,16 +39,18 @@ def find_hang(run: Run) -> Stopped | None:
         min(stall.step for stall, _ in stalled.values()),
     )
     size = max(_identity(source).world_size for source in run.processes)
-    if silent := [rank for rank in range(size) if rank not in stalled]:
-        return Stopped(seconds, step, size, silent[0], True, [], sorted(stalled))
+    recorded = {_identity(source).rank for source in run.processes if source.last(events.Identity)}
+    unrecorded = max(0, size - len(recorded | stalled.keys()))
+    if size > 1 and (silent := sorted(recorded - stalled.keys())):
+        return Stopped(seconds, step, size, silent[0], True, [], sorted(stalled), unrecorded)
     # A rank that waits has got further: it has at least launched the collective that the late one has not.
     progress = {rank: (stall.step, stall.backwards, _is_waiting(stack)) for rank, (stall, stack) in stalled.items()}
     late = min(progress, key=progress.__getitem__)
     stack = lines.user_frames(stalled[late][1])
     if size > 1 and len(set(progress.values())) == 1:
-        return Stopped(seconds, step, size, late, False, stack, sorted(stalled))
+        return Stopped(seconds, step, size, late, False, stack, sorted(stalled), unrecorded)
     waiting = [rank for rank in sorted(stalled) if progress[rank] != progress[late]]
-    return Stopped(seconds, step, size, late, False, stack, waiting)
+    return Stopped(seconds, step, size, late, False, stack, waiting, unrecorded)
 
 
 def _identity(source: Source) -> events.Identity:

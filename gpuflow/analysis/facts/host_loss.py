@@ -20,7 +20,7 @@ from gpuflow.analysis.thresholds import (
     USUAL_MARGIN,
     USUAL_QUANTILE,
 )
-from gpuflow.record import frames, schema
+from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Array, SourceFrame
 from gpuflow.record.schema import MarkFlag, Pause, Phase
 from gpuflow.results import HOST
@@ -39,8 +39,12 @@ class PauseLoss:
 class HostLoss:
     """All figures are seconds over the steady state of one track, or over a window of it."""
 
-    def __init__(self, tables: TrackTables, window: tuple[float, float] | None = None) -> None:
+    def __init__(
+        self, tables: TrackTables, window: tuple[float, float] | None = None, with_queues: bool = False
+    ) -> None:
         self.tables, track = tables, tables.track
+        self.has_feeder = any(info.background for info in tables.source.all(events.Loader))
+        self._queues_are_data = not with_queues and (self.has_feeder or track.queue_wait is not None)
         self._rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
         self._lost = np.where(self._rows, tables.own_host, 0)
         self.total = float(self._lost.sum())
@@ -51,6 +55,11 @@ class HostLoss:
         self.code_by_phase: dict[int, float] = defaultdict(float)
         self.loop_functions: set[tuple[str, str]] = set()
         self._split_the_rest()
+
+    @property
+    def without_pauses(self) -> Array:
+        """For each row."""
+        return self._lost
 
     def _take_pauses(self) -> dict[int, PauseLoss]:
         rows, losses = self.tables.source.read(schema.PAUSES), {}
@@ -148,7 +157,7 @@ class HostLoss:
             exposed = np.interp(times + lengths, *lost_by) - np.interp(times, *lost_by)
             parts.append(lines.weigh(source, identities, np.maximum(exposed, 0)))
             seen.append(lines.weigh(source, identities, lengths * inside))
-        everything = lines.combined(seen)
+        everything = {stack: weight for stack, weight in lines.combined(seen).items() if not _of_feeder(stack)}
         for stack in everything:
             if lines.phase_of(stack) in (Phase.BACKWARD, Phase.FETCH) and (frame := lines.first_user_frame(stack)):
                 self.loop_functions.add((frame.file, frame.function))
@@ -164,7 +173,10 @@ class HostLoss:
         return {
             stack: weight * kept.get(stack[0], 1.0)
             for stack, weight in lines.combined(parts).items()
-            if lines.phase_of(stack) != Phase.FETCH and not _is_pause(stack, paused)
+            if lines.phase_of(stack) != Phase.FETCH
+            and not _of_feeder(stack)
+            and not _is_pause(stack, paused)
+            and not (self._queues_are_data and lines.waits_on_a_queue(stack, self.has_feeder))
         }
 
     def _lost_by(self, lost: Array) -> tuple[Array, Array]:
@@ -208,6 +220,11 @@ def _in_torch(stack: Stack, phase: int = Phase.FORWARD) -> bool:
     return module.startswith(("torch.optim", "torch.nn.utils", "torch.amp") if phase == Phase.BETWEEN else "torch.")
 
 
+def _of_feeder(stack: Stack) -> bool:
+    """The samples of a thread that iterates a loader are stored with the loop's, but end at the fetch."""
+    return frames.loading_part(lines.raw(stack[-1:])) is not None
+
+
 def _is_pause(stack: Stack, sites: set[SourceFrame]) -> bool:
     in_library = ("torch.serialization", "torch._dynamo.convert_frame", "safetensors")
-    return stack[0] in sites or any(frames.module_of(frame.file).startswith(in_library) for frame in stack)
+    return not sites.isdisjoint(stack) or any(frames.module_of(frame.file).startswith(in_library) for frame in stack)

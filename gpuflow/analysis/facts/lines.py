@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,19 @@ from gpuflow.analysis.diagnosis import Spot
 from gpuflow.analysis.thresholds import LIBRARY_STANDS_OUT
 from gpuflow.record import frames
 from gpuflow.record.reader import Array, Source, SourceFrame
+from gpuflow.record.schema import Phase
 from gpuflow.results import Frame
 
 Stack = tuple[SourceFrame, ...]
 Weights = dict[Stack, float]
 MAX_USER_FRAMES = 8
+_TAKES_FROM_A_QUEUE = {
+    ("queue", "get"), ("multiprocessing.queues", "get"), ("multiprocessing.pool", "next"),
+    ("concurrent.futures._base", "result_iterator"), ("concurrent.futures._base", "as_completed"),
+}  # fmt: skip
+# SimpleQueue has no frame of its own. A dict's `get` always has a key.
+_NATIVE_GET = re.compile(r"\.get\((\)|block|timeout|True)|\biter\([\w.]+\.get,")
+_ITERATES = re.compile(r"^for\b|\bnext\(|\byield from\b")
 
 
 def stack_at(source: Source, site: int) -> Stack:
@@ -29,6 +38,15 @@ def stack_at(source: Source, site: int) -> Stack:
 @functools.lru_cache(maxsize=8192)
 def phase_of(stack: Stack) -> int:
     return frames.phase_of(raw(stack))
+
+
+def waits_on_a_queue(stack: Stack, native_iterators: bool = False) -> bool:
+    """With `native_iterators`, so does a line that stands still in an iterator that has no frame."""
+    if phase_of(stack) != Phase.BETWEEN:
+        return False
+    if stack[0].is_users:
+        return bool(_NATIVE_GET.search(stack[0].source) or (native_iterators and _ITERATES.search(stack[0].source)))
+    return any((frames.module_of(frame.file), frame.function) in _TAKES_FROM_A_QUEUE for frame in stack)
 
 
 def user_frames(stack: Sequence[SourceFrame]) -> list[Frame]:

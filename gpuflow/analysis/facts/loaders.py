@@ -14,14 +14,25 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Weights
 from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.steps.side_fetches import own_part, waits_by_loader
-from gpuflow.analysis.steps.tracks import EVALUATION, TrackTables, samples_of
-from gpuflow.analysis.thresholds import FEWEST_BATCHES, MOST_STOLEN, MOSTLY_CPU, UNREAD_CPU
+from gpuflow.analysis.steps.tracks import INFERENCE, MAIN, TrackTables, samples_of
+from gpuflow.analysis.thresholds import (
+    FEEDS_EACH_STEP,
+    FEWEST_BATCHES,
+    HANDOVER_PER_TENSOR,
+    HELPERS_EXPLAIN,
+    MOST_STOLEN,
+    MOSTLY_CPU,
+    SHARED_MEMORY_RATE,
+    THREADS_OVER_HANDOVER,
+    UNREAD_CPU,
+)
 from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Pause, Phase
 
 SLOWEST_LISTED, SLOWEST_SEARCHED = 10, 200  # one sample is slowest in each epoch, so many batches name the same
 MOST_LOADERS = 12
+_ROLES = {MAIN: "main", INFERENCE: "inference"}
 _COLUMNS = ("time", "load", "collate", "cpu", "other_cpu", "queued", "slowest", "slowest_index", "samples", "first")
 
 
@@ -54,9 +65,19 @@ class LoaderRecord:
         self.makers = [worker for worker in self.source.workers if worker.folder.name.startswith(f"{info.id}-")]
         self.makers = self.makers or [self.source]
 
+    @functools.cached_property
+    def role(self) -> int:
+        """That of most of its steps."""
+        return int(np.bincount(self.tables.track.role[self.steady]).argmax()) if self.steady.any() else MAIN
+
     @property
     def evaluates(self) -> bool:
-        return bool(self.steady.any() and np.median(self.tables.track.role[self.steady] == EVALUATION) == 1)
+        return self.role > MAIN
+
+    def shares_steps_with(self, other: LoaderRecord) -> float:
+        """The share of its own steps that the other feeds too."""
+        own = self.steady & (self.fetched > 0)
+        return float(np.mean(other.fetched[own] > 0)) if own.any() and self.role == other.role else 0.0
 
     @property
     def on_device(self) -> bool:
@@ -101,6 +122,12 @@ class LoaderRecord:
         return (made_whole and self.batch and self.batch.rows) or self.mean("samples")
 
     @property
+    def largest_batch(self) -> int:
+        """In samples. Where the dataset makes whole batches, only the shapes of a few tell."""
+        described = [batch.rows or 0 for batch in self.source.all(events.Batch) if batch.loader == self.info.id]
+        return int(self.batches["samples"].max(initial=0)) if self.info.batch_size else max(described, default=0)
+
+    @property
     def replayable(self) -> bool:
         recorded = self.steady.any() and len(self.batches["time"])
         return bool(self.info.configurable and not self.info.background and not self.origin.own_workers and recorded)
@@ -109,7 +136,8 @@ class LoaderRecord:
     def partners(self) -> list[LoaderRecord]:
         """The companions that can be given the same settings as this loader."""
         free = [one for one in (self, *self.companions) if one.replayable and not (one.info.iterable or one.on_device)]
-        return free[1:] if self in free else []
+        close = [one for one in free if min(self.shares_steps_with(one), one.shares_steps_with(self)) > FEEDS_EACH_STEP]
+        return close[1:] if self in close else []
 
     def lost_in(self, rows: Array) -> float:
         """A step's loss is shared out by how long the loop waited for each loader."""
@@ -138,7 +166,19 @@ class LoaderRecord:
         batches["cpu"] = np.fmin(np.where(np.isnan(batches["cpu"]), unread, batches["cpu"]), wall)
         batches["queued"] = np.minimum(np.nan_to_num(batches["queued"]), wall - batches["cpu"])
         batches["io"] = wall - batches["cpu"] - batches["queued"]
+        helped = batches["helped"] = self._helpers_time(batches["io"], np.nan_to_num(batches["other_cpu"]))
+        batches["cpu"], batches["io"] = batches["cpu"] + helped, batches["io"] - helped
+        batches["other_cpu"] = (batches["other_cpu"] - helped) * bool(self.info.num_workers or helped.any())
         return batches
+
+    def _helpers_time(self, asleep: Array, other_cpu: Array) -> Array:
+        """The sleep in which other threads compute for it, as a tokenizer's do. That is no wait for storage."""
+        handing_over = (
+            THREADS_OVER_HANDOVER * handover_of_contents(self.batch) * len(asleep) * bool(self.info.num_workers)
+        )
+        # Beside a loader in the background, the other threads are the loop's.
+        helps = not self.info.background and other_cpu.sum() > handing_over + HELPERS_EXPLAIN * asleep.sum()
+        return np.asarray(np.minimum(asleep, other_cpu) * helps)
 
     @functools.cached_property
     def collecting(self) -> Array:
@@ -273,7 +313,7 @@ class LoaderRecord:
 
         return results.Loader(
             id=info.id,
-            role="evaluation" if self.evaluates else "main" if self.steady.any() else "other",
+            role=_ROLES.get(self.role, "evaluation") if self.steady.any() else "other",
             type=info.type,
             dataset=info.dataset,
             iterable=info.iterable,
@@ -303,6 +343,11 @@ class LoaderRecord:
         )
 
 
+def handover_of_contents(batch: events.Batch | None) -> float:
+    """A worker's typical CPU time to pass these tensors on, beyond what any batch costs."""
+    return HANDOVER_PER_TENSOR * batch.tensors + batch.bytes / SHARED_MEMORY_RATE if batch else HANDOVER_PER_TENSOR
+
+
 def loaders_of(tables: TrackTables, most: int = MOST_LOADERS) -> list[LoaderRecord]:
     """The loaders that the loop waited for longest."""
     described = {info.id: info for info in tables.source.all(events.Loader)}
@@ -310,6 +355,6 @@ def loaders_of(tables: TrackTables, most: int = MOST_LOADERS) -> list[LoaderReco
     longest = sorted(described, key=lambda identity: -waited[min(identity, schema.NO_LOADER)])[:most]
     records = [LoaderRecord(tables, described[identity]) for identity in sorted(longest)]
     for record, other in itertools.permutations(records, 2):
-        if len(tables.side_fetches[0]) and (record.fetched * other.fetched)[record.steady].any():
+        if len(tables.side_fetches[0]) and record.shares_steps_with(other):
             record.companions.append(other)
     return records

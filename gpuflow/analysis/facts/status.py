@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import re
+import textwrap
 import time
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow import results
 from gpuflow.analysis.facts.devices import largest, mean
-from gpuflow.analysis.thresholds import SILENCE
+from gpuflow.analysis.thresholds import SILENCE, TORN_STEPS
 from gpuflow.record import events, schema
-from gpuflow.record.reader import Run, Source
+from gpuflow.record.reader import LONGEST_RUN, Run, Source
 
 WRITERS_CHECKED, LONGEST_ERROR = 16, 300
+_ESCAPES = re.compile(r"\x1b\[[\d;]*m")
+_OF_MEMORY = re.compile(r"out of memory|\bOOM\b|failed to allocate", re.IGNORECASE)
 
 
 def run_info(run: Run) -> results.RunInfo:
@@ -41,18 +46,60 @@ def run_info(run: Run) -> results.RunInfo:
         if time.time() - written < SILENCE
         else "interrupted",
         exit_status=status,
-        error=f"{crash.type}: {(crash.message.strip().splitlines() or [''])[-1][:LONGEST_ERROR]}".removesuffix(": ")
-        if crash and (failed or not ended)
-        else None,
-        torch=header.torch if header else None,
+        error=_error_line(crash) if crash and (failed or not ended) else None,
+        torch=(header and header.torch) or None,
+        failed_in=_last_stage(run) if failed else None,
         overrides=node.overrides if node else {},
         stack_source=stacks.source if stacks else None,
     )
 
 
+def _error_line(crash: events.Crash) -> str:
+    """The line that says most, in whole sentences where they fit. A worker's error quotes its traceback first."""
+    lines = [line.strip() for line in _ESCAPES.sub("", crash.message).splitlines() if line.strip()] or [""]
+    telling = [
+        *filter(_OF_MEMORY.search, lines),
+        lines[-1] if "Traceback (most" in crash.message else " ".join(lines[:2]),
+    ]
+    line = telling[0]
+    if len(line) > LONGEST_ERROR:
+        whole, stop, _ = line[:LONGEST_ERROR].rpartition(". ")
+        line = f"{whole}." if stop else textwrap.shorten(line, LONGEST_ERROR, placeholder="...")
+    return f"{crash.type}: {line}".removesuffix(": ")
+
+
+def _last_stage(run: Run) -> str | None:
+    return next((stage.name for source in run.processes if (stage := source.last(events.Stage)) and stage.name), None)
+
+
 def _last_write(source: Source) -> float:
-    files = (source.folder / name for name in (schema.EVENTS, schema.HOST.file, schema.STEPS.file))
-    return max((file.stat().st_mtime for file in files if file.exists()), default=0.0)
+    """By the record's own times: NFS caches those of files."""
+    rows = (source.last_row(table)["time"] for table in (schema.HOST, schema.STEPS))
+    times = [*(source.when(event) for event in source.events[-1:]), *(float(time) for row in rows for time in row)]
+    return source.run.started + max((time for time in times if abs(time) < LONGEST_RUN), default=0.0)
+
+
+class LostSteps(NamedTuple):
+    file: str
+    kept: int
+    written: int  # at least
+
+
+def lost_steps(run: Run) -> list[LostSteps]:
+    """The processes whose other files show that their table of steps once went further."""
+    found = []
+    for source in run.processes:
+        end = source.last(events.Exit)
+        kept = sum(source.last_row(schema.STEPS)["step"].tolist()) + bool(source.rows_in(schema.STEPS))
+        known = [
+            step
+            for table in (schema.LAGS, schema.MARKS, schema.MEMORY)
+            for step in source.last_row(table)["step"].tolist()
+        ]
+        written = end.step if end and end.step is not None else max(known, default=0)
+        if written > kept + (0 if end else TORN_STEPS + kept // 2):
+            found.append(LostSteps(str((source.folder / schema.STEPS.file).relative_to(run.folder)), kept, written))
+    return found
 
 
 def host_summaries(run: Run) -> list[results.Host]:

@@ -14,6 +14,8 @@ from gpuflow.results import Memory, RunInfo
 def analyse_memory(evidence: Evidence, info: RunInfo) -> tuple[Memory, DeviceMemory | None, list[Diagnosis[Any]]]:
     device = most_pressed(evidence, info)
     memory = device.summary() if device else Memory()
+    if memory.oom and memory.oom.fatal:
+        info.failed_in = "evaluation" if memory.oom.evaluating else "training" if memory.oom.grad_enabled else None
     leak = device and leaks.device_leak(device)
     on_device = leaks.diagnose_device_leak(device, leak, memory) if device and leak else None
     growth: list[Diagnosis[Any]] = [*filter(None, [on_device]), *leaks.host_leaks(evidence)]

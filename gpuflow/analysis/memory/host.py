@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.analysis.diagnosis import Diagnosis, Spot
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.devices import largest
+from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, LAST_HOST_SAMPLES, NEARLY_FULL
 from gpuflow.errors import GpuflowError
 from gpuflow.explain import explain_text
@@ -41,6 +42,7 @@ class Death(NamedTuple):
     ram: Ram | None
     shared: SharedMemory | None = None
     killed_with_ram_to_spare: bool = False
+    stage: str | None = None  # of Keras, on a back end whose allocator gpuflow does not read
 
 
 def deaths(evidence: Evidence, info: RunInfo) -> Iterator[Diagnosis[Death]]:
@@ -58,11 +60,24 @@ def deaths(evidence: Evidence, info: RunInfo) -> Iterator[Diagnosis[Death]]:
         to_spare = "killed by signal: Killed" in crash.message and ram is not None and ram.ran_out is False
         cause = "unknown" if to_spare else cause
         if cause != "unknown" or "memory" in crash.message.lower() or "Killed" in crash.message:
-            facts = Death(error, ram, _shared_memory(source) if cause == "shared-memory" else None, to_spare)
-            yield Diagnosis(cause, facts, spot=Spot(lines.user_frames(lines.stack_at(source, crash.site))))
+            facts = Death(
+                error, ram, _shared_memory(source) if cause == "shared-memory" else None, to_spare, info.failed_in
+            )
+            found = Diagnosis(cause, facts, spot=Spot(lines.user_frames(lines.stack_at(source, crash.site))))
+            yield _with_smaller_batch(found, source)
             return
     if ram and ram.ran_out and (info.exit_status in KILLED or info.error):
-        yield Diagnosis("host-ram", Death(None, ram))
+        found = Diagnosis("host-ram", Death(None, ram, stage=info.failed_in))
+        yield _with_smaller_batch(found, evidence.run.processes[-1]) if info.failed_in else found
+
+
+def _with_smaller_batch(found: Diagnosis[Death], source: Source) -> Diagnosis[Death]:
+    """Of the stage that Keras was in, whose loader began the last epoch."""
+    last = source.last_row(schema.EPOCHS)["loader"].tolist() if found.facts.stage else []
+    if info := next((info for info in source.all(events.Loader) if info.id in last), None):
+        knob = Knob.BATCH if found.facts.stage == "training" else Knob.EVALUATION_BATCH
+        found.origins, found.changes = [origin_of(source, info)], [Change(knob, 1 / 2)]
+    return found
 
 
 def _ram(nodes: list[Source]) -> Ram | None:

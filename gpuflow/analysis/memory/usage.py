@@ -11,6 +11,7 @@ from gpuflow.analysis.diagnosis import Origin
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.origins import origin_of
+from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.thresholds import FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD, NEW_PEAK
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
@@ -88,7 +89,9 @@ class DeviceMemory:
         evaluating = self.evaluating()
         # What was held before a step, such as an evaluation's leftovers, is not its forward's peak.
         raised[1:] &= (rows["phase"][1:] != Phase.FORWARD) | (peak[1:] > NEW_PEAK * rows.filled("allocated")[:-1])
-        groups = [(name, (rows["phase"] == phase) & ~evaluating) for phase, name in names.items()]
+        # A step that never ended may have been the first of an evaluation.
+        ended = rows["step"] <= self.source.last_row(schema.STEPS)["step"].sum()
+        groups = [(name, (rows["phase"] == phase) & ~evaluating & (ended | self.fatal)) for phase, name in names.items()]
         for name, members in (*groups, ("evaluation", evaluating)):
             if members.any():
                 allocated, reserved = (int(rows.filled(column)[members].max()) for column in ("allocated", "reserved"))
@@ -107,8 +110,14 @@ class DeviceMemory:
         if not len(steps) or not (steps["kind"] <= StepKind.BACKWARD).any():
             return np.zeros(len(self.rows), bool)
         row = np.searchsorted(steps["step"], self.rows["step"])
-        ended = steps["kind"][np.minimum(row, len(steps) - 1)] > StepKind.BACKWARD
-        return np.asarray(np.where(row < len(steps), ended, self.rows["evaluating"] > 0))
+        evaluates = steps["kind"] > StepKind.BACKWARD
+        if self.track:  # a batch that is fetched ahead of the first step, or after the last, has such a row too
+            known = slice(len(self.track.role))
+            evaluates[known] &= (self.track.role > MAIN) & self.track.count[self.track.role > MAIN].any()
+        ended = evaluates[np.minimum(row, len(steps) - 1)]
+        return np.asarray(
+            np.where(row < len(steps), ended, (self.rows["evaluating"] > 0) & (evaluates[-1] or self.fatal))
+        )
 
     def evaluates_with_grad(self) -> bool | None:
         """Whether the model's own forward passes did. None when too few were seen."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.analysis.facts.loaders import LoaderRecord
+from gpuflow.analysis.facts.loaders import LoaderRecord, handover_of_contents
 from gpuflow.analysis.predict import pipeline
 from gpuflow.analysis.predict.tapes import LoaderTape, Tape, choose_windows, cut_tape, usable_rows
 from gpuflow.analysis.thresholds import (
@@ -24,7 +24,6 @@ from gpuflow.analysis.thresholds import (
     PINNING_RATE,
     RECEIVER_SHARE,
     RUN_AHEAD,
-    SHARED_MEMORY_RATE,
     TRIMMED_TAIL,
     TRUSTED_ERROR,
     WORKER_SETUP_SECONDS,
@@ -261,11 +260,6 @@ class Replay:
 def _as_recorded(info: events.Loader, cores: float) -> Scenario:
     prefetch, in_order = info.prefetch_factor or DEFAULT_PREFETCH, info.in_order is not False
     return Scenario(info.num_workers, prefetch, info.persistent_workers, info.pin_memory, in_order, cores)
-
-
-def handover_of_contents(batch: events.Batch | None) -> float:
-    """A worker's typical CPU time to pass these tensors on, beyond what any batch costs."""
-    return HANDOVER_PER_TENSOR * batch.tensors + batch.bytes / SHARED_MEMORY_RATE if batch else HANDOVER_PER_TENSOR
 
 
 def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:

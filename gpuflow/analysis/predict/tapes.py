@@ -103,6 +103,7 @@ def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
     outside_fetch = np.maximum(steps.filled("duration")[rows] - steps.filled("data")[rows], 0)
     here = [one for one in loaders if one.info.num_workers == 0 and not one.info.background]
     made_here = {name: sum(one.mean(name) * one.fetched[rows].mean() for one in here) for name in ("cpu", "queued")}
+    made_here["cpu"] -= sum(one.mean("helped") * one.fetched[rows].mean() for one in here)
     cpu, queued = (max(0.0, float(steps.filled(name)[steady].mean()) - made_here[name]) for name in ("cpu", "queued"))
     detail, known = tables.detail, steady[tables.detail.rows]
     unblocked = detail.host[known][:, [Phase.BETWEEN, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]].sum(axis=1)

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.analysis.thresholds import SYNC_ROUND_TRIP
 from gpuflow.record.reader import Array, Rows
-from gpuflow.record.schema import MarkFlag, Phase
+from gpuflow.record.schema import MAX_MARKS, MarkFlag, Phase
 
 PHASES = len(Phase.NAMES)
 MODEL_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)
@@ -86,10 +86,10 @@ def exposed_transfer(segments: Segments) -> Array:
 def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
     segments, rows, first_mark = segments_of(marks, steps)
     phase, count = segments.phase, len(rows)
-    cell = segments.step * PHASES + phase
+    cell, weight = segments.step * PHASES + phase, _weights(segments, count)
 
     def by_phase(seconds: Array) -> Array:
-        return np.bincount(cell, seconds, count * PHASES).astype(np.float32).reshape(count, PHASES)
+        return np.bincount(cell, seconds * weight, count * PHASES).astype(np.float32).reshape(count, PHASES)
 
     transfer = exposed_transfer(segments)
     idle = np.where(phase == Phase.COLLECTIVE, 0, np.maximum(segments.open - transfer, 0))
@@ -104,9 +104,20 @@ def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
         gap=gaps,
         host=by_phase(segments.host),
         idle=by_phase(idle),
-        transfer=np.bincount(segments.step, transfer, count).astype(np.float32),
+        transfer=np.bincount(segments.step, transfer * weight, count).astype(np.float32),
         syncs=np.bincount(segments.step, blocks, count).astype(np.float32),
     )
+
+
+def _weights(segments: Segments, count: int) -> Array:
+    """A step with too many marks has none near its end. What was marked then stands for that stretch too."""
+    lengths = np.bincount(segments.step, minlength=count)
+    weight = np.ones(len(segments.step), np.float32)
+    for step in np.flatnonzero(lengths >= MAX_MARKS):
+        last = int(lengths[: step + 1].sum()) - 1
+        marked = slice(last + 1 - lengths[step], last)
+        weight[marked], weight[last] = 1 + segments.gap[last] / max(float(segments.gap[marked].sum()), 1e-9), 0
+    return weight
 
 
 def _is_model_work(segments: Segments, gaps: Array) -> Array:

@@ -103,7 +103,7 @@ def _charge_regrouped(cohort: list[Track]) -> None:
 def _step_ordinals(track: Track) -> Array:
     """How many steps are done at the end of each row."""
     counted = np.where(track.role <= MAIN, track.count, 0).astype(np.int64)
-    startup = int((track.role == STARTUP).sum())
+    startup = int(np.flatnonzero(track.role == STARTUP)[-1]) + 1
     counted[:startup] = 0
     counted[startup - 1] = 1
     return np.cumsum(counted)

@@ -10,21 +10,23 @@ import numpy as np
 from gpuflow.analysis.steps import attribution
 from gpuflow.analysis.steps.detail import Detail, measure
 from gpuflow.analysis.thresholds import (
+    FEWEST_STEPS,
     LONGEST_WARMUP,
     PROBE_COST_PER_STEP,
     RARE_STALL,
+    STAGE_MATTERS,
     WARMUP_AT_MOST_ONE_IN,
     WARMUP_OUTLIER_ONE_IN,
     WARMUP_OVER_MEAN,
     WARMUP_OVER_SLOWEST,
     WARMUP_SAMPLE,
 )
-from gpuflow.record import events, schema
+from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Array, Rows, Source
-from gpuflow.record.schema import StepFlag, StepKind
+from gpuflow.record.schema import Phase, StepFlag, StepKind
 from gpuflow.results import COMMUNICATION, DATA, HOST, TRANSFER
 
-STARTUP, WARMUP, MAIN, EVALUATION = range(4)
+STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE = range(5)  # the last is work on batches before training begins
 USUAL_STEP_SAMPLE = 256
 
 
@@ -52,6 +54,7 @@ class Track:
     uneven: float = 0.0  # seconds that it waited while the last rank was computing
     nvml_gap: float | None = None  # NVML's busy share less ours, before any correction
     time_shift: float = 0.0  # added to this node's times to align them with rank 0's
+    queue_wait: Array | None = None  # the part of its data time that only stacks showed
 
     @property
     def steady(self) -> Array:
@@ -96,6 +99,8 @@ class TrackTables:
     def __init__(self, track: Track) -> None:
         self.track, self.source = track, track.source
         self.steps = self.source.read(schema.STEPS).where(slice(len(track.end)))  # a live run has grown since
+        if track.queue_wait is not None:
+            self._add_queue_wait(track.queue_wait)
         self.marks = self.source.read(schema.MARKS)
         self.lag = attribution.lags_of(self.source.read(schema.LAGS), self.steps)
         self.detail: Detail = measure(self.marks, self.steps, track.binding is not None)
@@ -103,6 +108,13 @@ class TrackTables:
         own_share = np.minimum(track.own_stall / np.maximum(track.seconds[[DATA, TRANSFER, HOST]].sum(axis=0), 1e-9), 1)
         self.own_data, self.own_host = track.seconds[DATA] * own_share, track.seconds[HOST] * own_share
         self.own_data = np.minimum(self.own_data, self.steps.filled("data"))
+
+    def _add_queue_wait(self, seconds: Array) -> None:
+        """As if the probes had timed it, for the loader that feeds the queue if there is one."""
+        self.steps.correct("data", self.steps.filled("data") + seconds)
+        loaders, named = {info.id: info for info in self.source.all(events.Loader)}, self.steps["loader"]
+        if feeding := next((info for info in loaders.values() if info.background), None):
+            self.steps.correct("loader", np.where(named == schema.NO_LOADER, np.uint16(feeding.id), named))
 
     @functools.cached_property
     def stack_samples(self) -> list[tuple[Source, Array, Array, Array]]:
@@ -136,7 +148,7 @@ def samples_of(sources: list[Source], pids: set[int]) -> list[tuple[Source, Arra
 
 def read_track(source: Source, max_blocks: int) -> Track | None:
     steps = source.read(schema.STEPS)
-    if not len(steps):
+    if not len(steps) or _died_in_its_first_step(source, steps):
         return None
     binding, identity = source.last(events.Binding), source.last(events.Identity) or events.Identity(time=0)
     lags = source.read(schema.LAGS)
@@ -169,6 +181,22 @@ def read_track(source: Source, max_blocks: int) -> Track | None:
     )
 
 
+def _died_in_its_first_step(source: Source, steps: Rows) -> bool:
+    """Its rows are then a sanity check, or batches of a step that never ended."""
+    crash, oom = source.last(events.Crash), source.last(events.OutOfMemory)
+    if crash is None or (strongest := steps["kind"].min()) == StepKind.OPTIMIZER:
+        return False
+    phase = frames.phase_of([frame[:3] for frame in source.stacks.get(crash.site, ())])
+    if strongest == StepKind.BACKWARD:
+        return phase == Phase.OPTIMIZER
+    meant_to_train = any(origin.role == "training" for origin in source.all(events.Origin))
+    return (
+        meant_to_train
+        or phase in (Phase.BACKWARD, Phase.OPTIMIZER)
+        or (len(steps) <= FEWEST_STEPS and not (oom and not oom.grad_enabled))
+    )
+
+
 def _roles(steps: Rows, count: Array, seconds: Array) -> tuple[Array, int]:
     """The role of each row, and the number of steps that the user would count."""
     kind = steps["kind"]
@@ -178,14 +206,33 @@ def _roles(steps: Rows, count: Array, seconds: Array) -> tuple[Array, int]:
     if kind[first] <= StepKind.BACKWARD:
         role[kind <= StepKind.BACKWARD] = MAIN
     role[: first + 1] = STARTUP
-    sample = first + 1 + np.flatnonzero(main[first + 1 : first + 1 + WARMUP_SAMPLE])
-    early, later = np.split(sample, [min(LONGEST_WARMUP, len(sample) // WARMUP_AT_MOST_ONE_IN)])
-    if len(early):
-        # A slow early step is warm-up only if the rest of the run has no like of it.
-        slow = np.flatnonzero(seconds[:, early].sum(axis=0) > _warmup_threshold(seconds[:, later].sum(axis=0)))
-        if len(slow):
-            role[first + 1 : early[slow[-1]] + 1] = WARMUP
+    if len(slow := _warm_up(first + 1 + np.flatnonzero(main[first + 1 : first + 1 + WARMUP_SAMPLE]), seconds)):
+        role[first + 1 : slow[-1] + 1] = WARMUP
+    earlier = _stage_before(steps, first)
+    earlier = earlier[len(_warm_up(earlier[:WARMUP_SAMPLE], seconds)) :]
+    if (
+        count[earlier].sum() >= FEWEST_STEPS
+        and seconds[:, earlier].sum() >= STAGE_MATTERS * seconds[:, first + 1 :].sum()
+    ):
+        role[earlier] = INFERENCE
     return role, int(count[main].sum())
+
+
+def _stage_before(steps: Rows, first_step: int) -> Array:
+    """The rows without training before it, but for the first of all, and for the step's own batches fetched ahead."""
+    rows = 1 + np.flatnonzero(steps["kind"][1:first_step] > StepKind.BACKWARD)
+    fetched_ahead = (steps["kind"][rows] == StepKind.LOADER) & (steps["loader"][rows] == steps["loader"][first_step])
+    others = np.flatnonzero(~fetched_ahead | (steps["flags"][rows] & StepFlag.NO_BATCH > 0))
+    return rows[: others[-1] + 1 if len(others) else 0]
+
+
+def _warm_up(sample: Array, seconds: Array) -> Array:
+    """The first of these rows, up to the last that is slow. It is so only if the rest have no like of it."""
+    early, later = np.split(sample, [min(LONGEST_WARMUP, len(sample) // WARMUP_AT_MOST_ONE_IN)])
+    if not len(early):
+        return early
+    slow = np.flatnonzero(seconds[:, early].sum(axis=0) > _warmup_threshold(seconds[:, later].sum(axis=0)))
+    return early[: slow[-1] + 1 if len(slow) else 0]
 
 
 def _warmup_threshold(durations: Array) -> float:

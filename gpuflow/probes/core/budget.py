@@ -23,6 +23,7 @@ class Budget:
     def __init__(self) -> None:
         self._rate = HIGHEST_RATE
         self._cost = self._duration = 0.0
+        self._opening_ends = OPENING
         self.due = 0  # no step before this one is wanted, so none need ask
 
     def wants(self, number: int, thinning: int) -> bool:
@@ -30,9 +31,13 @@ class Budget:
         self.due = chosen_in(number >> level, level)
         if self.due < number:
             self.due = chosen_in((number >> level) + 1, level)
-        if number < OPENING:
+        if number < self._opening_ends:
             self.due = number
         return self.due == number
+
+    def open_again(self, number: int) -> None:
+        """What passed for steps until now were only their parts."""
+        self._opening_ends, self.due = number + OPENING, number
 
     def spent(self, cost: float, step_duration: float) -> None:
         """A detailed step of this length cost this much."""

@@ -61,7 +61,7 @@ class Fetches:
     def begin(self, state: LoaderState) -> float:
         tracker = self._tracker
         if (tracker.thread != get_ident() or state.background) and not self._is_on_training_thread(state):
-            return BACKGROUND
+            return NESTED if get_ident() in tracker.guests.leads else BACKGROUND
         if tracker.routine.times is not OFF:
             tracker.catch_up()
         if tracker.in_fetch:
@@ -102,13 +102,12 @@ class Fetches:
         tracker = self._tracker
         if tracker.thread is None and threading.main_thread().ident == get_ident():
             tracker.adopt_thread()
-        if tracker.thread != get_ident():
+        if tracker.thread != get_ident() and get_ident() not in tracker.guests.leads:
             self._runs_in_background(state)
-            return False
-        if state.background == tracker.thread:  # the thread that fetched first turned out to be the loop itself
+        elif state.background == get_ident():  # the thread that fetched first turned out to be a loop itself
             state.background = None
             self._writer.event("loader", **state.description)
-        return True
+        return tracker.thread == get_ident()
 
     def _runs_in_background(self, state: LoaderState) -> None:
         """Its time in `next` is not the loop's wait. The loop waits on a queue, and so on a condition."""

@@ -9,10 +9,9 @@ from typing import Any
 from gpuflow.probes.core.interfaces import DeviceClock
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import call_site
-from gpuflow.record.schema import MARKS, MarkFlag, Phase
+from gpuflow.record.schema import MARKS, MAX_MARKS, MarkFlag, Phase
 from gpuflow.record.writer import Writer
 
-MAX_MARKS = 4000
 MAX_CLOSER_MARKS = 24
 SHORTEST_CLOSER_GAP = 0.5e-3
 _MEMORY_PHASES = (Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER)

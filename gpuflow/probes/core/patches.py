@@ -8,6 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpuflow.probes.core.imports import watch_import
+from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import spliced
 from gpuflow.probes.patch_table import PATCHES
 
@@ -15,18 +17,21 @@ Function = Callable[..., Any]
 _INHERITED = object()
 
 
-def places_of(patch: str, owner: Any = None) -> Iterator[tuple[Any, str]]:
+def places_of(patch: str, owner: Any = None, only_in: str = "") -> Iterator[tuple[Any, str]]:
     """The owner and name of each of its targets that exists. Versions of a library differ in which do."""
     found = False
     for target in PATCHES[patch].targets:
         module, _, path = target.rpartition(":")
+        if only_in not in ("", module):
+            continue
         *outer, name = path.split(".")
         holder = functools.reduce(getattr, outer, sys.modules[module]) if module else owner
         if hasattr(holder, name) if module else name in vars(holder):
             found = True
             yield holder, name
     if not found and owner is None:
-        raise AttributeError(f"there is no {PATCHES[patch].targets[0].replace(':', '.')}")
+        first = next(target for target in PATCHES[patch].targets if target.startswith(only_in))
+        raise AttributeError(f"there is no {first.replace(':', '.')}")
 
 
 class Patches:
@@ -35,13 +40,20 @@ class Patches:
     def __init__(self) -> None:
         self.applied = False
         self._entries: list[tuple[Any, str, Any, Any]] = []
+        self._watches: list[Callable[[], None]] = []
 
-    def splice(self, patch: str, template: Any, owner: Any = None) -> None:
-        for holder, name in places_of(patch, owner):
+    def splice(self, patch: str, template: Any, owner: Any = None, only_in: str = "") -> None:
+        for holder, name in places_of(patch, owner, only_in):
             function = getattr(holder, name)
             while inner := getattr(function, "__func__", None) or getattr(function, "__wrapped__", None):
                 function = inner
             self._add(function, "__code__", spliced(function, template))
+
+    def splice_once_imported(self, patch: str, template: Any, probe: str) -> None:
+        """For targets in modules that the job may never import. A failure turns this probe off."""
+        for module in dict.fromkeys(target.partition(":")[0] for target in PATCHES[patch].targets):
+            splice = functools.partial(guarded(probe)(self.splice), patch, template, None, module)
+            self._watches.append(watch_import(module, splice))
 
     def replace(self, patch: str, make: Callable[[Any, str], object], owner: Any = None) -> None:
         """`make` gets the owner and the name, and returns what to put there, or None."""
@@ -62,6 +74,8 @@ class Patches:
                     setattr(owner, name, replacement)
 
     def restore(self) -> None:
+        while self._watches:
+            self._watches.pop()()
         if self.applied:
             self.applied = False
             for owner, name, original, replacement in reversed(self._entries):

@@ -5,15 +5,20 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 
+from gpuflow.probes.core import notebook, roots
+from gpuflow.probes.core.endings import HangWatch, last_uncaught_error
 from gpuflow.probes.core.fetches import BatchReader, Fetches
 from gpuflow.probes.core.interfaces import Framework, StepSink
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.recorder import Recorder
 from gpuflow.probes.core.routine import Routine
+from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record import schema
 from gpuflow.record.folders import host_name
+from gpuflow.record.writer import wall_offset
 
 current: Process | None = None
 _inherited: list[object] = []  # a forked child must never destroy its parent's CUDA events
@@ -34,6 +39,7 @@ class Process:
         self.patches, self.routine = Patches(), Routine()
         self.on_start: list[Callable[[], None]] = []  # of the recording
         self.on_end: list[Callable[[], None]] = []
+        self._old_error = id(last_uncaught_error())
 
     def open_record(self, framework: Framework, read_batch: BatchReader) -> None:
         _inherited.extend(filter(None, [getattr(self, "tracker", None)]))
@@ -42,9 +48,54 @@ class Process:
         self.sink = self.tracker = StepTracker(self.recorder, framework, routine=self.routine)
         self.fetches = Fetches(self.tracker, self.patches, read_batch)
         self.distributed = False
+        self.recorder.on_tick, self._hangs = self._tick, HangWatch(self.tracker)
+        self._cells: dict[str, int] = {}
 
     def start_recording(self) -> None:
         if not self.recorder.started:
             for start in self.on_start:
                 start()
             self.recorder.start()
+
+    def write_header(self, end: Callable[[], None], **fields: object) -> None:
+        writer = self.recorder.writer
+        writer.event("process", host=host_name(), pid=os.getpid(), wall_offset=wall_offset(), **fields)
+        writer.event("code", libraries=writer.roots.libraries, sources=writer.roots.sources)
+        Finalize(None, end, exitpriority=100)  # atexit does not run in a forked rank
+
+    def announce_loop(self) -> None:
+        self.start_recording()
+        found = {"libraries": roots.current.libraries, "sources": roots.current.sources}
+        self.recorder.tell_launcher("rank", thread=self.tracker.thread, roots=found)
+
+    def uncaught_error(self) -> BaseException | None:
+        error = last_uncaught_error()
+        return error if id(error) != self._old_error else None
+
+    def flush(self) -> None:
+        self.tracker.collect()
+        self.recorder.writer.flush()
+
+    def close(self) -> None:
+        if self.recorder.started:
+            self.tracker.collect()
+            self._write_news()
+            self.recorder.writer.event("exit", step=self.tracker.step)
+        self.recorder.stop()
+        self.patches.restore()
+        for undo in self.on_end:
+            undo()
+
+    def _tick(self) -> None:
+        self._hangs.check(self.distributed)
+        self._write_news()
+
+    def _write_news(self) -> None:
+        self.tracker.guests.write(self.recorder.writer)
+        self._write_cells()
+
+    @guarded("notebook")
+    def _write_cells(self) -> None:
+        if new := dict(notebook.cell_numbers().items() - self._cells.items()):
+            self._cells |= new
+            self.recorder.writer.event("cells", numbers=new)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from gpuflow.probes.core import launcher, roots
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import InProcessSampler
+from gpuflow.probes.core.threads import ThreadClocks
 from gpuflow.record import environment, schema
 from gpuflow.record.step_writer import DEFAULT_CAP, thinning
 from gpuflow.record.writer import Writer
@@ -34,6 +35,7 @@ class Recorder:
         self.cpu_seconds = 0.0  # of the writing thread, which must not pass for one of the job's
         self._cap = int(settings.get(environment.DISK_CAP, DEFAULT_CAP))
         self._sampler: InProcessSampler | None = None
+        self._threads = ThreadClocks(self.writer)
         self._complained = False
 
     def start(self) -> None:
@@ -72,6 +74,7 @@ class Recorder:
 
     def _flush(self) -> None:
         self.on_tick()
+        self._threads.read(self.training_thread, self.stride)
         self.writer.flush()
         self.stride = thinning(self.writer.bytes_written, self._cap)
         if self.writer.error and not self._complained:

@@ -9,8 +9,8 @@ import time
 from types import FrameType
 
 from gpuflow.probes.core.roots import is_user_file
-from gpuflow.record.frames import RawFrame, is_own_file, loading_part
-from gpuflow.record.schema import STACKS
+from gpuflow.record.frames import RawFrame, is_at_work, is_own_file, loading_part
+from gpuflow.record.schema import STACKS, THREAD_STACKS
 from gpuflow.record.writer import Writer
 
 MAX_DEPTH = 128
@@ -56,10 +56,12 @@ class InProcessSampler:
     def sample(self, training_thread: int | None) -> None:
         now = time.perf_counter()
         duration, self._last = now - self._last, now
-        frames = sys._current_frames()
+        frames, sample = sys._current_frames(), (now - duration / 2, duration, self._pid)
         stacks = {thread: stack_of(frames[thread]) for thread in frames}
         frames.clear()  # it holds this frame too, and such a cycle would keep the job's tensors alive
         for thread, stack in stacks.items():
             kept = stack if thread == training_thread else loading_part(stack)
             if kept:
-                self._writer.row(STACKS, now - duration / 2, duration, self._pid, self._writer.stack_id(kept))
+                self._writer.row(STACKS, *sample, self._writer.stack_id(kept))
+            if training_thread not in (None, thread) and is_at_work(stack):
+                self._writer.row(THREAD_STACKS, *sample, self._writer.stack_id(stack), thread)

@@ -9,6 +9,7 @@ from time import perf_counter
 
 from gpuflow.probes.core.backlog import CHANGE, BacklogWatch
 from gpuflow.probes.core.budget import Budget
+from gpuflow.probes.core.guests import Guests
 from gpuflow.probes.core.interfaces import DeviceClock, Framework, LoaderState
 from gpuflow.probes.core.marks import Marks
 from gpuflow.probes.core.recorder import CpuClock, Recorder
@@ -29,6 +30,8 @@ from gpuflow.record.step_writer import Costs, StepWriter, add_costs
 
 TICK = 0.2  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
 SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no update is taken to be coming
+MOST_PARTS = 256  # of one update, where a library steps each group of parameters apart
+MOST_PASSES = 4096  # backward passes, after which no unhooked update is taken to be coming
 _OPTIMIZER, _BACKWARD = StepKind.OPTIMIZER, StepKind.BACKWARD  # a global is quicker to find
 _NO_LOADER = LoaderState(NO_LOADER)
 SET_UP_STEPS = 2  # whose detail pays for one-off work, and so says nothing of its cost
@@ -61,14 +64,19 @@ class StepTracker:
         self.last_loader: LoaderState | None = None
         self.capturing = self.in_fetch = self.detailed = self.has_optimizer = False
         self.tells_every_step = False  # otherwise the framework hears of a step's end only when something is due
-        self.step_start, self.longest_step = now(), 0.0
+        self.step_start = now()
+        self.longest_steps = [0.0, 0.0]  # the longest is last
+        self.guests, self._trainer = Guests(), 0  # the thread of the last backward pass
+        self.expects_inference = self._rarely_evaluates = False
+        self._evaluation_mode_at = self._parts_left = 0
+        self._weights_rested = self._accumulates_unhooked = False
         self._budgets = (Budget(), Budget())
         self._backlog, self._quiet_until = BacklogWatch(recorder.writer, now), 0
         self._typical_duration = self._tick_due = self._carried_cost = 0.0
         self._due = self._changed_after = 0.0
         self._backward_started = self._update_started = 0.0
         self._updated_in_backward = self._captured_update = False
-        self._lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
+        self.lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
         self._followers: set[int] = set()
         self._cpu_clock: CpuClock | None = None
         self._by_loader: Costs = {}  # filled only in a step that uses several
@@ -78,7 +86,8 @@ class StepTracker:
 
     def _clear(self) -> None:
         self.data = self.backward = self.optimizer = self.sampler = self.pin = self.receive = 0.0
-        self.elements = self.fetches = self.flags = 0
+        self.elements = self.fetches = self.flags = self._inferences = 0
+        self._updating = self.other_work = False  # the second is work that an update may follow without a backward
         self._fetch_at = self._longest_fetch = 0.0
         self._loader = NO_LOADER
         self._fed_by: dict[LoaderState, int] = {}
@@ -89,10 +98,27 @@ class StepTracker:
         if self.thread != get_ident():
             first = self.thread is None
             self.thread = self.marks.thread = self.recorder.training_thread = get_ident()
-            self._cpu_clock = CpuClock()
+            self._cpu_clock, self.lead = CpuClock(), lambda: None
             if first:
                 self.step_start = self._now()
                 self._framework.first_activity()
+
+    def _is_guest(self) -> bool:
+        """For a thread that trains and is not the timed one. It takes that one's place, unless both are at work."""
+        guests, noted = self.guests, len(self.routine.times)
+        if self._framework.in_autograd():
+            return bool(guests.leads)
+        if get_ident() in guests.leads:
+            idle = self._now() - self.step_start > CHANGE * self.longest_steps[1]
+            if not guests.are_alone(self.step) or not idle or self.marks.in_backward:
+                return True
+            del guests.leads[get_ident()]
+            return False
+        in_routine = (FETCH if self.routine.loader else BACKWARD) < noted <= UPDATE_END
+        in_step = in_routine or self.marks.in_backward or self.in_fetch or self._passes or self._fed_by
+        if at_work := bool(self._trainer == self.thread and in_step):
+            guests.admit()
+        return at_work
 
     def catch_up(self) -> None:
         """Ends the routine, and counts what it noted of this step as if each edge had been told."""
@@ -108,11 +134,15 @@ class StepTracker:
         if len(times) > BACKWARD_END:
             self.backward, self._passes = times[BACKWARD_END] - times[BACKWARD], 1
         if len(times) > UPDATE:
-            self._update_started = times[UPDATE] - self.backward
+            self._update_started, self._updating = times[UPDATE] - self.backward - self.data, True
 
     @property
     def training_steps(self) -> int:
         return self.step - self._other_steps
+
+    @property
+    def in_evaluation(self) -> bool:
+        return self.evaluating is not None or (self.expects_inference and self.last_kind == StepKind.FORWARD)
 
     @property
     def backwards_ended(self) -> int:
@@ -136,7 +166,7 @@ class StepTracker:
     def fetch_begins(self, loader: LoaderState) -> float:
         if self.routine.times is not OFF:
             self.catch_up()
-        if self.evaluating or self._fed_by:
+        if (self.evaluating or self._fed_by) and not self._updating:  # a closure may go through a whole loader
             self._end_step_without_update(loader)
         self.in_fetch = True
         if self._loader != NO_LOADER:
@@ -153,11 +183,22 @@ class StepTracker:
         if self.evaluating not in (None, loader):
             self._end_step(StepKind.LOADER, 0 if self.fetches else StepFlag.NO_BATCH)
             self.evaluating = None
+        elif self._passes and loader in self._fed_by and self._updated_unhooked():
+            self._updated()
         elif self._repeats_without_update(loader):
             trained = self.backward > 0
-            loader.fetches_per_step = 0
-            self.evaluating = None if trained else loader
+            loader.fetches_per_step, loader.unapplied = 0, loader.unapplied + self._fed_by[loader]
+            self.evaluating, self.expects_inference = None if trained else loader, False
             self._end_step(StepKind.BACKWARD if trained else StepKind.LOADER)
+
+    def _updated_unhooked(self) -> bool:
+        """A compiled or hand-written update shows only in the weights. That matters once gradients accumulate."""
+        if self.has_optimizer:
+            return False
+        changed = self._framework.weights_changed()
+        self._accumulates_unhooked |= changed and self._weights_rested
+        self._weights_rested = not changed
+        return changed and self._accumulates_unhooked
 
     def _repeats_without_update(self, loader: LoaderState) -> bool:
         """Several fetches in a step are gradient accumulation, if this loader has fed an optimizer so before."""
@@ -216,7 +257,31 @@ class StepTracker:
         """The model has run, and no backward pass will follow."""
         self._work_ended(StepKind.FORWARD)
 
+    def mode_set(self, training: bool) -> bool:
+        """Whether forward passes now need watching. A loop that changes its mode in every step does so to train."""
+        if training or self.expects_inference or self.thread != get_ident():
+            self.expects_inference &= not training
+            return False
+        if (since := self.training_steps - self._evaluation_mode_at) > 0:
+            self._evaluation_mode_at, self._rarely_evaluates = self.training_steps, since > 1
+        if self._rarely_evaluates and not self.evaluating:
+            self.catch_up()
+            self.expects_inference = True
+        return self.expects_inference
+
+    def evaluated(self) -> None:
+        """While `expects_inference`, a model has run in evaluation mode, without gradients."""
+        if self._passes or self._updating or self.evaluating:
+            return
+        self._inferences += 1
+        if held_out := [loader for loader in self._fed_by if not loader.fetches_per_step]:
+            self.evaluating, self.expects_inference = held_out[-1], False
+        elif not self._fed_by or self._inferences > 1:  # one pass over a training batch may be a teacher's
+            self._end_step(StepKind.FORWARD)
+
     def backward_begins(self) -> bool:
+        if self.thread != get_ident() and self._is_guest():
+            return False
         if self.routine.times is not OFF:
             self.catch_up()
         marks = self.marks
@@ -224,7 +289,7 @@ class StepTracker:
             return False
         if self.thread != get_ident():
             self.adopt_thread()
-        marks.in_backward, self.evaluating = True, None
+        marks.in_backward, self.evaluating, self.expects_inference, self._trainer = True, None, False, get_ident()
         if marks.open:
             marks.enter(Phase.BACKWARD)
         self._backward_started = self._now()
@@ -241,10 +306,15 @@ class StepTracker:
         if succeeded and self._updated_in_backward:
             self._updated_in_backward = False
             self._updated()
-        elif succeeded and not self.has_optimizer:
-            self._work_ended(StepKind.BACKWARD)
+        elif succeeded and not (self.has_optimizer or self.last_loader or self._updating):
+            if self._updated_unhooked():
+                self._updated()
+            elif not self._accumulates_unhooked or self._passes > MOST_PASSES:
+                self._work_ended(StepKind.BACKWARD)
 
     def update_begins(self) -> bool:
+        if self.thread != get_ident() and self._is_guest():
+            return False
         if self.routine.times is not OFF:
             self.catch_up()
         if self.capturing or self.marks.in_backward:
@@ -255,17 +325,21 @@ class StepTracker:
             self.adopt_thread()
         if self.marks.open:
             self.marks.enter(Phase.OPTIMIZER)
-        self._update_started = self._now() - self.backward  # a closure's backward passes are not the optimizer's time
+        # A closure's fetches and backward passes are not the optimizer's time.
+        self._update_started, self._updating = self._now() - self.backward - self.data, True
         return True
 
     def update_ends(self, optimizer: object) -> None:
         if self.routine.times is not OFF:
             self.catch_up()
-        self.optimizer += max(0.0, self._now() - self.backward - self._update_started)
+        self.optimizer += max(0.0, self._now() - self.backward - self.data - self._update_started)
+        self._updating = False
         if self.marks.open:
             self.marks.leave(Phase.OPTIMIZER)
-        if self._lead() is optimizer or self._takes_the_lead(optimizer):
-            repeats = self._is_routine(optimizer)
+        if self.lead() is optimizer and self._parts_left and not (self._passes or self._fed_by or self.other_work):
+            self._parts_left -= 1
+        elif self.lead() is optimizer or self._takes_the_lead(optimizer):
+            repeats, self._parts_left = self._is_routine(optimizer), MOST_PARTS if self._passes else 0
             self._followers.clear()
             self._updated()
             if repeats and self.step < self._quiet_until and self.rows.stride == 1:
@@ -281,13 +355,16 @@ class StepTracker:
 
     @guarded("optimizer")
     def _takes_the_lead(self, optimizer: object) -> bool:
-        """With several optimizers the first one counts the steps, until another one steps twice without it."""
+        """With several optimizers the first one counts the steps, until another one steps twice without it.
+
+        A new one that has had batches of its own, as in the next fold, counts at once.
+        """
         self.has_optimizer = True
-        self._framework.saw_optimizer(optimizer)
-        if self._lead() is not None and id(optimizer) not in self._followers:
+        starts_afresh = self._framework.saw_optimizer(optimizer) and self._fed_by and not self._followers
+        if self.lead() is not None and id(optimizer) not in self._followers and not starts_afresh:
             self._followers.add(id(optimizer))
             return False
-        self._lead = weakref.ref(optimizer)
+        self.lead = weakref.ref(optimizer)
         return True
 
     def update_settled(self) -> None:
@@ -315,19 +392,20 @@ class StepTracker:
                 self.catch_up()
                 self._updated()
             else:
+                self.other_work = True
                 self._work_ended(StepKind.FORWARD)
 
     def _updated(self, flags: int = 0) -> None:
         for loader, fetched in self._fed_by.items():
-            # The first step of a loader is cut short, so its count says little. SPARE_FETCHES allows for that.
-            if fetched > loader.fetches_per_step:
-                loader.fetches_per_step = fetched
+            loader.fetches_per_step, loader.unapplied = max(loader.fetches_per_step, fetched + loader.unapplied), 0
         self.evaluating = None
         self._end_step(_OPTIMIZER, flags)
 
     def _work_ended(self, kind: int) -> None:
         """A backward or forward pass ends a step only in a job with no better sign of one."""
-        if kind <= self.strongest_kind and not (self.has_optimizer or self.last_loader or self.in_fetch):
+        if kind <= self.strongest_kind and not (
+            self.has_optimizer or self.last_loader or self.in_fetch or self._updating
+        ):
             self._end_step(kind)
 
     def _end_step(self, kind: int, flags: int = 0) -> None:
@@ -373,7 +451,10 @@ class StepTracker:
     def _finish_step(self, now: float, kind: int, notable: bool) -> None:
         if not self.step:  # the first step's length says nothing of the others'
             self._typical_duration = 0.0
-        self.longest_step = max(self.longest_step, self._typical_duration)
+        self.longest_steps = sorted([*self.longest_steps, self._typical_duration])[1:]
+        if kind == _OPTIMIZER and self.strongest_kind == _BACKWARD:
+            self._budgets[True].open_again(self.training_steps)
+            self._evaluation_mode_at = self.training_steps + 1
         self.strongest_kind, self.last_kind = min(self.strongest_kind, kind), kind
         if self.clock and (notable or now >= self._backlog.due(self.step)):
             self._backlog.read(self.clock, self.step, self._typical_duration, self.rows.stride, self.detailed)

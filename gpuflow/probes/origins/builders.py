@@ -15,7 +15,7 @@ from gpuflow.probes.origins.options import PLAIN
 LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
 _TRAINING_ARGUMENTS = (
     *(f"dataloader_{name}" for name in LOADER_SETTINGS), "per_device_train_batch_size", "per_device_eval_batch_size",
-    "gradient_accumulation_steps", "eval_accumulation_steps", "save_steps", "use_cpu",
+    "gradient_accumulation_steps", "eval_accumulation_steps", "save_steps", "eval_steps", "use_cpu",
 )  # fmt: skip
 
 
@@ -50,8 +50,9 @@ def _transformers(trainer: Any, functions: list[str], variables: dict[str, Any])
     values = _plain(attributes(arguments), _TRAINING_ARGUMENTS)
     if "dataloader_num_workers" not in values:
         return None
-    if attributes(attributes(arguments).get("save_strategy")).get("_value_") != "steps":
-        values.pop("save_steps", None)
+    for action in ("save", "eval"):
+        if attributes(attributes(arguments).get(f"{action}_strategy")).get("_value_") != "steps":
+            values.pop(f"{action}_steps", None)
     role = "training" if "get_train_dataloader" in functions else "evaluation"
     fixed = tuple(name for name in LOADER_SETTINGS if f"dataloader_{name}" not in values)
     return Builder("transformers", role, type(arguments).__name__, values, fixed)

@@ -59,7 +59,7 @@ class AllocatorProbe:
         tracker, stats = self.process.tracker, torch._C._cuda_memoryStats(self.device)
         allocated, count = stats["allocated_bytes"]["all"], stats["allocation"]["all"]["allocated"]
         allocations, self._allocations = max(0, count - self._allocations), count
-        evaluating = tracker.evaluating is not None
+        evaluating = tracker.in_evaluation
         reserved = stats["reserved_bytes"]["all"]["current"]
         self.process.recorder.writer.row(
             MEMORY, perf_counter(), tracker.step, allocated["current"], reserved, allocated["peak"], allocations, phase,
@@ -160,4 +160,6 @@ class AllocatorProbe:
         if top:
             self._top_holder = top[0][0][0]
         writer = self.process.recorder.writer
-        return [{"site": writer.stack_id(site), "bytes": size, "blocks": blocks[site]} for site, size in top]
+        return [
+            {"site": writer.stack_id(site, vital=True), "bytes": size, "blocks": blocks[site]} for site, size in top
+        ]

@@ -38,5 +38,6 @@ class DetailSwitch:
             self.forwards.switch(True)
 
     def _scouting(self) -> bool:
-        """Until a loader or a backward pass is seen, a forward pass is the only sign of a step."""
-        return not self._process.dormant and self._process.tracker.strongest_kind == StepKind.FORWARD
+        """A forward pass is the only sign of a step until a loader or a backward pass is seen, and in evaluation."""
+        tracker = self._process.tracker
+        return not self._process.dormant and (tracker.strongest_kind == StepKind.FORWARD or tracker.expects_inference)

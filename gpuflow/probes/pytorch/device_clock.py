@@ -19,13 +19,13 @@ Receiver = Callable[[Any, float], None]
 Anchor = tuple[Any, float]  # a finished event, and the host time at which it finished
 
 
-def active_device() -> int | None:
-    """The CUDA device on which this process holds most, found without starting CUDA or making a context."""
+def active_devices() -> list[int]:
+    """The CUDA devices that hold this process's tensors, the fullest first. It starts no CUDA and makes no context."""
     if not torch.cuda.is_initialized():
-        return None
+        return []
     in_use = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
     held = {index: torch._C._cuda_memoryStats(index)["allocated_bytes"]["all"]["current"] for index in in_use}
-    return max(held, key=held.__getitem__) if any(held.values()) else None
+    return sorted(filter(held.__getitem__, held), key=held.__getitem__, reverse=True)
 
 
 class CudaClock:
@@ -74,6 +74,10 @@ class CudaClock:
             event, (anchor, anchor_time), recorded, receiver, subject = pending.popleft()
             receiver(subject, max(0.0, anchor_time + self._elapsed(anchor, event) / 1e3 - recorded))
             self._pool.append(event)
+
+    def forget_pending(self) -> None:
+        """After a time on another device: the record's rows must stay in the order of their steps."""
+        self._pending.clear()
 
     def awaits_any_before(self, moment: float) -> bool:
         return bool(self._pending) and self._pending[0][2] < moment

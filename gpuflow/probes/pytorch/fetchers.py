@@ -75,6 +75,8 @@ class BatchTimer:
         self._timing_transforms = perf_counter() >= self._transforms_due and self._transforms.start()
         self._clock = self._clock or CpuClock()
         self._clock.cpu()
+        if not self._in_worker:  # between batches, the other threads work for the model
+            self._process_cpu = process_time() - self.recorder.cpu_seconds
 
     def made(self, fetcher: Any, indices: Any, started: float, loaded: float) -> None:
         """`loaded` is when collating began, or 0 if it never did."""
@@ -100,11 +102,11 @@ class BatchTimer:
     @guarded("batch")
     def _measure(self, fetcher: Any, indices: Any, samples: int, load: float, wall: float) -> tuple[float, ...]:
         assert self._clock
-        cpu, other_cpu = self._clock.cpu(), UNKNOWN
+        cpu = self._clock.cpu()
         queued = self._clock.queued_part_of(max(0.0, wall - cpu))
-        if self._in_worker:  # thread pools, and the thread that hands batches over
-            before, self._process_cpu = self._process_cpu, process_time() - self.recorder.cpu_seconds
-            other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
+        before, self._process_cpu = self._process_cpu, process_time() - self.recorder.cpu_seconds
+        # Thread pools and, in a worker, the thread that hands batches over.
+        other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
         self._closely -= self._closely > 0
         if self._timing_transforms:
             self._write_transforms(samples)

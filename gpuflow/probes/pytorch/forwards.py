@@ -25,7 +25,7 @@ class ForwardProbe:
         self.process, self._model = process, model
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
         self._patches = Patches()
-        self.on = self._stays = False
+        self.on = self._stays = self.wants_precision = False
         self.depth = 0
 
     @guarded("forward")
@@ -38,6 +38,8 @@ class ForwardProbe:
             if probe.depth:
                 marks = process.tracker.marks
                 marks.cost += CALL_COST
+                if probe.wants_precision:
+                    probe._read_precision()
                 if marks.open and perf_counter() >= marks.closer_due and marks.here():
                     marks.closer()
                 return whole()
@@ -54,6 +56,24 @@ class ForwardProbe:
 
         self._patches.splice("forward", calling)
         process.on_end.append(self._patches.restore)
+        self._hook_modes()
+
+    @guarded("evaluation")
+    def _hook_modes(self) -> None:
+        probe, process = self, self.process
+
+        def setting(mode: Any) -> Any:
+            if not (is_dynamo_compiling() or process.dormant) and process.sink.mode_set(mode is True):
+                probe.switch(True)
+            return whole()
+
+        process.patches.splice("evaluation mode", setting)
+
+    @guarded("model")
+    def _read_precision(self) -> None:
+        """Inside the model, since Accelerate turns autocast on only there."""
+        self.wants_precision = False
+        self._model.read_precision()
 
     def switch(self, on: bool) -> None:
         self.on = on
@@ -77,6 +97,9 @@ class ForwardProbe:
         if not self.process.fetches.may_be_training_thread():
             return False
         self.depth = int(self.process.sink.forward_begins(self._model.saw_forward(module, args, kwargs)))
+        if self._model.is_main(module) and torch.is_grad_enabled():
+            self._read_precision()
+            self.wants_precision = True
         return bool(self.depth)
 
     @guarded("forward")
@@ -85,3 +108,7 @@ class ForwardProbe:
             self.on_model_ran(module, args, kwargs)
             if not (field(module, "training") is True and torch.is_grad_enabled()):
                 self.process.sink.inferred()
+        self.wants_precision = False
+        evaluates = field(module, "training") is False and not torch.is_grad_enabled()
+        if evaluates and self.process.tracker.expects_inference and self._model.has_parameters(module):
+            self.process.sink.evaluated()

@@ -10,6 +10,7 @@ import torch
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.recorder import usable_cores
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.pytorch.device_clock import active_devices
 
 # torchrun's come first: its ranks all inherit one Slurm task's values.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
@@ -24,7 +25,7 @@ class Identity:
 
     def reset(self) -> None:
         self._rank: dict[str, Any] = {}
-        self._device: int | None = None
+        self._binding: dict[str, Any] = {}
 
     @guarded("rank")
     def describe_rank(self) -> None:
@@ -33,9 +34,10 @@ class Identity:
             self._process.recorder.writer.event("identity", **fields)
 
     def describe_device(self, device: int) -> None:
-        if self._device != device:
-            self._device = device
-            self._process.recorder.writer.event("binding", **cuda_fields(device))
+        others = [cuda_fields(other)["uuid"] for other in sorted(active_devices()) if other != device]
+        if (fields := {**cuda_fields(device), "others": list(filter(None, others))}) != self._binding:
+            self._binding = fields
+            self._process.recorder.writer.event("binding", **fields)
 
 
 def in_process_group() -> bool:

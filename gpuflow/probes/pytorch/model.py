@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from collections import Counter
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +14,16 @@ from gpuflow.probes.pytorch.tensors import describe, leaves, tensors_in, unseen
 from gpuflow.record.writer import Writer
 
 MAX_ROOTS = 64
+_TOKEN_DIMENSIONS = 2  # batch and sequence
 _TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
+
+
+class _Root(NamedTuple):
+    """An outermost module. The main one is the largest of those that an optimizer trains."""
+
+    trained: bool
+    size: int
+    module: weakref.ref[Any]
 
 
 class ModelProbe:
@@ -22,40 +32,65 @@ class ModelProbe:
 
     def reset(self) -> None:
         self.has_optimizer = self.trains_in_eval_mode = False
-        self._roots: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._roots: dict[int, _Root] = {}
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._main: weakref.ref[Any] | None = None
-        self._main_size = 0
+        self._main: _Root | None = None
         self._inputs: tuple[int, list[str]] = (0, [])
+        self._passes = self._samples = self._tokens = 0  # of the training forward passes that were seen
+        self._autocast: dict[str, Any] = {}  # by device, where it was on
         self._written: dict[str, Any] = {}
 
-    def saw_optimizer(self, optimizer: Any) -> None:
+    def saw_optimizer(self, optimizer: Any) -> bool:
         self.has_optimizer = True
-        self._optimizers[id(optimizer)] = optimizer
+        if is_new := id(optimizer) not in self._optimizers:
+            self._optimizers[id(optimizer)] = optimizer
+            for module in [root.module() for root in self._roots.values() if root.size and not root.trained]:
+                if module is not None:
+                    self._add_root(module)
         self.trains_in_eval_mode = self.in_eval_mode
+        return is_new
 
     def saw_forward(self, module: Any, args: Any, kwargs: Any) -> bool:
         """Whether this outermost module has parameters, as a loss or a transform has not."""
         known = self._roots.get(id(module))
-        if known is None or known[0]() is not module:
+        if known is None or known.module() is not module:
             if len(self._roots) >= MAX_ROOTS:
-                self._roots = {key: root for key, root in self._roots.items() if root[1] and root[0]() is not None}
-            with unseen():
-                size = sum(max(1, _count(parameter)) for parameter in _parameters_of(module))
-            known = self._roots[id(module)] = weakref.ref(module), size
-        if known[1] and (known[1] > self._main_size or self.main is None):
-            self._main, self._main_size = known
+                self._roots = {key: one for key, one in self._roots.items() if one.size and one.module() is not None}
+            known = self._add_root(module)
+        elif self.main is None and known.size:
+            self._main = known
         if self.is_main(module):
             with unseen():
-                inputs = tensors_in((args, kwargs))
-                if (elements := sum(tensor.numel() for tensor in inputs)) > self._inputs[0]:
-                    self._inputs = elements, describe(inputs)
-        return bool(known[1])
+                self._read_inputs(tensors_in((args, kwargs)))
+        return bool(known.size)
+
+    def _add_root(self, module: Any) -> _Root:
+        with unseen():
+            parameters, trained = _parameters_of(module), set(map(id, self._trained()))
+            size = sum(max(1, _count(parameter)) for parameter in parameters)
+        root = self._roots[id(module)] = _Root(not trained.isdisjoint(map(id, parameters)), size, weakref.ref(module))
+        if size and (self.main is None or (self._main and root[:2] > self._main[:2])):
+            self._main = root
+        return root
+
+    def _read_inputs(self, inputs: list[Any]) -> None:
+        if (elements := sum(tensor.numel() for tensor in inputs)) > self._inputs[0]:
+            self._inputs = elements, describe(inputs)
+        if inputs and inputs[0].ndim and torch.is_grad_enabled():
+            are_tokens = inputs[0].dtype in (torch.int64, torch.int32) and inputs[0].ndim == _TOKEN_DIMENSIONS
+            self._passes, self._samples = self._passes + 1, self._samples + len(inputs[0])
+            self._tokens += inputs[0].numel() * are_tokens
+
+    def read_precision(self) -> None:
+        for device in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
+            self._autocast[device] = torch.get_autocast_dtype(device)
+
+    def has_parameters(self, module: Any) -> bool:
+        return id(module) in self._roots and self._roots[id(module)].size > 0
 
     @property
     def main(self) -> Any:
-        """The outermost module with most parameters."""
-        return self._main() if self._main else None
+        return self._main.module() if self._main else None
 
     @property
     def in_eval_mode(self) -> bool:
@@ -72,25 +107,35 @@ class ModelProbe:
             self._written = fields
             writer.event("model", **fields)
 
+    def _trained(self) -> list[Any]:
+        return [one for each in self._optimizers.values() for one in _tensors_among(field(each, "param_groups"))]
+
     def _parameters(self) -> list[Any]:
-        found = [one for reference, _ in self._roots.values() for one in _parameters_of(reference())]
-        for optimizer in self._optimizers.values():
-            found += _tensors_among(field(optimizer, "param_groups"))
-        return list({id(parameter): parameter for parameter in found}.values())
+        held = [one for root in self._roots.values() for one in _parameters_of(root.module())]
+        return _distinct([*held, *self._trained()])
+
+    def _counted(self) -> list[Any]:
+        """Those of the model, as its user counts them: without a teacher's, or those of a copy that averages it."""
+        roots = [root for root in self._roots.values() if root.trained]
+        optimized = self._trained() if roots else []  # otherwise the optimizer holds copies in a higher precision
+        roots = roots or list({(type(root.module()), root.size): root for root in self._roots.values()}.values())
+        return _distinct([*(one for root in roots for one in _parameters_of(root.module())), *optimized])
 
     def _describe(self) -> dict[str, Any] | None:
         if not (parameters := self._parameters()):
             return None
-        device = _TENSOR.device.__get__(max(parameters, key=_count)).type
+        counted = self._counted() or parameters
+        largest, optimized = max(counted, key=_count), set(map(id, self._trained()))
+        device = _TENSOR.device.__get__(largest).type
         here = [parameter for parameter in parameters if _is_on(parameter, device)]
-        trained = [parameter for parameter in here if _TENSOR.requires_grad.__get__(parameter) and self.has_optimizer]
+        trained = [one for one in here if _TENSOR.requires_grad.__get__(one) and id(one) in optimized]
         states = [one for optimizer in self._optimizers.values() for one in _tensors_among(field(optimizer, "state"))]
         inner = main = self.main
         while wrapped := [part for name, part in _members(inner, "_modules") if name in ("module", "_orig_mod")]:
             inner = wrapped[0]
         return {
             "name": type(inner).__name__ if inner is not None else "model",
-            "parameters": sum(map(_count, parameters)),
+            "parameters": sum(map(_count, counted)),
             "parameter_bytes": sum(map(_local_bytes, here)),
             "gradient_bytes": sum(map(_local_bytes, trained)),
             "optimizer_bytes": sum(_local_bytes(value) for value in states if _is_on(value, device)),
@@ -100,7 +145,33 @@ class ModelProbe:
             "find_unused_parameters": field(main, "find_unused_parameters") is True,
             "inputs": self._inputs[1],
             "input_elements": self._inputs[0],
+            "precision": _precision(self._autocast.get(device, _TENSOR.dtype.__get__(largest)), device),
+            "samples": self._samples / self._passes if self._passes else None,
+            "tokens": self._tokens / self._passes if self._tokens else None,
         }
+
+
+def gpu_of(optimizer: Any) -> int | None:
+    """The one that holds most of what it trains."""
+    held: Counter[int] = Counter()
+    with unseen():
+        for parameter in _tensors_among(field(optimizer, "param_groups")):
+            if (device := _TENSOR.device.__get__(parameter)).type == "cuda":
+                held[device.index] += _count(parameter)
+    return held.most_common(1)[0][0] if held else None
+
+
+def _precision(kind: Any, device: str) -> str:
+    name = str(kind).removeprefix("torch.")
+    if name != "float32" or device != "cuda":
+        return name
+    if read := getattr(torch._C, "_get_fp32_precision_getter", None):  # from torch 2.9, where the older call may raise
+        return "tf32" if read("cuda", "matmul") == "tf32" else name
+    return "tf32" if torch._C._get_cublas_allow_tf32() else name
+
+
+def _distinct(parameters: list[Any]) -> list[Any]:
+    return list({id(parameter): parameter for parameter in parameters}.values())
 
 
 def _members(module: Any, kind: str) -> list[tuple[str, Any]]:

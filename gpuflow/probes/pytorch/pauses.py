@@ -28,36 +28,36 @@ class PauseProbe:
     def __init__(self, process: Process, detail: DetailSwitch) -> None:
         self.process, self._detail = process, detail
         self._collection_started = self._compile_started = 0.0
+        self._pausing_threads: set[int] = set()
 
     @guarded("pause")
     def install(self) -> None:
         process = self.process
         gc.callbacks.append(self._collecting)
         process.on_end.append(lambda: gc.callbacks.remove(self._collecting))
-        self._time("saving", Pause.SAVE)
-        self._time("emptying the cache", Pause.EMPTY_CACHE)
-        process.on_end += [
-            watch_import("safetensors.torch", lambda: self._time("saving safetensors", Pause.SAVE)),
-            # Dynamo remembers the functions that it finds at import as the originals.
-            watch_import("torch._dynamo", self._watch_compiler, before=self._detail.suspend),
-        ]
+        self._time("saving", Pause.SAVE, "pause")
+        self._time("checkpoints", Pause.SAVE, "checkpoint")
+        self._time("emptying the cache", Pause.EMPTY_CACHE, "pause")
+        # Dynamo remembers the functions that it finds at import as the originals.
+        process.on_end.append(watch_import("torch._dynamo", self._watch_compiler, before=self._detail.suspend))
 
-    @guarded("pause")
-    def _time(self, patch: str, kind: int) -> None:
-        probe = self
+    def _time(self, patch: str, kind: int, name: str) -> None:
+        probe, pausing_threads = self, self._pausing_threads
 
         def pausing() -> Any:
-            if is_dynamo_compiling():
+            if is_dynamo_compiling() or (thread := get_ident()) in pausing_threads:
                 return whole()
             if kind == Pause.SAVE:
                 probe._detail.waits.leave_tensors_alone()  # its copies are part of the checkpoint
             started = perf_counter()
             try:
+                pausing_threads.add(thread)
                 return whole()
             finally:
+                pausing_threads.discard(thread)
                 probe._paused(kind, started)
 
-        self.process.patches.splice(patch, pausing)
+        self.process.patches.splice_once_imported(patch, pausing, name)
 
     def _collecting(self, stage: str, _: dict[str, int]) -> None:
         if stage == "start":

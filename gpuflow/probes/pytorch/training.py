@@ -19,6 +19,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.probes.pytorch.tensors import unseen
+from gpuflow.probes.pytorch.weights import WeightWatch
 from gpuflow.record.schema import Phase
 
 _FAILED = object()
@@ -28,6 +29,7 @@ class TrainingProbe:
     def __init__(self, process: Process, detail: DetailSwitch) -> None:
         self.process, self._detail = process, detail
         self._training_graphs: ByIdentity[bool] = ByIdentity()
+        self.weights = WeightWatch()
 
     def install(self) -> None:
         for install in (self._hook_backward, self._hook_optimizers, self._hook_scaler, self._hook_graphs):
@@ -45,6 +47,8 @@ class TrainingProbe:
                 times.append(perf_counter())
             elif not (process.dormant or is_compiling()) and process.sink.backward_begins():
                 times, hook = NOT_NOTED, process.distributed and probe._mark_end_of_own_work(tensors)
+                if not process.tracker.has_optimizer and probe.weights.watched() is None:
+                    probe.weights.find(tensors)
             else:
                 return whole()
             try:
@@ -59,7 +63,10 @@ class TrainingProbe:
 
         def grad() -> Any:
             """Its time is compute, but it is no sign of training: attacks and saliency maps use it too."""
-            if is_dynamo_compiling() or not (marks := process.tracker.marks).here() or marks.in_backward:
+            if is_dynamo_compiling():
+                return whole()
+            process.tracker.other_work = True
+            if not (marks := process.tracker.marks).here() or marks.in_backward:
                 return whole()
             marks.in_backward = True
             marks.enter(Phase.BACKWARD)
@@ -88,23 +95,26 @@ class TrainingProbe:
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:
         process, routine = self.process, self.process.routine
-        depth = 0  # of optimizer steps, counted from the one that is being timed
+        depth = thread = 0  # of optimizer steps, counted from the one that is being timed on that thread
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-            nonlocal depth
+            nonlocal depth, thread
             if is_dynamo_compiling():
                 return
             if len(routine.times) == UPDATE and routine.optimizer == id(optimizer):
                 routine.times.append(perf_counter())
-                depth = 1
-            elif depth and _inside_another_step(_getframe(1)):
-                depth += 1
+                depth, thread = 1, get_ident()
+            elif (depth or process.tracker.guests.leads) and _inside_another_step(_getframe(1)):
+                depth += bool(depth) and thread == get_ident()
+            elif not process.dormant and process.sink.update_begins():
+                depth, thread = 1, get_ident()
             else:
-                depth = int(not process.dormant and process.sink.update_begins())
+                depth *= thread != get_ident()
+                process.tracker.guests.updated(optimizer)
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
             nonlocal depth
-            if is_dynamo_compiling() or not depth:
+            if is_dynamo_compiling() or not depth or thread != get_ident():
                 return
             if not (depth := depth - 1):
                 if len(routine.times) == UPDATE_END:
@@ -127,7 +137,7 @@ class TrainingProbe:
                 if not is_dynamo_compiling() and result is not _FAILED:
                     process.sink.update_settled()
 
-        process.patches.splice("scaler", updating)
+        process.patches.splice_once_imported("scaler", updating, "GradScaler")
 
     @guarded("CUDA graph")
     def _hook_graphs(self) -> None:

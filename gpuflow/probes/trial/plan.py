@@ -18,7 +18,8 @@ from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.forwards import ForwardProbe
 from gpuflow.probes.pytorch.loaders import LoaderProbe
 from gpuflow.probes.pytorch.model import ModelProbe
-from gpuflow.probes.trial import write_guard
+from gpuflow.probes.trial import shortcuts, write_guard
+from gpuflow.probes.trial.unreached import Coverage
 from gpuflow.record import environment
 from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
 
@@ -36,7 +37,10 @@ class Trial:
         self._inference_pending: bool = fields.get("inference", False)
         self._first_step: float | None = None
         self._evaluated_at: int | None = None
-        self._told = False
+        self._told = self._ended = False
+        self._coverage = Coverage() if self._batches else None
+        self._seen: set[int] = set()  # the datasets that have been iterated
+        self._hurried: set[int] = set()  # those that now give one batch an epoch, to get to the end of the script
 
     @guarded("trial")
     def install(self, loaders: LoaderProbe) -> None:
@@ -52,14 +56,18 @@ class Trial:
         def shorten(kind: type) -> None:
             patches.replace("loader length", shortened, kind)  # endless loaders count out their epochs by it
 
-        write_guard.before_stop.append(self._save)
+        write_guard.before_stop.append(self.save)
         if self._batches:
             patches.replace("loader subclasses", lambda base, _: subclass_hook(base, shorten))
             shorten(DataLoader)
+            shortcuts.install(patches)
 
     def check_epoch(self, iterator: Any) -> None:
-        if self._batches and getattr(iterator, "_num_yielded", 0) >= self._batches and not _is_endless(iterator):
-            raise StopIteration
+        if self._batches:
+            self._seen.add(id(iterator._dataset))
+            most = 1 if id(iterator._dataset) in self._hurried else self._batches
+            if getattr(iterator, "_num_yielded", 0) >= most and not _is_endless(iterator):
+                raise StopIteration
 
     def phase_read(self, device: int) -> None:
         if self._peaks:  # the process is thrown away, and its counters with it
@@ -102,26 +110,40 @@ class Trial:
         tracker = self.process.tracker
         self._first_step = self._first_step or now
         if self._batches:
-            if tracker.last_kind == StepKind.LOADER and tracker.training_steps and tracker.evaluating:
-                self._evaluated_at = tracker.training_steps
-            enough = (
-                self._evaluated_at is not None and tracker.training_steps >= self._evaluated_at + STEPS_AFTER_EVALUATION
-            )
-            enough |= perf_counter() - self._first_step > self._seconds
+            enough = self._has_seen_every_stage() or perf_counter() - self._first_step > self._seconds
         else:
             steps = tracker.training_steps if self._model.has_optimizer else tracker.step
             enough = steps >= self._steps and now - self._first_step >= self._seconds
         if enough and not self._told:
             self._told = True
-            self._save()
+            self.save()
             self.process.recorder.tell_launcher("enough")
 
+    def _has_seen_every_stage(self) -> bool:
+        tracker = self.process.tracker
+        if tracker.last_kind > StepKind.BACKWARD and tracker.training_steps and self._evaluated_at is None:
+            self._evaluated_at = tracker.training_steps if tracker.in_evaluation else None
+        if self._evaluated_at is None or tracker.training_steps < self._evaluated_at + STEPS_AFTER_EVALUATION:
+            return False
+        if tracker.last_kind > StepKind.BACKWARD:  # a later evaluation is seen to its end
+            return False
+        if not self._hurried and not shortcuts.apply():
+            self._hurried = set(self._seen)
+        return not (self._coverage and self._coverage.unreached(True, False))
+
+    def finish(self) -> None:
+        self._ended = True
+        self.save()
+
     @guarded("trial")
-    def _save(self) -> None:
-        """A trial is killed, so nothing runs at its exit."""
+    def save(self) -> None:
+        """A trial is usually killed, and then nothing runs at its exit."""
         if self.process.recorder.started:
-            self._model.write(self.process.recorder.writer)
-            self.process.recorder.writer.flush()
+            writer, evaluated = self.process.recorder.writer, self._evaluated_at is not None
+            if self._coverage and (frames := self._coverage.unreached(evaluated, self._ended)) is not None:
+                writer.event("unreached", sites=[writer.stack_id([frame], vital=True) for frame in frames])
+            self._model.write(writer)
+            writer.flush()
 
 
 def _is_endless(iterator: Any) -> bool:

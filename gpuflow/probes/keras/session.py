@@ -1,0 +1,261 @@
+"""The probes of a process in which Keras runs on TensorFlow or JAX. On torch, that library's own probes serve."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from sys import _getframe
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+from gpuflow.probes.core import roots, safety
+from gpuflow.probes.core.endings import write_crash
+from gpuflow.probes.core.interfaces import LoaderState
+from gpuflow.probes.core.objects import field
+from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.recorder import usable_cores
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.splicing import whole
+from gpuflow.probes.keras import inputs
+from gpuflow.record import environment
+
+_STAGES = {"fit": "training", "evaluate": "evaluation", "predict": "prediction"}
+BATCHES_BEFORE_GIVING_UP = 3  # in which no fetch was seen
+
+current: Session | None = None
+
+
+def backend() -> str | None:
+    """None where Keras is not in use, or runs on another."""
+    config = sys.modules.get("keras.src.backend.config")
+    return config.backend() if config and config.backend() in ("tensorflow", "jax") else None
+
+
+class Session:
+    """The core's `Framework`. A batch is one call into the back end, which fetches and then computes."""
+
+    def __init__(self, settings: dict[str, str]) -> None:
+        self.process = Process(settings)
+        self.process.on_start.append(self._write_header)
+        self.open_record()
+
+    def open_record(self) -> None:
+        self.process.open_record(self, lambda state, batch, counts: None)
+        self._loader: LoaderState | None = None  # of the epoch that is under way
+        self._stage: str | None = None
+        self._model = 0  # the id of the one that was last described
+        self._in_batch = self._computing = self._fetched = False
+        self._unfed_batches = 0
+
+    @guarded("Keras")
+    def install(self) -> None:
+        probe, patches = self, self.process.patches
+
+        def iterating(self: Any) -> Any:
+            probe._epoch_begins(self)
+            return whole()
+
+        def fetching() -> Any:
+            # A graph that is being traced calls it too, from another function.
+            if _getframe(1).f_code.co_name != "function" or (started := probe._fetch_begins()) is None:
+                return whole()
+            try:
+                return whole()
+            finally:
+                probe._fetch_ends(started, True)
+
+        def making_iterator(self: Any) -> Any:
+            if _getframe(1).f_code is _getframe().f_code:
+                return whole()
+            return probe._timed(self._get_iterator())
+
+        def beginning(self: Any) -> Any:
+            try:
+                return whole()
+            finally:
+                probe._batch_begins(self)
+
+        def ending() -> Any:
+            probe._batch_ends()
+            return whole()
+
+        def finishing() -> Any:
+            probe._stage_ends()
+            return whole()
+
+        patches.apply()
+        patches.splice_once_imported("Keras epochs", iterating, "Keras")
+        patches.splice_once_imported("TensorFlow's input", fetching, "input")
+        patches.splice_once_imported("JAX's input", making_iterator, "input")
+        patches.splice_once_imported("Keras batch start", beginning, "Keras")
+        patches.splice_once_imported("Keras batch end", ending, "Keras")
+        patches.splice_once_imported("Keras epoch end", finishing, "Keras")
+
+    def _write_header(self) -> None:
+        self.process.write_header(self.end)
+        self.process.recorder.writer.event("identity", cores=usable_cores())
+
+    def _is_timed(self) -> bool:
+        return self._loader is not None and self.process.tracker.thread == get_ident()
+
+    @guarded("Keras")
+    def _epoch_begins(self, epochs: Any) -> None:
+        process = self.process
+        # Keras also takes one batch to build its model, which is no epoch.
+        if process.dormant or not (stage := _STAGES.get(inputs.calling_functions()[1])):
+            return
+        process.tracker.adopt_thread()
+        self._close_epoch()
+        self._loader = inputs.register(process.fetches, process.recorder.writer, epochs, stage)
+        process.fetches.epoch_edge(self._loader, perf_counter(), False)
+        self._set_stage(stage)
+
+    def _set_stage(self, stage: str | None) -> None:
+        if stage != self._stage:
+            self._stage = stage
+            self.process.recorder.writer.event("stage", name=stage)
+
+    @guarded("Keras")
+    def _stage_ends(self) -> None:
+        if self._is_timed():
+            self._close_epoch()
+        if self._stage:
+            self._set_stage(None)
+
+    def _close_epoch(self) -> None:
+        """TensorFlow finds the end of its input inside a batch, which then never ends."""
+        tracker = self.process.tracker
+        self._in_batch = False
+        if self._computing:
+            self._stop_computing()
+        if self._loader and self._stage != "training":
+            tracker.fetch_ends(self._loader, tracker.fetch_begins(self._loader), 0, True)
+        self._loader = None
+
+    def _timed(self, batches: Iterable[Any]) -> Iterator[Any]:
+        started = self._fetch_begins()
+        for batch in batches:
+            self._fetch_ends(started, True)
+            yield batch
+            del batch
+            started = self._fetch_begins()
+        self._fetch_ends(started, False)
+
+    @guarded("input")
+    def _fetch_begins(self) -> float | None:
+        if not (self._is_timed() and self._in_batch):
+            return None
+        assert self._loader
+        if self._computing:
+            self._stop_computing()
+        return self.process.tracker.fetch_begins(self._loader)
+
+    @guarded("input")
+    def _fetch_ends(self, started: float | None, got_batch: bool) -> None:
+        if started is not None and self._loader:
+            self._fetched, self._unfed_batches = True, 0
+            self.process.tracker.fetch_ends(self._loader, started, got_batch)
+            self._compute()
+
+    @guarded("Keras")
+    def _batch_begins(self, callbacks: Any) -> None:
+        if not self._is_timed():
+            return
+        assert self._loader
+        tracker, model = self.process.tracker, field(callbacks, "_model")
+        if model is not None and self._model != id(model):
+            self._model = id(model)
+            self._describe(model)
+        self._in_batch = True
+        if self._unfed_batches:  # the fetch is out of sight, but must still end a step
+            tracker.fetch_ends(self._loader, tracker.fetch_begins(self._loader), 1)
+            self._compute()
+
+    @guarded("model")
+    def _describe(self, model: Any) -> None:
+        self.process.recorder.writer.event("model", **inputs.model_fields(model, backend() or ""))
+
+    def _compute(self) -> None:
+        tracker, self._computing = self.process.tracker, True
+        if self._stage == "training":
+            tracker.backward_begins()
+        else:
+            tracker.forward_begins(True)
+
+    def _stop_computing(self) -> None:
+        tracker, self._computing = self.process.tracker, False
+        if self._stage == "training":
+            tracker.backward_ends(False)  # so that only the update ends the step
+        else:
+            tracker.forward_ends()
+
+    @guarded("Keras")
+    def _batch_ends(self) -> None:
+        if not (self._is_timed() and self._in_batch):
+            return
+        tracker = self.process.tracker
+        if self._computing:
+            self._stop_computing()
+        if self._stage == "training" and tracker.update_begins():
+            tracker.update_ends(self)
+        self._unfed_batches += not self._fetched
+        if self._unfed_batches == BATCHES_BEFORE_GIVING_UP:
+            text = "Keras fetches its batches inside a compiled graph here, so the wait for them cannot be timed."
+            self.process.recorder.writer.event("notice", text=text, probe="input")
+        self._in_batch = self._fetched = False
+
+    def grad_enabled(self) -> bool:
+        return self._stage == "training"
+
+    def in_autograd(self) -> bool:
+        return False
+
+    def weights_changed(self) -> bool:
+        return False
+
+    def first_activity(self) -> None:
+        self.process.announce_loop()
+
+    def saw_optimizer(self, optimizer: object) -> bool:
+        return False
+
+    def step_ended(self, now: float, detailed: bool) -> None:
+        """There is no device to read."""
+
+    def choose_probes(self, detailed: bool, was_detailed: bool) -> None:
+        """All of them are cheap enough for every step."""
+
+    def end(self, error: BaseException | None = None) -> None:
+        global current
+        process = self.process
+        if process.dormant:
+            return
+        process.tracker.catch_up()
+        process.dormant, current, self._loader = True, None, None
+        if error := error or process.uncaught_error():
+            process.start_recording()
+            write_crash(process.recorder.writer, error, {})
+        process.close()
+
+
+def begin(settings: dict[str, str]) -> Session:
+    global current
+    roots.discover(json.loads(settings.get(environment.SOURCES, "[]")))
+    current = session = Session(settings)
+
+    def probe_failed(probe: str, text: str) -> None:
+        session.process.recorder.writer.event("notice", text=text, probe=probe)
+
+    safety.listeners.append(probe_failed)
+    session.process.on_end.append(lambda: safety.listeners.remove(probe_failed))
+    session.install()
+    return session
+
+
+atexit.register(lambda: current.end() if current else None)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: current.open_record() if current else None)

@@ -1,0 +1,51 @@
+"""In a rehearsal, has each framework evaluate early and end its training soon, so that the script goes on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gpuflow.probes.core.patches import Patches
+from gpuflow.probes.core.splicing import whole
+from gpuflow.probes.origins.callers import frames, package_of
+
+EVALUATE_AT, STOP_AT = 2, 5  # steps: the optimizer's state is there by the first, and some steps follow evaluation
+EPOCHS = 2
+_FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning", "ultralytics", "keras")
+
+
+def install(patches: Patches) -> None:
+    def stepped(args: Any, state: Any, control: Any) -> Any:
+        _hurry_trainer(args, state, control)
+        return whole()
+
+    def fitting(self: Any) -> Any:
+        _hurry_lightning(self)
+        return whole()
+
+    def setting_up(self: Any) -> Any:
+        self.epochs = min(self.epochs, EPOCHS)
+        return whole()
+
+    patches.splice_once_imported("Trainer's schedule", stepped, "trial")
+    patches.splice_once_imported("Lightning's epochs", fitting, "trial")
+    patches.splice_once_imported("Ultralytics' epochs", setting_up, "trial")
+
+
+def apply() -> bool:
+    """Whether one of these frameworks runs the loop that is calling."""
+    return any(package_of(frame) in _FRAMEWORKS and frame.f_code.co_name in ("train", "fit") for frame in frames())
+
+
+def _hurry_trainer(arguments: Any, state: Any, control: Any) -> None:
+    strategy = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
+    control.should_evaluate |= strategy != "no" and state.global_step == min(EVALUATE_AT, state.max_steps)
+    control.should_training_stop |= state.global_step >= STOP_AT
+
+
+def _hurry_lightning(trainer: Any) -> None:
+    trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
+    for name in ("limit_train_batches", "limit_val_batches"):  # a share of a few batches may be none
+        if isinstance(limit := getattr(trainer, name), float) and limit:
+            setattr(trainer, name, 1.0)
+    if trainer.max_epochs != 1:
+        trainer.fit_loop.max_epochs = EPOCHS

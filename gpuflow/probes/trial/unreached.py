@@ -1,0 +1,100 @@
+"""In a rehearsal, finds the user's calls that look like evaluation and have not run."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import re
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from gpuflow.probes.core.roots import is_user_file
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.origins.callers import frames
+from gpuflow.probes.origins.sources import Function, callee
+from gpuflow.record.frames import RawFrame
+
+_NAMES_A_STAGE = re.compile(r"(^|_)(eval|evaluate|evaluation|val|validate|validation|test|predict|infer|generate)($|_)")
+_MARKS_A_STAGE = ("eval", "no_grad", "inference_mode")
+
+
+class _Call(NamedTuple):
+    name: str
+    lines: range
+    scope: tuple[str, int]  # the name and first line of its function
+    loop: range | None  # the lines of the outermost one around it
+
+
+class Coverage:
+    """It hears of every call, which only a trial can afford."""
+
+    def __init__(self) -> None:
+        self._calling: dict[CodeType, set[int]] = {}  # the user's lines that have called Python functions
+        sys.settrace(self._called)
+
+    def _called(self, frame: FrameType, event: str, _: object) -> None:
+        if (caller := frame.f_back) and is_user_file(caller.f_code.co_filename):
+            self._calling.setdefault(caller.f_code, set()).add(caller.f_lineno)
+
+    @guarded("unreached")
+    def unreached(self, evaluated: bool, ended: bool) -> list[RawFrame]:
+        """Those that a loop has passed by so far, and those after the lines that are running."""
+        running = {} if ended else {frame.f_code: frame.f_lineno for frame in frames()}
+        files = tuple(sorted({code.co_filename for code in list(self._calling)}))
+        calls = [
+            (code, call, lines)
+            for code, lines in list(self._calling.items())
+            for call in _stage_calls(code.co_filename, files)
+            if call.scope == (code.co_name, code.co_firstlineno)
+        ]
+        ran = {call.name for _, call, lines in calls if evaluated and not lines.isdisjoint(call.lines)}
+        found = []
+        for code, call, lines in calls:
+            passed_by = call.loop is not None and not lines.isdisjoint(call.loop)
+            later = call.lines[0] > running.get(code, sys.maxsize)
+            if lines.isdisjoint(call.lines) and (call.name not in ran if passed_by else later):
+                found.append((code.co_filename, call.lines[0], code.co_name))
+        return sorted(set(found))
+
+
+@functools.cache
+def _tree(file: str) -> ast.Module:
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:  # generated code may bear the name of a file that is not Python
+        return ast.Module([], [])
+
+
+@functools.cache
+def _stage_calls(file: str, files: tuple[str, ...]) -> list[_Call]:
+    functions = [node for one in files for node in ast.walk(_tree(one)) if isinstance(node, ast.FunctionDef)]
+    evaluators = {function.name for function in functions if _only_infers(function)}
+    return [
+        call
+        for call in _calls(_tree(file), ("<module>", 1), None)
+        if call.name in evaluators or call.name in _MARKS_A_STAGE or _NAMES_A_STAGE.search(call.name)
+    ]
+
+
+def _only_infers(function: ast.FunctionDef) -> bool:
+    names = {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)}
+    return "eval" in names and "backward" not in names
+
+
+def _calls(node: ast.AST, scope: tuple[str, int], loop: range | None) -> Iterator[_Call]:
+    if isinstance(node, Function):
+        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
+        scope, loop = (getattr(node, "name", "<lambda>"), first), None
+    elif isinstance(node, ast.For | ast.While):
+        loop = loop or _lines(node)
+    elif isinstance(node, ast.Call) and (name := callee(node)) and not (name == "eval" and node.args):
+        yield _Call(name, _lines(node), scope, loop)
+    for child in getattr(node, "body", ()) if isinstance(node, ast.FunctionDef) else ast.iter_child_nodes(node):
+        yield from _calls(child, scope, loop)
+
+
+def _lines(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)

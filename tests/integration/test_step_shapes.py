@@ -1,0 +1,50 @@
+"""What counts as a step, and as evaluation, in loops as people write them."""
+
+import pytest
+from support import JOBS, record
+
+STEPS = 30
+
+
+def report_of(shape, folder, gpus=0):
+    report = record(folder, JOBS / "step_shapes.py", shape, gpus=gpus).report
+    assert report["steps"] == STEPS
+    assert not [warning for warning in report["warnings"] if "turned itself off" in warning]
+    assert sum(stage["seconds"] for stage in report["stages"]) == pytest.approx(report["run"]["seconds"])
+    return report
+
+
+@pytest.mark.parametrize(
+    "shape",
+    ["lbfgs", "lbfgs_over_a_loader", "an_update_for_each_group", "accumulation_by_hand", "batches_fetched_ahead"],
+)
+def test_a_step_is_one_update(shape, tmp_path):
+    report = report_of(shape, tmp_path)
+    assert [stage["name"] for stage in report["stages"]] == ["start-up", "training", "after the last step"]
+
+
+def test_the_steps_of_two_threads_are_all_counted(tmp_path):
+    assert not [loader for loader in report_of("two_threads", tmp_path, 1)["loaders"] if loader["background"]]
+
+
+def test_the_sharded_scalers_skipped_steps_count(tmp_path):
+    assert report_of("sharded_scaler", tmp_path)["skipped_steps"] == STEPS // 3
+
+
+def test_an_averaged_copy_is_not_the_model_and_its_one_batch_is_evaluation(tmp_path):
+    report = report_of("averaged_copy_and_one_validation_batch", tmp_path, 1)
+    assert (report["model"]["parameters"], report["evaluation"]["steps"]) == (72, 6)
+    assert [loader["role"] for loader in report["loaders"]] == ["main", "evaluation"]
+
+
+def test_evaluation_mode_in_every_step_is_part_of_training(tmp_path):
+    report = report_of("acts_in_evaluation_mode", tmp_path, 1)
+    assert report["evaluation"] is None
+    assert "evaluation" not in [phase["phase"] for phase in report["memory"]["phases"]]
+
+
+@pytest.mark.parametrize("shape", ["a_gpu_for_each_fold", "split_over_two_gpus", "data_parallel"])
+def test_a_process_that_keeps_some_gpu_busy_is_compute_bound(shape, tmp_path):
+    report = report_of(shape, tmp_path, 2)
+    assert (report["verdict"], report["findings"]) == ("compute-bound", [])
+    assert any("uses 2 GPUs" in warning for warning in report["warnings"])
