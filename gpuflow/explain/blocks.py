@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import webencodings
 
-from gpuflow.errors import GpuflowError
-
 BLOCK_SIZE = 1 << 19
 _MARGIN = 1 << 13
-_GZIP = b"\x1f\x8b"
 
 
 class Block(NamedTuple):
@@ -30,12 +26,8 @@ class Block(NamedTuple):
         return Block(before, self.body[cut:], self.after, self.first_line + self.body.count(b"\n", 0, cut))
 
 
-def decoded(stream: IO[bytes]) -> Iterator[str]:
-    """The stream as text, by its byte order mark or else as UTF-8. Messages are ASCII, so that serves any code page."""
-    head = stream.read(BLOCK_SIZE)
-    if head.startswith(_GZIP):
-        raise GpuflowError("This log is compressed. Unpack it first: zcat FILE | gpuflow explain -")
-    chunks = itertools.chain([head], iter(lambda: stream.read(BLOCK_SIZE), b""))
+def decoded(chunks: Iterable[bytes]) -> Iterator[str]:
+    """A file as text, by its byte order mark or else as UTF-8. Messages are ASCII, so that serves any code page."""
     pieces: Iterator[str] = webencodings.iter_decode(chunks, "utf-8", errors="ignore")[0]
     return pieces
 

@@ -12,6 +12,7 @@ SMALLEST_CONTEXT, LARGEST_CONTEXT = 100 * MIB, GIB
 DRIVER_SLACK = 256 * MIB
 # With no total to compare with, only a request beyond most cards counts as huge.
 HUGE_FOR_ANY_CARD = 64 * GIB
+HUGE_TENSOR = 4 * GIB
 # Shares of the card. Below them, removing the waste would only postpone the error.
 HUGE_SHARE, FOREIGN_SHARE, STRAY_SHARE, IDLE_SHARE = 0.75, 0.15, 0.10, 0.08
 # Messages round to three or four digits, which can hide a small request.
@@ -30,6 +31,7 @@ def diagnose(numbers: Numbers) -> Diagnosis:
         _stray_contexts,
         _held_elsewhere,
         _fragmentation,
+        _room_unaccounted_for,
         _capacity,
     ):
         if diagnosis := rule(numbers):
@@ -51,6 +53,8 @@ def _larger_than_the_card(n: Numbers) -> Diagnosis | None:
 
 def _most_of_the_card(n: Numbers) -> Diagnosis | None:
     if not n.requested or not n.total or n.requested < HUGE_SHARE * n.total:
+        return None
+    if _idle(n) >= n.requested:  # it would have fitted, had the cache been in one piece
         return None
     return because(
         "single-huge-allocation",
@@ -146,6 +150,20 @@ def _fragmentation(n: Numbers) -> Diagnosis | None:
         "fragmentation",
         f"PyTorch holds {size(idle)} that no tensor uses, but in pieces too small for the {size(n.requested)} "
         f"it needed. Live tensors take {size(n.allocated)} of the card's {size(n.total)}.",
+    )
+
+
+def _room_unaccounted_for(n: Numbers) -> Diagnosis | None:
+    """Some of the XPU allocator's messages leave out the free memory."""
+    if n.free is not None or not n.total or n.reserved is None or n.requested is None:
+        return None
+    if n.total - n.reserved - n.requested < LARGEST_CONTEXT + FOREIGN_SHARE * n.total:
+        return None
+    return Diagnosis(
+        "unknown",
+        f"PyTorch holds only {size(n.reserved)} of the card's {size(n.total)}, yet {size(n.requested)} was refused. "
+        "The message does not say how much was free, so another process may hold the rest.",
+        [fixes.CHECK_NEIGHBOURS, fixes.CHECK_HOST, fixes.RECORD],
     )
 
 

@@ -15,7 +15,13 @@ def _all_but(kept: str) -> bytes:
 # Leaves out the letters of "[rank0]:", of ISO times and of colour codes, so that these vanish along with the digits.
 _NOT_IN_SKELETON = _all_but(re.sub("(?i)[ranktzm]", "", string.ascii_letters))
 # Comment marks, quotes and box edges go too: they are what wrapped lines are framed with.
-_NOT_IN_MESSAGES = _all_but(string.ascii_letters + string.digits + ".,:;()[]/\n")
+_NOT_IN_MESSAGES = _all_but(string.ascii_letters + string.digits + ".,:;()[]/\n\0")
+# Dashes go too, but for the sign of exit status -9. It passes through as a zero byte, which plain text never has.
+_MINUS_NINE = re.compile(rb"-(?=(?:[ |]*\r?\n[ |#>]*)?9)")
+_ZERO_TO_MINUS = bytes.maketrans(b"\0", b"-")
+# Rich's log handler puts the caller's file at the end of a message's first line, and indents the rest.
+_RICH_ENDING = rb"\.py:\d+[ ]*(?=\r?\n[ ]{9})"
+_HAS_RICH_CALLER, _RICH_CALLER = re.compile(_RICH_ENDING), re.compile(rb"[ ][\w.-]{1,80}" + _RICH_ENDING)
 # Colours, also as JSON, `cat -v` and syslog spell them.
 _ESCAPES = (b"\x1b", b"\\u001b", b"\\x1b", b"\\033", b"^[", b"#033")
 _COLOURS = {escape: re.compile(re.escape(escape) + rb"\[[0-9;?]{0,24}[mkahl]") for escape in _ESCAPES}
@@ -50,4 +56,7 @@ def plain(text: bytes) -> bytes:
 
 def squash(plain_text: bytes) -> bytes:
     """Plain text without prefixes and spaces. Line ends stay, so that lines can still be counted."""
-    return PREFIX.sub(b"\n", plain_text).translate(None, _NOT_IN_MESSAGES)
+    text = PREFIX.sub(b"\n", plain_text)
+    if _HAS_RICH_CALLER.search(text):
+        text = _RICH_CALLER.sub(b"", text)
+    return _MINUS_NINE.sub(b"\0", text).translate(_ZERO_TO_MINUS, _NOT_IN_MESSAGES)

@@ -8,14 +8,17 @@ import re
 from gpuflow.explain.model import Numbers, ProcessMemory
 
 # A unit is required, so that a figure that was cut off is never read as a smaller one.
-_SIZE = r"(\d{1,20}(?:,\d{3}){0,6}(?:[.,]\d{1,6})?)(bytes|[kmgtpe]i?b|b)"
+_FIGURE = r"(\d{1,20}(?:,\d{3}){0,6}(?:[.,]\d{1,6})?)"
+_SIZE = _FIGURE + "(bytes|[kmgtpe]i?b|b)"
+# TPUs write 1.5G. One letter could start any word, so a pattern with this needs the text that follows too.
+_SHORT_SIZE = _FIGURE + "([kmgt](?:i?b)?|b)"
 _NO_LIMIT = 1 << 63
 
 
 def size_at(message: str, *patterns: str) -> int | None:
-    """The size that stands in place of `@` in the first pattern that matches."""
+    """The size that stands in place of `@`, or of `%` for a short unit, in the first pattern that matches."""
     for pattern in patterns:
-        if match := re.search(pattern.replace("@", _SIZE), message):
+        if match := re.search(pattern.replace("@", _SIZE).replace("%", _SHORT_SIZE), message):
             return _bytes(match[1], match[2])
     return None
 
@@ -75,18 +78,47 @@ def mps_numbers(message: str) -> Numbers:
 
 def tensor_numbers(message: str) -> Numbers:
     """TensorFlow gives a shape and a type in place of a size."""
-    match = re.search(r"shape\[([\d,]{0,60})\]andtype([a-z]+?)(\d{0,3})on", message)
+    match = re.search(r"shape\[([\d,]{0,60})\]andtype(half|float|double|bool|[a-z]+(?=\d))(\d{0,3})(?!\d)", message)
     if not match:
         return Numbers()
     bits = int(match[3] or 0) or {"float": 32, "double": 64, "half": 16, "bool": 8}.get(match[2])
-    if bits is None:
+    if bits is None or bits % 8:
         return Numbers()
     return Numbers(requested=math.prod(int(side) for side in match[1].split(",") if side) * bits // 8)
 
 
 def request_only(message: str) -> Numbers:
     # The size follows its phrase closely; one further on belongs to some later line.
-    return Numbers(requested=size_at(message[:120], "(?:allocate|buffersize:|mmap)@"))
+    return Numbers(requested=size_at(message[:120], "(?:allocate|allocating|buffersize:|mmap)@"))
+
+
+def old_mapping_numbers(message: str) -> Numbers:
+    # The size is rounded down to whole GiB, so zero says nothing.
+    return Numbers(requested=request_only(message).requested or None)
+
+
+def nccl_numbers(message: str) -> Numbers:
+    return Numbers(requested=size_at(message, "^failedto[a-z]{1,20}?alloc(?:async)?@"))
+
+
+def xla_request(message: str) -> Numbers:
+    return Numbers(requested=size_at(message, r"^[a-z]+[\d.]+[a-z]+\(@\)", "^[a-z]+@"))
+
+
+def tpu_request_numbers(message: str) -> Numbers:
+    return Numbers(
+        requested=size_at(message, r"^[a-z]+%(?:\.|atthe|that)"), free=size_at(message[:150], "thereare%free")
+    )
+
+
+def tpu_program_numbers(message: str) -> Numbers:
+    """What the program needs is the sum of many buffers, so it is not given as a request."""
+    return Numbers(total=size_at(message[:200], "of%(?:hbm|[vsc]mem|sflag|host)", r"availablehbm\(%\)"))
+
+
+def tpu_buffer_numbers(message: str) -> Numbers:
+    sizes = re.match(r"allocation\(size(\d{1,20})\)wouldexceedmemory\(size(\d{1,20})\)", message)
+    return Numbers(requested=int(sizes[1]), total=int(sizes[2])) if sizes else Numbers()
 
 
 def no_numbers(message: str) -> Numbers:

@@ -16,6 +16,17 @@ CHECK_NEIGHBOURS = "Watch nvidia-smi while the job starts, for a process that ho
 STRAY_CONTEXTS = (
     "Call torch.cuda.set_device(local_rank) before any other CUDA call, so that no rank opens a context on GPU 0."
 )
+ENLARGE_SHM = (
+    "Enlarge /dev/shm: `docker run --shm-size=8g` or --ipc=host; on Kubernetes, mount an emptyDir "
+    "with `medium: Memory` there. `df -h /dev/shm` shows its size."
+)
+_COPY_KEPT = (
+    "If you keep tensors from batches, such as labels in a list, keep copies: `labels.clone()` or `labels.tolist()`. "
+    "The originals stay in shared memory."
+)
+_FEWER_TENSORS = (
+    "Return a few stacked tensors for a batch, not many small ones, or lower num_workers and prefetch_factor."
+)
 
 _PYTORCH = {
     "leak": [
@@ -78,47 +89,26 @@ _PYTORCH = {
         "Run the job under `gpuflow run -- COMMAND` to see whether host memory grows with every step.",
     ],
     "shared-memory": [
-        "Enlarge /dev/shm: `docker run --shm-size=8g` or --ipc=host; on Kubernetes, mount an emptyDir "
-        "with `medium: Memory` there. `df -h /dev/shm` shows its size.",
+        ENLARGE_SHM,
         "Or keep fewer batches in flight: they take about num_workers x prefetch_factor x the batch's bytes.",
         "num_workers=0 needs no shared memory, but loads more slowly.",
     ],
+    "file-descriptors": [
+        "Raise the limit before the job starts: `ulimit -n 65536`, or `docker run --ulimit nofile=65536`.",
+        _COPY_KEPT,
+        'Call torch.multiprocessing.set_sharing_strategy("file_system") at the start, which keeps no file open '
+        "for a tensor.",
+        _FEWER_TENSORS,
+        "Close the files that the dataset opens. `ls -l /proc/PID/fd` shows what a process holds.",
+    ],
+    "mapping-limit": [
+        _COPY_KEPT,
+        _FEWER_TENSORS,
+        "Compare `wc -l /proc/PID/maps` with `sysctl vm.max_map_count`, and raise that limit if they are close.",
+        "If they are not, check `ulimit -v` and the host's free RAM.",
+    ],
     "unknown": [RECORD, CHECK_NEIGHBOURS, CHECK_HOST],
 }
-
-TENSORFLOW = [
-    "Lower batch_size in model.fit(), model.evaluate() and model.predict().",
-    "Check nvidia-smi for another process or notebook kernel. TensorFlow takes nearly the whole GPU "
-    "unless TF_FORCE_GPU_ALLOW_GROWTH=true is set.",
-    "Call keras.backend.clear_session() between models that are built in one process.",
-    'Halve the activations with keras.mixed_precision.set_global_policy("mixed_float16").',
-]
-TENSORFLOW_COPY = [
-    "Give model.fit() a keras.utils.Sequence or a tf.data.Dataset, for validation_data too: "
-    "a NumPy array is copied to the GPU whole, whatever batch_size is.",
-    'Build a dataset from arrays under `with tf.device("CPU"):`, so that they stay on the host.',
-    *TENSORFLOW,
-]
-TENSORFLOW_HUGE = [
-    "Read the shape in the message. Shrink the input, or pool before a Flatten that feeds a Dense layer.",
-    *TENSORFLOW,
-]
-TENSORFLOW_HOST = [
-    "Stream the data with tf.data or a keras.utils.Sequence, and shrink shuffle buffers and in-memory caches.",
-    "Lower batch_size, or give the job more host memory.",
-]
-JAX = [
-    "Lower the batch size, or recompute activations with jax.checkpoint.",
-    "JAX takes 75% of the GPU at its start. Raise XLA_PYTHON_CLIENT_MEM_FRACTION if it has the GPU to itself, "
-    "or set XLA_PYTHON_CLIENT_PREALLOCATE=false if it shares it.",
-    "Pass donate_argnums to jax.jit, so that new parameters reuse the old ones' buffers.",
-]
-MPS = [
-    "Lower the batch size or the input size, and accumulate gradients to keep the effective batch.",
-    "Close other programs: the GPU shares the Mac's memory with them.",
-    "Use float16 or bfloat16, and call torch.mps.empty_cache() between stages.",
-    "Raise PYTORCH_MPS_HIGH_WATERMARK_RATIO last of all: with no limit, the whole machine can freeze.",
-]
 
 
 def fixes_for(cause: str) -> list[str]:

@@ -8,6 +8,7 @@ from typing import IO
 from msgspec.structs import asdict, replace
 
 from gpuflow.errors import GpuflowError
+from gpuflow.explain.archives import Unpacker
 from gpuflow.explain.blocks import BLOCK_SIZE, blocks, decoded
 from gpuflow.explain.model import Explanation, LoggedError
 from gpuflow.explain.search import Sighting, sightings
@@ -17,11 +18,19 @@ _SEVERITIES = ("wrapper", "warning", "suspect", "fatal")
 
 
 def explain_stream(binary_file: IO[bytes]) -> Explanation:
-    """Explain the log in an open binary file, in constant memory."""
+    """Explain the log in an open binary file, which may be compressed, in constant memory."""
+    unpacker = Unpacker()
     try:
-        return _explain(decoded(binary_file))
+        explanation = _explain(piece for file in unpacker.files(binary_file) for piece in decoded(file))
     except (OSError, UnicodeError) as error:
         raise GpuflowError(f"Cannot read the log: {error}") from error
+    except GpuflowError:
+        if unpacker.problem:
+            raise GpuflowError(f"{unpacker.problem} Found no out-of-memory error in what could be read.") from None
+        raise
+    if unpacker.problem:
+        explanation.read_problem = unpacker.problem
+    return explanation
 
 
 def explain_text(text: str) -> Explanation:

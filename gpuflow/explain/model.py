@@ -58,3 +58,4 @@ class Explanation(Numbers, kw_only=True):
     fixes: list[str]
     errors: list[LoggedError]
     errors_not_listed: int
+    read_problem: str | None = None  # why a part of an archive could not be read

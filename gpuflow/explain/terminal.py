@@ -8,6 +8,7 @@ from gpuflow.explain.model import Explanation
 from gpuflow.units import size
 
 WIDTH = 80
+_PARTIAL = "This explanation rests on what could be read."
 
 
 def render(explanation: Explanation) -> str:
@@ -18,6 +19,7 @@ def render(explanation: Explanation) -> str:
         _figures(explanation),
         ["What to do, in order:", *(_wrap(fix, f"  {n}. ") for n, fix in enumerate(explanation.fixes, 1))],
         _all_errors(explanation),
+        [_wrap(f"{explanation.read_problem} {_PARTIAL}")] if explanation.read_problem else [],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

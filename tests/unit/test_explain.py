@@ -1,6 +1,5 @@
 """Out-of-memory messages get the right numbers and cause, however the log was saved."""
 
-import gzip
 import io
 import json
 import subprocess
@@ -246,11 +245,6 @@ def test_text_with_no_such_error(data):
     assert raised.value.exit_status == 1
 
 
-def test_a_compressed_log_is_named_as_such():
-    with pytest.raises(GpuflowError, match="compressed"):
-        explain_stream(io.BytesIO(gzip.compress(FULL.encode())))
-
-
 def neighbours(*sizes):
     return [ProcessMemory(pid, size) for pid, size in enumerate(sizes, 100)]
 
@@ -277,6 +271,12 @@ def test_causes_follow_from_the_numbers(changes, cause, evidence):
     assert diagnosis.cause == cause
     assert evidence in diagnosis.reason
     assert diagnosis.fixes
+
+
+@pytest.mark.parametrize(("reserved", "cause"), [(15 * GIB, "fragmentation"), (3 * GIB, "single-huge-allocation")])
+def test_a_large_request_that_the_cache_would_cover_is_fragmentation(reserved, cause):
+    numbers = Numbers(requested=13 * GIB, total=16 * GIB, free=15 * GIB - reserved, allocated=GIB, reserved=reserved)
+    assert diagnose(numbers).cause == cause
 
 
 def test_no_numbers_give_no_guess():

@@ -1,0 +1,1 @@
+"""The known messages, in one module for each source."""
