@@ -135,7 +135,9 @@ def death(facts: host.Death, context: Context) -> Words:
         else "The system killed a process of the job because RAM ran out."
     )
     if facts.killed_with_ram_to_spare:
-        summary = "A DataLoader worker was killed, but not for want of RAM as far as the record shows."
+        summary = (
+            "A process of the job, such as a worker, was killed, but not for want of RAM as far as the record shows."
+        )
     evidence = []
     if shared := facts.shared:
         evidence += [f"/dev/shm holds {units.size(shared.size)}."] if shared.size else []

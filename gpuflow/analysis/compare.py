@@ -114,7 +114,7 @@ def _evaluation(analysis: Analysis) -> Array:
     track = analysis.evidence.track
     seconds = track.seconds[:, track.role > MAIN].sum(axis=0, dtype=np.float64)
     blocks = [block.sum() for block in np.array_split(seconds, max(1, min(COMPARED_BLOCKS, len(seconds))))]
-    return np.array(blocks) * (1e3 * len(blocks) / max(1, analysis.evidence.steady_steps))
+    return np.asarray(np.array(blocks) * 1e3 * len(blocks) / max(1, analysis.evidence.steady_steps))
 
 
 def _sum_of(name: str, first: Change, second: Change) -> Change:

@@ -66,8 +66,8 @@ with gpuflow.profile(stacks="off"):
     iterators = dataloader._BaseDataLoaderIter.__subclasses__()
     places = [place for kind in iterators for place in places_of("epoch start", kind)]
     for name, patch in PATCHES.items():
-        if patch.when != TRIALS and patch.targets[0].partition(":")[0] in sys.modules:
-            places += places_of(name)
+        for module in {target.partition(":")[0] for target in patch.targets} & sys.modules.keys():
+            places += places_of(name, None, module) if patch.when != TRIALS else []
 listed = {(id(owner), name) for owner, name in places}
 spliced = {id(function_in(getattr(owner, name))) for owner, name in places}
 patched = changed(before, during)

@@ -16,7 +16,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
 from gpuflow.record.masking import mask_secrets
 from gpuflow.record.reader import Run
-from gpuflow.record.writer import Writer
+from gpuflow.record.writer import MAX_STACKS, Writer
 from gpuflow.report.summary import summary_lines
 from gpuflow.report.view import ReportView
 
@@ -57,6 +57,20 @@ def test_the_stored_run_with_zipped_loaders_opens_whole():
     assert sorted(site.line for site in (finding.change_at, *finding.also_change_at)) == [21, 22]
 
 
+@pytest.mark.parametrize(("share", "kept"), [(0, 0), (0.5, 20)])
+def test_lost_steps_are_said_to_be_lost(tmp_path_factory, share, kept):
+    name = next(ZIPPED.rglob(schema.STEPS.file)).relative_to(ZIPPED)
+    report = render(changed_copy(tmp_path_factory, name, lambda data: data[: int(share * len(data))], ZIPPED))
+    assert "damaged" in report.headline
+    assert f"is damaged: it holds {kept} of at least" in report.warnings[0]
+
+
+def test_a_crash_keeps_its_lines_however_many_stacks_came_before(tmp_path):
+    writer = Writer(str(tmp_path), "process")
+    sampled = [writer.stack_id([("a.py", line, "f")]) for line in range(MAX_STACKS)]
+    assert (sampled[-1], bool(writer.stack_id([("a.py", -1, "f")], vital=True))) == (0, True)
+
+
 def test_every_table_is_in_a_stored_run():
     assert {table.file for table in schema.TABLES} <= {path.name for path in (TESTS / "runs").rglob("*.bin")}
 
@@ -84,7 +98,7 @@ def test_damaged_side_fetches_leave_the_steps_and_the_verdict(tmp_path_factory, 
 @given(st.sampled_from([name for name in FILES if name != schema.MANIFEST]), st.floats(0, 1))
 def test_a_file_cut_at_any_byte_reads_as_a_prefix(tmp_path_factory, name, share):
     folder = changed_copy(tmp_path_factory, name, lambda data: data[: int(share * len(data))])
-    assert not [warning for warning in render(folder).warnings if "damaged" in warning]
+    assert not [warning for warning in render(folder).warnings if "part of it was skipped" in warning]
     whole = {source.folder.name: source for source in Run(STORED).processes}
     for source in Run(folder).processes:
         original, steps = whole[source.folder.name], source.read(schema.STEPS)["time"].tolist()

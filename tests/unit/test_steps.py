@@ -105,6 +105,37 @@ def test_accumulated_batches_are_one_step(job):
     assert job.steps("kind", "fetches", "duration")[-4:] == [(StepKind.OPTIMIZER, 4, 9)] * 4
 
 
+@pytest.mark.parametrize("batches", [3, 200])
+def test_any_number_of_accumulated_batches_is_one_step_after_the_first(job, batches):
+    for _ in range(4):
+        for _ in range(batches):
+            job.fetch(1), job.backward(1)
+        job.update(1)
+    assert job.steps("kind", "fetches")[batches:] == [(StepKind.OPTIMIZER, batches)] * 3
+
+
+def test_an_update_that_no_hook_sees_shows_in_the_weights(job):
+    for batch in range(1, 13):
+        job.fetch(1), job.backward(1)
+        job.changed = batch % 4 == 0
+    job.fetch(1, exhausted=True)
+    assert [fetches for kind, fetches in job.steps("kind", "fetches") if kind == StepKind.OPTIMIZER] == [1, 4, 4]
+
+
+def test_forward_passes_in_evaluation_mode_are_evaluation(job):
+    for _ in range(5):
+        job.backward(1), job.update(1)
+    assert job.tracker.mode_set(False)
+    job.tracker.evaluated(), job.tracker.evaluated(), job.tracker.mode_set(True)
+    job.backward(1), job.update(1)
+    assert job.table()["kind"][-4:].tolist() == [StepKind.OPTIMIZER, *[StepKind.FORWARD] * 2, StepKind.OPTIMIZER]
+
+
+def test_one_long_step_does_not_put_off_noticing_a_hang(job):
+    job.train(5), job.train(1, unit=1000), job.train(5)
+    assert job.tracker.longest_steps == [6, 6000]
+
+
 def test_evaluation_has_a_step_for_each_batch(job):
     job.train(2)
     job.grad = False

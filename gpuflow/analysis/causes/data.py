@@ -16,6 +16,7 @@ from gpuflow.analysis.thresholds import (
     COLLATE_MATTERS,
     COLLECTING_MATTERS,
     CORES_MATTER,
+    FRUITLESS_GAIN,
     HANDOVER_MATTERS,
     LEFT_AFTER_BATCHING,
     LEFT_AFTER_PACKING,
@@ -26,6 +27,7 @@ from gpuflow.analysis.thresholds import (
     NOTICEABLE,
     SAMPLER_MATTERS,
     SETTINGS_SUFFICE,
+    SMALLEST_LINE,
     WORKERS_HELP,
     WORKERS_HELP_TINY_ROWS,
     WORTHWHILE,
@@ -174,12 +176,24 @@ class WorkerRestart(NamedTuple):
     start_method: str | None
 
 
-@loader_cause
-def worker_restart(loader: Starved) -> Diagnoses:
-    record, lasting = loader.record, replace(loader.recorded, persistent=True)
-    if record.restart and not loader.info.persistent_workers and loader.helps(lasting):
-        facts = WorkerRestart(sum(record.restart), len(record.epoch_starts), loader.info.start_method)
-        yield loader.diagnose("worker-restart", facts, lasting)
+@cause
+def worker_restart(evidence: Evidence) -> Diagnoses:
+    """Training and evaluation restart theirs in turn, so one finding has the change and the gain of all."""
+    found: list[Diagnosis[Loading[WorkerRestart]]] = []
+    for feed in sorted(evidence.feeds, key=lambda feed: -feed.lost_share):
+        record = feed.record
+        if feed.lost_share >= SMALLEST_LINE and feed.replay and record.restart and not feed.info.persistent_workers:
+            loader, lasting = Starved(evidence, feed, feed.replay), replace(feed.replay.recorded, persistent=True)
+            covered = any(one.loader == partner.info.id for one in found for partner in record.partners)
+            if not covered and loader.helps(lasting, FRUITLESS_GAIN):
+                facts = WorkerRestart(sum(record.restart), len(record.epoch_starts), feed.info.start_method)
+                found.append(loader.diagnose("worker-restart", facts, lasting))
+    for first in found[:1]:
+        for other in found[1:]:
+            first.origins, first.loaders_reached = [*first.origins, *other.origins], first.loaders_reached + 1
+            if first.gain.speedup and other.gain.speedup:
+                first.gain = first.gain.with_also(other.gain)
+        yield first
 
 
 class PerRowIndexing(NamedTuple):

@@ -66,7 +66,9 @@ class Gpu:
     def utilisation_before(self, moment: float) -> float | None:
         """While the job was still importing, so it belongs to others."""
         times, busy = self.utilisation
-        before = busy[times < moment - BEFORE_THE_JOB]
+        early = times < moment - BEFORE_THE_JOB
+        since_launch = early & (times > 0)  # NVML's history reaches further back, to before a neighbour may have begun
+        before = busy[since_launch if since_launch.sum() >= FEWEST_SAMPLES_BEFORE else early]
         return float(np.median(before)) if len(before) >= FEWEST_SAMPLES_BEFORE else None
 
     def has_company(self, start: float, end: float) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from gpuflow.record.reader import Source
 from gpuflow.results import RunInfo
 
 KILLED = (-9, 137)
+_KILLED_CHILD = re.compile("killed by signal: Killed|SIGKILL")
 
 
 class Ram(NamedTuple):
@@ -57,9 +59,9 @@ def deaths(evidence: Evidence, info: RunInfo) -> Iterator[Diagnosis[Death]]:
             cause = explain_text(error).cause
         except GpuflowError:
             continue
-        to_spare = "killed by signal: Killed" in crash.message and ram is not None and ram.ran_out is False
+        to_spare = _KILLED_CHILD.search(crash.message) is not None and ram is not None and ram.ran_out is False
         cause = "unknown" if to_spare else cause
-        if cause != "unknown" or "memory" in crash.message.lower() or "Killed" in crash.message:
+        if cause != "unknown" or "memory" in crash.message.lower() or to_spare:
             facts = Death(
                 error, ram, _shared_memory(source) if cause == "shared-memory" else None, to_spare, info.failed_in
             )

@@ -91,7 +91,9 @@ class DeviceMemory:
         raised[1:] &= (rows["phase"][1:] != Phase.FORWARD) | (peak[1:] > NEW_PEAK * rows.filled("allocated")[:-1])
         # A step that never ended may have been the first of an evaluation.
         ended = rows["step"] <= self.source.last_row(schema.STEPS)["step"].sum()
-        groups = [(name, (rows["phase"] == phase) & ~evaluating & (ended | self.fatal)) for phase, name in names.items()]
+        groups = [
+            (name, (rows["phase"] == phase) & ~evaluating & (ended | self.fatal)) for phase, name in names.items()
+        ]
         for name, members in (*groups, ("evaluation", evaluating)):
             if members.any():
                 allocated, reserved = (int(rows.filled(column)[members].max()) for column in ("allocated", "reserved"))

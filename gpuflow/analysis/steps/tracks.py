@@ -214,7 +214,8 @@ def _roles(steps: Rows, count: Array, seconds: Array) -> tuple[Array, int]:
         count[earlier].sum() >= FEWEST_STEPS
         and seconds[:, earlier].sum() >= STAGE_MATTERS * seconds[:, first + 1 :].sum()
     ):
-        role[earlier] = INFERENCE
+        evaluates_later = np.isin(steps["loader"][earlier], steps["loader"][role == EVALUATION])
+        role[earlier] = np.where(evaluates_later, EVALUATION, INFERENCE)
     return role, int(count[main].sum())
 
 
