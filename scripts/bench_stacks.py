@@ -16,7 +16,6 @@ sys.path.insert(0, str(ROOT / "tests"))
 from pasting import apply_edits
 
 JOBS = ROOT / "scripts" / "stacks"
-YOLO = "train model=yolo11n-cls.yaml epochs=2 batch=16 imgsz=224 plots=False amp=False nbs=16 workers=0"
 STACKS = {  # the script, and whether it runs on the simulator
     "plain": ("plain.py", True),
     "plain-cpu": ("plain.py", False),
@@ -24,7 +23,7 @@ STACKS = {  # the script, and whether it runs on the simulator
     "trainer-cpu": ("hugging_face.py", False),
     "lightning": ("lightning_module.py", True),
     "lightning-cpu": ("lightning_module.py", False),
-    "ultralytics": (None, True),
+    "ultralytics": ("yolo.py", True),
 }
 
 
@@ -54,8 +53,7 @@ def one_round(name: str, photos: Path, folder: Path) -> tuple[float, bool, float
     """The error of the gain in the steps and whether the range held it, and the same for the whole job."""
     script, on_gpu = STACKS[name]
     folder.mkdir(parents=True)
-    yolo = [str(Path(sys.executable).with_name("yolo")), *YOLO.split(), f"data={photos}", f"project={folder}"]
-    command = [shutil.copy(JOBS / script, folder / "job.py")] if script else yolo
+    command = [shutil.copy(JOBS / script, folder / "job.py")]
     before = record(command, on_gpu, photos, folder / "before")
     finding = next(one for one in before["findings"] if one["settings"] and one["predicted_speedup"])
     after = record(apply_edits(finding, command), on_gpu, photos, folder / "after")

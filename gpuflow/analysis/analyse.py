@@ -125,18 +125,24 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
 
 def _describe_rates(evidence: Evidence, report: Report) -> None:
     """From the loaders' batch sizes or, failing that, from what the model was given."""
-    track, tables, model = evidence.track, evidence.focus[0], evidence.model
+    track, model = evidence.track, evidence.model
     fed = [feed.record for feed in evidence.feeds if not feed.record.evaluates]
     samples = sum(float(one.fetched[track.role == MAIN].sum()) * (one.batch_size or 0) for one in fed)
     if not samples and model and model.samples:
-        marks = tables.marks.where(np.isin(tables.marks["step"], tables.steps["step"][track.role == MAIN]))
-        passes = marks["step"][(marks["phase"] == Phase.BACKWARD) & (marks["flags"] & MarkFlag.RESUMED == 0)]
-        each = np.median(np.unique(passes, return_counts=True)[1]) if len(passes) else 1
-        samples = model.samples * float(each) * evidence.steady_steps
+        samples = model.samples * _passes_per_step(evidence) * evidence.steady_steps
     if samples and (seconds := float(track.totals(track.role == MAIN).sum())):
         report.samples_per_second = len(evidence.cohort) * samples / seconds
         if model and model.tokens and model.samples:
             report.tokens_per_second = report.samples_per_second * model.tokens / model.samples
+
+
+def _passes_per_step(evidence: Evidence) -> float:
+    """The forward passes that have a backward one, in a usual detailed step."""
+    tables = evidence.focus[0]
+    marks = tables.marks.where(np.isin(tables.marks["step"], tables.steps["step"][evidence.track.role == MAIN]))
+    begun = marks["flags"] & MarkFlag.RESUMED == 0
+    steps = [marks["step"][begun & (marks["phase"] == phase)] for phase in (Phase.FORWARD, Phase.BACKWARD)]
+    return min(float(np.median(np.unique(one, return_counts=True)[1])) if len(one) else 1.0 for one in steps)
 
 
 def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array, int]]) -> Rank:

@@ -59,7 +59,7 @@ class Feed:
             return None
         evidence, records = self._evidence, [record for record in self.records if record.replayable]
         physical_cores = evidence.node.physical_cores if evidence.node else None
-        return Replay(records, evidence.cores, evidence.local_ranks, physical_cores)
+        return Replay(records, evidence.cores, evidence.local_ranks, physical_cores, evidence.model_uses_a_pool)
 
     @property
     def shared_loss(self) -> float:
@@ -273,6 +273,12 @@ class Evidence:
         else:  # where the model's own wait passes for compute
             stalled = host + compute
         return min(stalled, others) if working < THREADS_EXPLAIN * stalled < others else 0.0
+
+    @property
+    def model_uses_a_pool(self) -> bool:
+        """It runs on the CPU, and is large enough for torch to share its work between threads."""
+        several = not self.on_gpu and (self.track.identity.threads or 1) > 1
+        return several and self.other_threads_cores - self.threads.cores > BUSY_THREADS
 
     @functools.cached_property
     def crowded_by_torch(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE, MAIN, Track
 from gpuflow.analysis.steps.verdict import breakdown_of, verdict_of
+from gpuflow.analysis.thresholds import START_DOUBT
 from gpuflow.record import schema
 from gpuflow.record.reader import Array
 from gpuflow.results import CLASSES, HOST, JobTime, RunInfo, Stage
@@ -72,7 +73,9 @@ def job_time(
     if not (speedup and spread and info.state == "finished"):
         return None
     steady = min(info.seconds, sum(float(evidence.track_totals[track].sum()) for track in evidence.attempts))
-    seconds, most, least = (info.seconds - steady + steady / one for one in (speedup, *spread))
+    rest = info.seconds - steady
+    seconds = rest + steady / speedup
+    least, most = rest * (1 - START_DOUBT) + steady / spread[1], rest * (1 + START_DOUBT) + steady / spread[0]
     return JobTime(
         recorded_seconds=info.seconds,
         seconds=seconds,

@@ -1,7 +1,7 @@
 """What counts as a step, and as evaluation, in loops as people write them."""
 
 import pytest
-from support import JOBS, record
+from support import JOBS, record, script
 
 STEPS = 30
 
@@ -48,3 +48,17 @@ def test_a_process_that_keeps_some_gpu_busy_is_compute_bound(shape, tmp_path):
     report = report_of(shape, tmp_path, 2)
     assert (report["verdict"], report["findings"]) == ("compute-bound", [])
     assert any("uses 2 GPUs" in warning for warning in report["warnings"])
+
+
+def test_a_library_that_is_the_first_to_import_torch_is_still_probed(tmp_path):
+    job = """
+        from safetensors.torch import save_file
+        import torch
+        model = torch.nn.Linear(1024, 1024)
+        for _ in range(10):
+            model(torch.ones(1024)).sum().backward()
+            save_file(model.state_dict(), "weights")
+    """
+    report = record(tmp_path, script(tmp_path, job)).report
+    assert "checkpoints" in [stage["name"] for stage in report["stages"]]
+    assert not [warning for warning in report["warnings"] if "turned itself off" in warning]

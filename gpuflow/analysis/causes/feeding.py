@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -39,6 +40,7 @@ from gpuflow.analysis.thresholds import (
     TINY_SAMPLE,
     TRANSFORM_STANDS_OUT,
     TRUSTED_ERROR,
+    WORKERS_FOR_EACH_CORE,
     WORTHWHILE,
 )
 from gpuflow.record.frames import module_of
@@ -97,12 +99,14 @@ class Starved:
     def more_workers(self, base: Scenario) -> Scenario:
         """More workers take longer to restart each epoch, so keeping them is part of the same advice."""
         lasting = replace(base, persistent=base.persistent or self.record.can_set("persistent_workers"))
-        best = search.best_workers(self.replay, lasting, self.feed.most_workers[0], self.ceiling)
+        useful = WORKERS_FOR_EACH_CORE * base.cores / max(self.record.cpu_share or 0, LEAST_LEFT)
+        most = min(self.feed.most_workers[0], math.ceil(useful))
+        best = search.best_workers(self.replay, lasting, most, self.ceiling)
         if best.workers == base.workers:
             return base
         restarting = replace(best, persistent=base.persistent)
         if base.workers and base != lasting:
-            restarting = search.best_workers(self.replay, base, self.feed.most_workers[0], self.ceiling)
+            restarting = search.best_workers(self.replay, base, most, self.ceiling)
         return search.if_it_helps(self.replay, restarting, best)
 
     @functools.cached_property

@@ -23,6 +23,7 @@ from gpuflow.analysis.thresholds import (
     MOST_STOLEN,
     MOSTLY_CPU,
     SHARED_MEMORY_RATE,
+    SLEEP_MATTERS,
     THREADS_OVER_HANDOVER,
     UNREAD_CPU,
 )
@@ -166,18 +167,19 @@ class LoaderRecord:
         batches["cpu"] = np.fmin(np.where(np.isnan(batches["cpu"]), unread, batches["cpu"]), wall)
         batches["queued"] = np.minimum(np.nan_to_num(batches["queued"]), wall - batches["cpu"])
         batches["io"] = wall - batches["cpu"] - batches["queued"]
-        helped = batches["helped"] = self._helpers_time(batches["io"], np.nan_to_num(batches["other_cpu"]))
+        helped = batches["helped"] = self._helpers_time(wall, batches["io"], np.nan_to_num(batches["other_cpu"]))
         batches["cpu"], batches["io"] = batches["cpu"] + helped, batches["io"] - helped
         batches["other_cpu"] = (batches["other_cpu"] - helped) * bool(self.info.num_workers or helped.any())
         return batches
 
-    def _helpers_time(self, asleep: Array, other_cpu: Array) -> Array:
+    def _helpers_time(self, wall: Array, asleep: Array, other_cpu: Array) -> Array:
         """The sleep in which other threads compute for it, as a tokenizer's do. That is no wait for storage."""
         handing_over = (
             THREADS_OVER_HANDOVER * handover_of_contents(self.batch) * len(asleep) * bool(self.info.num_workers)
         )
-        # Beside a loader in the background, the other threads are the loop's.
-        helps = not self.info.background and other_cpu.sum() > handing_over + HELPERS_EXPLAIN * asleep.sum()
+        # Beside a loader in the background, the other threads are the loop's. Torch's own spin while it is awake.
+        sleeps = not self.info.background and asleep.sum() > SLEEP_MATTERS * wall.sum()
+        helps = sleeps and other_cpu.sum() > handing_over + HELPERS_EXPLAIN * asleep.sum()
         return np.asarray(np.minimum(asleep, other_cpu) * helps)
 
     @functools.cached_property

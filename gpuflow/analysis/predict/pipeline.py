@@ -11,7 +11,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpuflow.analysis.thresholds import MINOR_PART
+from gpuflow.analysis.thresholds import MINOR_PART, MOST_SPINNING
 
 # A task yields what it waits for: seconds of sleep, (seconds of CPU, threads), or None until it is woken.
 Task = Generator[float | tuple[float, float] | None, None, None]
@@ -33,6 +33,7 @@ class Step(NamedTuple):
     host_wait: float
     slack: float  # how far ahead of the device the host may be when it fetches
     new_epoch: bool = False
+    in_pool: float = 0.0  # the part of `host_cpu` in which torch's pool of threads runs the model
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ class _Machine:
 
     def wake(self, task: Task, delay: float = 0.0) -> None:
         heapq.heappush(self._sleeping, (self.now + delay, next(self._order), task))
+
+    def spinning(self, threads: float) -> float:
+        """The factor on the CPU time of threads that spin until all of them have finished an operation."""
+        return min(max(1.0, (self._load + threads) / self._cores), MOST_SPINNING) if threads > 1 else 1.0
 
     def run(self) -> None:
         sleeping, running = self._sleeping, self._running
@@ -126,7 +131,7 @@ class _Rank:
                 for _ in range(loader.steps[number].fetches):
                     yield from loader.fetch()
             fetched, device_free = machine.now, group.ends[-1] if group.ends else 0.0
-            yield (step.host_cpu, layout.threads)
+            yield (step.host_cpu + step.in_pool * (machine.spinning(layout.threads) - 1), layout.threads)
             starved = machine.now - fetched - step.host_cpu
             if step.host_wait:
                 yield step.host_wait
@@ -245,11 +250,16 @@ def simulate(ranks: list[Supply], cores: float, companions: Sequence[list[Supply
 
 def least_seconds(ranks: list[Supply], cores: float, first_step: int, companions: Sequence[list[Supply]] = ()) -> float:
     """What the workers and cores need for the steps from this one on. A full queue hides it, but only once."""
-    cpu, slowest = sum(step.host_cpu for _, steps, _ in ranks for step in steps[first_step:]), 0.0
+    cpu = slowest = 0.0
     for layout, steps, batches in itertools.chain(ranks, *companions):
         fetched = list(itertools.accumulate((step.fetches for step in steps), initial=0))
         made = [batches[number % len(batches)] for number in range(fetched[first_step], fetched[-1])]
-        cpu += sum(batch.cpu for batch in made)
+        cpu += sum(batch.cpu + batch.other_cpu for batch in made)
         cpu += len(made) * (layout.loop_cost * layout.loop_load + layout.pin_cost * layout.pin_load)
         slowest = max(slowest, sum(batch.cpu + batch.io for batch in made) / max(1, layout.workers))
-    return max(slowest, cpu / cores)
+    counted = [(layout.threads, step) for layout, steps, _ in ranks for step in steps[first_step:]]
+    loops = sum(step.host_cpu + (threads - 1) * step.in_pool for threads, step in counted)
+    if sum(layout.threads + layout.workers for layout, _, _ in ranks) > cores:
+        pools = sum(threads * step.in_pool for threads, step in counted if threads > 1)
+        loops += (MOST_SPINNING - 1) * min(pools, cpu)  # for as long as workers compute beside them
+    return max(slowest, (cpu + loops) / cores)

@@ -15,6 +15,7 @@ from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     DEFAULT_PREFETCH,
     DOUBT_ON_CPU,
+    DOUBT_ON_FULL_CORES,
     DOWNSIDE,
     FORK_SECONDS,
     HANDOVER_PER_BATCH,
@@ -88,13 +89,18 @@ class Replay:
     """One loader, on a few of the ranks that use it. Speed-ups are of the whole steady state."""
 
     def __init__(
-        self, loaders: list[LoaderRecord], cores: float, local_ranks: int, physical_cores: int | None = None
+        self,
+        loaders: list[LoaderRecord],
+        cores: float,
+        local_ranks: int,
+        physical_cores: int | None = None,
+        uses_pool: bool = False,
     ) -> None:
-        self.loaders, self.local_ranks = loaders, local_ranks
+        self.loaders, self.local_ranks, self._uses_pool = loaders, local_ranks, uses_pool
         self._physical_share = min(1.0, (physical_cores or cores) / cores)
         self.recorded, track = _as_recorded(loaders[0].info, cores), loaders[0].tables.track
         self._windows = choose_windows(loaders[0], min(len(usable_rows(loader)) for loader in loaders))
-        self._tapes = [[cut_tape(loader, window) for loader in loaders] for window in self._windows]
+        self._tapes = [[cut_tape(loader, window, uses_pool) for loader in loaders] for window in self._windows]
         self._share = float(track.totals(loaders[0].steady).sum() / max(track.totals().sum(), 1e-12))
         self._observed = sum(
             window.weight * float(tapes[0].observed[window.counted - window.first :].sum())
@@ -128,6 +134,7 @@ class Replay:
         speedup = self._of_whole_run(seconds / observed)
         on_cpu = self.loaders[0].tables.track.binding is None
         doubt = LEAST_DOUBT + abs(self.error) * (1 if abs(self.error) < TRUSTED_ERROR else 2) + DOUBT_ON_CPU * on_cpu
+        doubt += DOUBT_ON_FULL_CORES * self._fills_the_cores(scenario)
         doubt = doubt if scenario != self.recorded else 0.0
         low = speedup * min(1 / (1 + DOWNSIDE * doubt), self._kept_without_hyper_threads(scenario))
         return Prediction(speedup, low, speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds))
@@ -157,6 +164,10 @@ class Replay:
             in_order=bool(settings.get("in_order", recorded.in_order)),
         )
 
+    def _fills_the_cores(self, scenario: Scenario) -> bool:
+        busy_workers = scenario.workers * self.local_ranks * (self.loaders[0].cpu_share or 0)
+        return busy_workers > scenario.cores - 1
+
     def _kept_without_hyper_threads(self, scenario: Scenario) -> float:
         """Of the gain. What a second thread adds to a core depends on the code, and no record shows it."""
         before, after = (
@@ -174,7 +185,7 @@ class Replay:
         cores = scenario.cores * len(self.loaders) / self.local_ranks
         for window, tapes in zip(self._windows, self._tapes):
             ranks = [
-                (layout, _steps(tape, scenario), self._batches(loader, tape.batches, scenario))
+                (layout, _steps(tape, scenario, self._uses_pool), self._batches(loader, tape.batches, scenario))
                 for layout, loader, tape in zip(layouts, self.loaders, tapes)
             ]
             companions = [
@@ -262,7 +273,7 @@ def _as_recorded(info: events.Loader, cores: float) -> Scenario:
     return Scenario(info.num_workers, prefetch, info.persistent_workers, info.pin_memory, in_order, cores)
 
 
-def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:
+def _steps(tape: Tape, scenario: Scenario, uses_pool: bool) -> list[pipeline.Step]:
     busy = tape.compute / scenario.gpu_speed + tape.transfer * scenario.transfer + tape.communication
     saved = tape.compute + tape.transfer + tape.communication - busy
     work = np.maximum(busy + tape.host, tape.host_cpu + tape.host_wait)
@@ -275,6 +286,7 @@ def _steps(tape: Tape, scenario: Scenario) -> list[pipeline.Step]:
         tape.host_wait,
         slack,
         tape.new_epoch,
+        np.minimum(tape.host_cpu, busy) * uses_pool,
     )
     return list(map(pipeline.Step, *(column.tolist() for column in columns)))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gpuflow.analysis.facts.loaders import LoaderRecord
-from gpuflow.analysis.thresholds import DEFAULT_PREFETCH
+from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, MOST_SPINNING
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
 from gpuflow.results import COMMUNICATION, COMPUTE, HOST, TRANSFER
@@ -83,7 +83,7 @@ def choose_windows(loader: LoaderRecord, length: int) -> list[Window]:
     return windows
 
 
-def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
+def cut_tape(loader: LoaderRecord, window: Window, uses_pool: bool) -> Tape:
     tables, track, steps = loader.tables, loader.tables.track, loader.tables.steps
     usable = usable_rows(loader)
     rows = usable[window.first : window.last]
@@ -105,11 +105,16 @@ def cut_tape(loader: LoaderRecord, window: Window) -> Tape:
     made_here = {name: sum(one.mean(name) * one.fetched[rows].mean() for one in here) for name in ("cpu", "queued")}
     made_here["cpu"] -= sum(one.mean("helped") * one.fetched[rows].mean() for one in here)
     cpu, queued = (max(0.0, float(steps.filled(name)[steady].mean()) - made_here[name]) for name in ("cpu", "queued"))
+    if track.binding:  # backward then runs on autograd's thread, which needs a core too
+        cpu += float(steps.filled("backward")[steady].mean())
     detail, known = tables.detail, steady[tables.detail.rows]
     unblocked = detail.host[known][:, [Phase.BETWEEN, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]].sum(axis=1)
     usual = float(np.median(unblocked)) if known.any() else float(np.median(outside_fetch))
     host_time = np.minimum(np.minimum(outside_fetch, usual + host), work)
-    crowded = np.minimum(queued, (host if track.binding else work) / 2) * any(one.info.num_workers for one in loaders)
+    # On a CPU, the model's threads also spin for about as long as one of them stands without a core.
+    spins = MOST_SPINNING if uses_pool else 1.0
+    crowded = np.minimum(queued * spins, (host if track.binding else work) * (1 - 1 / (2 * spins)))
+    crowded *= any(one.info.num_workers for one in loaders)
     host_time = np.maximum(host_time - crowded, 0)
     if track.binding:
         host -= crowded

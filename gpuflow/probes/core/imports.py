@@ -8,15 +8,20 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from gpuflow.probes.core.objects import field
+
 Action = Callable[[], None]
 
 
 class _Watcher:
     def __init__(self) -> None:
         self.watches: dict[str, list[tuple[Action, Action]]] = {}
+        self.half_imported: set[str] = set()  # watched too late to hear of their end
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if self.half_imported:
+            self.settle()
         if name not in self.watches or name in self._finding:
             return None
         self._finding.add(name)  # the job's own hooks may ask every finder in turn too, this one included
@@ -49,6 +54,13 @@ class _Watcher:
         loader.exec_module = exec_module
         return spec
 
+    def settle(self) -> None:
+        for name in [name for name in list(self.half_imported) if not _is_running(name)]:
+            self.half_imported.discard(name)
+            for watch in list(self.watches.get(name, ())) if name in sys.modules else ():
+                self.cancel(name, watch)
+                watch[1]()
+
     def cancel(self, name: str, watch: tuple[Action, Action]) -> None:
         if others := [other for other in self.watches.pop(name, ()) if other is not watch]:
             self.watches[name] = others
@@ -58,14 +70,24 @@ class _Watcher:
 
 
 _watcher = _Watcher()
+settle_imports = _watcher.settle
+
+
+def _is_running(name: str) -> bool:
+    return getattr(field(sys.modules.get(name), "__spec__"), "_initializing", False) is True
 
 
 def watch_import(name: str, after: Action, before: Action = lambda: None) -> Action:
-    """Returns a function that ends the watch. `after` runs at once if the module is already there."""
+    """Returns a function that ends the watch. `after` runs at once if the module is already there.
+
+    If it is there in part, as when it is the one that imports torch, `after` runs at the first import that follows it.
+    """
     watch = before, after
-    if name in sys.modules:
+    if name in sys.modules and not _is_running(name):
         after()
     else:
+        if name in sys.modules:
+            _watcher.half_imported.add(name)
         _watcher.watches.setdefault(name, []).append(watch)
         if _watcher not in sys.meta_path:
             sys.meta_path.insert(0, _watcher)

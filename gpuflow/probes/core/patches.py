@@ -53,7 +53,12 @@ class Patches:
         """For targets in modules that the job may never import. A failure turns this probe off."""
         for module in dict.fromkeys(target.partition(":")[0] for target in PATCHES[patch].targets):
             splice = functools.partial(guarded(probe)(self.splice), patch, template, None, module)
-            self._watches.append(watch_import(module, splice))
+            if (
+                module.partition(".")[0] == "torch" and module in sys.modules
+            ):  # its own import is what starts the probes
+                splice()
+            else:
+                self._watches.append(watch_import(module, splice))
 
     def replace(self, patch: str, make: Callable[[Any, str], object], owner: Any = None) -> None:
         """`make` gets the owner and the name, and returns what to put there, or None."""

@@ -10,6 +10,7 @@ from multiprocessing.util import Finalize
 from gpuflow.probes.core import notebook, roots
 from gpuflow.probes.core.endings import HangWatch, last_uncaught_error
 from gpuflow.probes.core.fetches import BatchReader, Fetches
+from gpuflow.probes.core.imports import settle_imports
 from gpuflow.probes.core.interfaces import Framework, StepSink
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.recorder import Recorder
@@ -64,6 +65,7 @@ class Process:
         Finalize(None, end, exitpriority=100)  # atexit does not run in a forked rank
 
     def announce_loop(self) -> None:
+        settle_imports()
         self.start_recording()
         found = {"libraries": roots.current.libraries, "sources": roots.current.sources}
         self.recorder.tell_launcher("rank", thread=self.tracker.thread, roots=found)
