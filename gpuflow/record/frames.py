@@ -21,6 +21,8 @@ _PHASE_ROOTS = (
     ("stateful_dataloader.py", None, Phase.FETCH),
     ("gpuflow/probes/core/iterables.py", None, Phase.FETCH),
     ("gpuflow/probes/iterables.py", None, Phase.FETCH),  # its place in the first release
+    ("data_adapters/py_dataset_adapter.py", None, Phase.FETCH),
+    ("data_adapters/generator_data_adapter.py", None, Phase.FETCH),
     ("torch/autograd/__init__.py", "backward", Phase.BACKWARD),
     ("torch/nn/modules/module.py", "_call_impl", Phase.FORWARD),
 )

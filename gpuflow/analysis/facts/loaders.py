@@ -262,7 +262,7 @@ class LoaderRecord:
         for stack, weight in lines.combined(parts).items():
             if part := frames.loading_part(lines.raw(stack)):
                 loading[stack[: len(part)]] += weight
-            elif not self.info.configurable and lines.phase_of(stack) == Phase.FETCH:
+            elif not (self.info.configurable and len(self.batches["time"])) and lines.phase_of(stack) == Phase.FETCH:
                 loading[stack] += weight
         return loading
 

@@ -35,6 +35,7 @@ class Fetches:
         self.reads_every_batch = False  # shapes explain a GPU's out-of-memory errors, and uneven ranks
         self.starting = threading.local()  # `.loader` while an iterator is being built on this thread
         self._states: dict[str, LoaderState] = {}
+        self._registering = threading.RLock()  # Python 3.11 cannot parse source in two threads at once
         self._busy_in_background: LoaderState | None = None
         self._inner: LoaderState | None = None
         self._watching_waits = False
@@ -49,13 +50,14 @@ class Fetches:
     ) -> LoaderState:
         # One line often builds both the training and the validation loader, and only their lengths or samplers differ.
         key = repr((site, settings, sampler, length if len(self._states) < MAX_TOLD_BY_LENGTH else None))
-        if key not in self._states:
-            if len(self._states) >= MAX_LOADERS:
-                return LoaderState(NO_LOADER, self)
-            state = self._states[key] = LoaderState(len(self._states), self)
-            state.description = {"id": state.id, "site": self._writer.stack_id(site), "length": length, **settings}
-            self._writer.event("loader", **state.description)
-            if_new(state.id)
+        with self._registering:
+            if key not in self._states:
+                if len(self._states) >= MAX_LOADERS:
+                    return LoaderState(NO_LOADER, self)
+                state = self._states[key] = LoaderState(len(self._states), self)
+                state.description = {"id": state.id, "site": self._writer.stack_id(site), "length": length, **settings}
+                self._writer.event("loader", **state.description)
+                if_new(state.id)
         return self._states[key]
 
     def begin(self, state: LoaderState) -> float:

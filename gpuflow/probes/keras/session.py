@@ -49,7 +49,7 @@ class Session:
         self._stage: str | None = None
         self._model = 0  # the id of the one that was last described
         self._in_batch = self._computing = self._fetched = False
-        self._unfed_batches = 0
+        self._unfed_batches, self._forward_began = 0, 0.0
 
     @guarded("Keras")
     def install(self) -> None:
@@ -185,12 +185,14 @@ class Session:
             tracker.backward_begins()
         else:
             tracker.forward_begins(True)
+            self._forward_began = perf_counter()
 
     def _stop_computing(self) -> None:
         tracker, self._computing = self.process.tracker, False
         if self._stage == "training":
             tracker.backward_ends(False)  # so that only the update ends the step
         else:
+            tracker.optimizer += perf_counter() - self._forward_began  # the column that the analysis takes for compute
             tracker.forward_ends()
 
     @guarded("Keras")
