@@ -131,6 +131,7 @@ DOUBT_ON_CPU = 0.15  # the model's own threads compete with workers in ways that
 DOUBT_ON_FULL_CORES = 0.1  # cores that are all busy share caches and memory, and each runs slower than one alone did
 MOST_SPINNING = 1.7  # times its work: what a pool of threads spends while it waits for a member that has no core
 START_DOUBT = 0.2  # of start-up and exit, which follow the state of the disk's cache
+LARGE_CHANGE = 0.2  # of the run's time: from here on, all of the doubt applies
 DOWNSIDE = 1.5  # times the doubt: what a model leaves out mostly costs time
 GPU_SPEED_RANGE = 1 / 1.15, 1.05  # without a loader to replay: launches do not speed up with the GPU
 RUN_AHEAD = 8  # steps, for a loop that never waits for its device

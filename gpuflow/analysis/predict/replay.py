@@ -21,6 +21,7 @@ from gpuflow.analysis.thresholds import (
     HANDOVER_PER_BATCH,
     HANDOVER_PER_TENSOR,
     HOPELESS_ERROR,
+    LARGE_CHANGE,
     LEAST_DOUBT,
     PINNING_RATE,
     RECEIVER_SHARE,
@@ -135,7 +136,9 @@ class Replay:
         on_cpu = self.loaders[0].tables.track.binding is None
         doubt = LEAST_DOUBT + abs(self.error) * (1 if abs(self.error) < TRUSTED_ERROR else 2) + DOUBT_ON_CPU * on_cpu
         doubt += DOUBT_ON_FULL_CORES * self._fills_the_cores(scenario)
-        doubt = doubt if scenario != self.recorded else 0.0
+        # A change that leaves most of the run as it was leaves most of the model's errors as they were.
+        affected = min(1.0, abs(1 - 1 / speedup) / LARGE_CHANGE)
+        doubt = LEAST_DOUBT + (doubt - LEAST_DOUBT) * affected if scenario != self.recorded else 0.0
         low = speedup * min(1 / (1 + DOWNSIDE * doubt), self._kept_without_hyper_threads(scenario))
         return Prediction(speedup, low, speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds))
 

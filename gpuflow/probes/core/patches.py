@@ -53,9 +53,7 @@ class Patches:
         """For targets in modules that the job may never import. A failure turns this probe off."""
         for module in dict.fromkeys(target.partition(":")[0] for target in PATCHES[patch].targets):
             splice = functools.partial(guarded(probe)(self.splice), patch, template, None, module)
-            if (
-                module.partition(".")[0] == "torch" and module in sys.modules
-            ):  # its own import is what starts the probes
+            if module == "torch":  # the probes start just before its import ends
                 splice()
             else:
                 self._watches.append(watch_import(module, splice))
