@@ -35,12 +35,14 @@ _NO_VERDICT = {
     "or what the GPU waits for. Start the job with `gpuflow run` for those.",
     "failed early": "The job failed before its first step ended.",
     "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
-    "no torch": "No probe started, because the job did not import torch or run Keras. Device, "
+    "no torch": "No probe started, because the job did not import torch, or call Keras' fit, evaluate or predict. "
+    "Device, "
     "host and stack samples were still taken.",
     "no python": "No probe started: the command ran no Python 3.10 or later that saw gpuflow's PYTHONPATH. "
     "A script that "
     "overwrites it, `python -I`, `-E` or `-S`, sudo and containers all hide it.",
     "damaged": "The record is damaged: its steps are missing.",
+    "no binding": "The record is damaged: its events.jsonl no longer says which GPU the job used.",
     "no input": "The wait for input could not be timed, so it cannot be told from compute.",
     "no detail": "No step could be measured in detail, so compute cannot be told from other work.",
 }

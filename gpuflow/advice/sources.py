@@ -33,6 +33,8 @@ def slow_source(facts: sources.SlowSource, context: Context) -> Words:
     if facts.takes_workers:
         workers = units.plural(context.workers, "worker") if context.workers else "more workers"
         return Words(summary, evidence, [f"Give the loader {workers}."])
+    if facts.type == "ArrayData":
+        return Words("Keras takes a while to cut each batch from the arrays.", evidence, ["Use a larger batch_size."])
     usual = ["Make batches faster, or ahead of time in other processes."]
     return Words(summary, evidence, list(_TF_DATA) if facts.type == "tf.data.Dataset" else usual)
 

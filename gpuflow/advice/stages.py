@@ -38,6 +38,9 @@ def costly_stage(facts: stages.CostlyStage, context: Context) -> Words:
     less = f"Evaluate less often, or on fewer samples. The gain is for {RARER_EVALUATION} times less."
     if facts.before_training:
         less = "If its result is the same in every run, save it to a file and load that."
+    collecting = "If these passes collect experience to train on, they are needed. Give the model more at once then."
+    if not facts.has_loader:
+        less = f"{less} {collecting}"
     return Words(
         f"{name} takes {units.percent(facts.share)} of the steps' time, and in it the {context.device} {state}.",
         evidence=[f"It ran {units.plural(facts.times, 'time')}, for {units.duration(facts.seconds)} in all."],

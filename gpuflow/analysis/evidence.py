@@ -15,23 +15,15 @@ from gpuflow.analysis.facts.queues import count_queue_waits_as_data
 from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.predict.replay import Replay
 from gpuflow.analysis.steps import lockstep, subject
-from gpuflow.analysis.steps.detail import MODEL_PHASES
 from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables, read_track
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     BUSY_THREADS,
-    CROWDED,
     DEFAULT_PREFETCH,
     HEALTHY_STALL,
     HOLDS_THE_GIL,
     LEAST_LEFT,
-    LOST_IN_THE_MODEL,
     MOST_WORKERS,
-    POOL_AT_WORK,
-    SITE_STANDS_OUT,
-    SMALL_COPY,
-    THREADS_EXPLAIN,
-    TOO_MANY_THREADS,
     USABLE_RAM,
     USABLE_SHARED_MEMORY,
     WORKER_RAM_GUESS,
@@ -251,41 +243,11 @@ class Evidence:
     def threads(self) -> OtherThreads:
         return OtherThreads(self.focus[0])
 
-    @functools.cached_property
-    def lost_to_the_gil(self) -> float:
-        """The share of the run in which the loop neither computed nor waited for anything but other Python threads."""
-        tables, others = self.focus[0], self.threads.cores
-        queued = float(tables.steps.filled("queued")[self.track.steady].sum()) / (self.seconds or 1.0)
-        if (
-            others < BUSY_THREADS
-            or queued > CROWDED
-            or self.computing_pool
-            or self.track.source.last(events.OtherLoops)
-        ):
-            return 0.0
-        host, compute = float(self.shares[HOST]), float(self.shares[COMPUTE])
-        working = self.loop_cores + max(0.0, self.other_threads_cores - others)  # with autograd's and torch's threads
-        if self.on_gpu:  # where a wait for the device may spin
-            idle = tables.detail.idle[tables.steady_detail].sum(axis=0)
-            if idle[list(MODEL_PHASES)].sum() < LOST_IN_THE_MODEL * (idle.sum() - idle[schema.Phase.FETCH]):
-                return 0.0
-            stalled, working = host, working - compute
-        else:  # where the model's own wait passes for compute
-            stalled = host + compute
-        return min(stalled, others) if working < THREADS_EXPLAIN * stalled < others else 0.0
-
     @property
     def model_uses_a_pool(self) -> bool:
         """It runs on the CPU, and is large enough for torch to share its work between threads."""
         several = not self.on_gpu and (self.track.identity.threads or 1) > 1
         return several and self.other_threads_cores - self.threads.cores > BUSY_THREADS
-
-    @functools.cached_property
-    def crowded_by_torch(self) -> bool:
-        """Torch's pool has more threads than there are cores, and it is in use."""
-        threads = (self.track.identity.threads or 1) * self.local_ranks
-        pool_cores = self.other_threads_cores - self.threads.cores
-        return threads > TOO_MANY_THREADS * max(self.cores, self.local_ranks) and pool_cores > POOL_AT_WORK
 
     @functools.cached_property
     def host(self) -> HostLoss:
@@ -298,13 +260,6 @@ class Evidence:
     @functools.cached_property
     def copies(self) -> CopyRecord:
         return CopyRecord(self.focus[0])
-
-    @property
-    def syncs_are_stray_copies(self) -> bool:
-        """Whether the host's waits are mostly for large copies of tensors that are not the batch."""
-        copies = self.copies
-        stray = copies.not_the_batch & copies.blocking & ~copies.pinned & (copies.bytes >= SMALL_COPY)
-        return bool(stray.sum() / copies.steps > SITE_STANDS_OUT * sum(self.host.sync_sites[0].values()))
 
     @functools.cached_property
     def fetch_floor(self) -> float:

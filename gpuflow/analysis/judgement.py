@@ -36,7 +36,16 @@ class Doubt(NamedTuple):
 
     kind: (
         NoSteps
-        | Literal["few steps", "no clock", "no detail", "no input", "own probes", "probe off", "sources disagree"]
+        | Literal[
+            "few steps",
+            "no clock",
+            "no detail",
+            "no input",
+            "no binding",
+            "own probes",
+            "probe off",
+            "sources disagree",
+        ]
     )
     steps: int = 0
     device: str = ""
@@ -72,6 +81,8 @@ def doubt(evidence: Evidence) -> Doubt | None:
     if evidence.steady_steps + earlier < FEWEST_STEPS or not evidence.totals.sum() > 0:
         return Doubt("few steps", steps=evidence.steady_steps)
     notices = [notice for one in evidence.cohort for notice in one.source.all(events.Notice)]
+    if track.clocked and not (evidence.on_gpu or evidence.model):
+        return Doubt("no binding")
     if any(notice.probe == "input" for notice in notices):
         return Doubt("no input")
     if (

@@ -61,6 +61,7 @@ PATCHES = {
     "wait for a thread":   Patch(SPLICE,  ONCE_NEEDED,    ("threading:Condition.wait",)),
     "forward":             Patch(SPLICE,  DETAILED_STEPS, ("torch.nn:Module._wrapped_call_impl",)),
     "evaluation mode":     Patch(SPLICE,  ALWAYS,         ("torch.nn:Module.train",)),
+    "gradients off":       Patch(SPLICE,  ALWAYS,         _in("torch:", "no_grad.__enter__ inference_mode.__enter__")),
     "backward":            Patch(SPLICE,  ALWAYS,         ("torch.autograd:backward",)),
     "grad":                Patch(SPLICE,  ALWAYS,         ("torch.autograd:grad",)),
     "scaler":              Patch(SPLICE,  ALWAYS,         (

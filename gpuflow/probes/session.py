@@ -57,7 +57,7 @@ class Session:
         self.process.tracker.marks.on_phase_end = self.allocator.read
         self.process.tracker.tells_every_step = self.trial is not None
         self._describe_at, self._model_due = 0, 0.0
-        self._lead = self.process.tracker.lead
+        self._lead = self.process.tracker.updates.lead
         self._clocks: dict[int, CudaClock] = {}
 
     def install(self) -> None:
@@ -102,7 +102,7 @@ class Session:
             if tracker.step <= DESCRIBED_STEPS or now >= self._model_due:
                 self.model.write(self.process.recorder.writer)
                 self._model_due = now + (perf_counter() - now) / DESCRIBING_SHARE
-        if describes or self._lead is not tracker.lead or (tracker.clock is None and detailed):
+        if describes or self._lead is not tracker.updates.lead or (tracker.clock is None and detailed):
             self._find_device()
         if self.detail.forwards.on and not detailed:  # an evaluation may be over
             self.detail.turn_off()
@@ -129,7 +129,7 @@ class Session:
     def _find_device(self) -> None:
         """The one that trains. A teacher may hold more memory elsewhere, and the next fold may move."""
         tracker, devices = self.process.tracker, active_devices()
-        self._lead = tracker.lead
+        self._lead = tracker.updates.lead
         if not devices:
             return
         trained = gpu_of(self._lead()) if len(devices) > 1 else None

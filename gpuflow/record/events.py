@@ -292,6 +292,7 @@ class Unreached(Event, tag="unreached"):
     """The calls that look like evaluation, and that a rehearsal did not get to."""
 
     sites: list[Count]
+    stopped_before: str | None = None  # a function that could have published the trial's results
 
 
 AnyEvent = (

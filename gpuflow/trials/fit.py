@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 import msgspec
@@ -49,6 +50,7 @@ class Search:
         self._last_fitting: Outcome | None = None
         self._total = self._overhead = self._others = 0
         self._most_samples: int | None = None
+        self._rows_are_the_batch = False
 
     def run(self) -> Fit:
         first = self._try(
@@ -176,13 +178,14 @@ class Search:
         peak = max(phases.values(), default=memory.peak_allocated)
         self._last_fitting = outcome
         self._trials.say(f"  peak {units.size(peak)}")
+        batch = batch and min(batch, self._most_samples or batch)
         return Point(
-            batch=batch if self._most_samples is None or batch is None else min(batch, self._most_samples),
+            batch=batch,
             size=size,
             fits=True,
             peak=peak,
             reserved=memory.peak_reserved,
-            inference_peak=inference.peak if inference else None,
+            inference_peak=inference.peak if inference and track.trains else None,
             samples_per_second=batch * fetches / float(np.median(steps)) if batch and len(steps) else None,
             phases=phases,
         )
@@ -206,6 +209,11 @@ class Search:
         feeds = [feed for feed in outcome.analysis.evidence.feeds if feed.record.batch_size == batch]
         training = [feed for feed in feeds if not feed.record.evaluates and feed.record.steady.any()]
         samples = max((feed.record.largest_batch for feed in training or feeds), default=0)
+        if not feeds and (model := outcome.analysis.evidence.model) and model.inputs:
+            # Without a loader, the model's input tells, once its first dimension has been seen to be the batch.
+            rows = int(next(iter(re.findall(r"\[(\d+)", model.inputs[0])), 0))
+            self._rows_are_the_batch |= rows == batch
+            samples = rows * self._rows_are_the_batch
         if 0 < samples < batch:
             self._most_samples = samples
             self._notes.append(f"The dataset has only {samples} samples, so no larger batch could be tried.")

@@ -40,7 +40,9 @@ def rehearse(trials: Trials, command: Sequence[str], batches: int, seconds: floa
     limits = {"KERAS_MAX_STEPS_PER_EPOCH": str(batches), "KERAS_MAX_EPOCHS": str(KERAS_EPOCHS)}
     outcome = trials.run(command, {"batches": batches, "seconds": seconds, "peaks": True}, {}, variables=limits)
     if not outcome.out_of_memory:
-        outcome.require_steps(1)
+        outcome.require_steps(
+            1, " It was not for want of memory. A rehearsal cuts training short, which a script may not expect."
+        )
     report, device = outcome.analysis.report, outcome.analysis.memory
     evaluated = report.evaluation.steps if report.evaluation else 0
     result = Rehearsal(
@@ -78,6 +80,8 @@ def _require_every_stage(outcome: Outcome, result: Rehearsal) -> None:
     ]
     result.not_reached = sorted(set.intersection(*missed) if missed else (), key=lambda frame: (frame.file, frame.line))
     stop = f" The file guard stopped the trial before it changed {outcome.stopped_at}." if outcome.stopped_at else ""
+    if upload := next((last.stopped_before for _, last in told if last.stopped_before), None):
+        stop = f" gpuflow stopped the trial before a call of {upload}, which could publish its results."
     if result.not_reached:
         calls = "; ".join(f"{short_location(frame)} ({frame.source})" for frame in result.not_reached[:CALLS_LISTED])
         doubt = (
@@ -85,7 +89,9 @@ def _require_every_stage(outcome: Outcome, result: Rehearsal) -> None:
             "Make the script get there sooner, with fewer steps or epochs, or raise --seconds."
         )
     elif not result.evaluation_batches and outcome.status != 0:
-        doubt = f"No evaluation was seen in {units.plural(result.steps, 'step')}. If it runs every N steps, lower N."
+        doubt = (
+            f"No evaluation came after any of {units.plural(result.steps, 'step')}. If it runs every N steps, lower N."
+        )
     elif outcome.status != 0 and (outcome.timed_out or not told):
         doubt = "The trial ended before the script did, so later stages were not reached. Raise --timeout."
     else:

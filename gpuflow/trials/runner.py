@@ -52,9 +52,10 @@ class Outcome:
         died = bool(report.memory.oom and report.memory.oom.fatal) or bool(
             report.run.failed_in and report.memory.findings
         )
-        return bool(self.status) and (died or "out of memory" in self.log.lower())
+        return died or (bool(self.status) and "out of memory" in self.log.lower())
 
-    def require_steps(self, fewest: int) -> None:
+    def require_steps(self, fewest: int, changed: str = "") -> None:
+        """`changed` tells what the trial did to the script, in case that broke it."""
         report = self.analysis.report
         if self.status and not self.stopped_at:
             cause = (
@@ -62,7 +63,9 @@ class Outcome:
                 "Turn that step off for the trial, or have it write under the folder that TMPDIR names."
             ) * bool(self.guard_refuses)
             raise GpuflowError(
-                f"The command failed in a trial, with status {self.status}.{cause} Its last output:\n{self.log}", 1
+                f"The command failed in a trial, with status {self.status}.{cause or changed} "
+                f"Its last output:\n{self.log}",
+                1,
             )
         if report.steps >= fewest:
             return

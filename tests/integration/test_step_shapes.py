@@ -43,6 +43,10 @@ def test_evaluation_mode_in_every_step_is_part_of_training(tmp_path):
     assert "evaluation" not in [phase["phase"] for phase in report["memory"]["phases"]]
 
 
+def test_passes_without_gradients_are_evaluation_unless_each_step_has_them(tmp_path):
+    assert report_of("evaluates_in_training_mode", tmp_path, 1)["evaluation"]["steps"] == 18
+
+
 @pytest.mark.parametrize("shape", ["a_gpu_for_each_fold", "split_over_two_gpus", "data_parallel"])
 def test_a_process_that_keeps_some_gpu_busy_is_compute_bound(shape, tmp_path):
     report = report_of(shape, tmp_path, 2)

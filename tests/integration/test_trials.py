@@ -128,6 +128,8 @@ STAGED = """
         for x in DataLoader(Samples(10**6), 32):
             update(model, optimizer, x.cuda())
         score(32)
+        if epoch == 10**6:
+            score(64)
     score(10**5)
 """
 
@@ -142,7 +144,13 @@ def test_rehearse_names_a_stage_that_it_cannot_reach_and_does_not_pass(tmp_path)
     command = ["--yes", "--seconds", 3, script(tmp_path, STAGED), 10**9]
     rehearsal = answer("rehearse", *command, cwd=tmp_path, gpus=1, status=3)
     assert rehearsal["survives"] is None
-    assert [frame["source"] for frame in rehearsal["not_reached"]] == ["score(10**5)"]
+    assert [frame["source"] for frame in rehearsal["not_reached"]] == ["score(64)", "score(10**5)"]
+
+
+def test_rehearse_stops_before_the_script_publishes_its_model(tmp_path):
+    job = STAGED.replace("score(10**5)", "def push_to_hub(): raise SystemExit(9)\n    push_to_hub()")
+    rehearsal = answer("rehearse", "--yes", script(tmp_path, job), 2, cwd=tmp_path, gpus=1, status=3)
+    assert "before a call of push_to_hub" in rehearsal["summary"]
 
 
 def test_fit_does_not_confirm_a_batch_that_was_never_formed(tmp_path):

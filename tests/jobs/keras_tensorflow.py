@@ -33,7 +33,10 @@ if source == "scans":
     training = Scans()
     model.fit(training, epochs=2, validation_data=(x, y), validation_batch_size=64, verbose=0)
 elif source == "arrays":
-    model.fit(x, y, batch_size=16, verbose=0)
+    peek = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, _: batch == 3 and model.predict(x[:2], verbose=0)
+    )
+    model.fit(x, y, batch_size=16, verbose=0, callbacks=[peek])
     model.evaluate(x, y, batch_size=128, verbose=0)
 else:
     import tensorflow as tf

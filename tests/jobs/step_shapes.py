@@ -108,6 +108,19 @@ def acts_in_evaluation_mode():
         update(model.train(), optimizer, torch.cat(actions))
 
 
+def evaluates_in_training_mode():
+    model, optimizer = on_gpu(Model(20))
+    teacher, x = Model(3).cuda(), torch.zeros(1, 8, device="cuda")
+    for step in range(STEPS):
+        with torch.no_grad():
+            teacher(x)
+        update(model, optimizer, x)
+        if step % 10 == 4:
+            with torch.no_grad():
+                for _ in range(6):
+                    model(x)
+
+
 def a_gpu_for_each_fold():
     folds = []
     for device in ("cuda:0", "cuda:1"):

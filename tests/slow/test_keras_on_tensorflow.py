@@ -26,7 +26,7 @@ def test_a_death_in_evaluation_names_the_batch_size_to_change(tmp_path):
     assert report["headline"].startswith("The job ran out of memory in evaluation.")
     finding = report["memory"]["findings"][0]
     assert (finding["paste"], finding["change_at"]["source"][:15]) == ("batch_size=64", "model.evaluate(")
-    assert "OOM" in report["run"]["error"]
+    assert (report["steps"], "OOM" in report["run"]["error"]) == (16, True)
     assert run(tmp_path, *apply_edits(finding, command))["run"]["state"] == "finished"
 
 

@@ -125,10 +125,19 @@ def test_an_update_that_no_hook_sees_shows_in_the_weights(job):
 def test_forward_passes_in_evaluation_mode_are_evaluation(job):
     for _ in range(5):
         job.backward(1), job.update(1)
-    assert job.tracker.mode_set(False)
-    job.tracker.evaluated(), job.tracker.evaluated(), job.tracker.mode_set(True)
+    assert job.tracker.inference_may_begin(None)
+    job.tracker.evaluated(), job.tracker.evaluated(), job.tracker.training_resumes()
     job.backward(1), job.update(1)
     assert job.table()["kind"][-4:].tolist() == [StepKind.OPTIMIZER, *[StepKind.FORWARD] * 2, StepKind.OPTIMIZER]
+
+
+def test_a_sign_of_evaluation_is_ignored_if_it_comes_in_every_step_or_nothing_follows_it(job):
+    heeded = {"each step": 0, "now and then": 0}
+    for step in range(100):
+        job.backward(1), job.update(1)
+        for site in list(heeded)[: 1 + (step % 10 == 9)]:
+            heeded[site] += job.tracker.inference_may_begin(site)
+    assert heeded == {"each step": 0, "now and then": 3}
 
 
 def test_one_long_step_does_not_put_off_noticing_a_hang(job):

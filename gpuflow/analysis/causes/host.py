@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from gpuflow.analysis.causes import threads
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
+from gpuflow.analysis.causes.transfer import syncs_are_stray_copies
 from gpuflow.analysis.diagnosis import Change, Gain, Knob, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
@@ -23,7 +25,6 @@ from gpuflow.analysis.thresholds import (
     RARER_SAVES,
     REPEATED_COMPILES,
     SITE_STANDS_OUT,
-    THREADS_EXPLAIN,
 )
 from gpuflow.record.schema import Pause, Phase
 from gpuflow.results import COMPUTE, HOST
@@ -37,12 +38,7 @@ def _anomaly_on(evidence: Evidence) -> bool:
 
 def _explained_otherwise(evidence: Evidence) -> bool:
     """Every line is then slow, and none is to blame."""
-    threads = evidence.computing_pool is not None or evidence.lost_to_the_gil >= NOTICEABLE
-    return _anomaly_on(evidence) or threads or (evidence.crowded_by_torch and _pool_explains_the_loss(evidence))
-
-
-def _pool_explains_the_loss(evidence: Evidence) -> bool:
-    return bool(evidence.other_threads_cores > THREADS_EXPLAIN * evidence.shares[HOST])
+    return _anomaly_on(evidence) or threads.explain_the_hosts_loss(evidence)
 
 
 def _unsynced(evidence: Evidence) -> float:
@@ -129,7 +125,7 @@ def host_sync(evidence: Evidence) -> Diagnoses:
     if (
         share >= CLEARLY_NOTICEABLE
         and calls
-        and not (_explained_otherwise(evidence) or evidence.syncs_are_stray_copies)
+        and not (_explained_otherwise(evidence) or syncs_are_stray_copies(evidence))
     ):
         sites = lines.culprits(calls, {(frame.file, frame.function) for stack in calls for frame in stack})
         facts = HostSync(sum(calls.values()), [(site.weight, site.spot) for site in sites[:MAX_LINES]])

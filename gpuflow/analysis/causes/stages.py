@@ -85,6 +85,7 @@ class CostlyStage(NamedTuple):
     seconds: float
     times: int
     stall: str | None  # the class that holds it up
+    has_loader: bool
 
 
 def _stage_of(diagnosis: Diagnosis[Any], evidence: Evidence) -> str | int:
@@ -109,12 +110,13 @@ def diagnosis_of(stage: Stage, evidence: Evidence, found: list[Diagnosis[Any]]) 
     inside = evidence.track.role == role[stage.name]
     times = int((inside & ~np.r_[False, inside[:-1]]).sum())
     stall = next((name for name in CLASSES if stage.verdict == f"{name}-bound" and name != "compute"), None)
+    has_loader = any(feed.record.role == role[stage.name] for feed in evidence.feeds)
     removed = share * (1 - 1 / RARER_EVALUATION)
     speedup, low, high = (1 / max(1 - removed * (1 + off), LEAST_LEFT) for off in (0, -MEASURED_DOUBT, MEASURED_DOUBT))
     recurs = stage.name == "evaluation"
     gain = Gain(ceiling=1 / max(1 - share, LEAST_LEFT), limit="stage")
     if recurs:
         gain = replace(gain, speedup=speedup, range=(low, min(high, gain.ceiling or high)), basis="assumed")
-    facts = CostlyStage(not recurs, share, stage.seconds, times, stall)
+    facts = CostlyStage(not recurs, share, stage.seconds, times, stall, has_loader)
     changes = [Change(Knob.EVALUATION_INTERVAL, RARER_EVALUATION)] * (recurs and times > 1)
     return diagnose(evidence, "costly-stage", facts, CLASSES.index(stall or "compute"), gain, changes=changes)

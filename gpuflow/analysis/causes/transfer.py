@@ -19,6 +19,7 @@ from gpuflow.analysis.thresholds import (
     SAVED_BY_FEWER_BYTES,
     SAVED_BY_STACKING,
     SAVED_BY_UINT8,
+    SITE_STANDS_OUT,
     SMALL_COPY,
 )
 from gpuflow.record.reader import Array
@@ -61,12 +62,19 @@ class MadeOnHost(NamedTuple):
     volume: Volume
 
 
+def syncs_are_stray_copies(evidence: Evidence) -> bool:
+    """Whether the host's waits are mostly for large copies of tensors that are not the batch."""
+    copies = evidence.copies
+    stray = copies.not_the_batch & copies.blocking & ~copies.pinned & (copies.bytes >= SMALL_COPY)
+    return bool(stray.sum() / copies.steps > SITE_STANDS_OUT * sum(evidence.host.sync_sites[0].values()))
+
+
 @cause
 def pageable_copy(evidence: Evidence) -> Diagnoses:
     record = evidence.copies
     copies, made = ~record.pinned & (record.bytes >= SMALL_COPY), record.not_the_batch
     if (share := _share(evidence, copies & made)) >= NOTICEABLE:
-        waits = evidence.host_share(evidence.host.hidden_without_syncs()) * evidence.syncs_are_stray_copies
+        waits = evidence.host_share(evidence.host.hidden_without_syncs()) * syncs_are_stray_copies(evidence)
         gain = removing(evidence, TRANSFER, share + waits, ESTIMATED_DOUBT)
         facts_there, spot = MadeOnHost(_volume(evidence, copies & made)), _site(evidence, copies & made)
         found = diagnose(evidence, "pageable-copy", facts_there, TRANSFER, gain, spot)

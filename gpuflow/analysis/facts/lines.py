@@ -24,6 +24,9 @@ _TAKES_FROM_A_QUEUE = {
     ("queue", "get"), ("multiprocessing.queues", "get"), ("multiprocessing.pool", "next"),
     ("concurrent.futures._base", "result_iterator"), ("concurrent.futures._base", "as_completed"),
 }  # fmt: skip
+_TAKES_A_RESULT = {("concurrent.futures._base", "result"), ("multiprocessing.pool", "get")}
+# It drops the result, or it has only just asked for the work. Neither is a batch that was made ahead.
+_ONLY_WAITS = re.compile(r"^[\w.\[\]]+\.(result|get)\([^()]*\)$|\.(submit|map|starmap|apply)\(.*\)\.?(result|$)")
 # SimpleQueue has no frame of its own. A dict's `get` always has a key.
 _NATIVE_GET = re.compile(r"\.get\((\)|block|timeout|True)|\biter\([\w.]+\.get,")
 _ITERATES = re.compile(r"^for\b|\bnext\(|\byield from\b")
@@ -46,7 +49,10 @@ def waits_on_a_queue(stack: Stack, native_iterators: bool = False) -> bool:
         return False
     if stack[0].is_users:
         return bool(_NATIVE_GET.search(stack[0].source) or (native_iterators and _ITERATES.search(stack[0].source)))
-    return any((frames.module_of(frame.file), frame.function) in _TAKES_FROM_A_QUEUE for frame in stack)
+    calls = {(frames.module_of(frame.file), frame.function) for frame in stack}
+    if calls & _TAKES_A_RESULT and (line := first_user_frame(stack)) and not _ONLY_WAITS.search(line.source):
+        return True
+    return bool(calls & _TAKES_FROM_A_QUEUE)
 
 
 def user_frames(stack: Sequence[SourceFrame]) -> list[Frame]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
@@ -25,12 +24,13 @@ from gpuflow.probes.core.routine import (
     pack_step,
 )
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.signs import Signs
+from gpuflow.probes.core.updates import Updates
 from gpuflow.record.schema import NO_LOADER, STEPS, Phase, StepFlag, StepKind
 from gpuflow.record.step_writer import Costs, StepWriter, add_costs
 
 TICK = 0.2  # seconds between readings of the thread's CPU time, and between turns of the costlier probes
 SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no update is taken to be coming
-MOST_PARTS = 256  # of one update, where a library steps each group of parameters apart
 MOST_PASSES = 4096  # backward passes, after which no unhooked update is taken to be coming
 _OPTIMIZER, _BACKWARD = StepKind.OPTIMIZER, StepKind.BACKWARD  # a global is quicker to find
 _NO_LOADER = LoaderState(NO_LOADER)
@@ -62,22 +62,18 @@ class StepTracker:
         self.strongest_kind, self.last_kind = StepKind.FORWARD, StepKind.OPTIMIZER
         self.evaluating: LoaderState | None = None
         self.last_loader: LoaderState | None = None
-        self.capturing = self.in_fetch = self.detailed = self.has_optimizer = False
+        self.capturing = self.in_fetch = self.detailed = False
         self.tells_every_step = False  # otherwise the framework hears of a step's end only when something is due
         self.step_start = now()
         self.longest_steps = [0.0, 0.0]  # the longest is last
         self.guests, self._trainer = Guests(), 0  # the thread of the last backward pass
-        self.expects_inference = self._rarely_evaluates = False
-        self._evaluation_mode_at = self._parts_left = 0
-        self._weights_rested = self._accumulates_unhooked = False
+        self.updates, self._signs, self.expects_inference = Updates(framework), Signs(), False
         self._budgets = (Budget(), Budget())
         self._backlog, self._quiet_until = BacklogWatch(recorder.writer, now), 0
         self._typical_duration = self._tick_due = self._carried_cost = 0.0
         self._due = self._changed_after = 0.0
         self._backward_started = self._update_started = 0.0
         self._updated_in_backward = self._captured_update = False
-        self.lead: Callable[[], object] = lambda: None  # a weak reference to the optimizer that counts the steps
-        self._followers: set[int] = set()
         self._cpu_clock: CpuClock | None = None
         self._by_loader: Costs = {}  # filled only in a step that uses several
         self._before_fetch: tuple[float, ...] = ()
@@ -98,7 +94,7 @@ class StepTracker:
         if self.thread != get_ident():
             first = self.thread is None
             self.thread = self.marks.thread = self.recorder.training_thread = get_ident()
-            self._cpu_clock, self.lead = CpuClock(), lambda: None
+            self._cpu_clock, self.updates.lead = CpuClock(), lambda: None
             if first:
                 self.step_start = self._now()
                 self._framework.first_activity()
@@ -183,22 +179,13 @@ class StepTracker:
         if self.evaluating not in (None, loader):
             self._end_step(StepKind.LOADER, 0 if self.fetches else StepFlag.NO_BATCH)
             self.evaluating = None
-        elif self._passes and loader in self._fed_by and self._updated_unhooked():
+        elif self._passes and loader in self._fed_by and self.updates.happened_unhooked():
             self._updated()
         elif self._repeats_without_update(loader):
             trained = self.backward > 0
             loader.fetches_per_step, loader.unapplied = 0, loader.unapplied + self._fed_by[loader]
             self.evaluating, self.expects_inference = None if trained else loader, False
             self._end_step(StepKind.BACKWARD if trained else StepKind.LOADER)
-
-    def _updated_unhooked(self) -> bool:
-        """A compiled or hand-written update shows only in the weights. That matters once gradients accumulate."""
-        if self.has_optimizer:
-            return False
-        changed = self._framework.weights_changed()
-        self._accumulates_unhooked |= changed and self._weights_rested
-        self._weights_rested = not changed
-        return changed and self._accumulates_unhooked
 
     def _repeats_without_update(self, loader: LoaderState) -> bool:
         """Several fetches in a step are gradient accumulation, if this loader has fed an optimizer so before."""
@@ -257,23 +244,27 @@ class StepTracker:
         """The model has run, and no backward pass will follow."""
         self._work_ended(StepKind.FORWARD)
 
-    def mode_set(self, training: bool) -> bool:
-        """Whether forward passes now need watching. A loop that changes its mode in every step does so to train."""
-        if training or self.expects_inference or self.thread != get_ident():
-            self.expects_inference &= not training
+    def inference_may_begin(self, site: object) -> bool:
+        """Whether forward passes now need watching, after a call such as `eval()` at this site."""
+        if self.thread != get_ident() or self.evaluating:
             return False
-        if (since := self.training_steps - self._evaluation_mode_at) > 0:
-            self._evaluation_mode_at, self._rarely_evaluates = self.training_steps, since > 1
-        if self._rarely_evaluates and not self.evaluating:
+        if not self._signs.is_rare(site, self.training_steps):
+            self.expects_inference = False
+        elif not (self.expects_inference or self._signs.is_fruitless(site)):
             self.catch_up()
             self.expects_inference = True
-        return self.expects_inference
+            return True
+        return False
+
+    def training_resumes(self) -> None:
+        self.expects_inference = False
 
     def evaluated(self) -> None:
-        """While `expects_inference`, a model has run in evaluation mode, without gradients."""
+        """While `expects_inference`, a model has run without gradients."""
         if self._passes or self._updating or self.evaluating:
             return
         self._inferences += 1
+        self._signs.bore_fruit()
         if held_out := [loader for loader in self._fed_by if not loader.fetches_per_step]:
             self.evaluating, self.expects_inference = held_out[-1], False
         elif not self._fed_by or self._inferences > 1:  # one pass over a training batch may be a teacher's
@@ -289,6 +280,8 @@ class StepTracker:
             return False
         if self.thread != get_ident():
             self.adopt_thread()
+        if self.expects_inference:
+            self._signs.lapse()
         marks.in_backward, self.evaluating, self.expects_inference, self._trainer = True, None, False, get_ident()
         if marks.open:
             marks.enter(Phase.BACKWARD)
@@ -306,10 +299,10 @@ class StepTracker:
         if succeeded and self._updated_in_backward:
             self._updated_in_backward = False
             self._updated()
-        elif succeeded and not (self.has_optimizer or self.last_loader or self._updating):
-            if self._updated_unhooked():
+        elif succeeded and not (self.updates.hooked or self.last_loader or self._updating):
+            if self.updates.happened_unhooked():
                 self._updated()
-            elif not self._accumulates_unhooked or self._passes > MOST_PASSES:
+            elif not self.updates.accumulates_unhooked or self._passes > MOST_PASSES:
                 self._work_ended(StepKind.BACKWARD)
 
     def update_begins(self) -> bool:
@@ -336,11 +329,9 @@ class StepTracker:
         self._updating = False
         if self.marks.open:
             self.marks.leave(Phase.OPTIMIZER)
-        if self.lead() is optimizer and self._parts_left and not (self._passes or self._fed_by or self.other_work):
-            self._parts_left -= 1
-        elif self.lead() is optimizer or self._takes_the_lead(optimizer):
-            repeats, self._parts_left = self._is_routine(optimizer), MOST_PARTS if self._passes else 0
-            self._followers.clear()
+        if self.updates.ends_step(optimizer, self._passes, bool(self._fed_by), self.other_work):
+            repeats = self._is_routine(optimizer)
+            self.updates.followers.clear()
             self._updated()
             if repeats and self.step < self._quiet_until and self.rows.stride == 1:
                 self._changed_after = CHANGE * self._typical_duration
@@ -351,21 +342,12 @@ class StepTracker:
         routine = self.routine
         routine.loader, routine.optimizer, routine.thread = next(iter(self._fed_by), None), id(optimizer), get_ident()
         fed = self.fetches == len(self._fed_by) == 1 or not (self.fetches or self.data)
-        return fed and self._passes == 1 and not (self._followers or self.in_fetch) and routine.thread == self.thread
-
-    @guarded("optimizer")
-    def _takes_the_lead(self, optimizer: object) -> bool:
-        """With several optimizers the first one counts the steps, until another one steps twice without it.
-
-        A new one that has had batches of its own, as in the next fold, counts at once.
-        """
-        self.has_optimizer = True
-        starts_afresh = self._framework.saw_optimizer(optimizer) and self._fed_by and not self._followers
-        if self.lead() is not None and id(optimizer) not in self._followers and not starts_afresh:
-            self._followers.add(id(optimizer))
-            return False
-        self.lead = weakref.ref(optimizer)
-        return True
+        return (
+            fed
+            and self._passes == 1
+            and not (self.updates.followers or self.in_fetch)
+            and routine.thread == self.thread
+        )
 
     def update_settled(self) -> None:
         """A gradient scaler has decided. On overflow it skips the optimizer, but the step's work was done."""
@@ -404,7 +386,7 @@ class StepTracker:
     def _work_ended(self, kind: int) -> None:
         """A backward or forward pass ends a step only in a job with no better sign of one."""
         if kind <= self.strongest_kind and not (
-            self.has_optimizer or self.last_loader or self.in_fetch or self._updating
+            self.updates.hooked or self.last_loader or self.in_fetch or self._updating
         ):
             self._end_step(kind)
 
@@ -454,7 +436,7 @@ class StepTracker:
         self.longest_steps = sorted([*self.longest_steps, self._typical_duration])[1:]
         if kind == _OPTIMIZER and self.strongest_kind == _BACKWARD:
             self._budgets[True].open_again(self.training_steps)
-            self._evaluation_mode_at = self.training_steps + 1
+            self._signs.restart(self.training_steps + 1)
         self.strongest_kind, self.last_kind = min(self.strongest_kind, kind), kind
         if self.clock and (notable or now >= self._backlog.due(self.step)):
             self._backlog.read(self.clock, self.step, self._typical_duration, self.rows.stride, self.detailed)

@@ -47,6 +47,8 @@ class Session:
         self.process.open_record(self, lambda state, batch, counts: None)
         self._loader: LoaderState | None = None  # of the epoch that is under way
         self._stage: str | None = None
+        self._interrupted: LoaderState | None = None  # training's, while a callback or validation runs
+        self._batches_in_a_step = 1
         self._model = 0  # the id of the one that was last described
         self._in_batch = self._computing = self._fetched = False
         self._unfed_batches, self._forward_began = 0, 0.0
@@ -109,7 +111,13 @@ class Session:
         if process.dormant or not (stage := _STAGES.get(inputs.calling_functions()[1])):
             return
         process.tracker.adopt_thread()
+        self._interrupted = (
+            None if stage == "training" else self._loader if self._stage == "training" else self._interrupted
+        )
         self._close_epoch()
+        if (batches := field(epochs, "steps_per_execution", 1)) != self._batches_in_a_step:
+            self._batches_in_a_step, text = batches, f"With steps_per_execution, each step here is {batches} batches."
+            process.recorder.writer.event("notice", text=text)
         self._loader = inputs.register(process.fetches, process.recorder.writer, epochs, stage)
         process.fetches.epoch_edge(self._loader, perf_counter(), False)
         self._set_stage(stage)
@@ -123,8 +131,8 @@ class Session:
     def _stage_ends(self) -> None:
         if self._is_timed():
             self._close_epoch()
-        if self._stage:
-            self._set_stage(None)
+        self._loader, self._interrupted = self._interrupted, None
+        self._set_stage("training" if self._loader else None)
 
     def _close_epoch(self) -> None:
         """TensorFlow finds the end of its input inside a batch, which then never ends."""

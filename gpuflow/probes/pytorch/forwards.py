@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from sys import _getframe
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gpuflow.probes.core.objects import field
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.routine import BACKWARD, UPDATE_END
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.model import ModelProbe
@@ -60,14 +64,33 @@ class ForwardProbe:
 
     @guarded("evaluation")
     def _hook_modes(self) -> None:
-        probe, process = self, self.process
+        probe, process, routine = self, self.process, self.process.routine
 
         def setting(mode: Any) -> Any:
-            if not (is_dynamo_compiling() or process.dormant) and process.sink.mode_set(mode is True):
-                probe.switch(True)
+            if not (is_dynamo_compiling() or process.dormant):
+                if mode is True:
+                    process.sink.training_resumes()
+                elif process.sink.inference_may_begin(None):
+                    probe.switch(True)
+            return whole()
+
+        def entering() -> Any:
+            # Not between a routine's backward pass and its update, where clipping turns gradients off.
+            if not (is_dynamo_compiling() or BACKWARD < len(routine.times) <= UPDATE_END) and is_grad_enabled():
+                probe._gradients_go_off(_getframe(1))
             return whole()
 
         process.patches.splice("evaluation mode", setting)
+        process.patches.splice("gradients off", entering)
+
+    @guarded("evaluation")
+    def _gradients_go_off(self, caller: FrameType) -> None:
+        if caller.f_code.co_name == "decorate_context":
+            caller = caller.f_back or caller
+        if self.depth or self.process.dormant or is_compiling():
+            return
+        if self.process.sink.inference_may_begin((id(caller.f_code), caller.f_lasti)):
+            self.switch(True)
 
     @guarded("model")
     def _read_precision(self) -> None:
@@ -97,7 +120,7 @@ class ForwardProbe:
         if not self.process.fetches.may_be_training_thread():
             return False
         self.depth = int(self.process.sink.forward_begins(self._model.saw_forward(module, args, kwargs)))
-        if self._model.is_main(module) and torch.is_grad_enabled():
+        if self._model.is_main(module) and is_grad_enabled():
             self._read_precision()
             self.wants_precision = True
         return bool(self.depth)
@@ -106,9 +129,8 @@ class ForwardProbe:
     def _ended(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._model.is_main(module):
             self.on_model_ran(module, args, kwargs)
-            if not (field(module, "training") is True and torch.is_grad_enabled()):
+            if not (field(module, "training") is True and is_grad_enabled()):
                 self.process.sink.inferred()
         self.wants_precision = False
-        evaluates = field(module, "training") is False and not torch.is_grad_enabled()
-        if evaluates and self.process.tracker.expects_inference and self._model.has_parameters(module):
+        if self.process.tracker.expects_inference and not is_grad_enabled() and self._model.has_parameters(module):
             self.process.sink.evaluated()

@@ -68,7 +68,8 @@ class PostMortem:
             reserved=stats["reserved_bytes"]["all"]["current"],
             grad_enabled=torch.is_grad_enabled(),
             evaluating=(self._model.in_eval_mode and not self._model.trains_in_eval_mode and not tracker.backward)
-            or (tracker.in_evaluation and tracker.training_steps > 0),
+            or (tracker.in_evaluation and tracker.training_steps > 0)
+            or (tracker.expects_inference and not (torch.is_grad_enabled() or tracker.backward)),
             held_at_step_end=self._allocator.held_at_step_end,
             batch=[str(list(shape)) for shape in loader.shapes] if loader else [],
             batch_elements=loader.elements if loader else None,

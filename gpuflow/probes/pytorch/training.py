@@ -47,7 +47,7 @@ class TrainingProbe:
                 times.append(perf_counter())
             elif not (process.dormant or is_compiling()) and process.sink.backward_begins():
                 times, hook = NOT_NOTED, process.distributed and probe._mark_end_of_own_work(tensors)
-                if not process.tracker.has_optimizer and probe.weights.watched() is None:
+                if not process.tracker.updates.hooked and probe.weights.watched() is None:
                     probe.weights.find(tensors)
             else:
                 return whole()

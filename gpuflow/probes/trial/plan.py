@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import threading
 from time import perf_counter
 from typing import Any
 
@@ -38,7 +39,8 @@ class Trial:
         self._first_step: float | None = None
         self._evaluated_at: int | None = None
         self._told = self._ended = False
-        self._coverage = Coverage() if self._batches else None
+        self._stopped_before: str | None = None
+        self._coverage = Coverage(self._stop_before) if self._batches else None
         self._seen: set[int] = set()  # the datasets that have been iterated
         self._hurried: set[int] = set()  # those that now give one batch an epoch, to get to the end of the script
 
@@ -129,7 +131,14 @@ class Trial:
             return False
         if not self._hurried and not shortcuts.apply():
             self._hurried = set(self._seen)
-        return not (self._coverage and self._coverage.unreached(True, False))
+        return not (self._coverage and self._coverage.unreached(False))
+
+    def _stop_before(self, function: str) -> None:
+        if self.process.tracker.training_steps and not self.process.dormant:
+            self._stopped_before = function
+            self.save()
+            self.process.recorder.tell_launcher("enough")
+            threading.Event().wait()  # until the launcher ends the trial
 
     def finish(self) -> None:
         self._ended = True
@@ -139,9 +148,10 @@ class Trial:
     def save(self) -> None:
         """A trial is usually killed, and then nothing runs at its exit."""
         if self.process.recorder.started:
-            writer, evaluated = self.process.recorder.writer, self._evaluated_at is not None
-            if self._coverage and (frames := self._coverage.unreached(evaluated, self._ended)) is not None:
-                writer.event("unreached", sites=[writer.stack_id([frame], vital=True) for frame in frames])
+            writer = self.process.recorder.writer
+            if self._coverage and (frames := self._coverage.unreached(self._ended)) is not None:
+                sites = [writer.stack_id([frame], vital=True) for frame in frames]
+                writer.event("unreached", sites=sites, stopped_before=self._stopped_before)
             self._model.write(writer)
             writer.flush()
 

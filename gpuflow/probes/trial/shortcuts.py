@@ -38,7 +38,10 @@ def apply() -> bool:
 
 def _hurry_trainer(arguments: Any, state: Any, control: Any) -> None:
     strategy = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
-    control.should_evaluate |= strategy != "no" and state.global_step == min(EVALUATE_AT, state.max_steps)
+    if strategy != "no" and state.global_step == min(EVALUATE_AT, state.max_steps):
+        control.should_evaluate = True
+        control.should_save |= bool(arguments.metric_for_best_model)  # the script may go on to load the best one
+    arguments.push_to_hub = False
     control.should_training_stop |= state.global_step >= STOP_AT
 
 
@@ -47,5 +50,8 @@ def _hurry_lightning(trainer: Any) -> None:
     for name in ("limit_train_batches", "limit_val_batches"):  # a share of a few batches may be none
         if isinstance(limit := getattr(trainer, name), float) and limit:
             setattr(trainer, name, 1.0)
+    for saver in trainer.checkpoint_callbacks:  # the script may go on to load the best checkpoint
+        for name in {"_every_n_epochs", "_every_n_train_steps"} & vars(saver).keys():
+            setattr(saver, name, min(getattr(saver, name), EPOCHS))
     if trainer.max_epochs != 1:
         trainer.fit_loop.max_epochs = EPOCHS

@@ -7,7 +7,7 @@ import functools
 import linecache
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -17,12 +17,21 @@ from gpuflow.probes.origins.callers import frames
 from gpuflow.probes.origins.sources import Function, callee
 from gpuflow.record.frames import RawFrame
 
-_NAMES_A_STAGE = re.compile(r"(^|_)(eval|evaluate|evaluation|val|validate|validation|test|predict|infer|generate)($|_)")
-_MARKS_A_STAGE = ("eval", "no_grad", "inference_mode")
+_NAMES_A_STAGE = re.compile(
+    r"^(_|run_|do_|final_)*(eval(uate|uation)?|val(idate|idation)?|test|predict|infer(ence)?|generate)($|_)"
+)
+_MARKS_A_STAGE = {"eval", "no_grad", "inference_mode"}
+# Of Hugging Face's Hub, W&B, MLflow and the cloud stores. A rehearsal ends training with a useless model.
+_PUBLISHES = {
+    "push_to_hub", "upload_folder", "upload_file", "upload_fileobj", "upload_from_filename", "upload_blob",
+    "create_commit", "log_artifact", "log_artifacts", "log_model", "register_model",
+}  # fmt: skip
+_NOT_STAGES = ("__init__", "forward", "step")  # which may turn gradients off for a part of training
 
 
 class _Call(NamedTuple):
     name: str
+    text: str
     lines: range
     scope: tuple[str, int]  # the name and first line of its function
     loop: range | None  # the lines of the outermost one around it
@@ -31,16 +40,19 @@ class _Call(NamedTuple):
 class Coverage:
     """It hears of every call, which only a trial can afford."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_publishing: Callable[[str], None]) -> None:
+        self._before_publishing = before_publishing
         self._calling: dict[CodeType, set[int]] = {}  # the user's lines that have called Python functions
         sys.settrace(self._called)
 
     def _called(self, frame: FrameType, event: str, _: object) -> None:
+        if frame.f_code.co_name in _PUBLISHES:
+            self._before_publishing(frame.f_code.co_name)
         if (caller := frame.f_back) and is_user_file(caller.f_code.co_filename):
             self._calling.setdefault(caller.f_code, set()).add(caller.f_lineno)
 
     @guarded("unreached")
-    def unreached(self, evaluated: bool, ended: bool) -> list[RawFrame]:
+    def unreached(self, ended: bool) -> list[RawFrame]:
         """Those that a loop has passed by so far, and those after the lines that are running."""
         running = {} if ended else {frame.f_code: frame.f_lineno for frame in frames()}
         files = tuple(sorted({code.co_filename for code in list(self._calling)}))
@@ -50,12 +62,16 @@ class Coverage:
             for call in _stage_calls(code.co_filename, files)
             if call.scope == (code.co_name, code.co_firstlineno)
         ]
-        ran = {call.name for _, call, lines in calls if evaluated and not lines.isdisjoint(call.lines)}
+        ran = {
+            call.text
+            for _, call, lines in calls
+            if not lines.isdisjoint(call.lines) and call.name not in _MARKS_A_STAGE
+        }
         found = []
         for code, call, lines in calls:
             passed_by = call.loop is not None and not lines.isdisjoint(call.loop)
             later = call.lines[0] > running.get(code, sys.maxsize)
-            if lines.isdisjoint(call.lines) and (call.name not in ran if passed_by else later):
+            if lines.isdisjoint(call.lines) and (call.text not in ran if passed_by else later):
                 found.append((code.co_filename, call.lines[0], code.co_name))
         return sorted(set(found))
 
@@ -71,7 +87,11 @@ def _tree(file: str) -> ast.Module:
 @functools.cache
 def _stage_calls(file: str, files: tuple[str, ...]) -> list[_Call]:
     functions = [node for one in files for node in ast.walk(_tree(one)) if isinstance(node, ast.FunctionDef)]
-    evaluators = {function.name for function in functions if _only_infers(function)}
+    used = {function.name: _names_in(function) for function in functions}
+    evaluators = {name for name, names in used.items() if "set_grad_enabled" in names}
+    others = {name: names for name, names in used.items() if "backward" not in names and name not in _NOT_STAGES}
+    while more := {name for name, names in others.items() if names & (evaluators | _MARKS_A_STAGE)} - evaluators:
+        evaluators |= more
     return [
         call
         for call in _calls(_tree(file), ("<module>", 1), None)
@@ -79,9 +99,10 @@ def _stage_calls(file: str, files: tuple[str, ...]) -> list[_Call]:
     ]
 
 
-def _only_infers(function: ast.FunctionDef) -> bool:
-    names = {node.attr for node in ast.walk(function) if isinstance(node, ast.Attribute)}
-    return "eval" in names and "backward" not in names
+def _names_in(function: ast.FunctionDef) -> set[str]:
+    """What it calls, and its decorators."""
+    attributes = {node.attr for node in function.decorator_list if isinstance(node, ast.Attribute)}
+    return attributes | set(filter(None, map(callee, ast.walk(function))))
 
 
 def _calls(node: ast.AST, scope: tuple[str, int], loop: range | None) -> Iterator[_Call]:
@@ -91,7 +112,7 @@ def _calls(node: ast.AST, scope: tuple[str, int], loop: range | None) -> Iterato
     elif isinstance(node, ast.For | ast.While):
         loop = loop or _lines(node)
     elif isinstance(node, ast.Call) and (name := callee(node)) and not (name == "eval" and node.args):
-        yield _Call(name, _lines(node), scope, loop)
+        yield _Call(name, ast.unparse(node), _lines(node), scope, loop)
     for child in getattr(node, "body", ()) if isinstance(node, ast.FunctionDef) else ast.iter_child_nodes(node):
         yield from _calls(child, scope, loop)
 
