@@ -34,7 +34,7 @@ if source == "scans":
     model.fit(training, epochs=2, validation_data=(x, y), validation_batch_size=64, verbose=0)
 elif source == "arrays":
     peek = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda batch, _: batch == 3 and model.predict(x[:2], verbose=0)
+        on_train_batch_end=lambda batch, logs: batch == 3 and model.predict(x[:2], verbose=0)
     )
     model.fit(x, y, batch_size=16, verbose=0, callbacks=[peek])
     model.evaluate(x, y, batch_size=128, verbose=0)

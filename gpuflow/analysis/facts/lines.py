@@ -26,7 +26,7 @@ _TAKES_FROM_A_QUEUE = {
 }  # fmt: skip
 _TAKES_A_RESULT = {("concurrent.futures._base", "result"), ("multiprocessing.pool", "get")}
 # It drops the result, or it has only just asked for the work. Neither is a batch that was made ahead.
-_ONLY_WAITS = re.compile(r"^[\w.\[\]]+\.(result|get)\([^()]*\)$|\.(submit|map|starmap|apply)\(.*\)\.?(result|$)")
+_ONLY_WAITS = re.compile(r"^[\w.\[\]]+\.(result|get)\([^()]*\)$|\.submit\([^;]*\)\.result|\.(map|starmap|apply)\(")
 # SimpleQueue has no frame of its own. A dict's `get` always has a key.
 _NATIVE_GET = re.compile(r"\.get\((\)|block|timeout|True)|\biter\([\w.]+\.get,")
 _ITERATES = re.compile(r"^for\b|\bnext\(|\byield from\b")
