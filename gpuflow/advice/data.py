@@ -55,6 +55,11 @@ def loading(facts: Loading[Any], context: Context) -> Words:
     if facts.model_error:
         outcome = "the range is wider" if facts.predicted else "no gain is predicted"
         words.evidence.append(f"The pipeline model misses the recorded run by {facts.model_error:.0%}, so {outcome}.")
+    if facts.crowds_the_model:
+        words.evidence.append(
+            "The model runs on the CPU, where its threads will compete with the workers. If the gain is small, leave "
+            "the workers some cores with torch.set_num_threads()."
+        )
     if facts.hyper_threads:
         words.evidence.append(hyper_thread_caveat(facts.hyper_threads))
     return words

@@ -130,6 +130,8 @@ LEAST_DOUBT = 0.04  # what identical reruns differ by
 DOUBT_ON_CPU = 0.15  # the model's own threads compete with workers in ways that no record shows
 DOUBT_ON_FULL_CORES = 0.1  # cores that are all busy share caches and memory, and each runs slower than one alone did
 MOST_SPINNING = 1.7  # times its work: what a pool of threads spends while it waits for a member that has no core
+# At worst, each brief operation of a model on the CPU waits for a thread's next turn on a core.
+CROWDED_MODEL, MOST_CROWDING = 3, 0.4  # times the model's time are then added, up to this share of the run
 START_DOUBT = 0.2  # of start-up and exit, which follow the state of the disk's cache
 LARGE_CHANGE = 0.2  # of the run's time: from here on, all of the doubt applies
 DOWNSIDE = 1.5  # times the doubt: what a model leaves out mostly costs time

@@ -72,6 +72,7 @@ class Loading(Generic[Facts]):
     model_error: float | None = None  # if it is too large to trust
     predicted: bool = True
     hyper_threads: HyperThreads | None = None
+    crowds_the_model: bool = False
 
 
 class Starved:
@@ -208,6 +209,7 @@ class Starved:
         """The gain is for `scenario`. Its DataLoader settings are advised if they are `settable` with no other work."""
         scenario, replay, record = self._alone_if_enough(scenario), self.replay, self.record
         loading = Loading(facts, self.costs, hyper_threads=replay.hyper_threads(scenario))
+        loading.crowds_the_model = replay.crowds_the_model(scenario)
         partners = record.partners if scenario.together else []
         if partners:
             loading.loaders, loading.gain_alone = len(partners) + 1, replay.gain(replace(scenario, together=False))

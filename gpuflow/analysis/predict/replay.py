@@ -13,6 +13,7 @@ from gpuflow.analysis.predict import pipeline
 from gpuflow.analysis.predict.tapes import LoaderTape, Tape, choose_windows, cut_tape, usable_rows
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
+    CROWDED_MODEL,
     DEFAULT_PREFETCH,
     DOUBT_ON_CPU,
     DOUBT_ON_FULL_CORES,
@@ -23,6 +24,7 @@ from gpuflow.analysis.thresholds import (
     HOPELESS_ERROR,
     LARGE_CHANGE,
     LEAST_DOUBT,
+    MOST_CROWDING,
     PINNING_RATE,
     RECEIVER_SHARE,
     RUN_AHEAD,
@@ -32,7 +34,7 @@ from gpuflow.analysis.thresholds import (
 )
 from gpuflow.record import events
 from gpuflow.record.reader import Array
-from gpuflow.results import Settings
+from gpuflow.results import COMPUTE, Settings
 
 FIELD_OF = {
     "num_workers": "workers",
@@ -140,6 +142,9 @@ class Replay:
         affected = min(1.0, abs(1 - 1 / speedup) / LARGE_CHANGE)
         doubt = LEAST_DOUBT + (doubt - LEAST_DOUBT) * affected if scenario != self.recorded else 0.0
         low = speedup * min(1 / (1 + DOWNSIDE * doubt), self._kept_without_hyper_threads(scenario))
+        if self.crowds_the_model(scenario):
+            shares = self.loaders[0].tables.track.totals()
+            low = min(low, 1 / (1 / speedup + min(MOST_CROWDING, CROWDED_MODEL * shares[COMPUTE] / shares.sum())))
         return Prediction(speedup, low, speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds))
 
     def hyper_threads(self, scenario: Scenario) -> HyperThreads | None:
@@ -166,6 +171,12 @@ class Replay:
             pinned=bool(settings.get("pin_memory", recorded.pinned)),
             in_order=bool(settings.get("in_order", recorded.in_order)),
         )
+
+    def crowds_the_model(self, scenario: Scenario) -> bool:
+        """Whether further workers take cores from the threads that run a model on the CPU."""
+        busy_workers = scenario.workers * (self.loaders[0].cpu_share or 0)
+        threads, cores = self.loaders[0].tables.track.identity.threads or 1, scenario.cores / self.local_ranks
+        return self._uses_pool and scenario.workers > self.recorded.workers and busy_workers + threads > cores + 1 / 2
 
     def _fills_the_cores(self, scenario: Scenario) -> bool:
         busy_workers = scenario.workers * self.local_ranks * (self.loaders[0].cpu_share or 0)
