@@ -20,7 +20,7 @@ from gpuflow.probes.core.launcher import admit_tracer
 from gpuflow.probes.keras import session as keras_probes
 from gpuflow.record import environment
 from gpuflow.record.environment import STACK_SOURCES
-from gpuflow.record.folders import create_run, find_run, source_paths
+from gpuflow.record.folders import create_run, source_paths
 
 if TYPE_CHECKING:
     from gpuflow.analysis.compare import Comparison
@@ -142,16 +142,16 @@ def instrument(loader: Batches, name: str | None = None) -> Batches:
 
 
 def load_report(run: str | os.PathLike[str] | None = None) -> ReportView:
-    """The report of a stored run, by default the latest."""
-    from gpuflow.advice.advise import advise
+    """The report of a stored run, by default the latest, or of a trace from torch.profiler."""
+    from gpuflow.advice.advise import advise_on
     from gpuflow.report.view import ReportView
 
-    return ReportView(advise(find_run(run)).report)
+    return ReportView(advise_on([run]).report)
 
 
 def compare(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> Comparison:
     """What changed between two stored runs. It has the keys of `gpuflow compare --json` as attributes."""
     from gpuflow.advice import questions
-    from gpuflow.advice.advise import advise
+    from gpuflow.advice.advise import advise_on
 
-    return questions.compare(advise(find_run(before)), advise(find_run(after)))
+    return questions.compare(advise_on([before]), advise_on([after]))

@@ -305,6 +305,29 @@ class Memory(Struct, kw_only=True):
     caught_ooms: int = 0
 
 
+class Share(Struct):
+    """Something that takes a share of a trace's time. `ms` and `kernels` are for the trace of one rank."""
+
+    name: str
+    share: float
+    ms: float
+    kernels: int | None = None
+
+
+class Trace(Struct, kw_only=True):
+    """What only a trace of torch.profiler shows."""
+
+    files: list[str]
+    gpu: str | None
+    steps_from: Literal["profiler", "optimizer", "loader"] | None
+    kernels: list[Share]
+    operators: list[Share]
+    idle: list[Share]
+    host_work: list[Share]  # in the long gaps; an empty name is Python code outside any operator
+    exposed_communication: float | None  # that no computing hides
+    waiting_for_ranks: float | None  # the part of that which is a wait for a slower rank
+
+
 class RunInfo(Struct, kw_only=True):
     folder: str
     command: list[str]
@@ -355,3 +378,4 @@ class Report(Struct, kw_only=True):
     run: RunInfo
     stages: list[Stage] = []
     tokens_per_second: float | None = None
+    trace: Trace | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.advice import narrative
+from gpuflow.advice import narrative, traced
 from gpuflow.advice.findings import finding_of
 from gpuflow.advice.memory import holder_name
 from gpuflow.advice.patterns import pattern_of
 from gpuflow.analysis.analyse import Analysis, analyse
 from gpuflow.analysis.diagnosis import Diagnosis
 from gpuflow.analysis.stages import job_time
+from gpuflow.importers.opening import are_traces, run_or_traces
 from gpuflow.record.reader import Run
 from gpuflow.results import Finding, Report, plain
 
@@ -29,6 +31,15 @@ def advise(folder: Path, sources: Sequence[str] = ()) -> AdvisedRun:
     with np.errstate(all="ignore"):  # a damaged record may hold any numbers
         analysis = analyse(Run(folder, sources))
         return AdvisedRun(**vars(analysis), report=plain(_report(analysis)))
+
+
+def advise_on(names: Sequence[str | os.PathLike[str] | None], sources: Sequence[str] = ()) -> AdvisedRun:
+    """A run by its folder or name, the latest run for None, or the traces of one job."""
+    folder = run_or_traces(names)
+    run = advise(folder, sources)
+    if are_traces(names):  # their run is gone when this process ends
+        run.report.run.folder = run.figures.run.folder = " ".join(map(str, names))
+    return run
 
 
 def _report(analysis: Analysis) -> Report:
@@ -56,4 +67,6 @@ def _report(analysis: Analysis) -> Report:
         report.headline += " That is from a damaged record, which lacks some of the steps."
     report.hints = list(narrative.hints(report, analysis.caveats))
     report.warnings = [*narrative.warnings(report, analysis.caveats), *sorted(analysis.evidence.run.warnings)]
+    if traces := analysis.evidence.traces:
+        report.warnings[:0] = traced.warnings(report, traces)
     return report

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuflow import units
-from gpuflow.advice import data, device, host, memory, ranks, sources, stages, threads, transfer
+from gpuflow.advice import data, device, host, memory, ranks, sources, stages, threads, traced, transfer
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
@@ -23,6 +23,7 @@ __all__ = [
     "sources",
     "stages",
     "threads",
+    "traced",
     "transfer",
 ]  # importing them registers their entries
 

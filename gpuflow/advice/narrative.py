@@ -74,6 +74,22 @@ def reason(doubt: Doubt) -> str:
                 f"The sources disagree: the training stream looks {doubt.share:.0%} busy, but NVML saw kernels "
                 f"{doubt.gap:.0%} less of the time. The stream may be waiting for work that gpuflow cannot see."
             )
+        case "lost kernels":
+            missing = f"{doubt.share:.0%} of the trace's launches have no kernel"
+            return (
+                f"{missing if doubt.share else 'Many events in the trace are damaged'}, so the GPU looks idler than it "
+                "was. Record fewer steps, after any CUDA graphs have been captured."
+            )
+        case "unexplained":
+            return (
+                f"For {doubt.share:.0%} of the time the GPU idles although it may have work queued, and the trace does "
+                "not show why. Another process may share the GPU, or the profiler may have lost records."
+            )
+        case "starting up":
+            return (
+                f"Slow CUDA calls, such as those that allocate memory and load kernels, take {doubt.share:.0%} of the "
+                "trace. It may show start-up. Record several steps, after a few of warm-up."
+            )
     return _NO_VERDICT[doubt.kind]
 
 
@@ -109,7 +125,9 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
         return report.reason or ""
     shares, kind = report.breakdown.shares(), report.verdict.removesuffix("-bound")
     if kind != "compute":
-        verdict = f"The {'GPU' if report.gpu_used else 'model'} waits {shares[kind]:.0%} of the time {WAITS_FOR[kind]}."
+        # A trace may be of inference, or of a model that is split between ranks.
+        what = "for other ranks" if report.trace and kind == "communication" else WAITS_FOR[kind]
+        verdict = f"The {'GPU' if report.gpu_used else 'model'} waits {shares[kind]:.0%} of the time {what}."
         if first is None or CLASSES.index(kind) in first.classes:
             return verdict
         return f"{verdict} gpuflow found no change for that. {_aside(first, shares)}"

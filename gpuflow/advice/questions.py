@@ -13,11 +13,17 @@ from gpuflow.results import Settings
 
 
 def what_if(run: AdvisedRun, settings: Settings, cores: float | None = None, gpu_speed: float = 1.0) -> WhatIf:
-    if run.report.verdict == "inconclusive" or not run.report.step_ms:
-        raise GpuflowError(f"This run cannot be replayed. {run.report.reason}")
+    if problem := _why_not(run):
+        raise GpuflowError(f"This run cannot be replayed. {problem}")
     if gpu_speed != 1 and not run.evidence.on_gpu:
         raise GpuflowError("This run used no GPU, so there is none to make faster.")
-    if (settings or cores) and main_feed(run.evidence) is None:
+    if traces := run.evidence.traces:
+        if (settings or cores) and not (traces.first.loads_in_process and list(settings) == ["num_workers"]):
+            raise GpuflowError(
+                "A trace does not show a loader's settings. It can answer --gpu-speed, and --num-workers for a "
+                "DataLoader that has none. Record the job with `gpuflow run` for the rest."
+            )
+    elif (settings or cores) and main_feed(run.evidence) is None:
         raise GpuflowError("This run has no DataLoader that can be replayed, so only --gpu-speed can be answered.")
     answer, caveats = predict(run, settings, cores, gpu_speed)
     answer.note = " ".join(_notes(caveats)) or None
@@ -26,7 +32,13 @@ def what_if(run: AdvisedRun, settings: Settings, cores: float | None = None, gpu
     return answer
 
 
+def _why_not(run: AdvisedRun) -> str | None:
+    return run.report.reason or (None if run.report.step_ms else "It has no steps.")
+
+
 def _notes(caveats: Caveats) -> Iterator[str]:
+    if caveats.assumes_cores:
+        yield "A trace does not show the machine's cores, so this assumes a free one for each worker."
     if caveats.must_shard:
         yield "The dataset is iterable: this holds only if it shards its samples between workers."
     elif caveats.needs_cuda:
@@ -44,6 +56,6 @@ def _notes(caveats: Caveats) -> Iterator[str]:
 
 def compare(before: AdvisedRun, after: AdvisedRun) -> comparing.Comparison:
     for run in (before, after):
-        if run.report.verdict == "inconclusive":
-            raise GpuflowError(f"{run.report.run.folder} cannot be compared. {run.report.reason}")
+        if problem := _why_not(run):
+            raise GpuflowError(f"{run.report.run.folder} cannot be compared. {problem}")
     return comparing.compare(before, after)

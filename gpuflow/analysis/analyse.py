@@ -104,6 +104,10 @@ def _count_steps(evidence: Evidence, report: Report) -> None:
 
 def _describe_steps(evidence: Evidence, report: Report) -> None:
     _count_steps(evidence, report)
+    if evidence.traces:
+        report.gpu_used, report.trace = True, evidence.traces.summary()
+        report.warmup_steps = int((evidence.track.role == WARMUP).sum())
+        return
     if evaluated := sum(int(track.count[track.role == EVALUATION].sum()) for track in evidence.tracks):
         others = sum(track.totals(track.steady & (track.role != EVALUATION)) for track in evidence.tracks)
         ranks = len(report.ranks)

@@ -13,13 +13,16 @@ from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
 from gpuflow.analysis.facts.queues import count_queue_waits_as_data
 from gpuflow.analysis.facts.threads import OtherThreads
+from gpuflow.analysis.facts.traces import Traces
 from gpuflow.analysis.predict.replay import Replay
 from gpuflow.analysis.steps import lockstep, subject
+from gpuflow.analysis.steps.traced import earlier_seconds
 from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables, read_track
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     BUSY_THREADS,
     DEFAULT_PREFETCH,
+    FEWEST_TRACED_STEPS,
     HEALTHY_STALL,
     HOLDS_THE_GIL,
     LEAST_LEFT,
@@ -115,8 +118,17 @@ class Evidence:
         self.tracks = [track for track in tracks if track in chosen]
         self.left_out = [track for track in tracks if track not in chosen]
         self.totals: Array = sum((self.track_totals[track] for track in self.tracks), np.zeros(len(CLASSES)))
+        if len(self.tracks) == 1 and self.tracks[0].steady.all():  # among ranks, waits are known for whole steps only
+            self.totals += earlier_seconds(self.tracks[0].source)
         self.shares: Array = self.totals / (self.totals.sum() or 1)
         self.straggler = lockstep.find_straggler(self.cohort) if self.cohort else None
+        if self.straggler and self.straggler.source.last(events.Trace) and self.straggler.steps < FEWEST_TRACED_STEPS:
+            self.straggler = None
+
+    @functools.cached_property
+    def traces(self) -> Traces | None:
+        imported = self.cohort and self.track.source.last(events.Trace)
+        return Traces(self.tracks, self.track, self.shares) if imported else None
 
     @functools.cached_property
     def focus(self) -> list[TrackTables]:

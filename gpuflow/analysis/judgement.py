@@ -9,12 +9,17 @@ import numpy as np
 
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.status import LostSteps, lost_steps
+from gpuflow.analysis.facts.traces import Traces
 from gpuflow.analysis.steps.tracks import INFERENCE, MAIN
 from gpuflow.analysis.steps.verdict import verdict_of
 from gpuflow.analysis.thresholds import (
     DISAGREEMENT,
     FEWEST_STEPS,
+    FEWEST_TRACED_STEPS,
+    HEALTHY_STALL,
     HEAVY_PROBES,
+    LOST_LAUNCHES,
+    MANY_SKIPPED_EVENTS,
     MANY_SKIPPED_STEPS,
     PROBES_OF_HOST_STALL,
     SHORTEST_NVML_CHECK,
@@ -45,6 +50,9 @@ class Doubt(NamedTuple):
             "own probes",
             "probe off",
             "sources disagree",
+            "lost kernels",
+            "unexplained",
+            "starting up",
         ]
     )
     steps: int = 0
@@ -75,7 +83,29 @@ class Caveats:
     notices: list[str] = field(default_factory=list)  # as the probes and samplers recorded them
 
 
+def _doubt_in(traces: Traces, evidence: Evidence) -> Doubt | None:
+    def decides(share: float) -> bool:
+        """Whether the verdict rests on this much of the host's time."""
+        without = evidence.shares.copy()
+        without[HOST] = max(0.0, without[HOST] - share)
+        return verdict_of(without) != verdict_of(evidence.shares)
+
+    if not evidence.totals.sum() > 0:
+        return Doubt("damaged")
+    lost, skipped = max(one.lost_launches for one in traces.all), max(one.skipped_events for one in traces.all)
+    if (lost > LOST_LAUNCHES or skipped > MANY_SKIPPED_EVENTS) and verdict_of(evidence.totals) != "compute-bound":
+        return Doubt("lost kernels", share=lost if lost > LOST_LAUNCHES else 0.0)
+    unexplained, others = traces.cost("unexplained"), np.delete(evidence.shares, [COMPUTE, HOST])
+    if decides(unexplained) or unexplained > max(HEALTHY_STALL, evidence.shares[HOST] - unexplained, *others):
+        return Doubt("unexplained", share=unexplained)
+    if evidence.steady_steps < FEWEST_TRACED_STEPS and decides(traces.cost("driver")):
+        return Doubt("starting up", share=traces.cost("driver"))
+    return None
+
+
 def doubt(evidence: Evidence) -> Doubt | None:
+    if evidence.traces:
+        return _doubt_in(evidence.traces, evidence)
     track, device = evidence.track, evidence.model.device if evidence.model else "cpu"
     earlier = int(track.count[track.role == INFERENCE].sum()) if evidence.steady_steps else 0
     if evidence.steady_steps + earlier < FEWEST_STEPS or not evidence.totals.sum() > 0:
@@ -145,6 +175,7 @@ def model_size(evidence: Evidence) -> ModelSize:
     size.compute_ms = 1e3 * float(main[COMPUTE])
     if evidence.on_gpu:
         launch = evidence.host.launch / max(1, int(evidence.track.count[evidence.track.steady].sum()))
+        launch = evidence.traces.per_step("launching") if evidence.traces else launch
         size.transfer_ms, size.launch_ms = 1e3 * float(main[TRANSFER]), 1e3 * launch
         size.too_small = bool(main[COMPUTE] < main[TRANSFER] + launch)
     return size
@@ -163,13 +194,14 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
     sizes = evidence.focus[0].steps.filled("elements")[track.role == MAIN][:SHAPES_LOOKED_AT]
     benchmarks = evidence.model is not None and evidence.model.cudnn_benchmark
     overridden = {name for source in run.processes for info in source.all(events.Loader) for name in info.overridden}
+    confirmed = track.nvml_gap is not None
     size, recorded = track.identity.world_size, {member.rank for member in evidence.cohort}
     return Caveats(
         unsharded_workers=any(feed.info.iterable and feed.info.num_workers > 1 for feed in evidence.feeds),
         cudnn_searches_again=benchmarks and len(np.unique(sizes)) > VARYING_SHAPES,
         many_skipped_steps=(figures.skipped_steps or 0) > MANY_SKIPPED_STEPS * figures.steps,
         nvml_problem=node.nvml_problem if node and evidence.on_gpu else None,
-        idle_unconfirmed=evidence.on_gpu and figures.verdict == "host-bound" and track.nvml_gap is None,
+        idle_unconfirmed=evidence.on_gpu and figures.verdict == "host-bound" and not (confirmed or evidence.traces),
         left_out_steps=[other.steps for other in evidence.left_out],
         merged_steps=bool(evidence.cohort[0].count.max() > 1),
         unused_overrides=[name for name in figures.run.overrides if name not in overridden],

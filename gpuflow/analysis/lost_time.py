@@ -17,6 +17,9 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
     """Seconds by class and stack, on the rank with most stalls. `window` is in seconds since the run started."""
     track = evidence.track
     window = window and (window[0] - track.time_shift, window[1] - track.time_shift)
+    if traces := evidence.traces:
+        host_stacks = traces.stacks("launching", "code", "driver", window=window)
+        return {"data": traces.stacks("loader", window=window), "host": host_stacks}
     rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
     loading = []
     for feed in evidence.feeds:

@@ -70,7 +70,7 @@ def job_time(
     evidence: Evidence, info: RunInfo, speedup: float | None, spread: tuple[float, float] | None
 ) -> JobTime | None:
     """Start-up, and what follows the last step, stay as they were."""
-    if not (speedup and spread and info.state == "finished"):
+    if not (speedup and spread and info.state == "finished") or evidence.traces:
         return None
     steady = min(info.seconds, sum(float(evidence.track_totals[track].sum()) for track in evidence.attempts))
     rest = info.seconds - steady

@@ -47,6 +47,14 @@ NEIGHBOUR_BUSY = 2 * BUSY  # before the job: clearly computing, and not only hol
 NEIGHBOUR_MATTERS_AT = 0.2  # of compute: a job that hardly uses its GPU loses nothing by sharing it
 NEIGHBOUR_TAKES_AT_MOST = 0.6  # the driver gives two busy processes about equal turns
 
+# Imported traces
+FEWEST_TRACED_STEPS = 3  # in fewer, a rank may be late only because its profiler started late
+LOST_LAUNCHES = 0.05  # without a kernel: a few are at the trace's edges, and more mean that records were dropped
+MANY_SKIPPED_EVENTS = 100  # with more, kernels may be missing along with their launches
+UNSEEN_LOADER_DOUBT = 0.5  # a trace shows neither the machine's cores nor what handing a batch over will cost
+SPARE_WORKERS = 1.5  # times those that just keep up, since each is slower beside the others
+PROFILER_DOUBT = 0.6  # the profiler itself slows every operator, so part of the host's time is its own
+
 # Ranks
 STRAGGLER_COST = 0.05  # of the run, waited for it beyond a typical rank: less is not worth a fix
 STRAGGLER_STALLS = 0.12  # of its stalls: beside a far larger stall, a late rank is a distraction

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,18 +10,19 @@ import numpy as np
 from msgspec import Struct
 
 from gpuflow.analysis.analyse import Analysis
+from gpuflow.analysis.causes.traced import time_with_workers
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts.copies import pinned_time_ratio
 from gpuflow.analysis.predict.replay import HyperThreads, Prediction
 from gpuflow.analysis.stages import job_time
 from gpuflow.analysis.steps.tracks import MAIN
-from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL
+from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL, UNSEEN_LOADER_DOUBT
 from gpuflow.results import COMPUTE, DATA, Basis, JobTime, Settings, plain
 
 
 class WhatIf(Struct, kw_only=True):
     settings: Settings
-    cores: float
+    cores: float  # 0 for a trace, which does not show them
     gpu_speed: float
     recorded_step_ms: float
     step_ms: float | None = None
@@ -59,6 +61,7 @@ def sustained_step_seconds(evidence: Evidence) -> float:
 class Caveats(NamedTuple):
     """What a prediction holds only with, or in spite of."""
 
+    assumes_cores: bool = False  # one for each worker
     must_shard: bool = False
     needs_cuda: bool = False
     room: tuple[int, str] | None = None  # for fewer workers than were asked for, and what limits them
@@ -70,12 +73,19 @@ class Caveats(NamedTuple):
 def predict(analysis: Analysis, settings: Settings, cores: float | None, gpu_speed: float) -> tuple[WhatIf, Caveats]:
     """For a run with a verdict. Without a loader to replay, only `gpu_speed` counts."""
     evidence, step_ms = analysis.evidence, analysis.figures.step_ms or 0.0
-    answer = WhatIf(settings=settings, cores=cores or evidence.cores, gpu_speed=gpu_speed, recorded_step_ms=step_ms)
+    known = 0.0 if evidence.traces else evidence.cores
+    answer = WhatIf(settings=settings, cores=cores or known, gpu_speed=gpu_speed, recorded_step_ms=step_ms)
     feed, caveats = main_feed(evidence), Caveats()
-    if feed is None or feed.replay is None:
+    if (traces := evidence.traces) and (workers := min(settings.get("num_workers", 0), cores or math.inf)):
+        saved = 1 - time_with_workers(evidence, traces, workers, gpu_speed)
+        least = saved - abs(saved) * UNSEEN_LOADER_DOUBT
+        starved = traces.share("data") / workers >= 1 - saved
+        prediction: Prediction | None = Prediction(1 / (1 - saved), 1 / (1 - least), 1 / (1 - saved), starved)
+        caveats = Caveats(assumes_cores=not cores)
+    elif feed is None or feed.replay is None:
         speedup = evidence.speedup(float(evidence.shares[COMPUTE]) * (1 - 1 / gpu_speed))
         low, high = (speedup * factor for factor in GPU_SPEED_RANGE)
-        prediction: Prediction | None = Prediction(speedup, low, high, 0.0)
+        prediction = Prediction(speedup, low, high, 0.0)
     else:
         scenario = replace(feed.replay.scenario(settings), cores=answer.cores, gpu_speed=gpu_speed)
         if scenario.pinned != feed.info.pin_memory and evidence.on_gpu:

@@ -27,6 +27,7 @@ TAKES_COMMAND = {"allow_interspersed_args": False}
 
 run = click.argument("run", required=False, type=click.Path(readable=False))
 command = click.argument("command", nargs=-1, metavar="[--] COMMAND...", type=click.Path(readable=False))
+output = click.option("--output", "-o", type=PATH, help="The run's folder. Default: a new one in gpuflow-runs.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 no_dashboard = click.option("--no-dashboard", is_flag=True, help="Do not serve the dashboard.")
 port = click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's port. 0 is a free one.")

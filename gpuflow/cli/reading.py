@@ -10,7 +10,7 @@ import click
 
 from gpuflow.cli import arguments
 from gpuflow.cli.arguments import PATH, Number
-from gpuflow.cli.output import emit, say, show, write_private
+from gpuflow.cli.output import emit, say, show, show_summary, write_private
 from gpuflow.errors import GpuflowError
 
 if TYPE_CHECKING:
@@ -19,15 +19,25 @@ if TYPE_CHECKING:
 FORMATS = ("perfetto", "speedscope", "csv", "prometheus", "flat")
 
 
-def _analysis(name: str | None, sources: tuple[str, ...] = ()) -> AdvisedRun:
-    from gpuflow.advice.advise import advise
-    from gpuflow.record.folders import find_run
+def _analysis(*names: str | None, sources: tuple[str, ...] = ()) -> AdvisedRun:
+    from gpuflow.advice.advise import advise_on
 
-    return advise(find_run(name), [os.path.abspath(path) for path in sources])
+    return advise_on(names, [os.path.abspath(path) for path in sources])
+
+
+@click.command("import")
+@click.argument("traces", nargs=-1, required=True, type=PATH, metavar="TRACE...")
+@arguments.output
+def import_traces(traces: tuple[Path, ...], output: Path | None) -> None:
+    """Make a run from torch.profiler traces: files or a folder, with one trace for each rank."""
+    from gpuflow.advice.advise import advise
+    from gpuflow.importers import run_folder
+
+    show_summary(advise(run_folder.import_traces(traces, output)).report)
 
 
 @click.command()
-@arguments.run
+@click.argument("run", nargs=-1, type=click.Path(readable=False), metavar="[RUN | TRACE...]")
 @arguments.as_json
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
 @click.option("--html", type=PATH, metavar="FILE", help="Write one offline page.")
@@ -37,9 +47,9 @@ def _analysis(name: str | None, sources: tuple[str, ...] = ()) -> AdvisedRun:
     help="Count this path of the job's machine as your own code. May be repeated.",
 )  # fmt: skip
 def report(
-    run: str | None, as_json: bool, markdown: bool, html: Path | None, schema: bool, sources: tuple[str, ...]
+    run: tuple[str, ...], as_json: bool, markdown: bool, html: Path | None, schema: bool, sources: tuple[str, ...]
 ) -> None:
-    """Print a run's full report. RUN is a folder or a name, by default the latest."""
+    """Print a run's full report. RUN is a folder or a name, by default the latest. Traces are read too."""
     from gpuflow.report.view import ReportView, json_schema
 
     if as_json + markdown + schema + (html is not None) > 1:
@@ -49,9 +59,9 @@ def report(
     elif html:
         from gpuflow.dashboards.standalone import html_report
 
-        write_private(html, html_report(_analysis(run, sources)))
+        write_private(html, html_report(_analysis(*run, sources=sources)))
     else:
-        view = ReportView(_analysis(run, sources).report)
+        view = ReportView(_analysis(*run, sources=sources).report)
         emit(view.to_json() if as_json else view.to_markdown() if markdown else str(view))
 
 
@@ -61,10 +71,10 @@ def report(
 @click.option("--compare", metavar="RUN", help="A run to compare with.")
 def dashboard(run: str | None, port: int, compare: str | None) -> None:
     """Serve the dashboard of a run, live or finished."""
+    from gpuflow.importers.opening import run_or_traces
     from gpuflow.launch.dashboard_host import Address, listen
-    from gpuflow.record.folders import find_run
 
-    folder, other = find_run(run).absolute(), compare and find_run(compare).absolute()
+    folder, other = run_or_traces([run]).absolute(), compare and run_or_traces([compare]).absolute()
     listener = listen(port, strict=True)
     address = Address(listener)
     say(f"Dashboard: {address.url}")

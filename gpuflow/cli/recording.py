@@ -21,14 +21,10 @@ if TYPE_CHECKING:
     from gpuflow.launch.node import Options
     from gpuflow.results import Report
 
-output_option = click.option(
-    "--output", "-o", type=arguments.PATH, help="The run's folder. Default: a new one in gpuflow-runs."
-)
-
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
 @arguments.command
-@output_option
+@arguments.output
 @arguments.no_dashboard
 @arguments.port
 @click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a DataLoader argument.")
@@ -139,7 +135,7 @@ def _summarise(folder: Path) -> Report | None:
 
 @click.command()
 @click.argument("pid", type=arguments.COUNT)
-@output_option
+@arguments.output
 @click.option("--seconds", "--duration", type=arguments.Number(0.1), help="Stop after this long. Default: at Ctrl-C.")
 @arguments.no_dashboard
 @arguments.port

@@ -1,4 +1,4 @@
-"""Unpacks a compressed log as it is read. Damage ends the reading of a file, and what came before it is kept."""
+"""Unpacks a compressed file as it is read. Damage ends the reading of a file, and what came before it is kept."""
 
 from __future__ import annotations
 
@@ -52,11 +52,11 @@ class Unpacker:
         chunks = itertools.chain([head], chunks)
         kind = next((kind for kind, (magic, _) in _COMPRESSIONS.items() if re.match(magic, head)), None)
         if other := next((name for name, magic in _UNSUPPORTED.items() if head.startswith(magic)), None):
-            self._note(f"The log is compressed with {other}, which gpuflow cannot read. Unpack it first.")
+            self._note(f"The file is compressed with {other}, which gpuflow cannot read. Unpack it first.")
         elif not kind and not head.startswith(_ZIP_ENTRY):
             yield chunks
         elif depth == _DEEPEST:
-            self._note(f"The log is packed more than {_DEEPEST} times over. Unpack it first.")
+            self._note(f"The file is packed more than {_DEEPEST} times over. Unpack it first.")
         elif kind:
             yield from self._files(self._until_damage(kind, _decompressed(kind, chunks)), depth + 1)
         elif file:

@@ -295,8 +295,34 @@ class Unreached(Event, tag="unreached"):
     stopped_before: str | None = None  # a function that could have published the trial's results
 
 
+StepSign = Literal["profiler", "optimizer", "loader"]
+
+
+class Timed(msgspec.Struct):
+    name: str
+    seconds: Amount
+    kernels: Count = 0
+
+
+class Trace(Event, tag="trace"):
+    """This process was imported from a trace of torch.profiler. The event's time is the end of its last step."""
+
+    file: str
+    steps_from: StepSign | None = None
+    gpus: Count = 1
+    cut_short: bool = False
+    skipped_events: Count = 0
+    lost_launches: Amount = 0.0  # the share that have no kernel
+    with_stack: bool = False
+    loads_in_process: bool | None = None  # None where no DataLoader is marked
+    earlier_work: dict[str, Amount] = {}  # seconds by use, during the first steps, on those that came before
+    kernels: list[Timed] = []
+    operators: list[Timed] = []
+    host_work: list[Timed] = []  # in the device's long idle gaps; an empty name is plain Python
+
+
 AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
-    | OtherLoops | Stage | Unreached
+    | OtherLoops | Stage | Unreached | Trace
 )  # fmt: skip

@@ -33,14 +33,21 @@ def host_name() -> str:
     return re.sub(r"[^\w.-]", "_", socket.gethostname())
 
 
-def create_run(folder: Path | None, command: Sequence[str], join: bool = False) -> Path:
+def refuse_used_folder(folder: Path) -> None:
+    if os.path.isfile(folder) or any(folder.glob("*")):
+        raise GpuflowError(f"{folder} is not empty. A run needs a folder of its own: choose another with -o.")
+
+
+def create_run(folder: Path | None, command: Sequence[str], join: bool = False, started: float | None = None) -> Path:
     """Claim a private folder for a new run or, with `join`, share one with the other nodes."""
     try:
         folder = _new_default_folder() if folder is None else folder.absolute()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # In this order, since another node may be making the run just now.
         if any(folder.iterdir()) and not (folder / schema.MANIFEST).exists():
-            raise GpuflowError(f"{folder} is not empty. A run needs a folder of its own: choose another with -o.")
-        manifest = {"format": schema.FORMAT, "gpuflow": __version__, "started": time.time()}
+            refuse_used_folder(folder)
+        started = time.time() if started is None else started
+        manifest = {"format": schema.FORMAT, "gpuflow": __version__, "started": started}
         try:
             descriptor = os.open(folder / schema.MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:

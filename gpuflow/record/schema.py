@@ -87,7 +87,19 @@ DEVICE_PROCESSES = Table("device_processes", time="d", used="f", pid="I", device
 HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
 USAGE = Table("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
 
+# Written by the importer. Each moment of a trace has the first of these uses that applies.
+USES = (
+    "compute", "collective", "device_copy", "pageable_upload", "upload", "download",  # the device is busy
+    "unexplained", "loader", "host_collective", "copy_call", "driver", "between_kernels", "launching", "code",
+)  # fmt: skip
+DEVICE_TIME = Table(
+    "device_time", **dict.fromkeys(USES, "f"), kernels="f", syncs="f", blocked="f", uploads="f", uploaded="f",
+    downloaded="f",
+)  # fmt: skip
+COLLECTIVES = Table("collectives", step="I", duration="f", exposed="f")
+IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
+
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU, UTILISATION,
-    DEVICES, DEVICE_PROCESSES, HOST, USAGE,
+    DEVICES, DEVICE_PROCESSES, HOST, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
 )  # fmt: skip

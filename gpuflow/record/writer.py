@@ -40,16 +40,21 @@ class Writer:
     """
 
     def __init__(self, root: str, *parts: str) -> None:
-        self.root, self.parts = root, parts
-        self.folder = os.path.join(root, *parts)
+        self.move_to(root, *parts)
         self.error: str | None = None
         self.bytes_written = 0
         self.roots = Roots()  # only the user's own lines have their text stored
+        self.reads_sources = True
         self._queues: dict[str, deque[Any]] = {}
         self._packers: dict[str, Callable[..., bytes]] = {}
         self._opened: set[str] = set()
         self._named: set[int] = set()
         self._lock = threading.Lock()
+
+    def move_to(self, root: str, *parts: str) -> None:
+        """Before the first flush."""
+        self.root, self.parts = root, parts
+        self.folder = os.path.join(root, *parts)
 
     def appender(self, table: schema.Table) -> Callable[[bytes], None]:
         return self._queue(table.file).append
@@ -100,7 +105,7 @@ class Writer:
         if identity not in self._named:
             self._named.add(identity)
             file, line, function = frame
-            source = source_line(file, line) if self.roots.is_user_file(file) else ""
+            source = source_line(file, line) if self.reads_sources and self.roots.is_user_file(file) else ""
             fields = {"frame": identity, "file": _valid(file), "line": line, "function": function}
             self._line(schema.STACK_NAMES, {**fields, "source": source})
         return identity

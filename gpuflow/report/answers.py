@@ -18,9 +18,10 @@ from gpuflow.trials.tune import Tuning, describe
 
 
 def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
-    changes = [f"{name}={value}" for name, value in answer.settings.items()] + [units.plural(answer.cores, "core")]
+    changes = [f"{name}={value}" for name, value in answer.settings.items()]
+    changes += [units.plural(answer.cores, "core")] * bool(answer.cores)
     changes += [f"a GPU {answer.gpu_speed:g} times as fast"] * (answer.gpu_speed != 1)
-    yield Paragraph(f"With {', '.join(changes)}:")
+    yield Paragraph(f"With {', '.join(changes) or 'nothing changed'}:")
     facts = []
     if answer.predicted_speedup and answer.speedup_range:
         low, high = map(units.ratio, answer.speedup_range)
@@ -72,8 +73,9 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         ("By class", [comparison.step, *comparison.classes]),
         ("By phase", comparison.phases),
     ):
-        yield Heading(f"{title}, in ms a step", 3)
-        yield Table(["", "A", "B", "change", ""], [row(change) for change in changes])
+        if changes:
+            yield Heading(f"{title}, in ms a step", 3)
+            yield Table(["", "A", "B", "change", ""], [row(change) for change in changes])
 
 
 def tuning_blocks(tuning: Tuning) -> Iterator[Block]:

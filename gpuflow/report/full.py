@@ -11,6 +11,7 @@ from gpuflow.advice.narrative import memory_comes_first
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import Row, first_finding, rows_of
+from gpuflow.report.kernels import trace_blocks
 from gpuflow.report.phrases import ABSENT, milliseconds, share, size
 from gpuflow.results import CLASSES, Breakdown, Finding, Loader, Memory, Report
 
@@ -19,7 +20,7 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 
 def report_blocks(report: Report) -> list[Block]:
-    speed = _findings, _stages, _time, _patterns, _lines, _loaders, _ranks
+    speed = _findings, _stages, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -44,7 +45,8 @@ def _opening(report: Report) -> Iterator[Block]:
         (device := phrases.device_line(report)) and f"Device: {device}",
         run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
         report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
-        f"{'Model:' if report.gpu_used is False else 'Is the model too small for this GPU?'} {report.model.answer}",
+        not report.trace
+        and f"{'Model:' if report.gpu_used is False else 'Is the model too small for this GPU?'} {report.model.answer}",
     ]
     yield Items([fact for fact in facts if isinstance(fact, str) and fact])
     if report.hang:
@@ -131,9 +133,15 @@ def _time(report: Report) -> Iterator[Block]:
         for name, part in parts
         if part
     ]
-    yield Table(
-        ["", "time", "each", *_SHORT_CLASSES], rows + [["in all", "", "", *_shares(report.breakdown)]] * (len(rows) > 1)
-    )
+    whole = _shares(report.breakdown)
+    differs = len(rows) > 1 or (report.trace is not None and whole != _shares(report.training.breakdown))
+    yield Table(["", "time", "each", *_SHORT_CLASSES], rows + [["in all", "", "", *whole]] * differs)
+    if report.trace:
+        if differs:
+            yield Paragraph("The host ran ahead, so the trace also holds the GPU's work on the steps before these.")
+        if report.warmup_steps:
+            yield Paragraph(f"This leaves out {units.plural(report.warmup_steps, 'warm-up step')}.")
+        return
     facts = [
         (
             f"This leaves out {units.duration(report.startup_seconds)} of start-up, "
@@ -164,7 +172,7 @@ def _patterns(report: Report) -> Iterator[Block]:
 
 def _lines(report: Report) -> Iterator[Block]:
     if report.lines:
-        yield Heading("Lost time by line" if report.steps else "Sampled time by line")
+        yield Heading("Lost time by line" if report.steps or report.trace else "Sampled time by line")
         rows = [
             [
                 share(line.share),
@@ -220,7 +228,7 @@ def _ranks(report: Report) -> Iterator[Block]:
         rows = [
             [
                 str(rank.rank),
-                f"{rank.host} {rank.device}",
+                f"{rank.host} {rank.device}".strip(),
                 f"{rank.steps:,}",
                 milliseconds(rank.step_ms),
                 share(rank.waits_for_others),

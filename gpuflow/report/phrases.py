@@ -49,6 +49,8 @@ def device_line(report: Report) -> str:
     used = [device for device in report.devices if device.ranks]
     if report.gpu_used is False:
         return "no GPU used" + (f", {len(report.ranks)} ranks" if len(report.ranks) > 1 else "")
+    if report.trace and report.trace.gpu:
+        return f"{len(report.ranks)} x " * (len(report.ranks) > 1) + report.trace.gpu
     if not used:
         return units.plural(len(report.ranks), "GPU") if report.ranks else ""
     return f"{len(used)} x {used[0].name or 'GPU'}" if len(used) > 1 else used[0].name or "1 GPU"

@@ -99,9 +99,9 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
             "Stages   ",
             ", ".join(f"{one.name} {one.share:.0%}" + f" ({one.verdict})" * bool(one.verdict) for one in stages),
         )
-    if report.steps:
+    if report.steps and not report.trace:
         yield "Model    ", f"Too small for this GPU? {report.model.answer}" if report.gpu_used else report.model.answer
-    if not report.steps:
+    if not (report.steps or report.trace):
         yield from (
             ("Busiest  ", f"{line.share:.0%} {phrases.frame_line(line.stack[0])}")
             for line in report.lines[:3]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuflow.analysis.causes import data, device, host, ranks, sources, stages, threads, transfer
-from gpuflow.analysis.causes.registry import CAUSES
+from gpuflow.analysis.causes import data, device, host, ranks, sources, stages, threads, traced, transfer
+from gpuflow.analysis.causes.registry import CAUSES, TRACE_CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.steps.verdict import classify
 from gpuflow.analysis.thresholds import NEAR_TIE, WORTHWHILE
 from gpuflow.results import COMPUTE
 
-__all__ = ["data", "device", "find_causes", "host", "ranks", "sources", "stages", "threads", "transfer"]
+__all__ = ["data", "device", "find_causes", "host", "ranks", "sources", "stages", "threads", "traced", "transfer"]
 
 GENERAL = ("too-few-workers", "cpu-limited")
 
@@ -27,7 +27,7 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
         aside = verdict not in diagnosis.classes and (verdict != COMPUTE or not diagnosis.classes)
         return aside, -gain / (NEAR_TIE if diagnosis.cause in GENERAL else 1)
 
-    found = [diagnosis for cause in CAUSES for diagnosis in cause(evidence)]
+    found = [diagnosis for cause in (TRACE_CAUSES if evidence.traces else CAUSES) for diagnosis in cause(evidence)]
     worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
     return one_for_each_cause(sorted(_joined(worthwhile), key=order))
 

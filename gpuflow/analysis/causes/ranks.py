@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
+from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing, trace_cause
 from gpuflow.analysis.diagnosis import Change, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.thresholds import CLEARLY_NOTICEABLE, NOTICEABLE, OVERLAP_DOUBT
@@ -18,6 +18,7 @@ class UnevenWork(NamedTuple):
 
 
 @cause
+@trace_cause
 def uneven_work(evidence: Evidence) -> Diagnoses:
     share = sum(track.uneven for track in evidence.tracks) / float(evidence.totals.sum())
     if share >= CLEARLY_NOTICEABLE:

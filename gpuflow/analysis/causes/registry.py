@@ -13,10 +13,16 @@ from gpuflow.results import CLASSES
 Diagnoses = Iterator[Diagnosis[Any]]
 Cause = Callable[[Evidence], Diagnoses]
 CAUSES: list[Cause] = []
+TRACE_CAUSES: list[Cause] = []  # for a run that was imported
 
 
 def cause(function: Cause) -> Cause:
     CAUSES.append(function)
+    return function
+
+
+def trace_cause(function: Cause) -> Cause:
+    TRACE_CAUSES.append(function)
     return function
 
 

@@ -31,6 +31,8 @@ def run_info(run: Run) -> results.RunInfo:
         default=run.started,
     )
     seconds = max(node.when(end) for node, end in zip(run.nodes, ends) if end) if ended else written - run.started
+    if imported := [source.when(trace) for source in run.processes for trace in source.all(events.Trace)]:
+        ended, seconds = True, max(imported)
     header = next(filter(None, (source.last(events.Process) for source in run.processes)), None)
     node = next(filter(None, (source.last(events.Node) for source in run.nodes)), None)
     stacks = next(filter(None, (source.last(events.StackSource) for source in run.nodes)), None)

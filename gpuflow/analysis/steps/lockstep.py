@@ -6,14 +6,17 @@ from collections import defaultdict
 
 import numpy as np
 
+from gpuflow.analysis.steps.traced import exchange_seconds
 from gpuflow.analysis.steps.tracks import MAIN, STARTUP, Track
 from gpuflow.analysis.thresholds import (
+    HEALTHY_STALL,
     STRAGGLER_BLAME,
     STRAGGLER_COST,
     STRAGGLER_LEAST_BLAME,
     STRAGGLER_OVER_FAIR_SHARE,
     STRAGGLER_STALLS,
 )
+from gpuflow.record import events
 from gpuflow.record.reader import Array
 from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST
 
@@ -61,8 +64,25 @@ def charge_waits(cohort: list[Track]) -> None:
         measured = np.logical_and.reduce([track.detailed[:length] for track in cohort])
         for track, waited in zip(cohort, _charge(cohort, views, measured, first.steady[:length])):
             track.waited = np.pad(waited, (0, len(track.end) - length)) if len(track.end) > length else waited
-    else:
+        if first.source.last(events.Trace):
+            _charge_late_arrivals(cohort, length)
+    elif not first.source.last(events.Trace):
         _charge_regrouped(cohort)
+
+
+def _charge_late_arrivals(cohort: list[Track], length: int) -> None:
+    """A trace shows each collective, to which another rank may come last. Stalls are then the reason, if any."""
+    if not (exchanges := exchange_seconds([track.source for track in cohort], length)):
+        return
+    doing = np.sum([track.seconds[:COMMUNICATION, :length] for track in cohort], axis=0)
+    doing[COMPUTE] *= doing[COMPUTE] > (1 - HEALTHY_STALL) * doing.sum(axis=0)
+    doing /= np.maximum(doing.sum(axis=0), 1e-12)
+    for track, exchange in zip(cohort, exchanges):
+        waited = np.maximum(track.seconds[COMMUNICATION, :length] - exchange, 0)
+        track.seconds[COMMUNICATION, :length] -= waited
+        track.seconds[:COMMUNICATION, :length] += doing * waited
+        track.waited[:length] += waited
+        track.uneven += float((doing[COMPUTE] * waited)[track.steady[:length]].sum())
 
 
 def _find_unmarked_waits(cohort: list[Track], length: int) -> None:

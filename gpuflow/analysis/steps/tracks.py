@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuflow.analysis.steps import attribution
 from gpuflow.analysis.steps.detail import Detail, measure
+from gpuflow.analysis.steps.traced import measured_seconds
 from gpuflow.analysis.thresholds import (
     FEWEST_STEPS,
     LONGEST_WARMUP,
@@ -153,13 +154,18 @@ def read_track(source: Source, max_blocks: int) -> Track | None:
     binding, identity = source.last(events.Binding), source.last(events.Identity) or events.Identity(time=0)
     lags = source.read(schema.LAGS)
     lag = attribution.lags_of(lags, steps)
-    detail = measure(source.read(schema.MARKS), steps, binding is not None)
-    seconds = attribution.attribute(steps, lag, detail, binding is not None, identity.world_size > 1, max_blocks)
-    flags = steps["flags"]
+    flags, trace = steps["flags"], source.last(events.Trace)
     count = np.where(flags & StepFlag.NO_BATCH, 0, steps["count"])
-    role, counted = _roles(steps, count, seconds)
-    detailed = np.zeros(len(steps), bool)
-    detailed[detail.rows] = True
+    detailed = np.full(len(steps), trace is not None)
+    if trace:
+        seconds, count = measured_seconds(source, len(steps)), count * (trace.steps_from is not None)
+        role, counted = np.full(len(steps), MAIN, np.uint8), int(count.sum())
+        role[_warm_up(np.arange(min(len(steps), WARMUP_SAMPLE)), seconds)] = WARMUP
+    else:
+        detail = measure(source.read(schema.MARKS), steps, binding is not None)
+        seconds = attribution.attribute(steps, lag, detail, binding is not None, identity.world_size > 1, max_blocks)
+        role, counted = _roles(steps, count, seconds)
+        detailed[detail.rows] = True
     return Track(
         source=source,
         identity=identity,

@@ -1,0 +1,114 @@
+"""The words for an imported trace: its findings, and what it cannot show."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpuflow import units
+from gpuflow.advice.data import most_of_its_time
+from gpuflow.advice.words import Context, Words, words_for
+from gpuflow.analysis.causes import traced
+from gpuflow.analysis.facts.traces import Traces
+from gpuflow.analysis.thresholds import FEWEST_STEPS, NOTICEABLE, SITE_STANDS_OUT
+from gpuflow.results import Report, Share
+
+NAMED = 3
+IDLE = {
+    "loader": "waiting for the DataLoader",
+    "launching": "Python is launching the next kernel",
+    "code": "long stretches of other host work",
+    "driver": "slow CUDA calls, such as cudaMalloc",
+    "between_kernels": "gaps between kernels that were queued",
+    "copy_call": "the host is preparing a copy",
+    "host_collective": "a collective that runs on the CPU",
+    "unexplained": "unexplained: queued work does not start",
+}
+
+
+def host_work_name(work: Share) -> str:
+    return work.name or "Python outside any operator"
+
+
+@words_for.register
+def waits_for_loader(facts: traced.WaitsForLoader, context: Context) -> Words:
+    evidence = [f"The GPU waits {facts.share:.0%} of the time for it. A batch takes {units.duration(facts.seconds)}."]
+    if not facts.in_process:
+        unknown = "A trace does not show how many workers there are, or what they do. `gpuflow run` does."
+        fix = "Raise num_workers if the machine has idle cores. Otherwise make each sample cheaper to load."
+        return Words("The loader's workers cannot keep up.", [*evidence, unknown], [fix])
+    return Words(
+        f"The loader loads in the training process and cannot keep up{most_of_its_time(context)}",
+        [*evidence, "The gain assumes a free core for each worker, which a trace does not show."],
+        [f"Use {units.plural(context.workers or 1, 'worker')}. An iterable dataset must be sharded first."],
+    )
+
+
+@words_for.register
+def short_kernels(facts: traced.ShortKernels, context: Context) -> Words:
+    each = f"A kernel takes {units.duration(facts.kernel_seconds)} on average"
+    return Words(
+        f"The GPU idles {facts.share:.0%} of the time in short gaps between kernels.",
+        evidence=[
+            *[f"A step launches {facts.kernels:,.0f} kernels."] * bool(facts.kernels),
+            f"{each}, and the gap after it {units.duration(facts.gap_seconds)}.",
+            "The prediction is for twice the batch size, in samples a second.",
+        ],
+        fixes=[
+            "Use a larger batch.",
+            'Launch fewer kernels, with torch.compile(model, mode="reduce-overhead") or CUDA graphs.',
+        ],
+        side_effects=["A larger batch needs more memory, and may need another learning rate."],
+    )
+
+
+@words_for.register
+def long_gaps(facts: traced.LongGaps, context: Context) -> Words:
+    top, where = facts.host_work[:NAMED], ""
+    if context.spot and context.spot.stack:
+        where = f", most of all in {context.culprit}"
+    elif top and top[0].share > SITE_STANDS_OUT * facts.share:
+        where = f", mostly in {host_work_name(top[0])}"
+    fixes = ["Do that work less often, make it cheaper, or move it out of the loop."]
+    fixes += ["If it loads batches, move it to a DataLoader with workers."] * (not facts.has_loader)
+    return Words(
+        f"The GPU idles {facts.share:.0%} of the time while the host does other work{where}.",
+        [f"{host_work_name(work)} takes {work.share:.0%} of the time." for work in top],
+        [*fixes, "Put `gpuflow run` in front of the command to see the exact line."],
+    )
+
+
+@words_for.register
+def collectives(facts: traced.Collectives, context: Context) -> Words:
+    transport = "Check the transport with NCCL_DEBUG=INFO."
+    fewer = "Use a larger batch, or accumulate gradients with forward and backward both inside model.no_sync()."
+    words = Words(
+        f"Exchanges between ranks take {facts.share:.0%} of the time, with no computing to hide them.",
+        ["Waits for a slower rank are not in that. The prediction is for half as many exchanges."],
+        [fewer if facts.trains else "Split the model over fewer GPUs, or use a larger batch.", transport],
+        side_effects=["Accumulating raises the effective batch size."] * facts.trains,
+    )
+    if not facts.all_ranks:
+        words.evidence = ["Without every rank's trace, a slow link cannot be told from a wait for a slower rank."]
+        words.fixes.insert(0, "First import the traces of all ranks together, to see whether one is late.")
+    return words
+
+
+def warnings(report: Report, traces: Traces) -> Iterator[str]:
+    for trace in traces.all[:NAMED]:
+        if trace.cut_short:
+            yield f"{trace.file} is cut short. Only the steps that are whole in it were used."
+        if trace.skipped_events:
+            yield f"{trace.file} is damaged: {units.plural(trace.skipped_events, 'event')} could not be read."
+    if report.verdict == "host-bound":
+        slows = "with Python stacks slows the host greatly" if traces.first.with_stack else "slows the host"
+        yield f"torch.profiler {slows}, so the GPU waits less without it. Confirm with `gpuflow run`."
+    if not traces.has_steps:
+        yield "The trace marks no steps, so it is judged as a whole. Call prof.step() after each step."
+    elif report.steps < FEWEST_STEPS:
+        yield f"The trace has only {units.plural(report.steps, 'step')}, which may not be typical of the job."
+    if traces.first.loads_in_process is None and traces.share("code") >= NOTICEABLE:
+        yield "The trace marks no DataLoader, so any wait for batches counts as host time."
+    if report.verdict != "inconclusive" and (share := traces.share("unexplained")) >= NOTICEABLE:
+        yield f"For {share:.0%} of the time, queued work did not start, for no known reason. It counts as host time."
+    if traces.first.gpus > 1:
+        yield f"The process uses {traces.first.gpus} GPUs. Time counts as compute while any is busy."

@@ -1,0 +1,95 @@
+"""What imported traces say beyond the shares: why the device idled, and which kernels kept it busy."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpuflow import results
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.steps.traced import CLASS_OF_USE
+from gpuflow.analysis.steps.tracks import Track
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Array
+from gpuflow.record.schema import USES
+
+IDLE_USES = USES[USES.index("unexplained") :]
+LISTED = 10
+
+
+class Traces:
+    """All figures are over the steady steps of every rank."""
+
+    def __init__(self, tracks: list[Track], focus: Track, shares: Array) -> None:
+        self._tracks, self._focus, self._shares = tracks, focus, shares
+        self.all = [event for track in tracks for event in track.source.all(events.Trace)]
+        self.first = self.all[0]
+        self.has_steps = all(trace.steps_from for trace in self.all)
+        self.steps = sum(int(track.count[track.steady].sum()) for track in tracks)
+        self._sums = dict.fromkeys([*schema.DEVICE_TIME.columns, "data", "fetches"], 0.0)
+        for track in tracks:
+            for table, names in ((schema.DEVICE_TIME, schema.DEVICE_TIME.columns), (schema.STEPS, ("data", "fetches"))):
+                rows = track.source.read(table).where(slice(int(track.steady.argmax()), None))
+                for name in names:
+                    self._sums[name] += float(rows.filled(name).sum())
+        self.seconds = sum(self._sums[use] for use in USES) or 1.0
+        self.all_ranks = len({track.rank for track in tracks}) >= focus.identity.world_size
+
+    def per_step(self, column: str) -> float:
+        return self._sums[column] / max(self.steps, len(self._tracks))
+
+    def share(self, *columns: str) -> float:
+        """Of the devices' own time."""
+        return sum(self._sums[column] for column in columns) / self.seconds
+
+    def cost(self, *uses: str) -> float:
+        """The share of uses of one class, with the time that other ranks wait for them."""
+        kind = CLASS_OF_USE[uses[0]]
+        whole = self.share(*(use for use in USES if CLASS_OF_USE[use] == kind))
+        return float(self._shares[kind]) * self.share(*uses) / (whole or 1.0)
+
+    def stacks(self, *uses: str, window: tuple[float, float] | None = None) -> lines.Weights:
+        """Of the rank with most stalls."""
+        start, end = window or self._focus.steady_span
+        rows = self._focus.source.read(schema.IDLE_STACKS)
+        wanted = np.isin(rows["use"], [USES.index(use) for use in uses])
+        inside = wanted & (rows["time"] >= start) & (rows["time"] <= end)
+        return lines.weigh(self._focus.source, rows["stack"], rows.filled("duration") * inside)
+
+    def host_work(self) -> list[results.Share]:
+        return self._ranked(one for trace in self.all for one in trace.host_work)
+
+    def _ranked(self, timed: Iterable[events.Timed]) -> list[results.Share]:
+        """These were added up over all steps, warm-up too."""
+        seconds, kernels = Counter[str](), Counter[str]()
+        for one in timed:
+            seconds.update({one.name: one.seconds})
+            kernels[one.name] += one.kernels
+        whole, ranks = sum(float(track.seconds.sum()) for track in self._tracks) or 1.0, len(self._tracks)
+        return [
+            results.Share(name, spent / whole, 1e3 * spent / ranks, math.ceil(kernels[name] / ranks) or None)
+            for name, spent in seconds.most_common(LISTED)
+        ]
+
+    def summary(self) -> results.Trace:
+        waited = sum(float(track.waited[track.steady].sum()) for track in self._tracks) / self.seconds
+        distributed, exposed = self._focus.identity.world_size > 1, self.share("collective", "host_collective")
+        idle = [
+            results.Share(use, self.share(use), 1e3 * self._sums[use] / len(self._tracks))
+            for use in sorted(IDLE_USES, key=self.share, reverse=True)
+            if self._sums[use]
+        ]
+        return results.Trace(
+            files=[trace.file for trace in self.all],
+            gpu=self._focus.binding.name if self._focus.binding else None,
+            steps_from=self.first.steps_from,
+            kernels=self._ranked(one for trace in self.all for one in trace.kernels),
+            operators=self._ranked(one for trace in self.all for one in trace.operators),
+            idle=idle,
+            host_work=self.host_work(),
+            exposed_communication=exposed if distributed else None,
+            waiting_for_ranks=min(waited, exposed) if distributed and self.all_ranks else None,
+        )

@@ -1,0 +1,1 @@
+"""Turns the traces of torch.profiler into a run folder."""

@@ -1,0 +1,85 @@
+"""Names what took a trace's time: kernels, the operators that launched them, and the host's work in idle gaps."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpuflow.importers.activities import Activities
+from gpuflow.importers.spans import Nest
+from gpuflow.importers.steps import Steps
+from gpuflow.record.frames import RawFrame
+from gpuflow.record.reader import Array
+
+LISTED, LONGEST_NAME, DEEPEST_STACK = 15, 300, 80
+_FUNCTION = re.compile(r"(.+)\((\d{1,9})\): (.+)")
+# The profiler cuts the folder of installed packages from each path, so only a package's name shows that it is one.
+LIBRARIES = (
+    "torch", "torchvision", "torchaudio", "torchdata", "torchrec", "triton", "numpy", "pandas", "PIL", "cv2", "tqdm",
+    "transformers", "accelerate", "datasets", "diffusers", "peft", "trl", "timm", "lightning", "pytorch_lightning",
+    "lightning_fabric", "torchmetrics", "ultralytics", "keras", "deepspeed", "vllm", "wandb", "typing_extensions.py",
+    *sys.stdlib_module_names, *(f"{name}.py" for name in sys.stdlib_module_names),
+)  # fmt: skip
+
+Timed = dict[str, Any]
+
+
+def kernels_and_operators(trace: Activities, steps: Steps) -> tuple[list[Timed], list[Timed]]:
+    """By the device's time. An operator has that of the work which it launched itself."""
+    work = trace.work
+    seconds = np.minimum(work["end"], steps.device[-1]) - np.maximum(work["start"], steps.device[0])
+    inside, operator = seconds > 0, np.full(len(work), -1)
+    threads, launched = trace.launching_thread, trace.launched_at("start")
+    operators = trace.operators[~trace.named(trace.operators, "^record_param_comms")]  # inside every collective
+    for thread in np.unique(threads[threads >= 0]):
+        own = threads == thread
+        operator[own] = _nest(operators, thread).names_at(launched[own])
+    kernel, launched_by_one = inside & trace.is_kernel, inside & (operator >= 0)
+    return (
+        _longest(trace, work["name"][kernel], seconds[kernel]),
+        _longest(trace, operator[launched_by_one], seconds[launched_by_one]),
+    )
+
+
+def _longest(trace: Activities, names: Array, seconds: Array) -> list[Timed]:
+    totals, calls = np.bincount(names, seconds), np.bincount(names)
+    return [
+        {"name": trace.names[name][:LONGEST_NAME], "seconds": float(totals[name]), "kernels": int(calls[name])}
+        for name in np.argsort(-totals)[:LISTED].tolist()
+        if calls[name]
+    ]
+
+
+def _nest(spans: Array, thread: int) -> Nest:
+    return Nest(spans[spans["lane"] == thread])
+
+
+def host_work(trace: Activities, steps: Steps, slow_calls: Array, times: Array, each: float) -> list[Timed]:
+    """What the thread that launched the next work was in at these times. An empty name is plain Python."""
+    following = np.searchsorted(trace.work["start"], times)
+    threads, seen = np.r_[trace.launching_thread, -1][following], Counter[str]()
+    for thread in np.unique(threads):
+        for name in _doing(trace, slow_calls, times[threads == thread], [thread, steps.thread]):
+            seen[name] += 1
+    return [{"name": name[:LONGEST_NAME], "seconds": each * count} for name, count in seen.most_common(LISTED)]
+
+
+def _doing(trace: Activities, slow_calls: Array, times: Array, threads: list[int]) -> Iterator[str]:
+    """The outermost operator is the one that the script called. The innermost annotation says most."""
+    operators = [[stack[::-1] for stack in _nest(trace.operators, one).stacks_at(times)] for one in threads]
+    annotations = [_nest(trace.annotations, one).stacks_at(times) for one in threads]
+    for stacks in zip(Nest(slow_calls).stacks_at(times), *operators, *annotations):
+        names = (trace.names[name] for stack in stacks for name in stack)
+        yield next((name for name in names if not name.startswith("ProfilerStep#")), "")
+
+
+def python_stacks(trace: Activities, steps: Steps, times: Array) -> list[list[RawFrame]]:
+    """Of the loop's thread. Each frame has the line at which its function begins."""
+    stacks = _nest(trace.functions, steps.thread).stacks_at(times)
+    found = ((_FUNCTION.fullmatch(trace.names[name][:LONGEST_NAME]) for name in stack) for stack in stacks)
+    return [[(one[1], int(one[2]), one[3]) for one in frames if one][:DEEPEST_STACK] for frames in found]

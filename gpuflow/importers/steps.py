@@ -1,0 +1,75 @@
+"""Finds a trace's steps, on the host's clock and on the device's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuflow.errors import GpuflowError
+from gpuflow.importers.activities import Activities
+from gpuflow.record.events import StepSign
+from gpuflow.record.reader import Array
+
+FETCH, UPDATE = r"^enumerate\((DataLoader|DataPipe)\)#", r"^Optimizer\.step#"
+STUB = 0.1  # of a usual step's launches: the profiler opens one more step, in which it only stops
+BUSY_THREAD = 0.1  # of all operators: such a thread launches work in every step
+
+
+@dataclass
+class Steps:
+    """Each array of edges has the start of the first step, and then the end of each."""
+
+    sign: StepSign | None  # None where the whole trace stands for one step
+    thread: int
+    host: Array
+    device: Array  # a step ends there once the work that it launched is done
+
+
+def steps_of(trace: Activities) -> Steps:
+    sign, thread, edges = _marked_edges(trace)
+    launched = trace.launched_at("start")
+    order = np.argsort(launched, kind="stable")
+    before = np.searchsorted(launched[order], edges)
+    counts = np.diff(before)
+    whole = np.flatnonzero(counts > STUB * np.quantile(counts, 0.75, method="higher"))
+    # Where whole steps have no work after the last that has some, the GPU's records stopped inside that one.
+    last = whole[-1] - (len(whole) > 1 and len(counts) - whole[-1] > 2) if len(whole) else -1
+    if trace.json.cut_short:
+        last = min(last, _steps_before_the_cut(trace, edges) - 1)
+    if last < 0:
+        raise GpuflowError(
+            f"{trace.file} is cut short before the GPU's work for a whole step. Copy or record it again."
+            if trace.json.cut_short
+            else f"{trace.file} has no GPU work inside its steps."
+        )
+    done = np.r_[-np.inf, np.maximum.accumulate(trace.work["end"][order])][before]
+    return Steps(sign, thread, edges[: last + 2], np.maximum(edges, done)[: last + 2])
+
+
+def _marked_edges(trace: Activities) -> tuple[StepSign | None, int, Array]:
+    if len(marks := _of_one_thread(trace.marked(r"^ProfilerStep#"))):
+        return "profiler", int(marks["lane"][0]), np.r_[marks["start"], marks["end"].max()]
+    marks = _of_one_thread(trace.marked(UPDATE))
+    marks = marks[marks["name"] == marks["name"][:1]] if len(marks) else marks  # a wrapper calls another optimizer
+    if len(marks) > 2:
+        return "optimizer", int(marks["lane"][0]), np.sort(marks["end"])
+    if len(marks := _of_one_thread(trace.marked(FETCH))) > 2:
+        return "loader", int(marks["lane"][0]), marks["start"]
+    everything = [spans for spans in (trace.operators, trace.calls, trace.work) if len(spans)]
+    edges = min(spans["start"].min() for spans in everything), max(spans["end"].max() for spans in everything)
+    fetching = [*marks["lane"], everything[0]["lane"][everything[0]["start"].argmin()]]
+    return None, int(fetching[0]), np.array(edges)
+
+
+def _of_one_thread(marks: Array) -> Array:
+    return marks[marks["lane"] == np.bincount(marks["lane"]).argmax()] if len(marks) else marks
+
+
+def _steps_before_the_cut(trace: Activities, edges: Array) -> int:
+    """The file has each thread's work in long runs. A step is whole if every thread is seen to go on after it."""
+    threads, launched = trace.launching_thread, trace.launched_at("start")
+    operators = np.bincount(trace.operators["lane"])
+    busy = np.flatnonzero(operators > BUSY_THREAD * operators.sum()).tolist()
+    seen_until = min((launched[threads == thread].max(initial=-np.inf) for thread in busy), default=-np.inf)
+    return int(np.searchsorted(edges[1:], seen_until))

@@ -1,0 +1,43 @@
+"""The part of a report that only a trace has: idle time by cause, kernels and operators."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+
+from gpuflow.advice.traced import IDLE, host_work_name
+from gpuflow.report.document import Block, Heading, Paragraph, Table
+from gpuflow.report.phrases import milliseconds
+from gpuflow.results import Report, Share
+
+NAME_WIDTH, SMALLEST = 52, 0.001
+_NOISE = re.compile(r"^void |\(anonymous namespace\)::|\bat::(native::)?|\bc10::|\bstd::")
+
+
+def trace_blocks(report: Report) -> Iterator[Block]:
+    if not (trace := report.trace):
+        return
+    yield from _table("Why the GPU idles", "cause", trace.idle, lambda one: IDLE[one.name])
+    yield from _table("What the host does in the long gaps", "in", trace.host_work, host_work_name)
+    if exposed := trace.exposed_communication:
+        yield Heading("Communication")
+        split = "Import the traces of all ranks to see how much of that is a wait for a slower rank."
+        if (waiting := trace.waiting_for_ranks) is not None:
+            split = (
+                f"That is {waiting:.1%} of waiting for a slower rank, and {exposed - waiting:.1%} of exchanging data."
+            )
+        yield Paragraph(f"Collectives that no computing hides take {exposed:.1%} of the time. {split}")
+    yield from _table("Top kernels", "kernel", trace.kernels, lambda one: _NOISE.sub("", one.name))
+    yield from _table("Top operators, by their time on the GPU", "operator", trace.operators, lambda one: one.name)
+
+
+def _table(title: str, column: str, shares: list[Share], name_of: Callable[[Share], str]) -> Iterator[Block]:
+    def row(one: Share) -> list[str]:
+        name = name_of(one)
+        name = name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 3]}..."
+        return [f"{one.share:.1%}", milliseconds(one.ms), *[f"{one.kernels or 0:,}"] * counted, name]
+
+    counted = any(one.kernels for one in shares)
+    if rows := [row(one) for one in shares if one.share >= SMALLEST]:
+        yield Heading(title)
+        yield Table(["share", "time", *["count"] * counted, column], rows)
