@@ -13,6 +13,7 @@ from gpuflow.record.reader import Array
 
 FETCH, UPDATE = r"^enumerate\((DataLoader|DataPipe)\)#", r"^Optimizer\.step#"
 STUB = 0.1  # of a usual step's launches: the profiler opens one more step, in which it only stops
+HOLE = 1000  # calls in a row: fewer may be of the kinds that the profiler leaves out
 BUSY_THREAD = 0.1  # of all operators: such a thread launches work in every step
 
 
@@ -35,16 +36,18 @@ def steps_of(trace: Activities) -> Steps:
     whole = np.flatnonzero(counts > STUB * np.quantile(counts, 0.75, method="higher"))
     # Where whole steps have no work after the last that has some, the GPU's records stopped inside that one.
     last = whole[-1] - (len(whole) > 1 and len(counts) - whole[-1] > 2) if len(whole) else -1
+    first = 0
     if trace.json.cut_short:
-        last = min(last, _steps_before_the_cut(trace, edges) - 1)
-    if last < 0:
+        start, end = _stretch_with_all_records(trace)
+        first, last = int(np.searchsorted(edges, start)), min(last, int(np.searchsorted(edges[1:], end)) - 1)
+    if last < first:
         raise GpuflowError(
             f"{trace.file} is cut short before the GPU's work for a whole step. Copy or record it again."
             if trace.json.cut_short
             else f"{trace.file} has no GPU work inside its steps."
         )
     done = np.r_[-np.inf, np.maximum.accumulate(trace.work["end"][order])][before]
-    return Steps(sign, thread, edges[: last + 2], np.maximum(edges, done)[: last + 2])
+    return Steps(sign, thread, edges[first : last + 2], np.maximum(edges, done)[first : last + 2])
 
 
 def _marked_edges(trace: Activities) -> tuple[StepSign | None, int, Array]:
@@ -66,10 +69,15 @@ def _of_one_thread(marks: Array) -> Array:
     return marks[marks["lane"] == np.bincount(marks["lane"]).argmax()] if len(marks) else marks
 
 
-def _steps_before_the_cut(trace: Activities, edges: Array) -> int:
-    """The file has each thread's work in long runs. A step is whole if every thread is seen to go on after it."""
-    threads, launched = trace.launching_thread, trace.launched_at("start")
+def _stretch_with_all_records(trace: Activities) -> tuple[float, float]:
+    """A file has the GPU's records in blocks, in any order. Calls are numbered, so a missing block leaves a hole."""
+    if not len(trace.calls):
+        return 0.0, 0.0
+    calls = trace.calls[np.argsort(trace.calls["correlation"])]
+    calls = max(np.split(calls, np.flatnonzero(np.diff(calls["correlation"]) > HOLE) + 1), key=len)
     operators = np.bincount(trace.operators["lane"])
-    busy = np.flatnonzero(operators > BUSY_THREAD * operators.sum()).tolist()
-    seen_until = min((launched[threads == thread].max(initial=-np.inf) for thread in busy), default=-np.inf)
-    return int(np.searchsorted(edges[1:], seen_until))
+    backward = trace.operators["lane"][trace.named(trace.operators, "Backward")]
+    busy = np.union1d(np.flatnonzero(operators > BUSY_THREAD * operators.sum()), backward).tolist()
+    launches = calls[np.isin(calls["correlation"], trace.work["correlation"])]
+    own = [launches["start"][launches["lane"] == thread] for thread in busy] or [launches["start"]]
+    return max(times.min(initial=np.inf) for times in own), min(times.max(initial=-np.inf) for times in own)

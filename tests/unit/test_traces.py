@@ -232,8 +232,11 @@ def test_start_up_inside_a_trace(report_of):
 
 def with_backward(steps):
     trace = Recording()
-    for _ in trace.steps(steps):
-        trace.kernel(3000)
+    for step in trace.steps(steps):
+        trace.correlation = step * 10_000 + 1
+        for _ in range(12):  # torch makes many calls that are not recorded
+            trace.kernel(250)
+            trace.correlation += 800
         trace.thread = AUTOGRAD
         trace.kernel(7000, operator="MmBackward0")
         trace.thread = MAIN
@@ -241,10 +244,12 @@ def with_backward(steps):
     return trace
 
 
-@pytest.mark.parametrize("by_thread", [False, True])
-def test_a_cut_trace_is_refused_or_gives_the_same_verdict(tmp_path, by_thread):
+@pytest.mark.parametrize("order", ["time", "thread", [5, 6, 7, 0, 1, 2, 3, 4], [0, 1, 2, 5, 6, 7, 3, 4]], ids=str)
+def test_a_cut_trace_is_refused_or_gives_the_same_verdict(tmp_path, order):
     trace, outcomes = with_backward(8), set()
-    if by_thread:
+    if isinstance(order, list):
+        trace.events.sort(key=lambda event: order.index(event["args"].get("correlation", 0) // 10_000))
+    elif order == "thread":
         late = {event["args"].get("correlation") for event in trace.events if event["tid"] == AUTOGRAD}
         trace.events.sort(key=lambda event: event["args"].get("correlation") in late)
     text = trace.text()
