@@ -16,6 +16,8 @@ def _end_with_launcher() -> None:
 
 
 def main() -> None:
+    print(os.getpid(), flush=True)  # on Windows, the launcher shares its socket with this process by its id
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     folder, handle, token, home = json.loads(sys.stdin.readline())
     threading.Thread(target=_end_with_launcher, daemon=True).start()
     if sys.platform == "win32":

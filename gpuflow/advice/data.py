@@ -21,6 +21,8 @@ SIDE_EFFECTS = {
     "in_order": "Batches arrive in a different order on each run.",
     "pin_memory": "Pinned batches use RAM that cannot be swapped.",
 }
+_GUARD = 'First put the script\'s own work under `if __name__ == "__main__":`, or worker processes will hang it.'
+_NOTEBOOK = "First move the dataset's class and any collate_fn to a .py file: workers here cannot import a notebook."
 
 
 def sample_list(samples: list[SlowSample]) -> str:
@@ -111,14 +113,20 @@ def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -
         "Without sharding, every worker yields every sample."
     )
     words.fixes.append(sharding if facts.must_shard else f"Use {workers}.")
+    if first := facts.first_workers:
+        words.needed = [_NOTEBOOK] if first.in_notebook else [_GUARD] * first.needs_guard
+        words.fixes[:0] = words.needed
+        words.side_effects.append(
+            f"Here each worker is a new Python that imports torch. Allow up to {units.size(first.ram_each)} of RAM for "
+            "each, and a few seconds whenever they start."
+        )
     return with_spawning(words, facts.spawning)
 
 
 def with_spawning(words: Words, spawning: data.Spawning | None) -> Words:
     if spawning:
         cost = "On a GPU, each worker process imports the script again in every epoch. That pays only in long epochs."
-        guard = 'First put the script\'s own work under `if __name__ == "__main__":`, or worker processes will hang it.'
-        words.fixes, words.needed = [guard] * spawning.needs_guard + [*words.fixes, cost], [cost]
+        words.fixes, words.needed = [_GUARD] * spawning.needs_guard + [*words.fixes, cost], [cost]
     return words
 
 

@@ -58,6 +58,22 @@ def costly_evaluation(facts: oom.CostlyEvaluation, context: Context) -> Words:
 
 
 @words_for.register
+def spilled(facts: oom.Spilled, context: Context) -> Words:
+    fix = "Lower the batch size, and accumulate gradients. `gpuflow fit -- COMMAND` finds the largest that fits."
+    if facts.live <= facts.reserved - facts.bytes:
+        fix = (
+            "The live tensors would fit, and only torch's cache does not. Call "
+            "torch.cuda.set_per_process_memory_fraction(0.85) at the start, so that torch frees its cache in time."
+        )
+    return Words(
+        f"At least {units.size(facts.bytes)} of the job's GPU memory is in the host's RAM. The driver puts it there "
+        "instead of failing, and kernels that use it run many times slower.",
+        [f"torch reserved {units.size(facts.reserved)} on a card of {units.size(facts.total)}."],
+        [fix, 'To get an error instead, choose "Prefer No Sysmem Fallback" in the NVIDIA Control Panel.'],
+    )
+
+
+@words_for.register
 def input_spike(facts: oom.InputSpike, context: Context) -> Words:
     now, before = " ".join(facts.shapes), " ".join(facts.earlier_shapes)
     summary = f"This batch, {now}, is {facts.ratio:.1f} times the largest before it, {before}."

@@ -93,9 +93,14 @@ def reason(doubt: Doubt) -> str:
     return _NO_VERDICT[doubt.kind]
 
 
+def _spills(report: Report) -> bool:
+    return any(finding.cause == "spilled-to-host" for finding in report.memory.findings)
+
+
 def memory_comes_first(report: Report) -> bool:
     """A memory problem that kills the job, or soon will, matters more than its speed."""
     soon = any(leak.seconds_left is not None and leak.seconds_left < URGENT_LEAK for leak in report.memory.leaks)
+    soon |= _spills(report)
     return bool(report.memory.findings) and (report.run.state == "failed" or soon or not report.findings)
 
 
@@ -113,6 +118,7 @@ def _memory_trouble(report: Report) -> str:
         return f"The job ran out of GPU memory{' in evaluation' * oom.evaluating}."
     troubles = {
         "leak": "Memory is leaking.",
+        "spilled-to-host": "The job does not fit its GPU, which slows it greatly.",
         "stray-context": "Other ranks hold memory on one rank's GPU.",
         "eval-with-grad": "Evaluation takes more memory than it needs.",
         "unknown": "The job died, perhaps for want of memory.",
@@ -194,7 +200,7 @@ def hang_of(stopped: Stopped) -> Hang:
 
 
 def hints(report: Report, caveats: Caveats) -> Iterator[str]:
-    if report.verdict == "compute-bound" and report.gpu_used and not report.findings:
+    if report.verdict == "compute-bound" and report.gpu_used and not (report.findings or _spills(report)):
         yield (
             "More speed must come from the model: mixed precision, torch.compile, or a faster GPU. "
             "Loader settings will gain nothing."
@@ -240,6 +246,16 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
         yield (
             "NVML could not confirm the idle time. "
             "GPU work that ends in a sync that gpuflow cannot see would look the same."
+        )
+    if caveats.nvml_gap < 0 and report.verdict != "inconclusive":
+        yield (
+            f"NVML saw kernels for {-caveats.nvml_gap:.0%} less of the time than the stream looks busy, so compute may "
+            "be that much too high. The rest is gaps between kernels, or copies inside the GPU."
+        )
+    if caveats.nvml_gap > 0 and caveats.world_size > 1 and report.gpu_used:
+        yield (
+            f"For {caveats.nvml_gap:.0%} of the time, only NVML saw that the GPU was busy. Some of that may be "
+            "collectives that count here as compute. A torch.profiler trace tells them apart: see `gpuflow import`."
         )
     if report.gpu_used is False and report.verdict == "host-bound":
         yield "With no GPU, tensor work outside a module's forward, backward and the optimizer counts as Python code."

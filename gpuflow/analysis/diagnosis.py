@@ -77,6 +77,7 @@ class Origin:
     own_workers: int | None = None
     spawns_with_cuda: bool = False
     main_is_guarded: bool = False
+    in_notebook: bool = False
     cache_replaces: tuple[str, ...] = ()
 
 

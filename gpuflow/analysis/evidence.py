@@ -11,6 +11,7 @@ from gpuflow.analysis.facts.copies import CopyRecord
 from gpuflow.analysis.facts.devices import Gpu, Gpus, check_against_nvml, largest
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
+from gpuflow.analysis.facts.nodes import launcher_of, whole_node
 from gpuflow.analysis.facts.queues import count_queue_waits_as_data
 from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.facts.traces import Traces
@@ -76,6 +77,15 @@ class Feed:
         room = min(node.shm or node.ram, node.ram) if node else None
         return int(USABLE_SHARED_MEMORY * room / self._evidence.local_ranks / size) if room and size else UNBOUNDED
 
+    @property
+    def new_workers_ram(self) -> float:
+        """A worker that is not forked imports and builds what the training process has, and shares none of it."""
+        source, header = self._evidence.node_source, self.record.source.last(events.Process)
+        if not (self.record.new_workers_import_again and source and header):
+            return WORKER_RAM_GUESS
+        usage = source.read(schema.USAGE)
+        return max(WORKER_RAM_GUESS, largest(usage["resident"][usage["pid"] == header.pid]) or 0.0)
+
     @functools.cached_property
     def most_workers(self) -> tuple[int, str | None]:
         """How many workers fit, and what limits them."""
@@ -88,7 +98,7 @@ class Feed:
         if source := self._evidence.node_source:
             available, usage = source.read(schema.HOST)["ram_available"], source.read(schema.USAGE)
             pids = [worker.pid for maker in self.record.makers for worker in maker.all(events.Worker)]
-            each = largest(usage["private"][np.isin(usage["pid"], pids)]) or WORKER_RAM_GUESS
+            each = largest(usage["private"][np.isin(usage["pid"], pids)]) or self.new_workers_ram
             if (spare := largest(-available)) is not None:
                 pools = self._evidence.local_ranks * (1 + len(self.record.partners))
                 limits["RAM"] = self.info.num_workers + USABLE_RAM * -spare / each / pools
@@ -179,11 +189,11 @@ class Evidence:
 
     @functools.cached_property
     def node_source(self) -> Source | None:
-        return next((node for node in self.run.nodes if node.host == self.track.source.host), None)
+        return launcher_of(self.track.source)
 
-    @property
+    @functools.cached_property
     def node(self) -> events.Node | None:
-        return self.node_source.last(events.Node) if self.node_source else None
+        return whole_node(self.node_source) if self.node_source else None
 
     @property
     def local_ranks(self) -> int:

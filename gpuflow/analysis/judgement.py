@@ -23,6 +23,7 @@ from gpuflow.analysis.thresholds import (
     MANY_SKIPPED_STEPS,
     PROBES_OF_HOST_STALL,
     SHORTEST_NVML_CHECK,
+    SOME_DISAGREEMENT,
     VARYING_SHAPES,
 )
 from gpuflow.record import events
@@ -70,6 +71,7 @@ class Caveats:
     many_skipped_steps: bool = False
     nvml_problem: str | None = None
     idle_unconfirmed: bool = False
+    nvml_gap: float = 0.0  # its busy share less that of the events
     left_out_steps: list[int] = field(default_factory=list)  # of each process that the report is not about
     merged_steps: bool = False
     unused_overrides: list[str] = field(default_factory=list)
@@ -103,6 +105,12 @@ def _doubt_in(traces: Traces, evidence: Evidence) -> Doubt | None:
     return None
 
 
+def _disagreement(evidence: Evidence) -> float:
+    """NVML's busy share less that of the events, where it is large enough to mean something."""
+    gap = evidence.track.nvml_gap or 0.0
+    return gap if abs(gap) > SOME_DISAGREEMENT and evidence.seconds > SHORTEST_NVML_CHECK else 0.0
+
+
 def doubt(evidence: Evidence) -> Doubt | None:
     if evidence.traces:
         return _doubt_in(evidence.traces, evidence)
@@ -131,7 +139,11 @@ def doubt(evidence: Evidence) -> Doubt | None:
     heavy = own > max(HEAVY_PROBES, PROBES_OF_HOST_STALL * evidence.shares[HOST])
     if heavy and verdict_of(evidence.totals) == "host-bound":
         return Doubt("own probes", seconds=evidence.seconds, share=own)
-    if (gap := -(track.nvml_gap or 0)) > DISAGREEMENT and evidence.seconds > SHORTEST_NVML_CHECK:
+    # NVML leaves out copies inside the GPU, which are compute, so a smaller gap is no reason to doubt that verdict.
+    gap, computes = -_disagreement(evidence), verdict_of(evidence.totals) == "compute-bound"
+    stalls = np.delete(evidence.shares, [COMPUTE, HOST]).max()
+    overturns = computes or evidence.shares[HOST] < stalls < evidence.shares[HOST] + gap
+    if gap > DISAGREEMENT or (gap > HEALTHY_STALL and overturns):
         return Doubt("sources disagree", share=float(evidence.shares[COMPUTE]), gap=gap)
     return None
 
@@ -202,6 +214,7 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
         many_skipped_steps=(figures.skipped_steps or 0) > MANY_SKIPPED_STEPS * figures.steps,
         nvml_problem=node.nvml_problem if node and evidence.on_gpu else None,
         idle_unconfirmed=evidence.on_gpu and figures.verdict == "host-bound" and not (confirmed or evidence.traces),
+        nvml_gap=_disagreement(evidence),
         left_out_steps=[other.steps for other in evidence.left_out],
         merged_steps=bool(evidence.cohort[0].count.max() > 1),
         unused_overrides=[name for name in figures.run.overrides if name not in overridden],

@@ -54,7 +54,7 @@ class DashboardHost:
 
     def _await_visitor(self) -> None:
         select.select([self._listener], [], [])
-        with self._lock, contextlib.suppress(OSError):
+        with self._lock, contextlib.suppress(OSError, ValueError):
             if not self._closed:
                 self._start_server()
 
@@ -63,12 +63,14 @@ class DashboardHost:
         # Started elsewhere, so that no file in the user's folder shadows a module.
         self._server = server = subprocess.Popen(
             [sys.executable, "-m", "gpuflow.dashboards"],
-            stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True,
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True,
             pass_fds=(descriptor,) if os.name == "posix" else (), cwd=os.path.dirname(os.__file__),
         )  # fmt: skip
         handle: str | int = descriptor
         if sys.platform == "win32":
-            handle = self._listener.share(server.pid).hex()
+            assert server.stdout
+            # In a venv, what we started is only a stand-in that starts the real Python.
+            handle = self._listener.share(int(server.stdout.readline())).hex()
         # Through a pipe: other users can read a command line. The server also ends when this pipe closes.
         assert server.stdin
         server.stdin.write(json.dumps([str(self._run), handle, self.address.token, os.getcwd()]).encode() + b"\n")

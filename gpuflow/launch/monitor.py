@@ -103,6 +103,7 @@ class Monitor:
             core_limit=core_limit,
             machine_cores=psutil.cpu_count() or 1,
             physical_cores=limits.physical_cores(),
+            cpus=limits.cpus(),
             ram=limits.ram(),
             shm=shared and shared[0],
             mode=options.mode,

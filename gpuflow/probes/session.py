@@ -59,6 +59,7 @@ class Session:
         self._describe_at, self._model_due = 0, 0.0
         self._lead = self.process.tracker.updates.lead
         self._clocks: dict[int, CudaClock] = {}
+        self._device: int | None = None
 
     def install(self) -> None:
         safety.listeners.append(self._probe_failed)
@@ -130,14 +131,15 @@ class Session:
         """The one that trains. A teacher may hold more memory elsewhere, and the next fold may move."""
         tracker, devices = self.process.tracker, active_devices()
         self._lead = tracker.updates.lead
-        if not devices:
+        counted = bool(devices)  # by torch's allocator, which the job may have turned off
+        trained = gpu_of(self._lead()) if len(devices) != 1 else None
+        if (device := trained if trained is not None else devices[0] if devices else self.model.gpu()) is None:
             return
-        trained = gpu_of(self._lead()) if len(devices) > 1 else None
-        device = devices[0] if trained is None else trained
         self.identity.describe_device(device)
-        if device != self.allocator.device:
+        if device != self._device:
             tracker.collect()
-            self.allocator.device, self.process.fetches.reads_every_batch = device, True
+            self._device, self.process.fetches.reads_every_batch = device, True
+            self.allocator.follow(device if counted else None)
             clock = self._clocks[device] = self._clocks.get(device) or CudaClock(device)
             clock.forget_pending()
             tracker.use_device(clock)

@@ -28,6 +28,7 @@ class Node(Event, tag="node"):
     nvml_problem: str | None = None
     overrides: dict[str, int | bool] = {}
     physical_cores: Count | None = None  # behind the job's affinity
+    cpus: list[Count] = []  # that affinity
 
 
 class Device(Event, tag="device"):
@@ -38,6 +39,8 @@ class Device(Event, tag="device"):
     max_clock: Count | None = None
     max_link_generation: Count | None = None
     max_link_width: Count | None = None
+    power_limit: Count | None = None  # milliwatts
+    default_power_limit: Count | None = None
 
 
 class Member(Event, tag="member"):
@@ -179,6 +182,7 @@ class Origin(Event, tag="origin"):
     own_workers: Count | None = None  # of a pool that the framework runs in place of DataLoader's
     spawns_with_cuda: bool = False  # that pool's processes then run the script again
     main_is_guarded: bool = False  # so that they would not train too
+    in_notebook: bool = False
 
 
 class Sample(Event, tag="sample"):

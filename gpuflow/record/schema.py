@@ -11,6 +11,7 @@ EVENTS = "events.jsonl"
 STACK_NAMES = "stacks.jsonl"
 INBOX = "inbox"
 SAMPLE_IN_PROCESS = "sample-in-process"  # a flag file: py-spy cannot read this node's processes
+AFFINITY = "CPU affinity"  # as the limit on a launcher's cores
 UNKNOWN = float("nan")
 
 

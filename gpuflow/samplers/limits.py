@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
+
+from gpuflow.record.schema import AFFINITY
 
 SHARED_MEMORY = "/dev/shm"
 
@@ -17,23 +20,25 @@ class Limits:
         self._root = root
         self._folders = _cgroup_folders(root, self._pid)
 
+    def cpus(self) -> list[int]:
+        """Those that the job may run on, or none where the system does not say."""
+        try:
+            return sorted(psutil.Process(self._pid).cpu_affinity())
+        except (AttributeError, OSError, psutil.Error):
+            return []
+
     def cores(self) -> tuple[float, str | None]:
         """Usable cores, and what withholds the rest."""
         machine = os.cpu_count() or 1
-        try:
-            allowed = len(os.sched_getaffinity(self._pid))
-        except (AttributeError, OSError):
-            allowed = machine
+        allowed = len(self.cpus()) or machine
         quota = min(self._quotas(), default=allowed)
         if quota < allowed:
             return quota, "a cgroup CPU quota"
-        return allowed, "CPU affinity" if allowed < machine else None
+        return allowed, AFFINITY if allowed < machine else None
 
     def physical_cores(self) -> int | None:
         """Behind the CPUs that the job may run on, where hyper-threads of one core count once."""
-        try:
-            allowed = os.sched_getaffinity(self._pid)
-        except (AttributeError, OSError):
+        if sys.platform != "linux" or not (allowed := self.cpus()):
             return psutil.cpu_count(logical=False)
         cpus = self._root / "sys/devices/system/cpu"
         siblings = {tuple(_words(cpus / f"cpu{cpu}/topology/thread_siblings_list")) for cpu in allowed}

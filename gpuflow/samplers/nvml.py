@@ -71,6 +71,8 @@ class Gpu(Queries):
             "max_clock": self.ask("nvmlDeviceGetMaxClockInfo", pynvml.NVML_CLOCK_SM),
             "max_link_generation": self.ask("nvmlDeviceGetMaxPcieLinkGeneration"),
             "max_link_width": self.ask("nvmlDeviceGetMaxPcieLinkWidth"),
+            "power_limit": self.ask("nvmlDeviceGetEnforcedPowerLimit"),
+            "default_power_limit": self.ask("nvmlDeviceGetPowerManagementDefaultLimit"),
         }
 
     def utilisation(self, now: float, since: float) -> list[tuple[float, int]]:

@@ -56,12 +56,14 @@ class _Recording:
             self.process = subprocess.Popen(
                 [program, "record", *options.split(), "--full-filenames", "--output", self.path],
                 stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log, start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )  # fmt: skip
         self.started = time.perf_counter()
 
     def interrupt(self) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            self.process.send_signal(signal.SIGINT)  # it saves on this one, and on no other
+        """It saves on this signal, and on no other. Windows cannot send SIGINT, and has its own."""
+        with contextlib.suppress(OSError):
+            self.process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
 
     def take(self) -> tuple[list[dict[str, Any]] | None, str]:
         """The trace, if there is one, and py-spy's complaint."""

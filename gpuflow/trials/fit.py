@@ -12,11 +12,12 @@ import numpy as np
 from gpuflow import units
 from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point, accumulation, fit_curve
 from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.thresholds import SMALLEST_CONTEXT
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
 from gpuflow.trials.runner import Outcome, Trials
 
-PLAN = {"steps": 8, "seconds": 0.2, "peaks": True, "inference": True}
+PLAN = {"steps": 8, "seconds": 0.2, "peaks": True, "inference": True, "cap_memory": True}
 HEADROOM = 0.96  # of the memory left for tensors: the allocator cannot pack them perfectly
 RETREAT = 0.93  # of a value that ran out of memory, for the next try
 WORTH_ANOTHER_TRIAL = 1.04  # times the largest that is confirmed
@@ -25,7 +26,7 @@ APART = 0.8  # of the larger of two trials
 SECOND_TRIAL = 1.4, 4  # times the first: far enough for a slope, and near enough to trust the guess that it fits
 USUAL_TRIALS, MOST_TRIALS = 4, 8
 DEFAULT_BATCH = 8
-USUAL_CONTEXT, SMALLEST_CONTEXT = 600 * units.MIB, 150 * units.MIB
+USUAL_CONTEXT = 600 * units.MIB
 SIZE_STEPS = 32, 8  # what networks want an image side or a sequence length to be a multiple of
 FEWEST_SIZE_STEPS = 4  # in a size, or rounding would lose too much of it
 SMALLER_SIZES = 0.75, 0.5
@@ -164,7 +165,7 @@ class Search:
         if not self._fills_batch:
             batch = self._batch_used(_training_loader_first(outcome, device.source.all(events.Loader)), batch)
         self._total, self._others = memory.total, memory.other_processes or 0
-        if outcome.out_of_memory:
+        if outcome.out_of_memory or device.spilled():
             self._trials.say("  out of memory")
             return Point(batch=batch, size=size, fits=False)
         inference, track = device.source.last(events.Inference), outcome.analysis.evidence.track

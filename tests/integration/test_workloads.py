@@ -11,11 +11,16 @@ from truth import kernel_share
 
 LABELS = {
     name: (WORKLOADS / file, label)
-    for file in ("cases.py", "more_cases.py", "reported.py")
+    for file in ("cases.py", "more_cases.py", "reported.py", "platforms.py")
     for name, label in json.loads(subprocess.check_output([sys.executable, WORKLOADS / file], env=ENV)).items()
 }
 # Another process's kernels, or none at all, leave nothing to compare.
-NOT_COMPARABLE = ("busy_neighbour", "forgot_to_move_the_model", "teacher_on_another_gpu")
+NOT_COMPARABLE = (
+    "busy_neighbour",
+    "forgot_to_move_the_model",
+    "teacher_on_another_gpu",
+    "neighbour_in_another_container",
+)
 
 
 def run_case(folder, name, *before):

@@ -260,7 +260,7 @@ def test_a_cut_trace_is_refused_or_gives_the_same_verdict(tmp_path, order):
             outcomes.add((report.verdict, "is cut short" in report.warnings[0]))
         except GpuflowError as error:
             outcomes.add("is cut short" in str(error))
-    assert outcomes == {True, ("compute-bound", True)}
+    assert outcomes == ({True} if order == "thread" else {True, ("compute-bound", True)})
 
 
 def zipped(text, path):

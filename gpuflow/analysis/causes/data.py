@@ -45,6 +45,14 @@ def spawning_of(record: LoaderRecord) -> Spawning | None:
     return Spawning(not record.origin.main_is_guarded) if record.pool_spawns else None
 
 
+class FirstWorkers(NamedTuple):
+    """They are not forked, so each is a new Python."""
+
+    needs_guard: bool
+    in_notebook: bool
+    ram_each: float
+
+
 class TooFewWorkers(NamedTuple):
     wanted: int
     capped_by: str | None  # what has no room for more
@@ -52,6 +60,7 @@ class TooFewWorkers(NamedTuple):
     must_shard: bool
     needs_cuda: bool
     spawning: Spawning | None
+    first_workers: FirstWorkers | None = None
 
 
 @loader_cause
@@ -68,6 +77,9 @@ def too_few_workers(loader: Starved) -> Diagnoses:
     facts = TooFewWorkers(
         best.workers, limit if best.workers >= most else None, waits, record.must_shard, needs_cuda, spawning
     )
+    if not (info.num_workers or record.workers_are_the_frameworks) and record.new_workers_import_again:
+        first = FirstWorkers(not record.origin.main_is_guarded, record.origin.in_notebook, loader.feed.new_workers_ram)
+        facts = facts._replace(first_workers=first)
     settable = not (record.must_shard or needs_cuda or (spawning and spawning.needs_guard))
     changes = [Change(Knob.WORKER_PROCESSES, True)] * (not waits)
     yield loader.diagnose("too-few-workers", facts, best, loader.culprit(), changes, settable)

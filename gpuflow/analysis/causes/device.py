@@ -11,12 +11,14 @@ from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.devices import mean
 from gpuflow.analysis.thresholds import (
     CLOCK_DOUBT,
+    LOWERED_LIMIT,
     NEIGHBOUR_BUSY,
     NEIGHBOUR_MATTERS_AT,
     NEIGHBOUR_TAKES_AT_MOST,
     POWER_CAPPED,
     SLOWED,
 )
+from gpuflow.record import events
 from gpuflow.results import COMPUTE
 
 
@@ -28,13 +30,20 @@ class Throttled(NamedTuple):
     gpus_slowed: int
 
 
+def _slowed_by_its_cap_below(info: events.Device) -> float:
+    """A small card is built to run at its cap. That is a fault only where the cap was lowered."""
+    if not (info.power_limit and info.default_power_limit):
+        return POWER_CAPPED
+    return SLOWED if info.power_limit < LOWERED_LIMIT * info.default_power_limit else 0.0
+
+
 @cause
 def throttled(evidence: Evidence) -> Diagnoses:
     slowed = []
     for gpu in evidence.gpus.all:
         if gpu.tracks and gpu.info.max_clock and (reasons := gpu.slowdown_reasons()):
             clock = (mean(gpu.under_load()["clock"]) or gpu.info.max_clock) / gpu.info.max_clock
-            if clock < (POWER_CAPPED if reasons == ["power cap"] else SLOWED):
+            if clock < (_slowed_by_its_cap_below(gpu.info) if reasons == ["power cap"] else SLOWED):
                 slowed.append((clock, reasons, gpu))
     if slowed:
         clock, reasons, gpu = min(slowed, key=lambda entry: entry[0])

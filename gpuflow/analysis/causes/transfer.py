@@ -14,11 +14,13 @@ from gpuflow.analysis.thresholds import (
     ESTIMATED_DOUBT,
     LINK_EFFICIENCY,
     MANY_COPIES,
+    NARROWED_LINK,
     NOTICEABLE,
     OVERLAP_DOUBT,
     SAVED_BY_FEWER_BYTES,
     SAVED_BY_STACKING,
     SAVED_BY_UINT8,
+    SHOWS_THE_LINK,
     SITE_STANDS_OUT,
     SMALL_COPY,
 )
@@ -105,10 +107,14 @@ def pageable_copy(evidence: Evidence) -> Diagnoses:
 def _healthy_rate(evidence: Evidence) -> float | None:
     """What the link should carry, if it carries much less."""
     link, best = link_of(evidence.gpu)
-    measured, nominal = evidence.copies.rate(pinned=True), nominal_rate(best)
-    narrowed = link and nominal and (nominal_rate(link) or nominal) < nominal
-    crawling = measured and nominal and measured < CRAWLING_LINK * nominal
-    return nominal * LINK_EFFICIENCY if nominal and (narrowed or crawling) else None
+    measured, nominal = evidence.copies.rate(True, SHOWS_THE_LINK), nominal_rate(best)
+    if not nominal:
+        return None
+    now = nominal_rate(link) or nominal
+    # Where the GPU has a link of another kind, NVML's figures for PCIe say nothing.
+    if now < NARROWED_LINK * nominal and not (measured and measured > now):
+        return nominal * LINK_EFFICIENCY
+    return now * LINK_EFFICIENCY if measured and measured < CRAWLING_LINK * now else None
 
 
 class SlowLink(NamedTuple):
@@ -126,7 +132,8 @@ def slow_link(evidence: Evidence) -> Diagnoses:
     if healthy and best and (share := _share(evidence, copies)) >= NOTICEABLE:
         rate = record.rate(pinned=True) or LINK_EFFICIENCY * (nominal_rate(link) or healthy)
         gain = removing(evidence, TRANSFER, share * max(0.0, 1 - rate / healthy), ESTIMATED_DOUBT)
-        facts = SlowLink(_volume(evidence, copies), link, best, rate, healthy)
+        narrowed = healthy > LINK_EFFICIENCY * (nominal_rate(link) or healthy)
+        facts = SlowLink(_volume(evidence, copies), link, best if narrowed or not link else link, rate, healthy)
         yield diagnose(evidence, "slow-link", facts, TRANSFER, gain, _site(evidence, copies))
 
 

@@ -47,9 +47,9 @@ class CopyRecord:
         came_before = self.bytes[~in_forward].sum() * NOT_THE_BATCH > batch * self.steps
         return np.asarray((in_forward & came_before) | ((self.bytes > NOT_THE_BATCH * batch) & (batch > 0)))
 
-    def rate(self, pinned: bool | None = None) -> float | None:
+    def rate(self, pinned: bool | None = None, smallest: int = LARGE_COPY) -> float | None:
         """Bytes a second, of the large copies on the training stream."""
-        timed = (self.bytes >= LARGE_COPY) & ~self.side_stream & (True if pinned is None else self.pinned == pinned)
+        timed = (self.bytes >= smallest) & ~self.side_stream & (True if pinned is None else self.pinned == pinned)
         seconds = float(self.seconds[timed].sum())
         return float(self.bytes[timed].sum()) / seconds if seconds > 0 else None
 

@@ -19,6 +19,7 @@ from gpuflow.analysis.thresholds import (
     NVML_EDGE,
     NVML_TOLERANCE,
     UNDER_LOAD,
+    UNLISTED_TENANT,
 )
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Rows, Run, Source
@@ -71,18 +72,30 @@ class Gpu:
         before = busy[since_launch if since_launch.sum() >= FEWEST_SAMPLES_BEFORE else early]
         return float(np.median(before)) if len(before) >= FEWEST_SAMPLES_BEFORE else None
 
+    def _unlisted(self, start: float, end: float) -> float | None:
+        """Bytes that no listed process holds. NVML leaves out the processes of other containers."""
+        state, listed = self.state, self.processes
+        row = np.minimum(np.searchsorted(state["time"], listed["time"]), max(0, len(state) - 1))
+        held = np.bincount(row, listed["used"], len(state))[: len(state)]
+        unlisted = (state["used"] - held)[(state["time"] >= start) & (state["time"] <= end)]
+        return float(np.median(known)) if len(known := unlisted[~np.isnan(unlisted)]) else None
+
     def has_company(self, start: float, end: float) -> bool:
         """Counted, not matched by process id, which a container changes."""
         times = self.processes["time"]
         _, at_once = np.unique(times[(times >= start) & (times <= end)], return_counts=True)
-        return bool(len(at_once) and at_once.mean() > COMPANY)
+        return bool(len(at_once) and (at_once.mean() > COMPANY or (self._unlisted(start, end) or 0) > UNLISTED_TENANT))
 
     def others_may_compute(self, track: Track) -> bool:
+        """Not so if the others were there before the job, and idle then."""
+        before, span = track.first_start - BEFORE_THE_JOB, track.steady_span
         idle_before = (self.utilisation_before(track.first_start) or 0.0) < BUSY
-        if not self.has_company(*track.steady_span):
-            return not idle_before and not len(self.processes)
-        there_before = bool((self.processes["time"] < track.first_start - BEFORE_THE_JOB).any())
-        return not (idle_before and there_before)
+        if not self.has_company(*span):
+            return not idle_before and (not len(self.processes) or self._unlisted(*span) is None)
+        times, unlisted = self.processes["time"], self._unlisted(*span) or 0.0
+        if unlisted > UNLISTED_TENANT:
+            return not idle_before or unlisted > (self._unlisted(-np.inf, before) or 0.0) + UNLISTED_TENANT
+        return not (idle_before and (times < before).any())
 
     def slowdown_reasons(self) -> list[str]:
         bits = np.minimum(self.under_load().filled("slowdown"), 1 << 30).astype(np.int64)
@@ -123,11 +136,11 @@ def largest(values: Array) -> float | None:
 class Gpus:
     def __init__(self, run: Run, tracks: list[Track]) -> None:
         self._by_host: dict[str, list[Gpu]] = {}
-        # Launchers on one host all see the same GPUs. The one that started first saw most.
+        # Launchers on one host may see the same GPUs, or each its own. The one that started first saw most.
         for node in sorted(run.nodes, key=lambda node: node.when(node.events[0])):
-            if node.host not in self._by_host:
-                tables = NodeTables(node)
-                self._by_host[node.host] = [Gpu(tables, info) for info in node.all(events.Device)]
+            known, tables = self._by_host.setdefault(node.host, []), NodeTables(node)
+            seen = {gpu.info.uuid or gpu.info.index for gpu in known}
+            known += [Gpu(tables, info) for info in node.all(events.Device) if (info.uuid or info.index) not in seen]
         self.all = [gpu for gpus in self._by_host.values() for gpu in gpus]
         for track in tracks:
             if gpu := self.of(track.source):

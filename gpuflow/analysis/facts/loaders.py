@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow import results
 from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.cpu_time import likely_queued, without_ticks
 from gpuflow.analysis.facts.lines import Weights
 from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.steps.side_fetches import own_part, waits_by_loader
@@ -164,7 +165,10 @@ class LoaderRecord:
         wall = batches["wall"] = batches["load"] + batches["collate"]
         # CPU time is not read for brief batches. A rare slow one is then most likely waiting.
         unread = np.minimum(wall, UNREAD_CPU * np.median(wall)) if len(wall) else wall
-        batches["cpu"] = np.fmin(np.where(np.isnan(batches["cpu"]), unread, batches["cpu"]), wall)
+        cpu = without_ticks(batches["cpu"], wall)
+        batches["cpu"] = np.fmin(np.where(np.isnan(cpu), unread, cpu), wall)
+        if self.info.num_workers and np.isnan(batches["queued"]).all():
+            batches["queued"] = likely_queued(self.tables.track, batches["cpu"], self.info.num_workers)
         batches["queued"] = np.minimum(np.nan_to_num(batches["queued"]), wall - batches["cpu"])
         batches["io"] = wall - batches["cpu"] - batches["queued"]
         helped = batches["helped"] = self._helpers_time(wall, batches["io"], np.nan_to_num(batches["other_cpu"]))

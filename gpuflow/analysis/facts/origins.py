@@ -37,5 +37,6 @@ def origin_of(source: Source, info: events.Loader) -> Origin:
         own_workers=event.own_workers,
         spawns_with_cuda=event.spawns_with_cuda,
         main_is_guarded=event.main_is_guarded,
+        in_notebook=event.in_notebook,
         cache_replaces=tuple(event.cache_replaces),
     )

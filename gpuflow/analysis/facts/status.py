@@ -11,6 +11,7 @@ import numpy as np
 
 from gpuflow import results
 from gpuflow.analysis.facts.devices import largest, mean
+from gpuflow.analysis.facts.nodes import whole_node
 from gpuflow.analysis.thresholds import SILENCE, TORN_STEPS
 from gpuflow.record import events, schema
 from gpuflow.record.reader import LONGEST_RUN, Run, Source
@@ -107,7 +108,7 @@ def lost_steps(run: Run) -> list[LostSteps]:
 def host_summaries(run: Run) -> list[results.Host]:
     hosts: dict[str, results.Host] = {}
     for source in run.nodes:
-        if (node := source.last(events.Node)) and node.host not in hosts:
+        if source.host not in hosts and (node := whole_node(source)):
             rows = source.read(schema.HOST)
             least, shm, read = largest(-rows["ram_available"]), largest(rows["shm_used"]), rows["disk_read"]
             read = read[~np.isnan(read)]

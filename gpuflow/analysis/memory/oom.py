@@ -144,8 +144,21 @@ class CostlyEvaluation(NamedTuple):
     bytes: int
 
 
+class Spilled(NamedTuple):
+    bytes: int
+    reserved: int
+    live: int
+    total: int
+
+
 def risks(device: DeviceMemory, memory: Memory) -> Iterator[Diagnosis[Any]]:
     """What has not killed the job, but costs it memory."""
+    if spilled := device.spilled():
+        facts = Spilled(spilled, memory.peak_reserved or 0, memory.peak_allocated or 0, device.total or 0)
+        found = Diagnosis("spilled-to-host", facts, origins=device.origins(False))
+        if found.origins and facts.live > facts.reserved - spilled:
+            found.changes = _smaller_batches(False, found.origins[0].values["batch_size"])
+        yield found
     others = device.neighbours(float(device.rows["time"][-1])) if len(device.rows) else None
     if strays := _stray_contexts(device, others or {}):
         yield Diagnosis("stray-context", strays, rank=device.rank)

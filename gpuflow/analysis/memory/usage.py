@@ -12,7 +12,7 @@ from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.steps.tracks import MAIN
-from gpuflow.analysis.thresholds import FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD, NEW_PEAK
+from gpuflow.analysis.thresholds import FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD, NEW_PEAK, SMALLEST_CONTEXT
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
 from gpuflow.record.schema import Phase, StepFlag, StepKind
@@ -74,6 +74,16 @@ class DeviceMemory:
             (own["time"] >= self.rows["time"][0]) & (own["time"] <= self.rows["time"][-1]) & ~np.isnan(own["used"])
         )
         return max(0, int(np.median(own["used"] - self.reserved_at(own["time"])))) if len(own) else None
+
+    def spilled(self) -> int:
+        """Bytes that cannot be on the card. On Windows and WSL2 the driver keeps them in the host's RAM."""
+        if not (self.total and len(self.rows)):
+            return 0
+        others = 0.0
+        # Only that driver lists processes without their memory. What was in use before the job is the desktop's.
+        if self.gpu and len(self.gpu.processes) and np.isnan(self.gpu.processes["used"]).all():
+            others = float(self.gpu.state.filled("used")[:1].sum())
+        return max(0, int(self.rows.filled("reserved").max() + SMALLEST_CONTEXT + others - self.total))
 
     def phases(self, own_peaks: bool = False) -> list[results.PhaseMemory]:
         """The peak counter is the job's, so a phase's peak is known only if it raised that counter."""

@@ -42,6 +42,7 @@ MEASUREMENTS = {
     "loader creation": "the lines that build DataLoaders",
     "loader length": "the lengths of DataLoaders",
     "memory": "the GPU memory of each phase",
+    "memory cap": "the limit that keeps a trial within the GPU's memory",
     "model": "the size of the model",
     "notebook": "the numbers of notebook cells",
     "optimizer": "the time of optimizer steps",

@@ -44,9 +44,20 @@ def write(writer: Writer, identity: int, loader: Any, settings: Mapping[str, Any
         fields = {name: getattr(builder, name) for name in _RECORDED} | _PLACES[builder.framework](places, builder)
     else:
         fields = {**_of_dataloader(writer, loader, settings, making), **_of_lightning(writer)}
+    if settings.get("start_method") != "fork" and not settings["num_workers"] and "main_is_guarded" not in fields:
+        fields |= _how_it_starts(writer)
     package = "torch" if fields["framework"] == "pytorch" else fields["framework"]
     version = getattr(sys.modules.get(package), "__version__", None)
     writer.event("origin", loader=identity, version=version, program=_program(), **fields)
+
+
+def _how_it_starts(writer: Writer) -> Fields:
+    """Workers that are not forked import the main script again, and cannot import a notebook's cells."""
+    places = _Places(writer, callers_in(list(frames())))
+    script = vars(sys.modules["__main__"]).get("__file__")
+    at_top = [one for one in places.callers if (one.code.co_filename, one.code.co_name) == (script, "<module>")]
+    guarded = all(any(map(places.sources.is_guarded, places.sources.on_line(caller))) for caller in at_top)
+    return {"main_is_guarded": guarded, "in_notebook": bool(places.sources.cells)}
 
 
 def _program() -> str:

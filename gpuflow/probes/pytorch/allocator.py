@@ -25,6 +25,10 @@ TRACE_READINGS, MAX_TRACES = 6, 4
 WARN_AFTER = 0.1  # of the memory that was free when the growth began
 MAX_HOLDERS, HOLDER_FRAMES = 8, 3
 TRACE_AGAIN_AT = 4  # times the growth that was last traced
+_NO_CACHE = (
+    "torch's caching allocator is not in use, so there are no figures for tensors' memory. If "
+    "PYTORCH_NO_CUDA_MEMORY_CACHING is set, unset it: it makes every allocation and release wait for the GPU."
+)
 
 
 class AllocatorProbe:
@@ -45,6 +49,12 @@ class AllocatorProbe:
         self._trace_left = self._traces = 0
         self._trace_above = float(TRACE_AFTER)
         self._top_holder: RawFrame | None = None
+
+    def follow(self, device: int | None) -> None:
+        """None where the job uses a GPU without torch's caching allocator."""
+        self.device = device
+        if device is None:
+            self.process.recorder.writer.event("notice", text=_NO_CACHE)
 
     @guarded("allocation stack")
     def cuda_started(self) -> None:

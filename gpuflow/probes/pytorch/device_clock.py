@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
+from gpuflow.probes.core.device_time import ANCHOR_LIFE, STALE, DeviceTime, Stamp
+
 MAX_PENDING = 8192
-ANCHOR_LIFE = 0.5  # seconds: elapsed times are float32, and the two clocks drift
 ANCHOR_PATIENCE = 200e-6  # an idle stream answers within this, so a later answer is no exact zero
-LATE_ANCHOR_PATIENCE = 5e-3  # a GPU that is shared gives each process a turn within this
+STAMP_PATIENCE = 30e-6  # without an anchor, each event is watched for as long as a drained stream takes to answer
 FIRST_ANCHOR_TRIES, ANCHOR_RETRY = 5, 0.1
 
 Receiver = Callable[[Any, float], None]
-Anchor = tuple[Any, float]  # a finished event, and the host time at which it finished
 
 
 def active_devices() -> list[int]:
@@ -24,8 +24,15 @@ def active_devices() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
     in_use = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
-    held = {index: torch._C._cuda_memoryStats(index)["allocated_bytes"]["all"]["current"] for index in in_use}
+    held = {index: _held_on(index) for index in in_use}
     return sorted(filter(held.__getitem__, held), key=held.__getitem__, reverse=True)
+
+
+def _held_on(device: int) -> int:
+    try:
+        return int(torch._C._cuda_memoryStats(device)["allocated_bytes"]["all"]["current"])
+    except RuntimeError:  # the job's own allocator keeps no statistics
+        return 0
 
 
 class CudaClock:
@@ -46,8 +53,9 @@ class CudaClock:
         self._current_raw_stream = torch._C._cuda_getCurrentRawStream
         self.capturing: Callable[[], bool] = torch._C._cuda_isCurrentStreamCapturing
         self._pool: list[Any] = []
-        self._pending: deque[tuple[Any, Anchor, float, Receiver, Any]] = deque()
-        self._anchor: Anchor | None = None
+        self._pending: deque[tuple[Stamp, Stamp | None, Receiver, Any]] = deque()
+        self._anchor: Stamp | None = None
+        self._time = DeviceTime()
         self._anchor_due = self._stream_since = 0.0
 
     def on_training_stream(self) -> bool:
@@ -55,32 +63,56 @@ class CudaClock:
 
     def stamp(self, receiver: Receiver, subject: Any) -> float | None:
         """Returns the host time of the event. `receiver(subject, lag)` is called by a later `collect`."""
-        if self._anchor is None or len(self._pending) >= MAX_PENDING or self.capturing():
+        if len(self._pending) >= MAX_PENDING or self.capturing():
             return None
-        event = self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
-        self._record(event, self.stream)
-        now = perf_counter()
-        self._pending.append((event, self._anchor, now, receiver, subject))
-        return now
+        anchor, event = self._anchor, self._pool.pop() if self._pool else torch.cuda.Event(enable_timing=True)
+        anchored = anchor is not None and perf_counter() - anchor.recorded < STALE
+        stamp = self._send(event, self.stream, 0.0 if anchored else STAMP_PATIENCE)
+        self._pending.append((stamp, anchor, receiver, subject))
+        return stamp.recorded
+
+    def _send(self, event: Any, stream: Any, patience: float) -> Stamp:
+        """On Windows and WSL2 the driver holds an event back until the next call, so one query always follows."""
+        self._record(event, stream)
+        finished = self._finished(event)
+        stamp = Stamp(event, perf_counter())
+        while patience and not finished and perf_counter() - stamp.recorded < patience:
+            finished = self._finished(event)
+        if finished:
+            stamp.latest = perf_counter()
+        return stamp
 
     def collect(self) -> None:
         """Call on the training thread only: a query from another thread breaks a graph capture."""
         if self.capturing():
             return
-        pending = self._pending
+        pending, time = self._pending, self._time
         # A stream's events finish in order, so the newest answers for all.
-        all_finished = len(pending) > 1 and pending[0][2] > self._stream_since and self._finished(pending[-1][0])
-        while pending and (all_finished or self._finished(pending[0][0])):
-            event, (anchor, anchor_time), recorded, receiver, subject = pending.popleft()
-            receiver(subject, max(0.0, anchor_time + self._elapsed(anchor, event) / 1e3 - recorded))
-            self._pool.append(event)
+        all_finished = (
+            len(pending) > 1 and pending[0][0].recorded > self._stream_since and self._is_done(pending[-1][0])
+        )
+        while pending and (all_finished or self._is_done(pending[0][0])):
+            stamp, anchor, receiver, subject = pending.popleft()
+            stamp.latest = min(stamp.latest, perf_counter())
+            time.use(anchor)
+            lag, spare = time.place(stamp, 0.0 if time.base is None else self._elapsed(time.base, stamp.event) / 1e3)
+            receiver(subject, lag)
+            if spare is not None:
+                self._pool.append(spare)
+
+    def _is_done(self, stamp: Stamp) -> bool:
+        asked = perf_counter()
+        if stamp.latest < asked or self._finished(stamp.event):
+            return True
+        stamp.earliest = asked
+        return False
 
     def forget_pending(self) -> None:
         """After a time on another device: the record's rows must stay in the order of their steps."""
         self._pending.clear()
 
     def awaits_any_before(self, moment: float) -> bool:
-        return bool(self._pending) and self._pending[0][2] < moment
+        return bool(self._pending) and self._pending[0][0].recorded < moment
 
     def begin_step(self, now: float) -> None:
         if not self.on_training_stream():
@@ -90,25 +122,12 @@ class CudaClock:
             self._renew_anchor()
 
     def _renew_anchor(self) -> None:
-        """An anchor counts only when it is seen to finish promptly. Until one does, the old one serves."""
+        """An anchor counts only when it is seen to finish promptly."""
         event = torch.cuda.Event(enable_timing=True)
-        for _ in range(1 if self._anchor else FIRST_ANCHOR_TRIES):
+        for _ in range(1 if self._anchor_due else FIRST_ANCHOR_TRIES):
             before = perf_counter()
-            self._record(event, self._idle_stream)
-            recorded = perf_counter()
-            while not (finished := self._finished(event)) and perf_counter() - before < ANCHOR_PATIENCE:
-                pass
-            if finished and perf_counter() - before < ANCHOR_PATIENCE:
-                self._anchor, self._anchor_due = (event, recorded), recorded + ANCHOR_LIFE
+            stamp = self._send(event, self._idle_stream, ANCHOR_PATIENCE)
+            if stamp.latest - before < ANCHOR_PATIENCE:
+                self._anchor, self._anchor_due = stamp, stamp.recorded + ANCHOR_LIFE
                 return
-        if self._anchor is None:
-            # A GPU shared with another process may never answer promptly. A late anchor only understates lags.
-            self._anchor = (event, recorded) if self._finishes_soon(event) else None
-        self._anchor_due = recorded + (ANCHOR_RETRY if self._anchor else 0)
-
-    def _finishes_soon(self, event: Any) -> bool:
-        deadline = perf_counter() + LATE_ANCHOR_PATIENCE
-        while perf_counter() < deadline:
-            if self._finished(event):
-                return True
-        return False
+        self._anchor_due = perf_counter() + ANCHOR_RETRY

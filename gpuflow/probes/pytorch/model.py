@@ -96,6 +96,9 @@ class ModelProbe:
     def in_eval_mode(self) -> bool:
         return field(self.main, "training") is False
 
+    def gpu(self) -> int | None:
+        return _fullest_gpu(_parameters_of(self.main)) if torch.cuda.is_initialized() else None
+
     def is_main(self, module: Any) -> bool:
         return self.main is module
 
@@ -153,9 +156,13 @@ class ModelProbe:
 
 def gpu_of(optimizer: Any) -> int | None:
     """The one that holds most of what it trains."""
+    return _fullest_gpu(_tensors_among(field(optimizer, "param_groups"))) if torch.cuda.is_initialized() else None
+
+
+def _fullest_gpu(parameters: list[Any]) -> int | None:
     held: Counter[int] = Counter()
     with unseen():
-        for parameter in _tensors_among(field(optimizer, "param_groups")):
+        for parameter in parameters:
             if (device := _TENSOR.device.__get__(parameter)).type == "cuda":
                 held[device.index] += _count(parameter)
     return held.most_common(1)[0][0] if held else None

@@ -19,7 +19,7 @@ from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.forwards import ForwardProbe
 from gpuflow.probes.pytorch.loaders import LoaderProbe
 from gpuflow.probes.pytorch.model import ModelProbe
-from gpuflow.probes.trial import shortcuts, write_guard
+from gpuflow.probes.trial import memory_cap, shortcuts, write_guard
 from gpuflow.probes.trial.unreached import Coverage
 from gpuflow.record import environment
 from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
@@ -36,6 +36,7 @@ class Trial:
         self._batches: int = fields.get("batches", 0)  # for each epoch; 0 leaves the loaders whole
         self._peaks: bool = fields.get("peaks", False)
         self._inference_pending: bool = fields.get("inference", False)
+        self._caps_memory: bool = fields.get("cap_memory", False)
         self._first_step: float | None = None
         self._evaluated_at: int | None = None
         self._told = self._ended = False
@@ -59,6 +60,8 @@ class Trial:
             patches.replace("loader length", shortened, kind)  # endless loaders count out their epochs by it
 
         write_guard.before_stop.append(self.save)
+        if self._caps_memory and torch.backends.cuda.is_built():
+            torch.cuda._lazy_call(memory_cap.cap_memory)
         if self._batches:
             patches.replace("loader subclasses", lambda base, _: subclass_hook(base, shorten))
             shorten(DataLoader)
@@ -88,7 +91,7 @@ class Trial:
         ran = self._infer(module, args, kwargs)
         peak = resident + torch.cuda.max_memory_allocated(device) - before if ran else None
         self.phase_read(device)  # or this pass's peak would count as backward's
-        free, total = torch.cuda.mem_get_info(device)
+        free, total = memory_cap.free_memory(device), torch.cuda.get_device_properties(device).total_memory
         outside = max(0, total - free - torch.cuda.memory_reserved(device))
         process.recorder.writer.event("inference", peak=peak, outside=outside)
 

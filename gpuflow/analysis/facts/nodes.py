@@ -1,0 +1,35 @@
+"""A host's launchers. Under Slurm each task may have one, which sees only that task's cores."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Source
+
+
+def launcher_of(process: Source) -> Source | None:
+    header, here = process.last(events.Process), [node for node in process.run.nodes if node.host == process.host]
+    own = (node for node in here if any(header and one.pid == header.pid for one in node.all(events.Member)))
+    return next(own, next(iter(here), None))
+
+
+def whole_node(launcher: Source) -> events.Node | None:
+    """With the cores of all the launchers that ran beside this one."""
+    own = launcher.last(events.Node)
+    if own is None or own.core_limit != schema.AFFINITY:  # a quota is for all of them together
+        return own
+    beside = (one for one in launcher.run.nodes if one.host == launcher.host and _at_once(one, launcher))
+    nodes = [node for one in beside if (node := one.last(events.Node))] or [own]
+    cores = len({cpu for node in nodes for cpu in node.cpus}) or min(own.machine_cores, sum(n.cores for n in nodes))
+    if cores <= own.cores:
+        return own
+    physical = own.physical_cores and round(own.physical_cores * cores / own.cores)
+    return replace(
+        own, cores=cores, physical_cores=physical, core_limit=own.core_limit if cores < own.machine_cores else None
+    )
+
+
+def _at_once(one: Source, other: Source) -> bool:
+    ends = [node.when(end) for node in (one, other) if (end := node.last(events.Exit))]
+    return all(node.when(node.events[0]) <= end for node in (one, other) for end in ends)

@@ -1,0 +1,40 @@
+"""Makes a trial run out of memory where the driver would spill into the host's RAM, or let the machine hang."""
+
+from __future__ import annotations
+
+import contextlib
+
+import torch
+
+from gpuflow.probes.core.safety import guarded
+from gpuflow.units import KIB, MIB
+
+CONTEXT = 150 * MIB  # the least that CUDA takes for itself, so on Linux a real error still comes first
+KEPT_FOR_THE_SYSTEM = 0.1  # of unified memory
+
+
+@guarded("memory cap")
+def cap_memory() -> None:
+    """Once CUDA has started. A lower cap of the script's own comes later, and stands."""
+    for device in range(torch.cuda.device_count()):
+        total = torch.cuda.get_device_properties(device).total_memory
+        room = _unified_room(device) if _is_unified(device) else total - CONTEXT
+        torch._C._cuda_setMemoryFraction(max(0.0, room / total), device)
+
+
+def free_memory(device: int) -> int:
+    """For further tensors."""
+    return _unified_room(device) if _is_unified(device) else int(torch.cuda.mem_get_info(device)[0])
+
+
+def _is_unified(device: int) -> bool:
+    return bool(torch.cuda.get_device_properties(device).is_integrated)
+
+
+def _unified_room(device: int) -> int:
+    """CUDA counts the page cache as used, although it gives way."""
+    total = torch.cuda.get_device_properties(device).total_memory
+    room = total - torch.cuda.memory_reserved(device)
+    with contextlib.suppress(OSError), open("/proc/meminfo", encoding="ascii") as file:
+        room = min([room, *(int(line.split()[1]) * KIB for line in file if line.startswith("MemAvailable:"))])
+    return max(0, int(room - KEPT_FOR_THE_SYSTEM * total))
