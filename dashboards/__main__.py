@@ -6,20 +6,16 @@ import json
 import os
 import socket
 import sys
-import threading
 from pathlib import Path
 
-
-def _end_with_launcher() -> None:
-    sys.stdin.read()
-    os._exit(0)
+from gpuflow.lifeline import when_told
 
 
 def main() -> None:
     print(os.getpid(), flush=True)  # on Windows, the launcher shares its socket with this process by its id
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     folder, handle, token, home = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_launcher, daemon=True).start()
+    when_told(lambda: os._exit(0))
     if sys.platform == "win32":
         listener = socket.fromshare(bytes.fromhex(handle))
     else:

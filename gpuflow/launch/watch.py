@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -14,6 +13,7 @@ import psutil
 
 from gpuflow.launch.monitor import Monitor
 from gpuflow.launch.node import Node, Options
+from gpuflow.lifeline import when_told
 
 
 def watch(
@@ -31,12 +31,7 @@ def watch(
 
 def _watch_parent(folder: str, pid: str, stacks: str) -> None:
     stop = threading.Event()
-
-    def await_word() -> None:
-        os.read(0, 1)
-        stop.set()
-
-    threading.Thread(target=await_word, daemon=True).start()
+    when_told(stop.set)
     node = Node(Path(folder), Options(mode="profile", stacks=stacks), launcher=int(pid))
     watch(node, int(pid), lambda text: print(f"gpuflow: {text}", file=sys.stderr), stop)
 

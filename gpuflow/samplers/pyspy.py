@@ -60,10 +60,13 @@ class _Recording:
             )  # fmt: skip
         self.started = time.perf_counter()
 
-    def interrupt(self) -> None:
-        """It saves on this signal, and on no other. Windows cannot send SIGINT, and has its own."""
-        with contextlib.suppress(OSError):
+    def interrupt(self) -> bool:
+        """It saves on this signal, and on no other. Windows has its own, which needs a console."""
+        try:
             self.process.send_signal(getattr(signal, "CTRL_BREAK_EVENT", signal.SIGINT))
+        except (OSError, SystemError):  # Python raises the second where there is no console
+            return False
+        return True
 
     def take(self) -> tuple[list[dict[str, Any]] | None, str]:
         """The trace, if there is one, and py-spy's complaint."""
@@ -105,7 +108,8 @@ class StackSampler:
         for known in (self._loops, self._rounds, self._due):
             known.pop(pid, None)
         if recording := self._running.pop(pid, None):
-            recording.interrupt()
+            if not recording.interrupt():
+                recording.process.kill()  # or it would sample beside the next
             self._ending.append(recording)
 
     def follow_worker(self, pid: int) -> None:

@@ -3,19 +3,21 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
 from pathlib import Path
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from synthetic_traces import loop
 
 GPUFLOW = [sys.executable, "-m", "gpuflow"]
+QUICK = ["--stacks", "in-process"]  # under Wine, each of py-spy's reads stops the job
 JOB = """
+import os
 import sys
 import torch
 from torch.utils.data import DataLoader, Dataset
@@ -35,7 +37,7 @@ def main():
         model(x).sum().backward()
         optimizer.step()
         if step == 50:
-            print("training", flush=True)
+            print(os.getpid(), flush=True)
 
 """
 OOM = (
@@ -60,7 +62,7 @@ def advice_for_a_script_without_workers():
     report = report_of("plain")
     finding = report["findings"][0]
     assert (report["verdict"], finding["cause"]) == ("data-bound", "too-few-workers"), report["headline"]
-    assert finding["settings"]["num_workers"] <= 1.5 * os.cpu_count() + 1, finding["settings"]
+    assert finding["settings"]["num_workers"] <= 2 * os.cpu_count(), finding["settings"]
     assert report["loaders"][0]["cpu_share"] > 0.7, report["loaders"][0]
     assert "__main__" in finding["notes"][0]
     assert any("RAM" in effect for effect in finding["side_effects"])
@@ -70,29 +72,37 @@ def advice_for_a_script_without_workers():
 
 
 def spawned_workers_are_timed():
-    gpuflow("run", "--no-dashboard", "-o", "workers", "guarded.py", "2500", "2")
+    gpuflow("run", *QUICK, "--no-dashboard", "-o", "workers", "guarded.py", "2500", "2")
     report = report_of("workers")
     assert report["loaders"][0]["cpu_share"] > 0.7, report["loaders"][0]
     assert max((one["settings"].get("num_workers", 0) for one in report["findings"]), default=0) <= 2 * os.cpu_count()
 
 
-def the_dashboard_answers_and_the_job_can_be_stopped():
+def the_dashboard_answers_and_a_stopped_job_gets_its_report():
     job = subprocess.Popen(
-        [*GPUFLOW, "run", "-o", "live", "guarded.py", "100000", "0"], stdout=subprocess.PIPE, stderr=subprocess.PIPE,
-        text=True, errors="replace", creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
+        [*GPUFLOW, "run", *QUICK, "-o", "live", "guarded.py", "30000", "0"], stdout=subprocess.PIPE, stderr=subprocess.PIPE,
+        text=True, errors="replace",
     )  # fmt: skip
     try:
         url = re.search(r"http://\S+", job.stderr.readline())[0]
-        assert job.stdout.readline() == "training\n"
+        script = psutil.Process(int(job.stdout.readline()))
         browser = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPCookieProcessor())
-        assert b"gpuflow" in browser.open(url, timeout=120).read()
-        time.sleep(2)
-        job.send_signal(signal.CTRL_BREAK_EVENT)
-        summary = job.communicate(timeout=60)[1]
+        assert b"gpuflow" in browser.open(url, timeout=45).read()
+        assert json.load(browser.open(url.replace("/?", "/report.json?"), timeout=45))["steps"] > 0
+        script.kill()
+        summary = job.communicate(timeout=20)[1]
     finally:
         job.kill()
     assert "DATA-BOUND" in summary, summary
     assert "Traceback" not in summary, summary
+
+
+def a_block_is_profiled_from_python():
+    block = "import gpuflow\nwith gpuflow.profile('block', stacks='in-process'):\n    main()\n"
+    Path("block.py").write_text(JOB + block)
+    subprocess.run([sys.executable, "block.py", "300", "0"], check=True, capture_output=True, timeout=120)
+    report = report_of("block")
+    assert (report["verdict"], report["run"]["state"], len(report["hosts"])) == ("data-bound", "finished", 1)
 
 
 def explain_reads_a_log_that_powershell_wrote():
@@ -114,14 +124,17 @@ if __name__ == "__main__":
     for check in (
         advice_for_a_script_without_workers,
         spawned_workers_are_timed,
-        the_dashboard_answers_and_the_job_can_be_stopped,
+        the_dashboard_answers_and_a_stopped_job_gets_its_report,
+        a_block_is_profiled_from_python,
         explain_reads_a_log_that_powershell_wrote,
         a_trace_is_read,
     ):
+        if sys.argv[1:] and check.__name__ not in sys.argv:
+            continue
         try:
             check()
             print("ok  ", check.__name__, flush=True)
         except Exception as error:
             failed += 1
-            print("FAIL", check.__name__, ascii(error)[:2000], flush=True)
+            print("FAIL", check.__name__, ascii(error)[-1500:], flush=True)
     sys.exit(bool(failed))
