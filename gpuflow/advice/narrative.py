@@ -280,4 +280,7 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
         )
     yield from caveats.notices
     if caveats.unfinished_record:
-        yield "The job's record has no end, so its last steps may be missing. The disk may have been full."
+        yield (
+            "The job's record has no end, so its last steps may be missing. Its workers may have been killed, as Ray's "
+            "always are, or the disk may have been full."
+        )

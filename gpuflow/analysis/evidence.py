@@ -212,6 +212,8 @@ class Evidence:
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:
+        if not self.cohort:
+            return []
         by_id: dict[int, list[LoaderRecord]] = {}
         for tables in self.focus:
             for record in loaders_of(tables):

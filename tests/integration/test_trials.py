@@ -170,3 +170,17 @@ def test_fit_does_not_confirm_a_batch_that_was_never_formed(tmp_path):
     assert (max(point["batch"] for point in fit["points"]), fit["confirmed"]) == (128, False)
     one_sample = 2 * 4 << 16  # a layer's input and its output
     assert fit["largest"] == pytest.approx((8 << 30) / one_sample, rel=0.4)
+
+
+@pytest.mark.parametrize("platform", [{"SIMGPU_SPILL_GIB": "64"}, {"SIMGPU_UNIFIED_MEMORY": "1"}], ids=str)
+def test_fit_stays_on_a_card_whose_driver_never_refuses_memory(platform, tmp_path):
+    job = """
+        import torch
+        from harness import Samples, on_gpu, update, wide_net
+        model, optimizer = on_gpu(wide_net())
+        for x in torch.utils.data.DataLoader(Samples(10**6), 3000):
+            update(model, optimizer, x.cuda())
+    """
+    fit = answer("fit", "--yes", script(tmp_path, job), cwd=tmp_path, gpus=1, env=platform)
+    assert (fit["points"][0]["batch"], fit["points"][0]["fits"]) == (3000, False)
+    assert 6 << 30 < max(point["peak"] for point in fit["points"] if point["fits"]) < 8 << 30

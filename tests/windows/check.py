@@ -80,8 +80,8 @@ def spawned_workers_are_timed():
 
 def the_dashboard_answers_and_a_stopped_job_gets_its_report():
     job = subprocess.Popen(
-        [*GPUFLOW, "run", *QUICK, "-o", "live", "guarded.py", "30000", "0"], stdout=subprocess.PIPE, stderr=subprocess.PIPE,
-        text=True, errors="replace",
+        [*GPUFLOW, "run", *QUICK, "-o", "live", "guarded.py", "30000", "0"],
+        stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, errors="replace",
     )  # fmt: skip
     try:
         url = re.search(r"http://\S+", job.stderr.readline())[0]

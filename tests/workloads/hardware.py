@@ -1,14 +1,13 @@
 """The parts of scripts/validate-gpu that run on the GPU: hardware.py CHECK. Each prints one line of JSON."""
 
-import importlib
+import itertools
 import json
-import multiprocessing
 import sys
 import time
 
 import cases  # noqa: F401  (it registers its workloads)
 import torch
-from harness import CASES, Model, Samples, on_gpu, timed_case, update
+from harness import CASES, Model, Samples, on_gpu, update
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -37,51 +36,74 @@ def card():
         "cycles_per_ms": 3e8 / device_seconds(lambda: torch.cuda._sleep(300_000_000)) / 1e3,
         "memory_scale": properties.total_memory / REFERENCE_MEMORY,
         "copy_scale": max(1, min(LARGEST_COPY_SCALE, round(rate / REFERENCE_PINNED_RATE))),
+        "loops": list(LOOPS),
         "labels": {name: label for name, (_, label) in CASES.items()},
     }
 
 
-def fixed(*names):
-    """Each in a fork of its own, so that torch is imported only once."""
-    importlib.import_module("torch._dynamo")
-    context, seconds = multiprocessing.get_context("fork"), {}
-    for name in names:
-        answer = context.Value("d", 0.0)
-        child = context.Process(
-            target=lambda name=name, answer=answer: setattr(answer, "value", timed_case(name, True))
-        )
-        child.start()
-        child.join()
-        seconds[name] = answer.value or None
-    return seconds
-
-
-def convolutions(steps=60):
+def convolutions():
     """Real kernels, with a pause in each step that must not count as compute."""
     model, optimizer = on_gpu(nn.Sequential(*(nn.Conv2d(64, 64, 3, padding=1) for _ in range(8))))
     x = torch.zeros(32, 64, 112, 112, device="cuda")
-    for _ in range(steps):
+    while True:
         update(model, optimizer, x).item()
         time.sleep(0.02)
+        yield
+
+
+def busy_gpu_with_copies():
+    model, optimizer = on_gpu(nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(8))))
+    batch = torch.zeros(2048, 4096).pin_memory()
+    while True:
+        yield update(model, optimizer, batch.cuda(non_blocking=True))
+
+
+def tiny_kernels():
+    model, optimizer = on_gpu(nn.Sequential(*(nn.Linear(32, 32) for _ in range(60))))
+    x = torch.zeros(16, 32, device="cuda")
+    while True:
+        yield update(model, optimizer, x)
+
+
+def slow_loader():
+    def read(index):
+        time.sleep(0.03)
+        return images
+
+    images, (model, optimizer) = torch.zeros(64, 3, 224, 224), on_gpu(Model(10))
+    for x in DataLoader(Samples(10**6, read), None):
+        yield update(model, optimizer, x.cuda()).item()
+
+
+LOOPS = {loop.__name__: loop for loop in (convolutions, busy_gpu_with_copies, tiny_kernels, slow_loader)}
+
+
+def live(name, seconds=8):
+    steps = LOOPS[name]()
+    next(steps)
+    deadline = time.perf_counter() + seconds
+    while time.perf_counter() < deadline:
+        next(steps)
+    torch.cuda.synchronize()
     return {}
 
 
-def profiler(steps=20):
-    convolutions(3)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
-        convolutions(steps)
-    kernels = [event for event in recorded.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return {
-        "kernel_ms": sum(event.time_range.elapsed_us() for event in kernels if "Memcpy" not in event.name) / 1e3 / steps
-    }
+def trace(name, file, warmup=10, active=20):
+    schedule = torch.profiler.schedule(wait=0, warmup=warmup, active=active, repeat=1)
+    with torch.profiler.profile(schedule=schedule, on_trace_ready=lambda done: done.export_chrome_trace(file)) as prof:
+        for _ in itertools.islice(LOOPS[name](), warmup + active):
+            prof.step()
+    return {}
 
 
-def short_steps(settled=400, steps=500):
+def short_steps(settled=20, steps=1000):
     model, optimizer = on_gpu(Model(5))
     for step, x in enumerate(DataLoader(Samples(8 * (settled + steps)), 8), 1):
         update(model, optimizer, x.cuda())
         if step == settled:
+            torch.cuda.synchronize()
             started = time.perf_counter()
+    torch.cuda.synchronize()
     return {"step_ms": 1e3 * (time.perf_counter() - started) / steps}
 
 

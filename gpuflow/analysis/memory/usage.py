@@ -171,7 +171,7 @@ class DeviceMemory:
 
     def origins(self, evaluating: bool) -> list[Origin]:
         """That of the loader which feeds this stage, if it is known. A job may die before any step shows its role."""
-        own = [feed.record for feed in self.evidence.feeds] if self.evidence.cohort else []
+        own = [feed.record for feed in self.evidence.feeds]
         roles = {
             record.info.id: record.evaluates for record in own if record.source is self.source and record.steady.any()
         }
