@@ -90,6 +90,7 @@ def _facts(report: Report) -> Iterator[Element]:
     facts = {
         "step": report.step_ms and phrases.milliseconds(report.step_ms),
         "samples a second": report.samples_per_second and units.quantity(report.samples_per_second),
+        "MFU": report.efficiency.mfu and units.percent(report.efficiency.mfu),
         "steps": report.steps and f"{report.steps:,}",
         "device": phrases.device_line(report),
     }

@@ -305,6 +305,26 @@ class Memory(Struct, kw_only=True):
     caught_ooms: int = 0
 
 
+Precision = Literal["float32", "tf32", "float16", "bfloat16"]
+
+
+class Efficiency(Struct, kw_only=True):
+    """How well the training steps use one device."""
+
+    flops_per_step: float | None = None
+    tflops: float | None = None
+    peak_tflops: float | None = None  # dense, for this precision
+    mfu: float | None = None
+    precision: Precision | None = None  # of most of the arithmetic
+    samples_per_second: float | None = None
+    tokens_per_second: float | None = None
+    # The shares of time in which these were active, on cards that have NVML's GPM counters.
+    sm_activity: float | None = None
+    tensor_core_activity: float | None = None
+    memory_activity: float | None = None
+    findings: list[Finding] = []
+
+
 class Share(Struct):
     """Something that takes a share of a trace's time. `ms` and `kernels` are for the trace of one rank."""
 
@@ -322,6 +342,8 @@ class Trace(Struct, kw_only=True):
     steps_from: Literal["profiler", "optimizer", "loader"] | None
     kernels: list[Share]
     operators: list[Share]
+    modules: list[Share]  # by class, in the forward pass, where the trace has stacks
+    tensor_core_share: float  # of the computing kernels' time, going by their names
     idle: list[Share]
     host_work: list[Share]  # in the long gaps; an empty name is Python code outside any operator
     exposed_communication: float | None  # that no computing hides
@@ -379,3 +401,4 @@ class Report(Struct, kw_only=True):
     stages: list[Stage] = []
     tokens_per_second: float | None = None
     trace: Trace | None = None
+    efficiency: Efficiency = field(default_factory=Efficiency)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.advice import narrative, traced
+from gpuflow.advice.edits import can_make
 from gpuflow.advice.findings import finding_of
 from gpuflow.advice.memory import holder_name
 from gpuflow.advice.patterns import pattern_of
@@ -52,6 +53,11 @@ def _report(analysis: Analysis) -> Report:
         return finding
 
     report.findings = list(map(worded, analysis.diagnoses))
+    report.efficiency.findings = [
+        worded(found)
+        for found in analysis.efficiency_diagnoses
+        if all(can_make(change.knob, found.origins) for change in found.changes)
+    ]
     for stage in report.stages:
         stage.finding = worded(found) if (found := analysis.stage_diagnoses.get(stage.name)) else None
     report.memory.findings = [finding_of(diagnosis, on_gpu) for diagnosis in analysis.memory_diagnoses]

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 from gpuflow import units
+from gpuflow.advice.recipes import with_recipe
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import data
 from gpuflow.analysis.causes.feeding import Costs, Loading
@@ -143,7 +144,8 @@ def slow_getitem(facts: data.SlowGetitem, costs: Costs, context: Context) -> Wor
     if facts.cpu_bound:
         fix = "Do this work once and cache the result, make it cheaper, or move it to the GPU."
     effects = ["The cache takes RAM, and time to fill before the first step."] * facts.cacheable
-    return Words(f"{where}.{workers}", fixes=[fix], side_effects=effects)
+    words = Words(f"{where}.{workers}", fixes=[fix], side_effects=effects)
+    return with_recipe(words, facts.recipe) if facts.recipe else words
 
 
 @loader_words.register

@@ -6,21 +6,34 @@ import json
 import shlex
 from collections.abc import Iterator, Sequence
 
-from gpuflow.advice.frameworks import framework_of
+from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered
-from gpuflow.analysis.diagnosis import Change, Origin, Place
+from gpuflow.advice.statements import edits_in_torch
+from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, Origin, Place, Places
 from gpuflow.record.events import Flag
 from gpuflow.results import Edit
 
 
-def edits_for(changes: Sequence[Change], origins: Sequence[Origin]) -> tuple[list[Edit], list[str]]:
+def can_make(knob: Knob, origins: Sequence[Origin]) -> bool:
+    """Whether the user's framework lets them make this change to how the model computes."""
+    return all(framework_of(origin)[0].speedups.get(knob, True) is not None for origin in origins)
+
+
+def edits_for(
+    changes: Sequence[Change], origins: Sequence[Origin], places: Places | None = None
+) -> tuple[list[Edit], list[str]]:
     """The edits, and what their reader must also be told."""
     edits: dict[tuple[str, str], Edit] = {}
-    notes = []
+    notes, own = [], framework_of(origins[0])[0] if origins else PLAIN
+    speedups = [change.knob for change in changes if change.knob in SPEEDUPS]
+    own_arguments = dict(own.speedups)
+    if places and places.optimizer:  # the user builds it, whoever runs the loop
+        own_arguments.pop(Knob.FUSED_OPTIMIZER, None)
     for origin in origins:
         framework, fallback = framework_of(origin)
-        phrases = [framework.phrase(change, origin) for change in changes]
+        phrases = [framework.phrase(change, origin) for change in changes if change.knob not in SPEEDUPS]
         arguments = [one for phrase in phrases if not isinstance(phrase, NotOffered) for one in phrase]
+        arguments += filter(None, map(own_arguments.get, speedups))
         notes += [phrase.text for phrase in phrases if isinstance(phrase, NotOffered)]
         found = list(_edits(framework, origin, arguments))
         notes += [fallback] if fallback and any(edit.kind != "command" for edit in found) else []
@@ -33,7 +46,8 @@ def edits_for(changes: Sequence[Change], origins: Sequence[Origin]) -> tuple[lis
         for edit in found:
             same = edits.setdefault((edit.paste, edit.where), edit)
             same.at += [frame for frame in edit.at if frame not in same.at]
-    return list(edits.values()), list(dict.fromkeys(notes))
+    in_torch = edits_in_torch([knob for knob in speedups if knob not in own_arguments], own, places or Places())
+    return [*edits.values(), *in_torch], list(dict.fromkeys(notes))
 
 
 def _edits(framework: Framework, origin: Origin, arguments: list[Argument]) -> Iterator[Edit]:

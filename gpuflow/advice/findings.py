@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gpuflow import units
-from gpuflow.advice import data, device, host, memory, ranks, sources, stages, threads, traced, transfer
+from gpuflow.advice import data, device, efficiency, host, memory, ranks, sources, stages, threads, traced, transfer
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
@@ -16,6 +16,7 @@ from gpuflow.results import Edit, Finding
 __all__ = [
     "data",
     "device",
+    "efficiency",
     "finding_of",
     "host",
     "memory",
@@ -57,7 +58,8 @@ def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
         framework.title if inside else None,
     )
     words = words_for(diagnosis.facts, context)
-    edits, notes = edits_for([*changes_of(diagnosis.settings), *diagnosis.changes], origins)
+    edits, notes = edits_for([*changes_of(diagnosis.settings), *diagnosis.changes], origins, diagnosis.places)
+    edits += words.edits
     fixes = words.fixes if words.is_general else framework.fixes_for(diagnosis.cause, words.fixes, inside)
     if framework is not PLAIN:  # a DataLoader's user needs no telling what its arguments are called
         notes += [f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(diagnosis.later, origins)[0]]

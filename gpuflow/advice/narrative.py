@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpuflow import units
+from gpuflow.advice.efficiency import TRY_THEM
 from gpuflow.advice.words import place
 from gpuflow.analysis.diagnosis import Diagnosis
 from gpuflow.analysis.facts.hang import Stopped
@@ -144,7 +145,9 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
         return f"{busy} {_aside(first, shares)}"
     if costly := [stage for stage in report.stages if stage.finding]:
         return f"{busy} {costly[0].name.capitalize()} takes {costly[0].share:.0%} of the whole run."
-    return busy if report.memory.findings else f"{busy} Nothing is holding it up."
+    if report.memory.findings:
+        return busy
+    return f"{busy} Nothing is holding it up{', but it could compute faster' * bool(report.efficiency.findings)}."
 
 
 def _aside(first: Diagnosis[Any], shares: dict[str, float]) -> str:
@@ -200,7 +203,9 @@ def hang_of(stopped: Stopped) -> Hang:
 
 
 def hints(report: Report, caveats: Caveats) -> Iterator[str]:
-    if report.verdict == "compute-bound" and report.gpu_used and not (report.findings or _spills(report)):
+    if report.efficiency.findings:
+        yield TRY_THEM
+    elif report.verdict == "compute-bound" and report.gpu_used and not (report.findings or _spills(report)):
         yield (
             "More speed must come from the model: mixed precision, torch.compile, or a faster GPU. "
             "Loader settings will gain nothing."

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuflow.analysis.diagnosis import Spot
-from gpuflow.results import Frame
+from gpuflow.results import Edit, Frame
 
 
 @dataclass
@@ -18,6 +18,7 @@ class Words:
     fixes: list[str] = field(default_factory=list)
     side_effects: list[str] = field(default_factory=list)
     needed: list[str] = field(default_factory=list)  # fixes that the gain needs beside the arguments to paste
+    edits: list[Edit] = field(default_factory=list)  # that are the same in every framework
     is_general: bool = False  # so a framework's own fixes for this cause do not apply
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuflow.analysis import judgement
 from gpuflow.analysis.causes import find_causes
+from gpuflow.analysis.causes.efficiency import efficiency_of, find_inefficiencies
 from gpuflow.analysis.causes.stages import diagnosis_of
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
@@ -35,6 +36,7 @@ class Analysis:
     memory: DeviceMemory | None = None
     diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
     memory_diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
+    efficiency_diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
     stage_diagnoses: dict[str, Diagnosis[Any]] = field(default_factory=dict)
     patterns: list[Rhythm] = field(default_factory=list)
     hang: Stopped | None = None
@@ -51,6 +53,7 @@ def analyse(run: Run) -> Analysis:
     figures.memory, analysis.memory, analysis.memory_diagnoses = analyse_memory(evidence, figures.run)
     if evidence.cohort:
         _describe_steps(evidence, figures)
+        figures.efficiency = efficiency_of(evidence, figures)
         analysis.doubt = judgement.doubt(evidence)
     else:
         analysis.doubt = judgement.Doubt(judgement.why_no_steps(run, figures.run.state == "running"))
@@ -58,6 +61,7 @@ def analyse(run: Run) -> Analysis:
         figures.verdict, figures.straggler_rank = verdict_of(evidence.totals), evidence.rank
         analysis.straggler_class = judgement.straggler_class(evidence)
         analysis.diagnoses, analysis.patterns = find_causes(evidence), find_patterns(evidence)
+        analysis.efficiency_diagnoses = find_inefficiencies(evidence, figures)
         _diagnose_stages(analysis)
     analysis.caveats = judgement.caveats(evidence, figures)
     return analysis

@@ -38,6 +38,27 @@ class Knob(Enum):
     OFFLOAD_PREDICTIONS = "offload predictions"
     DETECT_ANOMALY = "detect anomaly"
     USE_GPU = "use GPU"
+    # These switches change how the model computes. The values are their names in a trial's settings.
+    TF32 = "tf32"
+    BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    FUSED_OPTIMIZER = "fused_optimizer"
+    CHANNELS_LAST = "channels_last"
+    CUDNN_BENCHMARK = "cudnn_benchmark"
+    COMPILE = "compile"
+
+
+SPEEDUPS = tuple(Knob)[tuple(Knob).index(Knob.TF32) :]
+
+
+class Places(NamedTuple):
+    """Where plain PyTorch takes those."""
+
+    forward: Frame | None = None
+    optimizer: Frame | None = None
+    optimizer_name: str = ""
+    model: str | None = None  # its name at the optimizer's line
+    device: str = "cuda"
 
 
 class Change(NamedTuple):
@@ -121,6 +142,7 @@ class Diagnosis(Generic[Facts]):
     changes: list[Change] = field(default_factory=list)  # beside those
     later: list[Change] = field(default_factory=list)  # that help only after other work, such as sharding
     origins: list[Origin] = field(default_factory=list)  # of each loader to change, the one that it is about first
+    places: Places = field(default_factory=Places)
     rank: int | None = None
     loader: int | None = None
     loaders_reached: int = 1  # by the one argument that takes its settings

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow.analysis.facts.arithmetic import Arithmetic, arithmetic_of
 from gpuflow.analysis.facts.copies import CopyRecord
 from gpuflow.analysis.facts.devices import Gpu, Gpus, check_against_nvml, largest
 from gpuflow.analysis.facts.host_loss import HostLoss
@@ -186,6 +187,10 @@ class Evidence:
     def model(self) -> events.Model | None:
         sources = [self.track.source] if self.cohort else self.run.processes
         return next(filter(None, (source.last(events.Model) for source in sources)), None)
+
+    @functools.cached_property
+    def arithmetic(self) -> Arithmetic | None:
+        return arithmetic_of(self.track.source)
 
     @functools.cached_property
     def node_source(self) -> Source | None:

@@ -133,6 +133,14 @@ USABLE_SHARED_MEMORY = 0.6  # of /dev/shm: batches in use, and other jobs, need 
 USABLE_RAM = 0.7  # of what is free: workers grow, and the page cache needs the rest
 DEFAULT_PREFETCH = 2  # DataLoader's
 
+# Recipes for a loader that more workers cannot help
+RECIPE_MATTERS = 0.3  # of loading: with less, the slow line itself is the better lead
+DECODING_A_PIXEL = 25e-9  # and cropping it, for a JPEG that is stored a little larger than it is used
+LARGE_IMAGES = 3  # times that time, for each pixel that is left: the files must then be much larger
+CACHE_FITS = 0.5  # of the free RAM
+LEFT_IN_SHARDS = 0.2  # of the wait for a small file: most of it is for opening
+SMALL_FILE = MIB
+
 # Predictions
 CLOSE_ENOUGH = 0.97  # of the best gain: a smaller setting that gets this near is preferred
 WORTH_A_SETTING = 1.04  # beyond the model's usual error
@@ -186,6 +194,24 @@ USUAL_PINNING_GAIN = 2.0  # where neither rate is known
 SAVED_BY_UINT8, SAVED_BY_FEWER_BYTES = 0.75, 0.5  # of a copy: a byte for a float32, and a half-size type otherwise
 SAVED_BY_STACKING = 0.9  # of many small copies: one larger copy is left
 
+# Efficiency. Gains are rules of thumb around published ones, until a trial measures them.
+VOLTA, AMPERE = 7.0, 8.0  # compute capabilities: tensor cores begin with the first, and TF32 and bf16 with the second
+MOSTLY_COMPUTING = 0.5  # of the time: otherwise the stalls come first, and would take up what is gained
+SMALL_GAIN = 1.02  # worth one line of code
+REACHED_OF_PEAK = 0.7  # by large matrix products
+UNKNOWN_CARD_TFLOPS, UNKNOWN_CARD_BANDWIDTH = 15.0, 600e9  # a middling card, in float32
+MOST_IN_PRODUCTS, UNCOUNTED_IN_PRODUCTS = 0.85, 0.6  # of compute: the rest is elementwise work
+LARGE_MODEL = 5e6  # parameters, from which a model that could not be counted is taken to be mostly products
+TF32_GAIN, TF32_GAIN_AT_EQUAL_PEAK = 2.7, 1.6  # of the products: A100s, and GeForce cards
+HALF_OVER_FLOAT32, HALF_OVER_TF32 = 3.5, 1.8
+SAVED_BY_FUSING = 0.6  # of the optimizer's time
+SCORE_PASSES, MOST_IN_SCORES = 14, 0.4  # through memory, in forward and backward; and their share of compute at most
+SAVED_BY_CHANNELS_LAST, SAVED_BY_COMPILING, SAVED_BY_A_LARGER_BATCH = 0.15, 0.17, 0.2  # of compute
+MOSTLY_CONVOLUTIONS = 0.5  # of the arithmetic
+BRIEF_OPERATION = 300e-6  # for a product with its backward pass and the work around it: too little to fill a GPU
+ROOM_FOR_MORE = 0.35  # of the card's memory in use, so that twice the batch fits
+RULE_OF_THUMB_DOUBT = 0.7  # of the gain: published ones for mixed precision run from 1.5x to 5.5x
+
 # Patterns
 FEWEST_STEPS_FOR_DIPS, FEWEST_DIPS = 10, 3  # a period needs two gaps
 DIP_OVER_STALL, DIP_OVER_STEP = 3, 0.5  # a dip is this many usual stalls, and this much of a usual step on top
@@ -210,6 +236,13 @@ COMPARED_BLOCKS = 10  # means of blocks are nearly independent, as single steps 
 CONFIDENCE = 2.26  # Student's t at 95%, for those blocks
 RERUN_NOISE = 0.02  # of a step: two runs differ by this much for reasons that neither can show
 OTHER_BATCH = 0.05  # beyond what a last short batch explains
+
+# Trials
+LEAST_NOISE = 0.01  # between runs of one setting, however alike the few that were made
+WORTH_KEEPING = 1.02  # on top of the changes before it
+LOSS_BLOCK = 5  # steps whose losses are averaged, since dropout moves single ones
+OVER_SPREAD = 3  # times what two baselines differ by
+LOSS_ROUNDING = 0.03  # of the loss: what lower precision moves it by, in a run that trains as well
 
 # Memory
 SMALLEST_CONTEXT = 150 * MIB  # that a process needs on its GPU, beside its tensors

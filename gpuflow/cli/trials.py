@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpuflow.trials.runner import Trials
 
 Words = tuple[str, ...]
+INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
 def _trial_options(function: Callable[..., None]) -> Callable[..., None]:
@@ -53,19 +54,25 @@ def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> It
 
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
-@click.option("--trials", type=click.IntRange(2), default=4, help="At most this many, the first as written.")
+@click.option("--trials", type=click.IntRange(2), default=4, help="Loader settings to try, with the script's own.")
 @click.option("--seconds", type=Number(0.1), default=10, help="Of steps in each trial.")
+@click.option("--numerics", is_flag=True, help="Also try changes that alter numerics, such as bf16 and torch.compile.")
+@click.option("--budget", type=Number(1), default=600, help="Seconds for the whole search.")
+@click.option("--rounds", type=click.IntRange(2), default=3, help="Of repeats, which confirm the best settings.")
 @_trial_options
 def tune(
-    command: Words, trials: int, seconds: float, timeout: float, yes: bool, allow_programs: bool, as_json: bool
-) -> None:
-    """Try the most promising loader settings in short trials."""
-    from gpuflow.report.answers import tuning_blocks
+    command: Words, trials: int, seconds: float, numerics: bool, budget: float, rounds: int, timeout: float, yes: bool,
+    allow_programs: bool, as_json: bool,
+) -> None:  # fmt: skip
+    """Try the most promising settings in short trials, and say what each gains."""
+    from gpuflow.report.tuning import tuning_blocks
+    from gpuflow.trials.tune import Options
     from gpuflow.trials.tune import tune as run_tuning
 
     with _trials(command, yes, allow_programs, timeout) as (series, resolved):
-        tuning = run_tuning(series, resolved, trials, seconds)
+        tuning = run_tuning(series, resolved, Options(trials, seconds, numerics, budget, rounds))
     show(tuning, tuning_blocks(tuning), as_json)
+    sys.exit(INTERRUPTED * tuning.interrupted)
 
 
 @click.command(context_settings=arguments.TAKES_COMMAND)

@@ -18,6 +18,8 @@ from gpuflow.record.reader import Array
 
 LISTED, LONGEST_NAME, DEEPEST_STACK = 15, 300, 80
 _FUNCTION = re.compile(r"(.+)\((\d{1,9})\): (.+)")
+# Libraries name a kernel after the matrix instruction that it uses.
+_TENSOR_CORES = r"tensorop|[hwg]mma|[hsi](884|1688|16816|8816)|xmma.*(f16|tf32)|nvjet|flash_[fb]wd|fmha|_MI\d+x\d+"
 # The profiler cuts the folder of installed packages from each path, so only a package's name shows that it is one.
 LIBRARIES = (
     "torch", "torchvision", "torchaudio", "torchdata", "torchrec", "triton", "numpy", "pandas", "PIL", "cv2", "tqdm",
@@ -29,27 +31,38 @@ LIBRARIES = (
 Timed = dict[str, Any]
 
 
-def kernels_and_operators(trace: Activities, steps: Steps) -> tuple[list[Timed], list[Timed]]:
-    """By the device's time. An operator has that of the work which it launched itself."""
+def device_work(trace: Activities, steps: Steps) -> dict[str, Any]:
+    """The `kernels`, `operators` and `modules` with most of the device's time. Each has what it launched itself."""
     work = trace.work
     seconds = np.minimum(work["end"], steps.device[-1]) - np.maximum(work["start"], steps.device[0])
-    inside, operator = seconds > 0, np.full(len(work), -1)
-    threads, launched = trace.launching_thread, trace.launched_at("start")
+    inside, kernel = seconds > 0, (seconds > 0) & trace.is_kernel
     operators = trace.operators[~trace.named(trace.operators, "^record_param_comms")]  # inside every collective
-    for thread in np.unique(threads[threads >= 0]):
-        own = threads == thread
-        operator[own] = _nest(operators, thread).names_at(launched[own])
-    kernel, launched_by_one = inside & trace.is_kernel, inside & (operator >= 0)
-    return (
-        _longest(trace, work["name"][kernel], seconds[kernel]),
-        _longest(trace, operator[launched_by_one], seconds[launched_by_one]),
-    )
+    modules = trace.functions[trace.named(trace.functions, "^nn.Module: ")]
+    operator, module = _launched_inside(trace, operators), _launched_inside(trace, modules)
+    # An instance's name ends in its number. The backward pass runs in no module.
+    kinds = {name: trace.names[name][11:].rpartition("_")[0] for name in np.unique(module[module >= 0]).tolist()}
+    of_kind = dict(zip(kinds.values(), kinds))
+    module = np.array([of_kind[kinds[name]] if name >= 0 else -1 for name in module.tolist()]) if kinds else module
+    return {
+        "kernels": _longest(trace.names, work["name"][kernel], seconds[kernel]),
+        "operators": _longest(trace.names, operator[inside & (operator >= 0)], seconds[inside & (operator >= 0)]),
+        "modules": _longest(kinds, module[inside & (module >= 0)], seconds[inside & (module >= 0)]),
+        "tensor_core_seconds": float(seconds[kernel & trace.named(work, _TENSOR_CORES)].sum()),
+    }
 
 
-def _longest(trace: Activities, names: Array, seconds: Array) -> list[Timed]:
+def _launched_inside(trace: Activities, spans: Array) -> Array:
+    """For each piece of work, the name of the innermost of these spans around its launch, or -1."""
+    threads, launched, names = trace.launching_thread, trace.launched_at("start"), np.full(len(trace.work), -1)
+    for thread in np.unique(threads[threads >= 0]) if len(spans) else ():
+        names[threads == thread] = _nest(spans, thread).names_at(launched[threads == thread])
+    return names
+
+
+def _longest(texts: list[str] | dict[int, str], names: Array, seconds: Array) -> list[Timed]:
     totals, calls = np.bincount(names, seconds), np.bincount(names)
     return [
-        {"name": trace.names[name][:LONGEST_NAME], "seconds": float(totals[name]), "kernels": int(calls[name])}
+        {"name": texts[name][:LONGEST_NAME], "seconds": float(totals[name]), "kernels": int(calls[name])}
         for name in np.argsort(-totals)[:LISTED].tolist()
         if calls[name]
     ]

@@ -75,7 +75,6 @@ class _Process:
         writer.event("binding", time=0, kind="cuda", name=self.card.name, memory=self.card.total_global_mem)
         division = Division(trace, steps)
         self._add_steps(trace, steps, division)
-        kernels, operators = culprits.kernels_and_operators(trace, steps)
         times, uses, each = division.idle_samples(IDLE_SAMPLES)
         for time, use, stack in zip(times, uses, culprits.python_stacks(trace, steps, times)):
             if stack:
@@ -85,7 +84,7 @@ class _Process:
         writer.event(
             "trace", time=float(steps.device[-1]), file=trace.file, steps_from=steps.sign, gpus=len(devices),
             cut_short=trace.json.cut_short, skipped_events=trace.json.skipped, lost_launches=division.lost_launches(),
-            with_stack=bool(len(trace.functions)), kernels=kernels, operators=operators,
+            with_stack=bool(len(trace.functions)), **culprits.device_work(trace, steps),
             loads_in_process=bool(trace.named(fetches, "SingleProcess").all()) if len(fetches) else None,
             earlier_work=division.earlier_work(),
             host_work=culprits.host_work(trace, steps, division.slow_calls, in_code, each),

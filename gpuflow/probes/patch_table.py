@@ -5,8 +5,8 @@ SWITCH   A native method gets a descriptor, once. The class still hands out the 
 REPLACE  The name is bound to another object.
 
 The probes also use hooks that are there for the purpose: torch's global optimizer hooks and out-of-memory observer,
-`gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook and
-`sys.settrace`.
+`gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook,
+`sys.settrace` and the hooks of modules.
 """
 
 from __future__ import annotations
@@ -112,6 +112,7 @@ PATCHES = {
     "Ultralytics' epochs": Patch(SPLICE,  TRIALS,         ("ultralytics.engine.trainer:BaseTrainer._setup_train",)),
     "loader length":       Patch(REPLACE, TRIALS,         ("__len__",)),  # of DataLoader and its subclasses
     "loader subclasses":   Patch(REPLACE, TRIALS,         _in(_LOADERS, "DataLoader.__init_subclass__")),
+    "losses":              Patch(REPLACE, TRIALS,         ("torch.autograd:backward",)),
     "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),
     "file calls":          Patch(REPLACE, TRIALS,         _in("os:", "open mkdir stat lstat statvfs listdir scandir")
                                                           + _in("os:", "chdir access remove unlink rmdir chmod utime")),

@@ -17,6 +17,7 @@ from gpuflow.probes.pytorch import delivery
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.probes.pytorch.device_clock import CudaClock, active_devices
+from gpuflow.probes.pytorch.efficiency import EfficiencyProbe
 from gpuflow.probes.pytorch.forwards import ForwardProbe
 from gpuflow.probes.pytorch.identity import Identity
 from gpuflow.probes.pytorch.loaders import LoaderProbe
@@ -45,7 +46,9 @@ class Session:
         self.detail = DetailSwitch(self.process, ForwardProbe(self.process, self.model), WaitProbe(self.process))
         self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
         self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
-        self.training = TrainingProbe(self.process, self.detail)
+        self.efficiency = EfficiencyProbe(self.process)
+        self.detail.forwards.on_model_begins.append(self.efficiency.forward_begins)
+        self.training = TrainingProbe(self.process, self.detail, self.efficiency)
         self.trial: Trial | None = None
         if environment.TRIAL in settings:
             self.trial = Trial(self.process, self.model, self.allocator, self.detail.forwards)
@@ -105,6 +108,7 @@ class Session:
                 self._model_due = now + (perf_counter() - now) / DESCRIBING_SHARE
         if describes or self._lead is not tracker.updates.lead or (tracker.clock is None and detailed):
             self._find_device()
+        self.efficiency.step_ended(self.detail.waits.compiled)
         if self.detail.forwards.on and not detailed:  # an evaluation may be over
             self.detail.turn_off()
         if tracker.clock and (detailed or now >= self.allocator.due):
@@ -118,6 +122,7 @@ class Session:
             return
         if self.process.tracker.clock and not was_detailed:
             self.allocator.read(schema.Phase.END)  # so that the step's allocations can be counted
+        self.efficiency.step_begins()
         self.detail.turn_on()
 
     def _describe_rank(self) -> None:
@@ -158,7 +163,7 @@ class Session:
         self.loaders.states.clear()
         self.detail.waits.clock = None
         _inherited_clocks.extend(self._clocks.values())
-        for probe in (self.model, self.allocator, self.identity):
+        for probe in (self.model, self.allocator, self.identity, self.efficiency):
             probe.reset()
         self._open_record()
         if ticket:

@@ -92,6 +92,7 @@ class Binding(Event, tag="binding"):
     name: str | None = None
     uuid: str | None = None
     memory: Count | None = None
+    capability: Amount | None = None  # of an NVIDIA card
     ordinal: Count | None = None
     visible: str | None = None
     others: list[str] = []  # the UUIDs of further GPUs on which it holds tensors
@@ -232,6 +233,34 @@ class Model(Event, tag="model"):
     asynchronous: bool = False  # its calls return before their work is done
 
 
+class Compute(Event, tag="compute"):
+    """The arithmetic of a usual training step, and how the job has torch do it."""
+
+    flops: list[tuple[str, str, Amount]] = []  # by kind (matmul, convolution or attention) and dtype
+    complete: bool = False  # whether that covers the whole model
+    operations: Amount = 0.0
+    score_bytes: Amount = 0.0  # of attention scores that are written to memory
+    tf32_matmul: bool = False
+    tf32_convolution: bool = False
+    channels_last: bool | None = None
+    optimizer: str = ""
+    fused: bool | None = None  # None where the optimizer has no such argument
+    compiled: bool = False
+    has_triton: bool = False
+    model: str | None = None  # its name in the line that builds the optimizer
+    attention: str | None = None  # whose code: own, transformers or MultiheadAttention
+    forward_site: Count = 0
+    optimizer_site: Count = 0
+    attention_site: Count = 0
+
+
+class Measured(Event, tag="measured"):
+    """What only a trial of `tune` finds out."""
+
+    losses: list[float | None] = []  # of the first backward passes; null is not finite
+    flops: Amount | None = None  # of one step, by torch's own counter
+
+
 class Holder(msgspec.Struct):
     bytes: Count
     blocks: Count
@@ -322,11 +351,13 @@ class Trace(Event, tag="trace"):
     earlier_work: dict[str, Amount] = {}  # seconds by use, during the first steps, on those that came before
     kernels: list[Timed] = []
     operators: list[Timed] = []
+    modules: list[Timed] = []
+    tensor_core_seconds: Amount | None = None
     host_work: list[Timed] = []  # in the device's long idle gaps; an empty name is plain Python
 
 
 AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
-    | OtherLoops | Stage | Unreached | Trace
+    | OtherLoops | Stage | Unreached | Trace | Compute | Measured
 )  # fmt: skip

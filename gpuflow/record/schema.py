@@ -9,6 +9,7 @@ MANIFEST = "run.json"
 NODES, PROCESSES, WORKERS = "nodes", "processes", "workers"
 EVENTS = "events.jsonl"
 STACK_NAMES = "stacks.jsonl"
+TRIAL_TRACE = "trace.json"  # in the folder of a process that a trial profiled
 INBOX = "inbox"
 SAMPLE_IN_PROCESS = "sample-in-process"  # a flag file: py-spy cannot read this node's processes
 AFFINITY = "CPU affinity"  # as the limit on a launcher's cores
@@ -84,6 +85,7 @@ DEVICES = Table(
     "devices", time="d", used="f", power="f", temperature="f", clock="f", slowdown="f", link_generation="f",
     link_width="f", device="B",
 )  # fmt: skip
+ACTIVITY = Table("activity", time="d", sm="f", tensor="f", memory="f", device="B")
 DEVICE_PROCESSES = Table("device_processes", time="d", used="f", pid="I", device="B")
 HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
 USAGE = Table("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
@@ -102,5 +104,5 @@ IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
 
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU, UTILISATION,
-    DEVICES, DEVICE_PROCESSES, HOST, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
+    DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
 )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The results of whatif, compare, tune, fit and rehearse, as documents."""
+"""The results of whatif, compare, fit and rehearse, as documents."""
 
 from __future__ import annotations
 
@@ -10,11 +10,9 @@ from gpuflow.analysis.memory.sizing import Curve, Fit
 from gpuflow.analysis.thresholds import WORTHWHILE
 from gpuflow.analysis.whatif import WhatIf
 from gpuflow.report.document import Block, Heading, Items, Paragraph, Table
-from gpuflow.report.finding import edit_rows
-from gpuflow.report.full import memory_blocks, row_blocks
+from gpuflow.report.full import memory_blocks
 from gpuflow.report.phrases import ABSENT, job_time, milliseconds, size
 from gpuflow.trials.rehearse import Rehearsal
-from gpuflow.trials.tune import Tuning, describe
 
 
 def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
@@ -76,25 +74,6 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
         if changes:
             yield Heading(f"{title}, in ms a step", 3)
             yield Table(["", "A", "B", "change", ""], [row(change) for change in changes])
-
-
-def tuning_blocks(tuning: Tuning) -> Iterator[Block]:
-    rows = [
-        [
-            describe(trial.settings),
-            milliseconds(trial.step_ms),
-            units.ratio(trial.predicted_speedup) if trial.predicted_speedup else ABSENT,
-            units.ratio(trial.measured_speedup),
-        ]
-        for trial in tuning.trials
-    ]
-    yield Table(["settings", "step", "predicted", "measured"], rows)
-    if tuning.paste:
-        yield Heading(f"For {units.ratio(tuning.speedup)} the speed, as measured in a trial:", 3)
-        yield from row_blocks(edit_rows(tuning.edits))
-    else:
-        yield Heading("Keep the loader's settings as they are.", 3)
-    yield Items(tuning.notes)
 
 
 def _formula(curve: Curve, varies: str) -> str:

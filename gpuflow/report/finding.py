@@ -37,7 +37,8 @@ class Badge(NamedTuple):
 
 
 def first_finding(report: Report) -> Finding | None:
-    return next(iter(report.memory.findings if memory_comes_first(report) else report.findings), None)
+    speed = report.findings or report.efficiency.findings * (report.verdict == "compute-bound")
+    return next(iter(report.memory.findings if memory_comes_first(report) else speed), None)
 
 
 def rows_of(finding: Finding) -> list[Row]:

@@ -20,7 +20,7 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 
 def report_blocks(report: Report) -> list[Block]:
-    speed = _findings, _stages, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
+    speed = _findings, _efficiency, _stages, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -91,8 +91,35 @@ def _findings(report: Report) -> Iterator[Block]:
     if report.verdict != "inconclusive":
         yield Heading("What to change" + " for speed" * memory_comes_first(report))
         if not report.findings:
-            yield Paragraph("Nothing: gpuflow found no change to the loop or its loaders that would gain 5%.")
+            nothing = "gpuflow found no change to the loop or its loaders that would gain 5%."
+            yield Paragraph(f"{nothing} See Efficiency." if report.efficiency.findings else f"Nothing: {nothing}")
     for number, finding in enumerate(report.findings, 1):
+        yield from finding_blocks(finding, number)
+
+
+def _efficiency(report: Report) -> Iterator[Block]:
+    efficiency, facts = report.efficiency, []
+    if rate := phrases.efficiency_line(efficiency):
+        facts.append(f"A step does {(efficiency.flops_per_step or 0) / 1e9:,.4g} GFLOP, at {rate}")
+        facts += ["gpuflow does not know this GPU's peak, so there is no MFU."] * bool(
+            report.gpu_used and not efficiency.peak_tflops
+        )
+    elif efficiency.precision and report.gpu_used:
+        facts.append(
+            "The FLOPs of a step could not be counted, as happens when part of the model is compiled or frozen. "
+            "`gpuflow tune --numerics` counts them in a trial."
+        )
+    activity = {"SMs": efficiency.sm_activity, "tensor cores": efficiency.tensor_core_activity}
+    if known := [
+        f"{name} {share(value)}"
+        for name, value in {**activity, "memory": efficiency.memory_activity}.items()
+        if value is not None
+    ]:
+        facts.append(f"Active, by the GPU's own counters: {', '.join(known)}.")
+    if facts or efficiency.findings:
+        yield Heading("Efficiency")
+        yield Items(facts)
+    for number, finding in enumerate(efficiency.findings, 1):
         yield from finding_blocks(finding, number)
 
 

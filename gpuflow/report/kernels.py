@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from gpuflow.advice.traced import IDLE, host_work_name
 from gpuflow.report.document import Block, Heading, Paragraph, Table
 from gpuflow.report.phrases import milliseconds
-from gpuflow.results import Report, Share
+from gpuflow.results import Report, Share, Trace
 
 NAME_WIDTH, SMALLEST = 52, 0.001
 _NOISE = re.compile(r"^void |\(anonymous namespace\)::|\bat::(native::)?|\bc10::|\bstd::")
@@ -27,7 +27,13 @@ def trace_blocks(report: Report) -> Iterator[Block]:
                 f"That is {waiting:.1%} of waiting for a slower rank, and {exposed - waiting:.1%} of exchanging data."
             )
         yield Paragraph(f"Collectives that no computing hides take {exposed:.1%} of the time. {split}")
+    yield from kernel_blocks(trace)
+
+
+def kernel_blocks(trace: Trace) -> Iterator[Block]:
     yield from _table("Top kernels", "kernel", trace.kernels, lambda one: _NOISE.sub("", one.name))
+    yield Paragraph(f"Going by their names, {trace.tensor_core_share:.0%} of the kernels' time is on tensor cores.")
+    yield from _table("Top modules, in the forward pass", "module", trace.modules, lambda one: one.name)
     yield from _table("Top operators, by their time on the GPU", "operator", trace.operators, lambda one: one.name)
 
 

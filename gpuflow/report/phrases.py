@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gpuflow import units
 from gpuflow.advice.words import short_location
-from gpuflow.results import Frame, JobTime, Report, RunInfo
+from gpuflow.results import Efficiency, Frame, JobTime, Report, RunInfo
 
 ABSENT = "-"
 
@@ -54,6 +54,16 @@ def device_line(report: Report) -> str:
     if not used:
         return units.plural(len(report.ranks), "GPU") if report.ranks else ""
     return f"{len(used)} x {used[0].name or 'GPU'}" if len(used) > 1 else used[0].name or "1 GPU"
+
+
+def efficiency_line(efficiency: Efficiency) -> str | None:
+    if not (efficiency.tflops and efficiency.flops_per_step):
+        return None
+    rate = f"{efficiency.tflops:,.1f} TFLOP/s" if efficiency.tflops >= 1 else f"{1e3 * efficiency.tflops:.3g} GFLOP/s"
+    line = f"{rate}{f' in {efficiency.precision}' if efficiency.precision else ''}"
+    if efficiency.mfu is None:
+        return f"{line}."
+    return f"{line}, which is {efficiency.mfu:.0%} of this GPU's peak of {efficiency.peak_tflops:g} (MFU)."
 
 
 def job_time(job: JobTime) -> str:

@@ -91,8 +91,13 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
         yield "Ranks    ", f"The others wait for rank {report.straggler_rank}, which is {report.straggler_doing}."
     if report.run.error and not report.memory.findings:
         yield "Error    ", report.run.error
-    if others := [finding.cause for finding in report.memory.findings + report.findings if finding is not shown]:
+    findings = report.memory.findings + report.findings + report.efficiency.findings
+    if others := [finding.cause for finding in findings if finding is not shown]:
         yield "Also     ", ", ".join(dict.fromkeys(others))
+    if report.efficiency.findings:
+        yield "Try it   ", "gpuflow tune --numerics -- COMMAND"
+    if report.gpu_used and report.verdict == "compute-bound" and (rate := phrases.efficiency_line(report.efficiency)):
+        yield "Rate     ", rate
     if any(stage.finding and stage.name != "training" for stage in report.stages):
         stages = [stage for stage in report.stages if stage.share >= SMALLEST_STAGE]
         yield (

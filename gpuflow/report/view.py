@@ -43,6 +43,8 @@ class ReportView:
             "steps": report.steps,
             "step_ms": report.step_ms,
             "samples_per_second": report.samples_per_second,
+            "tflops": report.efficiency.tflops,
+            "mfu": report.efficiency.mfu,
             "straggler_rank": report.straggler_rank,
             "findings": len(report.findings),
             "predicted_speedup": report.findings[0].predicted_speedup if report.findings else None,

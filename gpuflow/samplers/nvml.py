@@ -9,6 +9,7 @@ import pynvml
 
 from gpuflow.record import schema
 from gpuflow.record.writer import Writer, wall_offset
+from gpuflow.samplers.gpm import Counters
 
 NOT_SUPPORTED, NOT_FOUND, NO_FUNCTION, GPU_LOST = 3, 6, 13, 15
 CLOCK_TOLERANCE = 30.0  # seconds between a sample's timestamp and the clock that it is taken to be on
@@ -52,7 +53,7 @@ class Queries:
 class Gpu(Queries):
     def __init__(self, index: int, handle: Any) -> None:
         super().__init__(handle)
-        self.index = index
+        self.index, self.counters = index, Counters(handle)
         self._seen = 0
         self._last_buffered = -float("inf")
 
@@ -137,6 +138,8 @@ class GpuSampler:
         for gpu in list(self._gpus):
             now = time.perf_counter()
             self._writer.row(schema.DEVICES, now, *gpu.state(), gpu.index)
+            if activity := gpu.counters.since_last():
+                self._writer.row(schema.ACTIVITY, now, *activity, gpu.index)
             for pid, used in gpu.processes():
                 self._writer.row(schema.DEVICE_PROCESSES, now, used, pid, gpu.index)
             if gpu.lost:

@@ -112,6 +112,7 @@ class Trials:
         overrides: dict[str, Any],
         stacks: str = "off",
         variables: Mapping[str, str] = {},
+        timeout: float | None = None,
     ) -> Outcome:
         scratch = self._scratch()
         run = create_run(scratch / "run", command)
@@ -131,7 +132,7 @@ class Trials:
             except OSError as error:
                 raise GpuflowError(f"Cannot start {command[0]}: {error.strerror}.") from None
         monitor = Monitor(node, job.pid, lambda text: None, lambda note: enough.set() if note == "enough" else None)
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + min(self._timeout, timeout or self._timeout)
         try:
             while (
                 job.poll() is None
@@ -147,7 +148,7 @@ class Trials:
             monitor.finish(status)
         if program := stopped_program(scratch):
             self._get_leave_for(program)
-            return self.run(command, plan, overrides, stacks, variables)
+            return self.run(command, plan, overrides, stacks, variables, timeout)
         output = _tail(scratch / "log")
         tail = "\n".join(output.splitlines()[-LOG_TAIL:])
         timed_out = status is None and time.monotonic() >= deadline

@@ -1,26 +1,40 @@
-"""Tries the most promising loader settings for real."""
+"""Finds the settings that make a script fastest by trying them, and says what each gained."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from gpuflow import units
-from gpuflow.advice.advise import AdvisedRun
-from gpuflow.advice.data import SIDE_EFFECTS
+from gpuflow.advice import data, efficiency
+from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.questions import what_if
-from gpuflow.analysis.diagnosis import changes_of
-from gpuflow.analysis.thresholds import CLOSE_ENOUGH, FEWEST_STEPS
-from gpuflow.analysis.whatif import main_feed, sustained_step_seconds
+from gpuflow.analysis.causes.efficiency import with_flops
+from gpuflow.analysis.diagnosis import Knob, changes_of
+from gpuflow.analysis.evidence import Feed
+from gpuflow.analysis.repeats import LossCheck
+from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError
-from gpuflow.results import DATA, Basis, Edit, Frame, Settings
+from gpuflow.importers.run_folder import import_traces
+from gpuflow.record import events, schema
+from gpuflow.results import Basis, Edit, Efficiency, Frame, Settings, Trace, plain
+from gpuflow.trials.attempts import Attempts, Tried, describe, of_loaders
 from gpuflow.trials.runner import Trials
+from gpuflow.trials.search import Search
 
-TRIAL_STEPS = 20
-STILL_WAITING = 0.03  # of the time: with less, more workers cannot show above the noise
-ONE_MORE_FOR_EACH = 3  # workers, so that the next trial differs by more than the noise
+LOOKED_AT_STEPS = 10
+
+
+class Options(NamedTuple):
+    most: int  # settings of the loader, with the script's own
+    seconds: float
+    numerics: bool
+    budget: float
+    rounds: int
 
 
 class Attempt(Struct, kw_only=True):
@@ -29,6 +43,18 @@ class Attempt(Struct, kw_only=True):
     verdict: str
     predicted_speedup: float | None
     measured_speedup: float
+    speedup_range: tuple[float, float] | None = None  # the 95% interval
+    runs: int = 1
+    peak_memory: int | None = None
+    compile_seconds: float | None = None
+    pays_after_steps: int | None = None
+    loss: LossCheck | None = None
+    loss_difference: float | None = None
+
+
+class Rejection(Struct):
+    settings: Settings
+    reason: str
 
 
 class Tuning(Struct, kw_only=True):
@@ -41,100 +67,149 @@ class Tuning(Struct, kw_only=True):
     also_change_at: list[Frame] = []
     edits: list[Edit] = []  # `paste` is the first
     gain_basis: Basis | None = None
+    speedup_range: tuple[float, float] | None = None
+    rejected: list[Rejection] = []
+    efficiency: Efficiency | None = None  # with the chosen settings
+    trace: Trace | None = None  # likewise
+    interrupted: bool = False
 
 
-def tune(trials: Trials, command: Sequence[str], most: int, seconds: float) -> Tuning:
-    def attempt(settings: Settings, sites: list[Frame]) -> AdvisedRun:
-        trials.say(f"Trial {len(tried) + 1} of at most {most}: {describe(settings)}")
-        overrides = {**settings, "sites": [[site.file, site.line] for site in sites]} if settings else {}
-        # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
-        steps = TRIAL_STEPS + int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)
-        outcome = trials.run(command, {"steps": steps, "seconds": seconds}, overrides, "off" if settings else "py-spy")
-        outcome.require_steps(FEWEST_STEPS + 2)
-        trials.say(f"  {units.duration(_step_seconds(outcome.analysis))} a step, {outcome.analysis.report.verdict}")
-        return outcome.analysis
+def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
+    attempts = Attempts(trials, command, options.seconds, options.budget, options.numerics)
+    search = Search(attempts, options.rounds)
+    baseline = search.baseline_run
+    feed = main_feed(baseline.evidence)
+    if baseline.report.verdict == "inconclusive" or not (feed or options.numerics):
+        no_loader = "The command uses no DataLoader whose settings can be tuned. --numerics tries changes to the model."
+        raise GpuflowError(baseline.report.reason or no_loader, 1)
+    if feed and feed.record.created_at:
+        attempts.sites = [feed.record.created_at, *feed.other_sites]
+    looked, interrupted = None, False
+    try:
+        search.try_loaders(options.most - 1)
+        if options.numerics:
+            before = search.choice()
+            search.try_speedups()
+            if search.choice() is not before:  # a faster model may wait for its loader again
+                search.try_loaders(options.most - 1)
+        search.confirm()
+        if options.numerics and attempts.time_left > 0:
+            looked = _look_closely(attempts, search.choice())
+    except KeyboardInterrupt:
+        interrupted = True
+    tuning = _result(attempts, search, feed)
+    if options.numerics:
+        _add_efficiency(tuning, search.choice(), looked)
+    elif baseline.report.efficiency.findings:
+        tuning.notes.append("The model itself could compute faster. Pass --numerics to try that too.")
+    if interrupted:
+        tuning.notes.insert(0, "The search was stopped. This is the best so far, and it may rest on single runs.")
+    tuning.interrupted = interrupted
+    return plain(tuning)
 
-    tried: list[tuple[Settings, AdvisedRun]] = []
-    tried.append(({}, baseline := attempt({}, [])))
-    if (feed := main_feed(baseline.evidence)) is None or baseline.report.verdict == "inconclusive":
-        raise GpuflowError(baseline.report.reason or "The command uses no DataLoader whose settings can be tuned.", 1)
-    site, others, notes = feed.record.created_at, feed.other_sites, []
-    rejected: list[Settings] = []
-    while len(tried) + len(rejected) < most:
-        candidate = next(
-            (c for c in _candidates(tried) if c not in rejected and all(c != known for known, _ in tried)), None
-        )
-        if candidate is None:
-            break
-        try:
-            tried.append((candidate, attempt(candidate, [site, *others] if site else [])))
-        except GpuflowError as error:  # such as a dataset that cannot run in a worker
-            rejected.append(candidate)
-            notes.append(f"{describe(candidate)} did not work: {str(error).splitlines()[-1]}")
 
-    attempts = [
-        Attempt(
-            settings=settings,
-            step_ms=1e3 * _step_seconds(analysis),
-            verdict=analysis.report.verdict,
-            predicted_speedup=what_if(baseline, settings).predicted_speedup if settings else None,
-            measured_speedup=_step_seconds(baseline) / _step_seconds(analysis),
-        )
-        for settings, analysis in tried
-    ]
-    fastest = max(attempt.measured_speedup for attempt in attempts)
-    good = [attempt for attempt in attempts if attempt.measured_speedup >= CLOSE_ENOUGH * fastest]
-    best = min(
-        good,
-        key=lambda a: (bool(a.settings), "in_order" in a.settings, a.settings.get("num_workers", 0), len(a.settings)),
-    )
-    notes += [SIDE_EFFECTS[name] for name in best.settings]
-    if feed.record.workers_are_the_frameworks:
-        notes.append("A trial cannot change the framework's own workers. `gpuflow run` predicts what they would gain.")
-    elif feed.info.iterable:
-        notes.append("The dataset is iterable, so its worker count was left alone: it decides which samples are seen.")
-    remaining = next(analysis for settings, analysis in tried if settings is best.settings).report.findings
-    notes += [f"No setting fixes this: {finding.summary}" for finding in remaining[:1] if not finding.settings]
-    edits, cautions = edits_for(changes_of(best.settings), [one.origin for one in (feed.record, *feed.record.partners)])
-    lines = next((edit.at for edit in edits if edit.at), [])
+def _result(attempts: Attempts, search: Search, feed: Feed | None) -> Tuning:
+    best = search.choice()
+    assert best.run
+    evidence, loaders = best.run.evidence, of_loaders(best.settings)
+    records = [feed.record, *feed.record.partners] if feed else [one.record for one in [evidence.training_feed] if one]
+    baseline = search.baseline_run
+    places = baseline.evidence.arithmetic.places if baseline.evidence.arithmetic else None
+    edits, cautions = edits_for(changes_of(best.settings), [record.origin for record in records], places)
+    lines = next((edit.at for edit in edits if edit.at), attempts.sites)
+    effects = [data.SIDE_EFFECTS[name] for name in loaders]
+    effects += [f"{name}: {efficiency.SIDE_EFFECTS[Knob(name)]}" for name in best.settings if name not in loaders]
+    rejected = [Rejection(one.settings, one.rejected) for one in attempts.all if one.rejected]
     return Tuning(
-        trials=attempts,
+        trials=[_attempt(one, search) for one in attempts.usable],
         settings=best.settings,
-        speedup=best.measured_speedup,
+        speedup=search.baseline.seconds / best.seconds,
+        speedup_range=search.range_of(best, search.baseline) if best.settings else None,
         paste=edits[0].paste if edits else None,
-        change_at=lines[0] if lines else site,
-        notes=[*cautions, *notes],
-        also_change_at=lines[1:] if lines else others,
+        change_at=next(iter(lines), None),
+        also_change_at=lines[1:],
         edits=edits,
+        notes=[
+            *cautions,
+            *effects,
+            *(f"{describe(one.settings)} did not work. {one.reason}" for one in rejected),
+            *_notes(search, best, feed),
+        ],
         gain_basis="measured" if best.settings else None,
+        rejected=rejected,
     )
 
 
-def describe(settings: Settings) -> str:
-    return ", ".join(f"{name}={value}" for name, value in settings.items()) or "as written"
+def _notes(search: Search, best: Tried, feed: Feed | None) -> Iterator[str]:
+    if best.loss_check == "same":
+        yield (
+            f"Over the first steps, its loss stays within {best.loss_difference:.1%} of the baseline's from the same "
+            "seed. A short trial cannot prove the final accuracy."
+        )
+    elif best.loss_check:
+        yield "The losses could not be compared, so nothing shows that it trains the same. Check the final accuracy."
+    if feed and feed.record.workers_are_the_frameworks:
+        yield "A trial cannot change the framework's own workers. `gpuflow run` predicts what they would gain."
+    elif feed and feed.info.iterable:
+        yield "The dataset is iterable, so its worker count was left alone: it decides which samples are seen."
+    assert best.run
+    yield from (f"No setting fixes this: {one.summary}" for one in best.run.report.findings[:1] if not one.settings)
+    by_hand = [one for one in best.run.report.efficiency.findings if one.cause == "eager-attention"]
+    yield from (f"A trial cannot change this: {one.summary} {one.fixes[0]}" for one in by_hand)
+    if search.out_of_time:
+        yield "The time ran out before every setting was tried. Raise --budget to try the rest."
 
 
-def _step_seconds(analysis: AdvisedRun) -> float:
-    return sustained_step_seconds(analysis.evidence)
+def _attempt(tried: Tried, search: Search) -> Attempt:
+    assert tried.run
+    baseline = search.baseline_run
+    only_loaders = tried.settings and tried.settings == of_loaders(tried.settings)
+    attempt = Attempt(
+        settings=tried.settings,
+        step_ms=1e3 * tried.seconds,
+        verdict=tried.run.report.verdict,
+        predicted_speedup=what_if(baseline, tried.settings).predicted_speedup if only_loaders else None,
+        measured_speedup=search.baseline.seconds / tried.seconds,
+        speedup_range=search.range_of(tried, search.baseline) if tried.settings else None,
+        runs=len(tried.times),
+        peak_memory=tried.run.report.memory.peak_allocated,
+        loss=tried.loss_check,
+        loss_difference=tried.loss_difference,
+    )
+    if Knob.COMPILE.value in tried.settings:
+        attempt.compile_seconds = max(0.0, _settling(tried.run) - _settling(baseline))
+        without = {name: value for name, value in tried.settings.items() if name != Knob.COMPILE.value}
+        if (saved := search.seconds_with(without) - tried.seconds) > 0:
+            attempt.pays_after_steps = math.ceil(attempt.compile_seconds / saved)
+    return attempt
 
 
-def _candidates(tried: list[tuple[Settings, AdvisedRun]]) -> list[Settings]:
-    """First what the best trial's own report advises, then one worker more or fewer."""
-    settings, analysis = min(tried, key=lambda pair: _step_seconds(pair[1]))
-    feed = main_feed(analysis.evidence)
-    if feed is None:
-        return []
-    advice = [
-        finding.settings for finding in analysis.report.findings if finding.settings and finding.loader == feed.info.id
-    ]
-    together = {name: value for one in reversed(advice) for name, value in one.items()}
-    candidates = [settings | change for change in (together, *advice) if change]
-    workers = feed.info.num_workers
-    if not (feed.info.iterable or feed.record.on_device):
-        if analysis.evidence.shares[DATA] > STILL_WAITING and workers < feed.most_workers[0]:
-            candidates.append(settings | {"num_workers": workers + max(1, workers // ONE_MORE_FOR_EACH)})
-        elif "num_workers" in settings and workers > 1:
-            candidates.append(settings | {"num_workers": workers - 1})
-    # A trial sets DataLoader's own arguments. It is no use to try one that the user could not then set.
-    fixed = {*feed.record.origin.fixed, *["num_workers"] * feed.info.iterable}
-    return [candidate for candidate in candidates if fixed.isdisjoint(candidate)]
+def _settling(run: AdvisedRun) -> float:
+    """What the first steps took beyond as many later ones."""
+    track = run.evidence.track
+    early = int(track.count[track.role < MAIN].sum())
+    return track.steady_span[0] - track.first_start - early * (run.report.step_ms or 0.0) / 1e3
+
+
+def _look_closely(attempts: Attempts, best: Tried) -> AdvisedRun | None:
+    try:
+        return attempts.look_closely(best.settings, LOOKED_AT_STEPS)
+    except GpuflowError:  # as when the script has a profiler of its own
+        return None
+
+
+def _add_efficiency(tuning: Tuning, best: Tried, looked: AdvisedRun | None) -> None:
+    assert best.run
+    found = plain(best.run.report.efficiency)
+    source = looked.evidence.track.source if looked else None
+    counted = source.last(events.Measured) if source else None
+    found.findings = []
+    tuning.efficiency = with_flops(
+        found, found.flops_per_step or (counted.flops if counted else None), 1e3 * best.seconds
+    )
+    if source and best.run.evidence.on_gpu:
+        try:
+            run = import_traces([source.folder / schema.TRIAL_TRACE], source.run.folder.with_name("profiled"))
+            tuning.trace = advise(run).report.trace
+        except GpuflowError:
+            tuning.notes.append("torch.profiler saw no kernels here, so there is no list of where the compute goes.")

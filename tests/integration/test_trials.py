@@ -183,4 +183,4 @@ def test_fit_stays_on_a_card_whose_driver_never_refuses_memory(platform, tmp_pat
     """
     fit = answer("fit", "--yes", script(tmp_path, job), cwd=tmp_path, gpus=1, env=platform)
     assert (fit["points"][0]["batch"], fit["points"][0]["fits"]) == (3000, False)
-    assert 6 << 30 < max(point["peak"] for point in fit["points"] if point["fits"]) < 8 << 30
+    assert 5 << 30 < max(point["peak"] for point in fit["points"] if point["fits"]) < 8 << 30

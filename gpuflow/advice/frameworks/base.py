@@ -37,6 +37,9 @@ class Framework:
     alternatives: ClassVar[dict[str, list[str]]] = {}
     # What makes its own loop cheaper. Its user cannot move or skip that code.
     lighter_loop = ""
+    # Its own argument for a change to how the model computes. With None, its user cannot make that change.
+    speedups: ClassVar[dict[Knob, Argument | None]] = {}
+    statements: ClassVar[dict[Knob, str]] = {}  # that make such a change, before the model is built
 
     def fixes_for(self, cause: str, usual: list[str], in_own_code: bool) -> list[str]:
         if in_own_code and cause in ("slow-host-code", "host-sync", "garbage-collection"):

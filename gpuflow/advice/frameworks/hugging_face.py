@@ -21,6 +21,13 @@ class HuggingFace(Framework):
     versions = (4, 5)
     builds_loaders = True
     lighter_loop = "The nearest are a larger per_device_train_batch_size, and larger logging_steps and eval_steps."
+    speedups: ClassVar = {
+        Knob.TF32: Argument("tf32", True),
+        Knob.BFLOAT16: Argument("bf16", True),
+        Knob.FLOAT16: Argument("fp16", True),
+        Knob.FUSED_OPTIMIZER: Argument("optim", "adamw_torch_fused"),
+        Knob.COMPILE: Argument("torch_compile", True),
+    }
     fixes: ClassVar = {
         "pageable-copy": [
             'Let the loader pin its batches, and set accelerator_config={"non_blocking": True} in TrainingArguments.'

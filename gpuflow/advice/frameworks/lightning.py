@@ -12,6 +12,11 @@ class Lightning(Framework):
     title = "Lightning"
     versions = (2,)
     lighter_loop = "The nearest are a larger batch, and the Trainer's log_every_n_steps and enable_progress_bar=False."
+    speedups: ClassVar = {
+        Knob.BFLOAT16: Argument("precision", "bf16-mixed", of_trainer=True),
+        Knob.FLOAT16: Argument("precision", "16-mixed", of_trainer=True),
+        Knob.CUDNN_BENCHMARK: Argument("benchmark", True, of_trainer=True),
+    }
     fixes: ClassVar = {
         "checkpoint": [
             "Save less often, with every_n_train_steps= or every_n_epochs= in ModelCheckpoint.",

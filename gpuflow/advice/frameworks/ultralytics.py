@@ -17,6 +17,12 @@ class Ultralytics(Framework):
     lighter_loop = (
         "The nearest are a larger batch=, and plots=False, save=False or val=False for the work between epochs."
     )
+    speedups: ClassVar = {
+        Knob.BFLOAT16: Argument("amp", True),  # which means float16 on every card
+        Knob.FLOAT16: Argument("amp", True),
+        Knob.COMPILE: Argument("compile", True),
+        **dict.fromkeys((Knob.FUSED_OPTIMIZER, Knob.CHANNELS_LAST, Knob.CUDNN_BENCHMARK)),
+    }
     fixes: ClassVar = {
         "slow-getitem": [
             f"{_SMALLER_IMAGES} So does mosaic=0, which loads one image for each sample and not four.",

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow.analysis.causes.feeding import Loading, Starved, is_collating, loader_cause
+from gpuflow.analysis.causes.recipes import Recipe, recipe_for
 from gpuflow.analysis.causes.registry import Diagnoses, cause
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, changes_of
 from gpuflow.analysis.evidence import Evidence
@@ -92,6 +93,7 @@ class SlowGetitem(NamedTuple):
     workers_help_a_little: bool
     workers_would_help: bool  # if the framework let its user have them
     cacheable: bool  # by the framework itself
+    recipe: Recipe | None = None  # that the gain is for
 
 
 @loader_cause
@@ -111,14 +113,17 @@ def slow_getitem(loader: Starved) -> Diagnoses:
         share, spot, changes = sum(reading.values()) / total, lines.costliest(reading), [Change(Knob.CACHE, True)]
     more = loader.recorded if record.can_set("num_workers") else loader.more_workers(loader.recorded)
     changes += changes_of(loader.replay.settings(more)) if loader.helps(more) else []
-    if loader.helps(scenario := replace(loader.recorded, load=1 - share)):
+    recipe = None if saved else recipe_for(loader, loading)
+    if loader.helps(scenario := replace(loader.recorded, load=1 - (recipe.saved if recipe else share))):
         most, limit = loader.feed.most_workers
         capped_by, a_little = limit if loader.with_workers.workers >= most else None, loader.helps(loader.with_workers)
         cpu_bound = (record.cpu_share or 0) >= MOSTLY_CPU
-        facts = SlowGetitem(
-            share, cpu_bound, capped_by, a_little, loader.helps(more), Change(Knob.CACHE, True) in changes
-        )
-        yield loader.diagnose("slow-getitem", facts, scenario, spot, changes)
+        cacheable = Change(Knob.CACHE, True) in changes
+        facts = SlowGetitem(share, cpu_bound, capped_by, a_little, loader.helps(more), cacheable, recipe)
+        found = loader.diagnose("slow-getitem", facts, scenario, spot, changes)
+        if recipe and recipe.measured and found.gain.basis:
+            found.gain = replace(found.gain, basis="replayed")
+        yield found
 
 
 class SlowCollate(NamedTuple):

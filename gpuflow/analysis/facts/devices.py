@@ -58,6 +58,12 @@ class Gpu:
     def processes(self) -> Rows:
         return self._own(schema.DEVICE_PROCESSES)
 
+    def activity(self, start: float, end: float) -> list[float | None]:
+        """Of the SMs, the tensor cores and the memory. A sample covers the time since the one before it."""
+        rows = self._own(schema.ACTIVITY)
+        rows = rows.where((rows["time"] > start) & (rows["time"] <= end)).where(slice(1, None))
+        return [mean(rows[name]) for name in ("sm", "tensor", "memory")]
+
     def under_load(self) -> Rows:
         times, busy = self.utilisation
         if not len(times):

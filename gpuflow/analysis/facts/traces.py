@@ -77,6 +77,7 @@ class Traces:
     def summary(self) -> results.Trace:
         waited = sum(float(track.waited[track.steady].sum()) for track in self._tracks) / self.seconds
         distributed, exposed = self._focus.identity.world_size > 1, self.share("collective", "host_collective")
+        computing = sum(float(one.source.read(schema.DEVICE_TIME).filled("compute").sum()) for one in self._tracks)
         idle = [
             results.Share(use, self.share(use), 1e3 * self._sums[use] / len(self._tracks))
             for use in sorted(IDLE_USES, key=self.share, reverse=True)
@@ -88,6 +89,10 @@ class Traces:
             steps_from=self.first.steps_from,
             kernels=self._ranked(one for trace in self.all for one in trace.kernels),
             operators=self._ranked(one for trace in self.all for one in trace.operators),
+            modules=self._ranked(one for trace in self.all for one in trace.modules),
+            tensor_core_share=min(
+                1.0, sum(trace.tensor_core_seconds or 0.0 for trace in self.all) / (computing or 1.0)
+            ),
             idle=idle,
             host_work=self.host_work(),
             exposed_communication=exposed if distributed else None,

@@ -28,6 +28,7 @@ class ForwardProbe:
     def __init__(self, process: Process, model: ModelProbe) -> None:
         self.process, self._model = process, model
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
+        self.on_model_begins: list[Callable[[Any, bool], None]] = []  # with whether it is the main one
         self._patches = Patches()
         self.on = self._stays = self.wants_precision = False
         self.depth = 0
@@ -119,7 +120,10 @@ class ForwardProbe:
             return False
         if not self.process.fetches.may_be_training_thread():
             return False
-        self.depth = int(self.process.sink.forward_begins(self._model.saw_forward(module, args, kwargs)))
+        is_model = self._model.saw_forward(module, args, kwargs)
+        for listener in self.on_model_begins if is_model else ():
+            listener(module, self._model.is_main(module))
+        self.depth = int(self.process.sink.forward_begins(is_model))
         if self._model.is_main(module) and is_grad_enabled():
             self._read_precision()
             self.wants_precision = True

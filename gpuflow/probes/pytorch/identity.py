@@ -69,6 +69,7 @@ def cuda_fields(device: int) -> dict[str, Any]:
         "name": properties.name,
         "uuid": None if uuid is None else str(uuid),
         "memory": properties.total_memory,
+        "capability": None if torch.version.hip else properties.major + properties.minor / 10,
         "ordinal": device,
         "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
     }

@@ -170,11 +170,14 @@ def _fullest_gpu(parameters: list[Any]) -> int | None:
 
 def _precision(kind: Any, device: str) -> str:
     name = str(kind).removeprefix("torch.")
-    if name != "float32" or device != "cuda":
-        return name
-    if read := getattr(torch._C, "_get_fp32_precision_getter", None):  # from torch 2.9, where the older call may raise
-        return "tf32" if read("cuda", "matmul") == "tf32" else name
-    return "tf32" if torch._C._get_cublas_allow_tf32() else name
+    return "tf32" if name == "float32" and device == "cuda" and uses_tf32("matmul") else name
+
+
+def uses_tf32(operation: str) -> bool:
+    """Whether `matmul` or `conv` is allowed to."""
+    if read := getattr(torch._C, "_get_fp32_precision_getter", None):  # from torch 2.9, where the older calls may raise
+        return bool(read("cuda", operation) == "tf32")
+    return bool(torch._C._get_cublas_allow_tf32() if operation == "matmul" else torch._C._get_cudnn_allow_tf32())
 
 
 def _distinct(parameters: list[Any]) -> list[Any]:
@@ -189,15 +192,22 @@ def _members(module: Any, kind: str) -> list[tuple[str, Any]]:
     return list(members.items()) if type(members).__module__.startswith("torch.jit.") else []
 
 
-def _parameters_of(root: Any) -> list[Any]:
+def modules_of(root: Any) -> list[Any]:
     modules, seen = [root], {id(root)}
     for module in modules:
         for _, part in _members(module, "_modules"):
             if id(part) not in seen:
                 seen.add(id(part))
                 modules.append(part)
-    found = {id(one): one for module in modules for _, one in _members(module, "_parameters")}
-    return [one for one in found.values() if is_a(one, torch.Tensor)]
+    return modules
+
+
+def own_parameters(module: Any) -> list[Any]:
+    return [one for _, one in _members(module, "_parameters") if is_a(one, torch.Tensor)]
+
+
+def _parameters_of(root: Any) -> list[Any]:
+    return _distinct([one for module in modules_of(root) for one in own_parameters(module)])
 
 
 def _tensors_among(nest: Any) -> list[Any]:

@@ -18,6 +18,7 @@ from gpuflow.probes.core.routine import BACKWARD, NOT_NOTED, UPDATE, UPDATE_END
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.detail import DetailSwitch
+from gpuflow.probes.pytorch.efficiency import EfficiencyProbe
 from gpuflow.probes.pytorch.tensors import unseen
 from gpuflow.probes.pytorch.weights import WeightWatch
 from gpuflow.record.schema import Phase
@@ -26,8 +27,8 @@ _FAILED = object()
 
 
 class TrainingProbe:
-    def __init__(self, process: Process, detail: DetailSwitch) -> None:
-        self.process, self._detail = process, detail
+    def __init__(self, process: Process, detail: DetailSwitch, efficiency: EfficiencyProbe) -> None:
+        self.process, self._detail, self._efficiency = process, detail, efficiency
         self._training_graphs: ByIdentity[bool] = ByIdentity()
         self.weights = WeightWatch()
 
@@ -47,6 +48,7 @@ class TrainingProbe:
                 times.append(perf_counter())
             elif not (process.dormant or is_compiling()) and process.sink.backward_begins():
                 times, hook = NOT_NOTED, process.distributed and probe._mark_end_of_own_work(tensors)
+                probe._efficiency.backward_begins(tensors)
                 if not process.tracker.updates.hooked and probe.weights.watched() is None:
                     probe.weights.find(tensors)
             else:

@@ -38,7 +38,7 @@ class WaitProbe:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.clock: CudaClock | None = None
-        self._watching_cuda = self._watching_collectives = self._compiled = self._just_installed = False
+        self._watching_cuda = self._watching_collectives = self.compiled = self._just_installed = False
         self._methods, self._constructors, self._broadcast = Patches(), Patches(), Patches()
         self._on_tensors: list[MethodSwitch] = []
         self._on_groups: list[MethodSwitch] = []
@@ -57,7 +57,7 @@ class WaitProbe:
         for switch in (*self._on_tensors, *self._on_groups):
             switch.on = True
         self._broadcast.apply()
-        if not self._compiled:  # compiled code checks that each function of torch's is the one that it traced
+        if not self.compiled:  # compiled code checks that each function of torch's is the one that it traced
             self._constructors.apply()
 
     def switch_off(self) -> None:
@@ -74,8 +74,8 @@ class WaitProbe:
 
     def compile_begins(self) -> None:
         """The compiler reads classes' dictionaries. A compile just after our switches went back may be due to them."""
-        self._suspect_compiles += self._just_installed and self._compiled
-        self._compiled = True
+        self._suspect_compiles += self._just_installed and self.compiled
+        self.compiled = True
         self._methods.restore()
 
     @guarded("copy")
@@ -144,7 +144,7 @@ class WaitProbe:
 
     def _may_copy(self, tensor: Any) -> bool:
         """Compiled code may hold a bound method across a graph break, and then checks what it is."""
-        return type(tensor) in _PLAIN and not (self._compiled and self._compiler_callback())
+        return type(tensor) in _PLAIN and not (self.compiled and self._compiler_callback())
 
     @guarded("copy")
     def _begins(self, classify: Classifier, called: Any, args: Args, kwargs: Kwargs) -> Callable[[], object] | None:

@@ -20,6 +20,8 @@ from gpuflow.probes.pytorch.forwards import ForwardProbe
 from gpuflow.probes.pytorch.loaders import LoaderProbe
 from gpuflow.probes.pytorch.model import ModelProbe
 from gpuflow.probes.trial import memory_cap, shortcuts, write_guard
+from gpuflow.probes.trial.closer_look import CloserLook
+from gpuflow.probes.trial.speedups import Speedups
 from gpuflow.probes.trial.unreached import Coverage
 from gpuflow.record import environment
 from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
@@ -37,6 +39,9 @@ class Trial:
         self._peaks: bool = fields.get("peaks", False)
         self._inference_pending: bool = fields.get("inference", False)
         self._caps_memory: bool = fields.get("cap_memory", False)
+        self._speedups = Speedups(fields["speedups"]) if "speedups" in fields else None
+        self._look = CloserLook() if fields.get("closer_look") else None
+        self._timed_from: int = fields.get("timed_from", 0)  # the step, so that compiling does not use up the seconds
         self._first_step: float | None = None
         self._evaluated_at: int | None = None
         self._told = self._ended = False
@@ -60,6 +65,9 @@ class Trial:
             patches.replace("loader length", shortened, kind)  # endless loaders count out their epochs by it
 
         write_guard.before_stop.append(self.save)
+        if self._speedups:
+            self._speedups.install(patches)
+            self._forwards.on_model_begins.append(self._speedups.model_begins)
         if self._caps_memory and torch.backends.cuda.is_built():
             torch.cuda._lazy_call(memory_cap.cap_memory)
         if self._batches:
@@ -113,7 +121,10 @@ class Trial:
     @guarded("trial")
     def step_ended(self, now: float) -> None:
         tracker = self.process.tracker
-        self._first_step = self._first_step or now
+        if not self._first_step or tracker.step <= self._timed_from:
+            self._first_step = now
+        if self._look:
+            self._look.step_ended(tracker.training_steps, self.process.recorder.writer.folder)
         if self._batches:
             enough = self._has_seen_every_stage() or perf_counter() - self._first_step > self._seconds
         else:
@@ -155,6 +166,8 @@ class Trial:
             if self._coverage and (frames := self._coverage.unreached(self._ended)) is not None:
                 sites = [writer.stack_id([frame], vital=True) for frame in frames]
                 writer.event("unreached", sites=sites, stopped_before=self._stopped_before)
+            if self._speedups:
+                writer.event("measured", losses=self._speedups.losses(), flops=self._look and self._look.flops)
             self._model.write(writer)
             writer.flush()
 

@@ -1,0 +1,41 @@
+"""The lines of plain PyTorch that change how a model computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpuflow.advice.frameworks.base import Framework
+from gpuflow.analysis.diagnosis import Knob, Places
+from gpuflow.results import Edit
+
+_STATEMENTS = {
+    Knob.TF32: 'torch.set_float32_matmul_precision("high")',
+    Knob.CUDNN_BENCHMARK: "torch.backends.cudnn.benchmark = True",
+    Knob.CHANNELS_LAST: "{model}.to(memory_format=torch.channels_last)",
+    Knob.COMPILE: "{model}.compile()",
+}
+_SCALER = """scaler = torch.amp.GradScaler()  # once, before the loop
+scaler.scale(loss).backward()
+scaler.step(optimizer)
+scaler.update()"""
+AFTER, AROUND = "the code just after the statement", "the forward pass and the loss, by indenting them under this line"
+
+
+def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> Iterator[Edit]:
+    if own := [framework.statements[knob] for knob in knobs if knob in framework.statements]:
+        yield Edit(paste="\n".join(own), kind="code", where="the script, before the model is built")
+    knobs = [knob for knob in knobs if knob not in framework.statements]
+    for knob in (knob for knob in knobs if knob in (Knob.BFLOAT16, Knob.FLOAT16)):
+        block = f'with torch.autocast("{places.device}", dtype=torch.{knob.value}):'
+        yield Edit(paste=block, kind="code", where=AROUND, at=[places.forward] if places.forward else [])
+        if knob is Knob.FLOAT16:
+            yield Edit(paste=_SCALER, kind="code", where="loss.backward() and optimizer.step(), which these replace")
+    if Knob.FUSED_OPTIMIZER in knobs:
+        at = [places.optimizer] if places.optimizer else []
+        yield Edit(paste="fused=True", kind="code", where=f"the call of {places.optimizer_name}", at=at)
+    # Where the optimizer is built from a named model, that model exists and is on its device. `self` may not be yet.
+    named = places.optimizer is not None and places.model not in (None, "self")
+    model = places.model if named else "model"
+    if texts := [_STATEMENTS[knob].format(model=model) for knob in knobs if knob in _STATEMENTS]:
+        at = [places.optimizer] if places.optimizer and named else []
+        yield Edit(paste="\n".join(texts), kind="code", where=AFTER if at else "the script, before training", at=at)

@@ -1,0 +1,119 @@
+"""How well the steps use the device, and what would make the same computing faster."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from gpuflow.analysis import thresholds as limits
+from gpuflow.analysis.causes.registry import Diagnoses, diagnose, removing
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts.arithmetic import Arithmetic
+from gpuflow.results import COMPUTE, Efficiency, Report
+
+
+def efficiency_of(evidence: Evidence, report: Report) -> Efficiency:
+    found = Efficiency(samples_per_second=report.samples_per_second, tokens_per_second=report.tokens_per_second)
+    if evidence.gpu:
+        activity = evidence.gpu.activity(*evidence.track.steady_span)
+        found.sm_activity, found.tensor_core_activity, found.memory_activity = activity
+    if arithmetic := evidence.arithmetic:
+        found.precision = arithmetic.precision
+        found.peak_tflops = arithmetic.peaks.at(found.precision) if arithmetic.peaks else None
+        return with_flops(found, arithmetic.total, report.step_ms)
+    return found
+
+
+def with_flops(efficiency: Efficiency, flops: float | None, step_ms: float | None) -> Efficiency:
+    if flops and step_ms:
+        efficiency.flops_per_step, efficiency.tflops = flops, flops / step_ms / 1e9
+        # Beyond the peak, the work is on several GPUs or was counted wrongly.
+        if efficiency.peak_tflops and efficiency.tflops <= efficiency.peak_tflops:
+            efficiency.mfu = efficiency.tflops / efficiency.peak_tflops
+    return efficiency
+
+
+class Speedup(NamedTuple):
+    knob: Knob
+    share: float  # of the run, that it acts on
+
+
+class EagerAttention(NamedTuple):
+    score_bytes: float
+    code: str | None  # whose it is
+
+
+class SmallBatch(NamedTuple):
+    seconds_each: float  # of an operation
+    memory_used: float  # of the card
+
+
+def find_inefficiencies(evidence: Evidence, report: Report) -> list[Diagnosis[Any]]:
+    """The largest gain first."""
+    arithmetic = evidence.arithmetic
+    if not (arithmetic and evidence.on_gpu and evidence.shares[COMPUTE] >= limits.MOSTLY_COMPUTING):
+        return []
+    found = [one for one in _causes(evidence, arithmetic, report) if (one.gain.speedup or 0) >= limits.SMALL_GAIN]
+    return sorted(found, key=lambda one: -(one.gain.speedup or 0))
+
+
+def _causes(evidence: Evidence, arithmetic: Arithmetic, report: Report) -> Diagnoses:
+    share, compute = float(evidence.shares[COMPUTE]), arithmetic.compute
+    seconds = max((report.model.compute_ms or 0.0) / 1e3, 1e-9)
+
+    def found(name: str, facts: Any, saved: float, site: int, *changes: Change) -> Diagnosis[Any]:
+        gain = removing(evidence, COMPUTE, share * saved)
+        added, doubt = (gain.speedup or 1) - 1, limits.RULE_OF_THUMB_DOUBT
+        gain = replace(gain, range=(1 + added * (1 - doubt), 1 + added * (1 + doubt)), ceiling=None, limit=None)
+        diagnosis = diagnose(evidence, name, facts, COMPUTE, gain, Spot(arithmetic.frames(site)), changes)
+        return replace(diagnosis, places=arithmetic.places, rank=None)
+
+    untried = arithmetic.untried()
+    for name, knob, part, saved in _speedups(evidence, arithmetic, report, seconds):
+        if knob in untried:
+            site = compute.optimizer_site if knob is Knob.FUSED_OPTIMIZER else compute.forward_site
+            yield found(name, Speedup(knob, share * part), part * saved, site, Change(knob, True))
+    if compute.score_bytes:
+        bandwidth = 1e9 * arithmetic.peaks.gigabytes_per_second if arithmetic.peaks else limits.UNKNOWN_CARD_BANDWIDTH
+        saved = min(limits.MOST_IN_SCORES, limits.SCORE_PASSES * compute.score_bytes / bandwidth / seconds)
+        facts = EagerAttention(compute.score_bytes, compute.attention)
+        yield found("eager-attention", facts, saved, compute.attention_site or compute.forward_site)
+    used, each = (report.memory.peak_reserved or 0) / (report.memory.total or 1), seconds / (compute.operations or 1)
+    if arithmetic.total and each < limits.BRIEF_OPERATION and 0 < used < limits.ROOM_FOR_MORE:
+        larger = Change(Knob.BATCH, 2)
+        yield found("small-batch", SmallBatch(each, used), limits.SAVED_BY_A_LARGER_BATCH, compute.forward_site, larger)
+
+
+def _speedups(
+    evidence: Evidence, arithmetic: Arithmetic, report: Report, seconds: float
+) -> Iterator[tuple[str, Knob, float, float]]:
+    """Each with the share of compute that it acts on, and the share of that which it saves."""
+    in_float32, in_tf32 = (_in_products(evidence, arithmetic, seconds, name) for name in ("float32", "tf32"))
+    products, peaks = min(limits.MOST_IN_PRODUCTS, in_float32 + in_tf32), arithmetic.peaks
+    left = (in_float32 / limits.HALF_OVER_FLOAT32 + in_tf32 / limits.HALF_OVER_TF32) / (in_float32 + in_tf32 or 1)
+    for knob in (Knob.BFLOAT16, Knob.FLOAT16):
+        yield "full-precision", knob, products, 1 - left
+    faster = limits.TF32_GAIN if peaks and (peaks.tf32 or 0) > peaks.float32 else limits.TF32_GAIN_AT_EQUAL_PEAK
+    yield "tf32-off", Knob.TF32, in_float32, 1 - 1 / faster
+    updating = min(1.0, report.phases_ms.get("optimizer", 0.0) / 1e3 / seconds)
+    yield "unfused-optimizer", Knob.FUSED_OPTIMIZER, updating, limits.SAVED_BY_FUSING
+    # Work that is neither counted nor in a large model may be anything, such as the job's own kernels.
+    is_a_network = any(_in_products(evidence, arithmetic, seconds, name) >= limits.NOTICEABLE for name in _PRECISIONS)
+    convolves = arithmetic.share("convolution") >= limits.MOSTLY_CONVOLUTIONS and arithmetic.precision != "float32"
+    yield "channels-first", Knob.CHANNELS_LAST, is_a_network and convolves, limits.SAVED_BY_CHANNELS_LAST
+    yield "not-compiled", Knob.COMPILE, is_a_network, limits.SAVED_BY_COMPILING
+
+
+_PRECISIONS = {"float32": 1, "tf32": 2, "float16": 4, "bfloat16": 4}  # times the float32 rate, on an unknown card
+
+
+def _in_products(evidence: Evidence, arithmetic: Arithmetic, seconds: float, precision: str) -> float:
+    """The share of compute that matrix products and convolutions of this precision take."""
+    if arithmetic.total is None:
+        large = evidence.model is not None and evidence.model.parameters >= limits.LARGE_MODEL
+        return limits.UNCOUNTED_IN_PRODUCTS * (large and arithmetic.precision == precision)
+    peak = (arithmetic.peaks and arithmetic.peaks.at(precision)) or limits.UNKNOWN_CARD_TFLOPS * _PRECISIONS[precision]
+    flops = arithmetic.total * arithmetic.share(precision=precision)
+    return min(limits.MOST_IN_PRODUCTS, flops / (limits.REACHED_OF_PEAK * 1e12 * peak) / seconds)

@@ -1,0 +1,50 @@
+"""Judges repeated trials: which differences in time are real, and whether a change still trains the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from gpuflow.analysis.thresholds import LEAST_NOISE, LOSS_BLOCK, LOSS_ROUNDING, OVER_SPREAD
+
+Losses = Sequence[float | None]  # None is not finite
+LossCheck = Literal["same", "diverges", "not finite", "not compared"]
+_STUDENT = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 12: 2.18, 20: 2.09}  # 95%, by freedom
+
+
+def typical(times: Sequence[float]) -> float:
+    return float(np.exp(np.mean(np.log(times))))
+
+
+def speedup_range(
+    before: Sequence[float], after: Sequence[float], all_times: Sequence[Sequence[float]]
+) -> tuple[float, float] | None:
+    """The 95% interval, with the noise pooled over every setting that was repeated. None if none was."""
+    repeated = [np.log(times) for times in all_times if len(times) > 1]
+    if not (freedom := sum(len(logs) - 1 for logs in repeated)):
+        return None
+    noise = math.sqrt(sum(float(((logs - logs.mean()) ** 2).sum()) for logs in repeated) / freedom)
+    student = _STUDENT[max(known for known in _STUDENT if known <= freedom)]
+    margin = math.exp(student * max(noise, LEAST_NOISE) * math.sqrt(1 / len(before) + 1 / len(after)))
+    speedup = typical(before) / typical(after)
+    return speedup / margin, speedup * margin
+
+
+def check_losses(losses: Losses, baselines: Sequence[Losses]) -> tuple[LossCheck, float | None]:
+    """With the largest difference from the baseline, as a share of the loss."""
+    count = min(map(len, (losses, *baselines))) // LOSS_BLOCK * LOSS_BLOCK if len(baselines) > 1 else 0
+    if None in losses and not any(None in baseline for baseline in baselines):
+        return "not finite", None
+    steps = np.array([run[:count] for run in (losses, *baselines)], float)
+    if not count or np.isnan(steps).any() or not np.ptp(steps[1]):
+        return "not compared", None
+    tried, first, second = steps[:3].reshape(3, -1, LOSS_BLOCK).mean(axis=2)
+    # Against the whole run's size too, since a loss may pass through zero or fall nearly to it.
+    size = np.maximum(np.abs(first), np.abs(first).mean())
+    jitter = np.median(np.abs(np.diff(steps[1]))) / math.sqrt(LOSS_BLOCK)
+    allowed = np.maximum(OVER_SPREAD * max(np.abs(first - second).max(), jitter), LOSS_ROUNDING * size)
+    difference = np.abs(tried - first)
+    return "diverges" if (difference > allowed).any() else "same", float((difference / size).max())

@@ -1,0 +1,134 @@
+"""Records how much arithmetic a step does, and which of torch's faster ways it does not use."""
+
+from __future__ import annotations
+
+import importlib.machinery
+from collections import Counter
+from time import perf_counter
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from gpuflow.probes.core.objects import class_attribute, field, is_a
+from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.stacks import call_site
+from gpuflow.probes.origins.statements import line_that_names, optimizer_call
+from gpuflow.probes.pytorch.flops import Work
+from gpuflow.probes.pytorch.model import modules_of, own_parameters, uses_tf32
+from gpuflow.probes.pytorch.tensors import is_plain_tensor, unseen
+from gpuflow.record.frames import RawFrame
+from gpuflow.record.schema import StepKind
+
+# Of the run's time. Shapes may vary, so the first few counts come soon after each other.
+EARLY_COUNTS, EARLY_SHARE, LATER_SHARE = 6, 0.01, 0.0001
+LONGEST_COUNT = 0.1  # seconds in one step, after which its further passes are taken to be like those before
+EXPLAINED_WEIGHTS = 0.9  # with less, part of the model is compiled, frozen, or inside a function of its own
+IMAGE_FILTER_DIMENSIONS = 4
+FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+_TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
+_LOOK_UPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
+
+
+class EfficiencyProbe:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self.reset()
+
+    def reset(self) -> None:
+        self._work: Work | None = None
+        self._due = self._cost = 0.0
+        self._kind = StepKind.FORWARD  # of the steps that were counted
+        self._steps = self._passes = self._counted_passes = 0
+        self._totals: Counter[Any] = Counter()
+        self._weights: dict[int, int] = {}  # of each outermost module that ran in this step
+        self._sites: dict[str, Any] = {}
+        self._layout: bool | None = None
+
+    def step_begins(self) -> None:
+        """A detailed one."""
+        if self._kind == self._process.tracker.strongest_kind <= StepKind.BACKWARD and perf_counter() >= self._due:
+            self._work, self._cost, self._weights = Work(), 0.0, {}
+            self._passes = self._counted_passes = 0
+
+    @guarded("FLOP")
+    def forward_begins(self, module: Any, is_main: bool) -> None:
+        if self._work is None or id(module) in self._weights:
+            return
+        started, modules = perf_counter(), modules_of(module)
+        with unseen():
+            multiplying = (part for part in modules if not any(is_a(part, kind) for kind in _LOOK_UPS))
+            held = {id(one): one for part in multiplying for one in own_parameters(part)}
+            self._weights[id(module)] = sum(_TENSOR.numel(one) for one in held.values() if _TENSOR.dim(one) > 1)
+            if is_main and "forward_site" not in self._sites:
+                self._sites["forward_site"] = self._process.recorder.writer.stack_id(call_site())
+                self._sites |= self._attention_in(modules)
+                self._layout = _is_channels_last(list(held.values()))
+        self._spent(started)
+
+    @guarded("FLOP")
+    def backward_begins(self, roots: Any) -> None:
+        if self._work is not None:
+            self._passes += 1
+            if self._cost < LONGEST_COUNT or not self._counted_passes:
+                started, self._counted_passes = perf_counter(), self._counted_passes + 1
+                with unseen():
+                    self._work.add(roots)
+                self._spent(started)
+
+    def _spent(self, started: float) -> None:
+        seconds = perf_counter() - started
+        self._cost += seconds
+        self._process.tracker.marks.cost += seconds
+
+    @guarded("FLOP")
+    def step_ended(self, compiled: bool) -> None:
+        tracker, work, self._work = self._process.tracker, self._work, None
+        if self._kind != tracker.strongest_kind:  # what passed for steps until now were only their parts
+            self._kind, self._steps, self._totals, self._due = tracker.strongest_kind, 0, Counter(), 0.0
+        elif work and self._counted_passes and tracker.last_kind == self._kind:
+            self._steps += 1
+            self._due = perf_counter() + self._cost / (EARLY_SHARE if self._steps < EARLY_COUNTS else LATER_SHARE)
+            counts = [*work.flops.items(), ("operations", work.operations), ("score_bytes", work.score_bytes)]
+            self._totals.update({key: count * self._passes // self._counted_passes for key, count in counts})
+            explained = work.weights >= EXPLAINED_WEIGHTS * sum(self._weights.values())
+            self._write(explained and not work.has_compiled_part, compiled)
+
+    def _write(self, complete: bool, compiled: bool) -> None:
+        writer, optimizer = self._process.recorder.writer, self._process.tracker.updates.lead()
+        if "optimizer" not in self._sites:
+            frame, model = optimizer_call(type(optimizer).__name__) if optimizer is not None else (None, None)
+            self._sites |= {"optimizer": type(optimizer).__name__, "model": model}
+            self._sites["optimizer_site"] = writer.stack_id([frame]) if frame else 0
+            self._sites["has_triton"] = importlib.machinery.PathFinder.find_spec("triton") is not None
+        means = {key: total / self._steps for key, total in self._totals.items()}
+        flops = [[*key, mean] for key, mean in means.items() if type(key) is tuple]
+        groups = field(optimizer, "param_groups") if type(optimizer) in FUSABLE else None
+        writer.event(
+            "compute", flops=flops, complete=complete, operations=means["operations"], score_bytes=means["score_bytes"],
+            tf32_matmul=uses_tf32("matmul"), tf32_convolution=uses_tf32("conv"), channels_last=self._layout,
+            fused=all(group.get("fused") for group in groups) if groups else None, compiled=compiled, **self._sites,
+        )  # fmt: skip
+
+    def _attention_in(self, modules: list[Any]) -> dict[str, Any]:
+        """Whose code would compute attention step by step, if the graph shows that some does."""
+        kinds = dict.fromkeys(map(type, modules))
+        frames = (frame for kind in kinds if (frame := _line_of(kind, "softmax")))
+        if frame := next(frames, None):
+            return {"attention": "own", "attention_site": self._process.recorder.writer.stack_id([frame])}
+        if any(kind.__module__.startswith("transformers.") for kind in kinds):
+            return {"attention": "transformers"}
+        return {"attention": "MultiheadAttention"} if torch.nn.MultiheadAttention in kinds else {}
+
+
+def _line_of(kind: type, word: str) -> RawFrame | None:
+    forward = class_attribute(kind, "forward")
+    return line_that_names(forward.__code__, word) if type(forward) is FunctionType else None
+
+
+def _is_channels_last(weights: list[Any]) -> bool | None:
+    """None without a filter whose two layouts differ."""
+    filters = [one for one in weights if is_plain_tensor(one) and one.ndim == IMAGE_FILTER_DIMENSIONS]
+    telling = [one for one in filters if one.shape[1] > 1 and one.shape[2] * one.shape[3] > 1]
+    return not all(one.is_contiguous() for one in telling) if telling else None

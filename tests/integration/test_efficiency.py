@@ -1,0 +1,76 @@
+"""FLOPs as torch counts them, and tune's changes to how a model computes."""
+
+import json
+import signal
+
+import pytest
+from support import GPUFLOW, JOBS, answer, causes, record, script, start
+
+FITS_A_LINE = """
+    import sys, time, torch
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            time.sleep(0.005 if torch.is_autocast_enabled("cpu") else 0.03)
+            return super().forward(x + OFFSET) - OFFSET * self.weight.sum()
+    torch.compile = None  # a script that cannot take that change
+    model, x = Net(8, 1), torch.randn(64, 8)
+    optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    while True:
+        optimizer.zero_grad()
+        (model(x).float() - x[:, :1]).square().mean().backward()
+        optimizer.step()
+"""
+TUNE = ("tune", "--yes", "--numerics", "--seconds", 0.5, "--rounds", 2)
+
+
+@pytest.mark.parametrize("name", ["resnet", "vit", "gpt"])
+def test_flops_are_within_5_percent_of_torchs_counter(tmp_path, name):
+    run = record(tmp_path, JOBS / "counted.py", name, gpus=1)
+    assert run.report["efficiency"]["flops_per_step"] == pytest.approx(int(run.result.stdout.split()[-1]), rel=0.05)
+
+
+def test_counting_recomputes_nothing_and_does_not_guess_at_a_frozen_part(tmp_path):
+    recomputed = record(tmp_path, JOBS / "counted.py", "recomputed")
+    assert (recomputed.result.stdout.split()[0], bool(recomputed.report["efficiency"]["tflops"])) == ("60", True)
+    assert record(tmp_path, JOBS / "counted.py", "frozen").report["efficiency"]["flops_per_step"] is None
+
+
+def test_a_float32_gpt_on_a_hopper_card(tmp_path):
+    card = {"SIMGPU_NAME": "NVIDIA H100 PCIe", "SIMGPU_CAPABILITY": "90", "SIMGPU_TFLOPS": "20"}
+    report = record(tmp_path, JOBS / "networks.py", "gpt", 60, gpus=1, env=card).report
+    efficiency, found = report["efficiency"], {one["cause"]: one for one in report["efficiency"]["findings"]}
+    assert (report["verdict"], report["findings"], efficiency["peak_tflops"]) == ("compute-bound", [], 51)
+    assert causes(efficiency["findings"])[0] == "full-precision"
+    assert "cross_entropy" in found["full-precision"]["change_at"]["source"]
+    assert "softmax" in found["eager-attention"]["change_at"]["source"]
+    assert found["not-compiled"]["paste"] == "model.compile()"
+    assert 0.2 < efficiency["mfu"] < 20 / 51
+    assert (efficiency["sm_activity"] > 0.8, efficiency["tensor_core_activity"]) == (True, None)
+
+
+def test_tune_keeps_a_change_that_trains_the_same_and_survives_one_that_fails(tmp_path):
+    tuning = answer(*TUNE, script(tmp_path, FITS_A_LINE.replace("OFFSET", "0")), cwd=tmp_path)
+    assert (tuning["settings"], tuning["paste"]) == (
+        {"bfloat16": True},
+        'with torch.autocast("cpu", dtype=torch.bfloat16):',
+    )
+    assert tuning["speedup_range"][0] > 1
+    assert tuning["trials"][1]["loss"] == "same"
+    assert ["NoneType" in one["reason"] for one in tuning["rejected"]] == [True]
+    assert any("cannot prove" in note for note in tuning["notes"])
+    assert tuning["efficiency"]["flops_per_step"] == 2 * 2 * 64 * 8
+
+
+def test_tune_rejects_a_faster_change_whose_loss_diverges(tmp_path):
+    tuning = answer(*TUNE, script(tmp_path, FITS_A_LINE.replace("OFFSET", "3000")), cwd=tmp_path)
+    assert (tuning["settings"], tuning["rejected"][0]["settings"]) == ({}, {"bfloat16": True})
+    assert "left the baseline's" in tuning["rejected"][0]["reason"]
+
+
+def test_ctrl_c_prints_the_best_so_far(tmp_path):
+    tune = start(GPUFLOW, *TUNE, "--json", script(tmp_path, FITS_A_LINE.replace("OFFSET", "0")), cwd=tmp_path)
+    while "bfloat16, compile" not in (line := tune.stderr.readline()):
+        assert line
+    tune.send_signal(signal.SIGINT)
+    tuning = json.loads(tune.communicate()[0])
+    assert (tune.returncode, tuning["interrupted"], tuning["settings"]) == (130, True, {"bfloat16": True})
