@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -105,6 +106,16 @@ def memory_comes_first(report: Report) -> bool:
     return bool(report.memory.findings) and (report.run.state == "failed" or soon or not report.findings)
 
 
+def efficiency_comes_first(report: Report) -> bool:
+    """On a busy GPU, a small stall gives way to a change of the model's computing that gains more."""
+    if report.verdict != "compute-bound" or not (faster := report.efficiency.findings):
+        return False
+    return all(
+        one.cause not in _WHILE_COMPUTING and (one.predicted_speedup or math.inf) < (faster[0].predicted_speedup or 0)
+        for one in report.findings
+    )
+
+
 def headline(report: Report, first: Diagnosis[Any] | None) -> str:
     """It names the cause of the finding that the reader is shown first. `first` is the first about speed."""
     if not memory_comes_first(report):
@@ -141,13 +152,13 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
     if first and first.cause == "uneven-work":
         return "Some rank is nearly always computing, but the work is uneven and the others wait for it."
     busy = f"The {'GPU' if report.gpu_used else 'CPU'} computes {shares['compute']:.0%} of the time."
+    if efficiency_comes_first(report):
+        return f"{busy} It could compute faster."
     if first:
         return f"{busy} {_aside(first, shares)}"
     if costly := [stage for stage in report.stages if stage.finding]:
         return f"{busy} {costly[0].name.capitalize()} takes {costly[0].share:.0%} of the whole run."
-    if report.memory.findings:
-        return busy
-    return f"{busy} Nothing is holding it up{', but it could compute faster' * bool(report.efficiency.findings)}."
+    return busy if report.memory.findings else f"{busy} Nothing is holding it up."
 
 
 def _aside(first: Diagnosis[Any], shares: dict[str, float]) -> str:

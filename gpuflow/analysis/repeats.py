@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from gpuflow.analysis.thresholds import LEAST_NOISE, LOSS_BLOCK, LOSS_ROUNDING, OVER_SPREAD
+from gpuflow.analysis.thresholds import DISTINCT_LOSSES, LEAST_NOISE, LOSS_BLOCK, LOSS_ROUNDING, OVER_SPREAD
 
 Losses = Sequence[float | None]  # None is not finite
 LossCheck = Literal["same", "diverges", "not finite", "not compared"]
@@ -35,12 +35,13 @@ def speedup_range(
 
 def check_losses(losses: Losses, baselines: Sequence[Losses]) -> tuple[LossCheck, float | None]:
     """With the largest difference from the baseline, as a share of the loss."""
-    count = min(map(len, (losses, *baselines))) // LOSS_BLOCK * LOSS_BLOCK if len(baselines) > 1 else 0
-    if None in losses and not any(None in baseline for baseline in baselines):
-        return "not finite", None
-    steps = np.array([run[:count] for run in (losses, *baselines)], float)
-    if not count or np.isnan(steps).any() or not np.ptp(steps[1]):
+    if len(baselines) <= 1 or not all(map(_is_a_curve, baselines)):
         return "not compared", None
+    if None in losses:
+        return "not finite", None
+    if not (count := min(map(len, (losses, *baselines))) // LOSS_BLOCK * LOSS_BLOCK):
+        return "not compared", None
+    steps = np.array([run[:count] for run in (losses, *baselines)], float)
     tried, first, second = steps[:3].reshape(3, -1, LOSS_BLOCK).mean(axis=2)
     # Against the whole run's size too, since a loss may pass through zero or fall nearly to it.
     size = np.maximum(np.abs(first), np.abs(first).mean())
@@ -48,3 +49,9 @@ def check_losses(losses: Losses, baselines: Sequence[Losses]) -> tuple[LossCheck
     allowed = np.maximum(OVER_SPREAD * max(np.abs(first - second).max(), jitter), LOSS_ROUNDING * size)
     difference = np.abs(tried - first)
     return "diverges" if (difference > allowed).any() else "same", float((difference / size).max())
+
+
+def _is_a_curve(losses: Losses) -> bool:
+    """A loss that is not finite, or that keeps repeating a few values, shows nothing of training."""
+    distinct = {loss for loss in losses if loss and abs(loss) > np.finfo(np.float32).tiny}
+    return None not in losses and len(distinct) >= max(LOSS_BLOCK, DISTINCT_LOSSES * len(losses))

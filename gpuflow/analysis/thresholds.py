@@ -241,6 +241,7 @@ OTHER_BATCH = 0.05  # beyond what a last short batch explains
 LEAST_NOISE = 0.01  # between runs of one setting, however alike the few that were made
 WORTH_KEEPING = 1.02  # on top of the changes before it
 LOSS_BLOCK = 5  # steps whose losses are averaged, since dropout moves single ones
+DISTINCT_LOSSES = 0.25  # of the steps: even in bfloat16, a real loss takes more values
 OVER_SPREAD = 3  # times what two baselines differ by
 LOSS_ROUNDING = 0.03  # of the loss: what lower precision moves it by, in a run that trains as well
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from gpuflow import units
-from gpuflow.advice.narrative import memory_comes_first
+from gpuflow.advice.narrative import efficiency_comes_first, memory_comes_first
 from gpuflow.report import phrases
 from gpuflow.results import Basis, Edit, Finding, Report
 
@@ -37,7 +37,7 @@ class Badge(NamedTuple):
 
 
 def first_finding(report: Report) -> Finding | None:
-    speed = report.findings or report.efficiency.findings * (report.verdict == "compute-bound")
+    speed = report.efficiency.findings if efficiency_comes_first(report) else report.findings
     return next(iter(report.memory.findings if memory_comes_first(report) else speed), None)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from gpuflow import units
 from gpuflow.advice.data import SAMPLES_LISTED, sample_list
-from gpuflow.advice.narrative import memory_comes_first
+from gpuflow.advice.narrative import efficiency_comes_first, memory_comes_first
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -20,7 +20,8 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 
 def report_blocks(report: Report) -> list[Block]:
-    speed = _findings, _efficiency, _stages, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
+    advice = (_efficiency, _findings) if efficiency_comes_first(report) else (_findings, _efficiency)
+    speed = *advice, _stages, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -88,11 +89,10 @@ def row_blocks(rows: Iterable[Row]) -> Iterator[Block]:
 
 
 def _findings(report: Report) -> Iterator[Block]:
-    if report.verdict != "inconclusive":
+    if report.verdict != "inconclusive" and (report.findings or not efficiency_comes_first(report)):
         yield Heading("What to change" + " for speed" * memory_comes_first(report))
         if not report.findings:
-            nothing = "gpuflow found no change to the loop or its loaders that would gain 5%."
-            yield Paragraph(f"{nothing} See Efficiency." if report.efficiency.findings else f"Nothing: {nothing}")
+            yield Paragraph("Nothing: gpuflow found no change to the loop or its loaders that would gain 5%.")
     for number, finding in enumerate(report.findings, 1):
         yield from finding_blocks(finding, number)
 
@@ -100,11 +100,11 @@ def _findings(report: Report) -> Iterator[Block]:
 def _efficiency(report: Report) -> Iterator[Block]:
     efficiency, facts = report.efficiency, []
     if rate := phrases.efficiency_line(efficiency):
-        facts.append(f"A step does {(efficiency.flops_per_step or 0) / 1e9:,.4g} GFLOP, at {rate}")
+        facts.append(f"A step does {(efficiency.flops_per_step or 0) / 1e9:,.2f} GFLOP, at {rate}")
         facts += ["gpuflow does not know this GPU's peak, so there is no MFU."] * bool(
             report.gpu_used and not efficiency.peak_tflops
         )
-    elif efficiency.precision and report.gpu_used:
+    elif efficiency.precision and report.gpu_used and not efficiency.tflops:
         facts.append(
             "The FLOPs of a step could not be counted, as happens when part of the model is compiled or frozen. "
             "`gpuflow tune --numerics` counts them in a trial."

@@ -12,6 +12,7 @@ from gpuflow.advice.words import short_location
 from gpuflow.results import Efficiency, Frame, JobTime, Report, RunInfo
 
 ABSENT = "-"
+LEAST_TFLOPS = 0.001  # below it, the arithmetic is no part of the step's time
 
 
 def locations(frames: Sequence[Frame]) -> str:
@@ -57,7 +58,7 @@ def device_line(report: Report) -> str:
 
 
 def efficiency_line(efficiency: Efficiency) -> str | None:
-    if not (efficiency.tflops and efficiency.flops_per_step):
+    if not efficiency.tflops or efficiency.tflops < LEAST_TFLOPS:
         return None
     rate = f"{efficiency.tflops:,.1f} TFLOP/s" if efficiency.tflops >= 1 else f"{1e3 * efficiency.tflops:.3g} GFLOP/s"
     line = f"{rate}{f' in {efficiency.precision}' if efficiency.precision else ''}"

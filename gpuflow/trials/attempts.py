@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from gpuflow.results import Frame, Settings
 from gpuflow.trials.runner import Trials
 
 TRIAL_STEPS, SETTLING_STEPS = 20, 3
-BAR = 20
+BAR, LONGEST_CAUSE = 20, 200
 SPEEDUP_NAMES = [knob.value for knob in SPEEDUPS]
 
 
@@ -126,4 +127,4 @@ class Attempts:
 class _TrialError(GpuflowError):
     def __init__(self, error: GpuflowError, cause: str) -> None:
         super().__init__(str(error), error.exit_status)
-        self.cause = cause
+        self.cause = textwrap.shorten(cause, LONGEST_CAUSE, placeholder="...")

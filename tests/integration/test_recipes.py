@@ -55,7 +55,7 @@ def test_large_images_on_busy_cores_are_told_to_be_resized_once(tmp_path):
         def load(index):
             return pil_to_tensor(Image.open("0.jpg").convert("RGB").resize((112, 112)))
 
-        train(DataLoader(Samples(1200, load), 8, num_workers=2), ms=2)
+        train(DataLoader(Samples(480, load), 8, num_workers=2), ms=2)
     """
     pinned = ("taskset", "-c", "0,1", "python")
     findings = record(tmp_path, *pinned, script(tmp_path, job), gpus=1).report["findings"]

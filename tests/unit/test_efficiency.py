@@ -157,6 +157,7 @@ def test_losses_are_held_to_the_spread_of_two_baselines():
     assert check_losses((1.01 * curve).tolist(), [curve.tolist()] * 2)[0] == "same"
     assert check_losses([2.0] * 40, [first, second])[0] == "diverges"
     assert check_losses([*third[:2], None], [first, second])[0] == "not finite"
+    assert check_losses([None] * 40, [[0.0, 1.0] * 20] * 2)[0] == "not compared"
     assert check_losses([0.0] * 40, [[0.0] * 40] * 2)[0] == check_losses(third, [first])[0] == "not compared"
 
 
