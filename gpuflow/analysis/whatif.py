@@ -17,6 +17,7 @@ from gpuflow.analysis.predict.replay import HyperThreads, Prediction
 from gpuflow.analysis.stages import job_time
 from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL, UNSEEN_LOADER_DOUBT
+from gpuflow.record import schema
 from gpuflow.results import COMPUTE, DATA, Basis, JobTime, Settings, plain
 
 
@@ -45,6 +46,9 @@ def sustained_step_seconds(evidence: Evidence) -> float:
     """A short run's time for each step, with evaluation and epoch changes, but without its workers' head start."""
     track, feed = evidence.track, main_feed(evidence)
     first, last = int((track.role == MAIN).argmax()), len(track.end)
+    # The job was killed, so nothing says when the device finished its last steps.
+    if clocked := track.source.last_row(schema.LAGS)["step"].tolist():
+        last = max(first + 1, int(np.searchsorted(evidence.focus[0].steps["step"], clocked[0], "right")))
     if feed and feed.info.num_workers and not feed.record.evaluates:
         workers, epochs = feed.info.num_workers, feed.record.epoch_starts[feed.record.epoch_starts >= first]
         fetched = np.cumsum(feed.record.fetched)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gpuflow.trials.runner import Trials
 
 Words = tuple[str, ...]
+NUMERICS_BUDGET = 600.0
 INTERRUPTED = 130  # as a shell reports Ctrl-C
 
 
@@ -57,18 +58,19 @@ def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> It
 @click.option("--trials", type=click.IntRange(2), default=4, help="Loader settings to try, with the script's own.")
 @click.option("--seconds", type=Number(0.1), default=10, help="Of steps in each trial.")
 @click.option("--numerics", is_flag=True, help="Also try changes that alter numerics, such as bf16 and torch.compile.")
-@click.option("--budget", type=Number(1), default=600, help="Seconds for the whole search.")
+@click.option("--budget", type=Number(1), help="Seconds for the whole search. Default: 600 with --numerics.")
 @click.option("--rounds", type=click.IntRange(2), default=3, help="Of repeats, which confirm the best settings.")
 @_trial_options
 def tune(
-    command: Words, trials: int, seconds: float, numerics: bool, budget: float, rounds: int, timeout: float, yes: bool,
-    allow_programs: bool, as_json: bool,
+    command: Words, trials: int, seconds: float, numerics: bool, budget: float | None, rounds: int, timeout: float,
+    yes: bool, allow_programs: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Try the most promising settings in short trials, and say what each gains."""
     from gpuflow.report.tuning import tuning_blocks
-    from gpuflow.trials.tune import Options
+    from gpuflow.trials.attempts import Options
     from gpuflow.trials.tune import tune as run_tuning
 
+    budget = budget or (NUMERICS_BUDGET if numerics else float("inf"))
     with _trials(command, yes, allow_programs, timeout) as (series, resolved):
         tuning = run_tuning(series, resolved, Options(trials, seconds, numerics, budget, rounds))
     show(tuning, tuning_blocks(tuning), as_json)

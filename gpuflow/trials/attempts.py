@@ -6,7 +6,7 @@ import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpuflow import units
 from gpuflow.advice.advise import AdvisedRun
@@ -33,6 +33,14 @@ def of_loaders(settings: Settings) -> Settings:
     return {name: value for name, value in settings.items() if name not in SPEEDUP_NAMES}
 
 
+class Options(NamedTuple):
+    most: int  # settings of the loader, with the script's own
+    seconds: float
+    numerics: bool
+    budget: float
+    rounds: int
+
+
 @dataclass(eq=False)
 class Tried:
     """One setting. Times are the seconds of a step, in each of its runs."""
@@ -53,15 +61,15 @@ class Tried:
 
 
 class Attempts:
-    def __init__(self, trials: Trials, command: Sequence[str], seconds: float, budget: float, numerics: bool) -> None:
-        self._trials, self._command, self._seconds, self._numerics = trials, command, seconds, numerics
-        self._started, self._budget = time.monotonic(), budget
+    def __init__(self, trials: Trials, command: Sequence[str], options: Options) -> None:
+        self._trials, self._command, self._options = trials, command, options
+        self._started, self._runs = time.monotonic(), 0
         self.all: list[Tried] = []
         self.sites: list[Frame] = []  # of the loaders that the settings are for
 
     @property
     def time_left(self) -> float:
-        return self._started + self._budget - time.monotonic()
+        return self._started + self._options.budget - time.monotonic()
 
     @property
     def usable(self) -> list[Tried]:
@@ -83,7 +91,9 @@ class Attempts:
         steps = TRIAL_STEPS + int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)
         stacks = "off" if settings or tried.times else "py-spy"
         try:
-            run = self._run(settings, {"steps": steps, "seconds": self._seconds, "timed_from": SETTLING_STEPS}, stacks)
+            run = self._run(
+                settings, {"steps": steps, "seconds": self._options.seconds, "timed_from": SETTLING_STEPS}, stacks
+            )
         except GpuflowError as error:
             if not settings and not tried.times:
                 raise
@@ -104,7 +114,7 @@ class Attempts:
     def _run(self, settings: Settings, plan: dict[str, Any], stacks: str) -> AdvisedRun:
         loaders = of_loaders(settings)
         overrides = {**loaders, "sites": [[site.file, site.line] for site in self.sites]} if loaders else {}
-        if self._numerics:
+        if self._options.numerics:
             plan["speedups"] = [name for name in settings if name not in loaders]
         # One setting, such as a compile that never ends, must not take the time of all the others.
         limit = max(self.time_left / 2, 3 * self.all[0].cost) if settings else None
@@ -119,9 +129,12 @@ class Attempts:
         return outcome.analysis
 
     def _announce(self, text: str) -> None:
-        used = self._budget - self.time_left
-        filled = min(BAR, round(BAR * used / self._budget))
-        self._trials.say(f"[{'#' * filled}{'-' * (BAR - filled)}] {used:.0f} of at most {self._budget:.0f} s: {text}")
+        """With a bar, by the time or by the usual number of trials, whichever is further on."""
+        options, used = self._options, time.monotonic() - self._started
+        expected = options.most + 2 * options.rounds + len(SPEEDUPS) * options.numerics
+        filled = min(BAR - 1, round(BAR * max(used / options.budget, self._runs / expected)))
+        self._runs += 1
+        self._trials.say(f"[{'#' * filled}{'-' * (BAR - filled)}] Trial {self._runs}, after {used:.0f} s: {text}")
 
 
 class _TrialError(GpuflowError):

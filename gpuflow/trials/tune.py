@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -22,19 +21,11 @@ from gpuflow.errors import GpuflowError
 from gpuflow.importers.run_folder import import_traces
 from gpuflow.record import events, schema
 from gpuflow.results import Basis, Edit, Efficiency, Frame, Settings, Trace, plain
-from gpuflow.trials.attempts import Attempts, Tried, describe, of_loaders
+from gpuflow.trials.attempts import Attempts, Options, Tried, describe, of_loaders
 from gpuflow.trials.runner import Trials
 from gpuflow.trials.search import Search
 
 LOOKED_AT_STEPS = 10
-
-
-class Options(NamedTuple):
-    most: int  # settings of the loader, with the script's own
-    seconds: float
-    numerics: bool
-    budget: float
-    rounds: int
 
 
 class Attempt(Struct, kw_only=True):
@@ -75,7 +66,7 @@ class Tuning(Struct, kw_only=True):
 
 
 def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
-    attempts = Attempts(trials, command, options.seconds, options.budget, options.numerics)
+    attempts = Attempts(trials, command, options)
     search = Search(attempts, options.rounds)
     baseline = search.baseline_run
     feed = main_feed(baseline.evidence)
@@ -100,6 +91,8 @@ def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
     tuning = _result(attempts, search, feed)
     if options.numerics:
         _add_efficiency(tuning, search.choice(), looked)
+        if not baseline.evidence.arithmetic:
+            tuning.notes.append("No training step of a torch model was seen, so no change to the model was tried.")
     elif baseline.report.efficiency.findings:
         tuning.notes.append("The model itself could compute faster. Pass --numerics to try that too.")
     if interrupted:

@@ -74,3 +74,19 @@ def test_ctrl_c_prints_the_best_so_far(tmp_path):
     tune.send_signal(signal.SIGINT)
     tuning = json.loads(tune.communicate()[0])
     assert (tune.returncode, tuning["interrupted"], tuning["settings"]) == (130, True, {"bfloat16": True})
+
+
+def test_a_trial_times_a_host_that_runs_ahead_by_the_devices_clock(tmp_path):
+    job = """
+        import torch
+        from harness import Model, on_gpu, update
+        (model, optimizer), x = on_gpu(Model(50)), torch.zeros(8, 8, device="cuda")
+        while True:
+            update(model, optimizer, x)
+    """
+    tuning = answer(*TUNE[:3], "--seconds", 4, "--budget", 1, script(tmp_path, job), cwd=tmp_path, gpus=1)
+    assert (tuning["trials"][0]["verdict"], tuning["trials"][0]["step_ms"]) == (
+        "compute-bound",
+        pytest.approx(50, rel=0.04),
+    )
+    assert any("--budget" in note for note in tuning["notes"])

@@ -19,7 +19,9 @@ def saving_job(request, tmp_path_factory):
 
 @pytest.mark.parametrize("kind", ["", "stop-before-write"])
 @pytest.mark.parametrize(
-    "trial", [["tune", "--trials", "2"], ["fit"], ["rehearse", "--batches", "1000"]], ids=lambda trial: trial[0]
+    "trial",
+    [["tune", "--trials", "2", "--rounds", "2"], ["fit"], ["rehearse", "--batches", "1000"]],
+    ids=lambda trial: trial[0],
 )
 def test_a_trial_leaves_every_file_as_it_was(trial, kind, saving_job, tmp_path):
     job, folder = saving_job

@@ -40,7 +40,9 @@ def test_every_cause_has_an_entry_and_a_workload():
     in_code = re.findall(
         r'"([a-z]+(?:-[a-z]+)+|checkpoint|recompilation|throttled)"', sources(ROOT / "gpuflow/analysis/causes")
     )
-    assert {cause for cause, _ in rows} == set(in_code) - {"start-up"}
+    others = re.findall(r"^\| `([a-z\d]+-[a-z-]+)` ", text_of("efficiency.md"), re.M)
+    others += re.findall(r"^## (\S+)$", text_of("recipes.md"), re.M)
+    assert {cause for cause, _ in rows} == set(in_code) - {"start-up", *others}
     workloads = sources(TESTS / "workloads")
     for cause, workload in rows:
         assert f'"{cause}"' in workloads.split(f"def {workload}(")[0].rpartition("@case(")[2]

@@ -13,7 +13,7 @@ from gpuflow.analysis.facts.peaks import peaks_of
 from gpuflow.analysis.repeats import check_losses
 from gpuflow.record import schema
 from gpuflow.record.writer import Writer
-from gpuflow.trials.attempts import Attempts
+from gpuflow.trials.attempts import Attempts, Options
 from gpuflow.trials.search import Search
 
 A100, T4 = ("NVIDIA A100-SXM4-80GB", 8.0), ("Tesla T4", 7.5)
@@ -165,7 +165,7 @@ class Imagined(Attempts):
     """Trials whose times are drawn, around a true one for each number of workers."""
 
     def __init__(self, truth, noise, chance):
-        super().__init__(None, [], 1, 600, False)
+        super().__init__(None, [], Options(4, 1, False, 600, 3))
         self.draw = lambda tried: truth[tried.settings.get("num_workers", 0)] * chance.lognormal(0, noise)
 
     def repeat(self, tried, confirming=False):

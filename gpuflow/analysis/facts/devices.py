@@ -186,6 +186,8 @@ def check_against_nvml(track: Track, gpu: Gpu, beside: list[Gpu]) -> None:
     inside = np.flatnonzero((times > start) & (times <= end))
     if len(inside) < FEWEST_NVML_SAMPLES or gpu.others_may_compute(track):
         return
+    if not (busy.any() or len(gpu.processes)):  # it saw neither the job's work nor the job, so it is blind here
+        return
     launches_in_fetch = any(batch.on_device for batch in track.source.all(events.Batch))
     ours = np.cumsum(track.seconds[COMPUTE] + track.seconds[COMMUNICATION], dtype=np.float64)
     count = int(np.clip((end - start) / NVML_BLOCK, 1, min(MAX_BLOCKS, len(inside) // FEWEST_NVML_SAMPLES)))
