@@ -29,11 +29,10 @@ def compare(name: str, seconds: float, folder: Path) -> None:
     took = time.monotonic() - started
     apply_edits(tuning, [])
     pairs = [[step_ms(one, name) for one in (JOBS / "networks.py", script)] for _ in range(ROUNDS)]
-    every = json.loads(output_of(*SIMULATOR, sys.executable, JOBS / "every_speedup.py", name))
+    gap = float(output_of(*SIMULATOR, sys.executable, JOBS / "every_speedup.py", name, *tuning["settings"]))
     claimed = f"{tuning['speedup']:.2f}x ({tuning['speedup_range'][0]:.2f} to {tuning['speedup_range'][1]:.2f})"
-    pasted, best = statistics.median(after for _, after in pairs), min(every.values())
     gain = statistics.median(before / after for before, after in pairs)
-    row(name, f"{took:.0f} s", ", ".join(tuning["settings"]), claimed, f"{gain:.2f}x", f"{pasted / best - 1:+.1%}")
+    row(name, f"{took:.0f} s", ", ".join(tuning["settings"]), claimed, f"{gain:.2f}x", f"{gap:+.1%}")
 
 
 if __name__ == "__main__":

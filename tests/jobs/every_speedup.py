@@ -1,7 +1,7 @@
-"""Times a network under every combination of the changes that need no compiler: every_speedup.py NAME."""
+"""How much slower some changes are than the best of all that need no compiler: every_speedup.py NAME CHANGE..."""
 
 import itertools
-import json
+import statistics
 import sys
 import time
 
@@ -31,4 +31,6 @@ def step_ms(changes, steps=5):
 
 model, x, y = (part.cuda() for part in build(sys.argv[1]))
 subsets = (subset for size in range(len(CHANGES) + 1) for subset in itertools.combinations(CHANGES, size))
-print(json.dumps({", ".join(subset): step_ms(subset) for subset in subsets}))
+# The least of many noisy times is too low, so the winner is timed afresh.
+best = min(subsets, key=step_ms)
+print(statistics.median(step_ms(sys.argv[2:], 10) / step_ms(best, 10) for _ in range(5)) - 1)
