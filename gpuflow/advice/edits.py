@@ -27,7 +27,8 @@ def edits_for(
     notes, own = [], framework_of(origins[0])[0] if origins else PLAIN
     speedups = [change.knob for change in changes if change.knob in SPEEDUPS]
     own_arguments = dict(own.speedups)
-    if places and places.optimizer:  # the user builds it, whoever runs the loop
+    # The user may build it, whoever runs the loop. A framework's argument would make it an AdamW.
+    if places and (places.optimizer or places.optimizer_name != "AdamW"):
         own_arguments.pop(Knob.FUSED_OPTIMIZER, None)
     for origin in origins:
         framework, fallback = framework_of(origin)

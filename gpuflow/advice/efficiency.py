@@ -40,7 +40,7 @@ _ATTENTION_EDITS = {
     "transformers": ('attn_implementation="sdpa"', "the call that loads or configures the model"),
     "MultiheadAttention": ("need_weights=False", "each call of nn.MultiheadAttention"),
     "own": (
-        "torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask)",
+        "torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)",
         "the two products and the softmax between them, which this replaces",
     ),
 }
@@ -55,7 +55,7 @@ def speedup(facts: efficiency.Speedup, context: Context) -> Words:
 
 @words_for.register
 def eager_attention(facts: efficiency.EagerAttention, context: Context) -> Words:
-    own = "Use torch's fused attention. For a causal mask, pass is_causal=True in place of the mask."
+    own = "Use torch's fused attention. Give it your own mask and dropout, or is_causal=True for a causal mask."
     paste, where = _ATTENTION_EDITS.get(facts.code or "", _ATTENTION_EDITS["own"])
     at = context.spot.stack[:1] if context.spot and facts.code == "own" else []
     return Words(

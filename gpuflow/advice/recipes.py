@@ -18,7 +18,7 @@ _RECIPES = {  # the fix, and its side effect
         "Filling the cache takes about one epoch of loading, so it pays from the second.",
     ),
     "decode-on-gpu": (
-        'Return the bytes of each JPEG, and decode a batch with torchvision.io.decode_jpeg(files, device="cuda").',
+        "If the files are JPEG, return their bytes, and decode a batch on the GPU with torchvision.io.decode_jpeg.",
         "The transforms must then run on the GPU too, and take some of its time.",
     ),
     "augment-on-gpu": (

@@ -16,6 +16,7 @@ _STATEMENTS = {
 }
 _SCALER = """scaler = torch.amp.GradScaler()  # once, before the loop
 scaler.scale(loss).backward()
+scaler.unscale_(optimizer)  # before any clipping of gradients
 scaler.step(optimizer)
 scaler.update()"""
 AFTER, AROUND = "the code just after the statement", "the forward pass and the loss, by indenting them under this line"

@@ -83,7 +83,7 @@ def predict(analysis: Analysis, settings: Settings, cores: float | None, gpu_spe
     if (traces := evidence.traces) and (workers := min(settings.get("num_workers", 0), cores or math.inf)):
         saved = 1 - time_with_workers(evidence, traces, workers, gpu_speed)
         least = saved - abs(saved) * UNSEEN_LOADER_DOUBT
-        starved = traces.share("data") / workers >= 1 - saved
+        starved = traces.loading / workers >= 1 - saved
         prediction: Prediction | None = Prediction(1 / (1 - saved), 1 / (1 - least), 1 / (1 - saved), starved)
         caveats = Caveats(assumes_cores=not cores)
     elif feed is None or feed.replay is None:
@@ -111,4 +111,6 @@ def predict(analysis: Analysis, settings: Settings, cores: float | None, gpu_spe
         answer.job = job_time(evidence, analysis.figures.run, prediction.speedup, answer.speedup_range)
         starved = prediction.data_share >= HEALTHY_STALL
         answer.next_bottleneck = "data" if starved else evidence.next_bottleneck(DATA, evidence.ceiling(DATA))
+        if not (feed or settings.get("num_workers")):  # the wait for data stays as it is
+            answer.next_bottleneck = evidence.next_bottleneck(COMPUTE, prediction.speedup)
     return plain(answer), caveats

@@ -12,7 +12,7 @@ from gpuflow.record.events import StepSign
 from gpuflow.record.reader import Array
 
 FETCH, UPDATE = r"^enumerate\((DataLoader|DataPipe)\)#", r"^Optimizer\.step#"
-STUB = 0.1  # of a usual step's launches: the profiler opens one more step, in which it only stops
+STUB = 0.1  # of the launches in the step before: the profiler opens one more step, in which it only stops
 HOLE = 1000  # calls in a row: fewer may be of the kinds that the profiler leaves out
 BUSY_THREAD = 0.1  # of all operators: such a thread launches work in every step
 
@@ -33,7 +33,7 @@ def steps_of(trace: Activities) -> Steps:
     order = np.argsort(launched, kind="stable")
     before = np.searchsorted(launched[order], edges)
     counts = np.diff(before)
-    whole = np.flatnonzero(counts > STUB * np.quantile(counts, 0.75, method="higher"))
+    whole = np.flatnonzero(np.r_[counts[:-1] > 0, counts[-1] > STUB * counts[-2:-1].sum()])
     # Where whole steps have no work after the last that has some, the GPU's records stopped inside that one.
     last = whole[-1] - (len(whole) > 1 and len(counts) - whole[-1] > 2) if len(whole) else -1
     first = 0
@@ -55,13 +55,15 @@ def _marked_edges(trace: Activities) -> tuple[StepSign | None, int, Array]:
         return "profiler", int(marks["lane"][0]), np.r_[marks["start"], marks["end"].max()]
     marks = _of_one_thread(trace.marked(UPDATE))
     marks = marks[marks["name"] == marks["name"][:1]] if len(marks) else marks  # a wrapper calls another optimizer
-    if len(marks) > 2:
+    fetches = _of_one_thread(trace.marked(FETCH))
+    # With several optimizers, as in a GAN, a batch gets several updates.
+    if len(marks) > 2 and not (len(fetches) > 2 and len(marks) >= 2 * (len(fetches) - 1)):
         return "optimizer", int(marks["lane"][0]), np.sort(marks["end"])
-    if len(marks := _of_one_thread(trace.marked(FETCH))) > 2:
-        return "loader", int(marks["lane"][0]), marks["start"]
+    if len(fetches) > 2:
+        return "loader", int(fetches["lane"][0]), fetches["start"]
     everything = [spans for spans in (trace.operators, trace.calls, trace.work) if len(spans)]
     edges = min(spans["start"].min() for spans in everything), max(spans["end"].max() for spans in everything)
-    fetching = [*marks["lane"], everything[0]["lane"][everything[0]["start"].argmin()]]
+    fetching = [*fetches["lane"], everything[0]["lane"][everything[0]["start"].argmin()]]
     return None, int(fetching[0]), np.array(edges)
 
 

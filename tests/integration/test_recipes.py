@@ -29,7 +29,7 @@ def test_every_recipe_runs(tmp_path, monkeypatch):
     tokenizer = BertTokenizer(
         vocab={word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"])}
     )
-    given = {"files": files, "device": "cpu", "tokenizer": tokenizer, "texts": ["a b", "b"]}
+    given = {"root": tmp_path, "files": files, "device": "cpu", "tokenizer": tokenizer, "texts": ["a b", "b"]}
     assert set(SECTIONS) == set(_RECIPES)
     for name, text in SECTIONS.items():
         names[name] = {**given, "loader": [torch.zeros(2, 3, 32, 32, dtype=torch.uint8)]}

@@ -90,3 +90,24 @@ def test_a_trial_times_a_host_that_runs_ahead_by_the_devices_clock(tmp_path):
         pytest.approx(50, rel=0.04),
     )
     assert any("--budget" in note for note in tuning["notes"])
+
+
+def test_advice_names_no_part_of_the_model_and_nothing_that_would_fail(tmp_path):
+    job = """
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.attention, self.head = torch.nn.MultiheadAttention(1024, 16), torch.nn.Linear(1024, 8)
+            def forward(self, x):
+                return self.head(self.attention(x, x, x)[0]).softmax(-1)
+        model, x = Net().cuda(), torch.zeros(1024, 8, 1024, device="cuda")
+        optimizer = torch.optim.Adam(model.head.parameters(), foreach=True)
+        for _ in range(25):
+            model(x).sum().backward()
+            optimizer.step()
+    """
+    run = record(tmp_path, script(tmp_path, job), gpus=1)
+    pastes = {finding["cause"]: finding["paste"] for finding in run.report["efficiency"]["findings"]}
+    assert (pastes["not-compiled"], pastes["eager-attention"]) == ("model.compile()", "need_weights=False")
+    assert '"fused":null' in next(run.folder.glob("processes/*/events.jsonl")).read_text()

@@ -43,7 +43,8 @@ class Recomputed(Gpt):
 
 
 def frozen():
-    return nn.Sequential(nn.Linear(256, 256).requires_grad_(False), nn.Linear(256, 4)), torch.zeros(2, 256)
+    """Its small head is used so often that, counted each time, it would seem to explain all the weights."""
+    return nn.Sequential(nn.Linear(256, 64).requires_grad_(False), *[nn.Linear(64, 64)] * 8), torch.zeros(2, 256)
 
 
 def step():

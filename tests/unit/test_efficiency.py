@@ -9,6 +9,8 @@ from support import causes
 from synthetic import write_run
 
 from gpuflow import load_report
+from gpuflow.advice.edits import edits_for
+from gpuflow.analysis.diagnosis import Change, Knob, Origin, Place, Places
 from gpuflow.analysis.facts.peaks import peaks_of
 from gpuflow.analysis.repeats import check_losses
 from gpuflow.record import schema
@@ -80,7 +82,7 @@ def test_a_float32_job_gets_its_mfu_and_changes_to_paste(tmp_path):
 def test_a_t4_is_never_told_of_bf16_or_tf32(tmp_path):
     report = report_with(tmp_path, T4, tf32_convolution=True, flops=[["convolution", "float32", 2e11]])
     assert "torch.float16" in pastes(report)["full-precision"]
-    assert "GradScaler" in report["efficiency"]["findings"][0]["edits"][1]["paste"]
+    assert "unscale_" in report["efficiency"]["findings"][0]["edits"][1]["paste"]
     assert not any(word in json.dumps(report["efficiency"]).lower() for word in ("bfloat16", "bf16", "tf32"))
 
 
@@ -135,6 +137,7 @@ def test_changes_come_in_the_frameworks_own_terms(tmp_path, framework, version, 
         ("PIL/ImageFile.py", "load", 1.0, 0.002, 10**6, "decode-on-gpu"),
         ("torchvision/transforms/v2/_color.py", "transform", 1.0, 0.02, 10, "augment-on-gpu"),
         ("transformers/tokenization_utils_base.py", "__call__", 1.0, 0.02, 10, "tokenise-once"),
+        ("transformers/tokenization_utils_base.py", "pad", 1.0, 0.02, 10, None),
         ("numpy/lib/_npyio_impl.py", "load", 0.1, 0.02, 10, "shards"),
         ("scipy/ndimage/_filters.py", "correlate", 1.0, 0.02, 10, None),
     ],
@@ -191,3 +194,10 @@ def test_equal_settings_are_told_apart_in_under_one_search_of_twenty(noise):
 
 def test_the_cheapest_of_the_settings_that_tie_is_chosen():
     assert list(choices({0: 9.0, 33: 1.0, 34: 1.0}, 0.08, 100)).count(33) > 85
+
+
+@pytest.mark.parametrize(("optimizer", "paste"), [("AdamW", 'optim="adamw_torch_fused"'), ("SGD", "fused=True")])
+def test_fusing_never_changes_the_optimizer(optimizer, paste):
+    origin = Origin("transformers", "5.0", place=Place("TrainingArguments"))
+    edits, _ = edits_for([Change(Knob.FUSED_OPTIMIZER, True)], [origin], Places(optimizer_name=optimizer))
+    assert [edit.paste for edit in edits] == [paste]

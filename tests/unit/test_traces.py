@@ -7,13 +7,13 @@ import zipfile
 
 import numpy as np
 import pytest
-from gpuflow.dashboards.standalone import html_report
 from support import answer, causes, gpuflow
 from synthetic_traces import AUTOGRAD, MAIN, NCCL, OLD_CATEGORIES, Recording, loop
 
 from gpuflow import GpuflowError, compare, load_report
 from gpuflow.advice import questions
 from gpuflow.advice.advise import advise_on
+from gpuflow.dashboards.standalone import html_report
 from gpuflow.importers import files
 from gpuflow.importers.spans import SPAN, Nest
 from gpuflow.importers.trace_json import TraceJson
@@ -382,3 +382,44 @@ def test_the_innermost_span_is_found():
     nest = Nest(np.array([(start, end, number, 0) for number, (start, end) in enumerate(spans)], SPAN))
     expected = [max((n for n, (start, end) in enumerate(spans) if start <= time < end), default=-1) for time in times]
     assert nest.names_at(times).tolist() == expected
+
+
+def test_light_steps_at_the_end_are_kept(report_of):
+    trace = Recording()
+    for step in trace.steps(10):
+        trace.fetch(50_000 * (step >= 5))
+        for _ in range(100 if step < 5 else 5):
+            trace.kernel(100)
+        trace.sync()
+    assert [report_of(trace)[key] for key in ("verdict", "steps")] == ["data-bound", 10]
+
+
+def test_a_gain_from_workers_is_for_the_rank_that_loads_longest(tmp_path):
+    for rank, trace in enumerate(two_ranks([(0, 30_000)])):
+        trace.save(tmp_path / f"{rank}.json")
+    run = advise_on([tmp_path])
+    assert questions.what_if(run, {"num_workers": 2}).step_ms == near(15, 0.2)
+    assert questions.what_if(run, {}, gpu_speed=2).next_bottleneck == "data"
+
+
+def test_every_cycle_of_one_profiler_counts(report_of):
+    cycles = [loop(load=30_000 * (number == 2)) for number in range(3)]
+    for number, trace in enumerate(cycles):
+        for event in trace.events:
+            event["ts"] += number * 10**6
+    report = report_of(*cycles)
+    assert (report["steps"], report["breakdown"]["data"], report["trace"]["kernels"][0]["kernels"]) == (
+        18,
+        near(0.5),
+        18,
+    )
+
+
+def test_two_optimizers_without_marks_make_one_step(report_of):
+    trace = Recording()
+    for _ in range(8):
+        trace.fetch(100)
+        for _ in range(2):
+            trace.update(20_000)
+            trace.sync()
+    assert report_of(trace)["step_ms"] == near(40, 0.5)

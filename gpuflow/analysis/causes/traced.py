@@ -49,7 +49,7 @@ def _registered(function: Callable[[Evidence, Traces], Diagnoses]) -> Callable[[
 def time_with_workers(evidence: Evidence, traces: Traces, workers: float, gpu_speed: float = 1.0) -> float:
     """As a share of the time now, for a loader that has no workers, and with a core for each."""
     rest = 1 - float(evidence.shares[DATA]) - float(evidence.shares[COMPUTE]) * (1 - 1 / gpu_speed)
-    return max(rest, LEAST_LEFT, min(1.0, traces.share("data")) / workers)
+    return max(rest, LEAST_LEFT, traces.loading / workers)
 
 
 class WaitsForLoader(NamedTuple):
@@ -63,10 +63,10 @@ def slow_loader(evidence: Evidence, traces: Traces) -> Diagnoses:
     if (share := float(evidence.shares[DATA])) < NOTICEABLE:
         return
     in_process, spot = bool(traces.first.loads_in_process), lines.costliest(traces.stacks("loader"))
-    facts = WaitsForLoader(share, traces.per_step("data") / (traces.per_step("fetches") or 1), in_process)
+    facts = WaitsForLoader(share, traces.batch_seconds, in_process)
     found = diagnose(evidence, "too-few-workers", facts, DATA, Gain(ceiling=evidence.ceiling(DATA), limit="data"), spot)
     if in_process:
-        workers = min(MOST_WORKERS, math.ceil(SPARE_WORKERS * traces.share("data") / max(1 - share, LEAST_LEFT)) + 1)
+        workers = min(MOST_WORKERS, math.ceil(SPARE_WORKERS * traces.loading / max(1 - share, LEAST_LEFT)) + 1)
         found.gain = removing(evidence, DATA, 1 - time_with_workers(evidence, traces, workers), UNSEEN_LOADER_DOUBT)
         found.settings, found.origins = {"num_workers": workers}, [_ANY_LOADER]
     yield replace(found, change_at=None)

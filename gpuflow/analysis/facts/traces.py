@@ -29,14 +29,22 @@ class Traces:
         self.first = self.all[0]
         self.has_steps = all(trace.steps_from for trace in self.all)
         self.steps = sum(int(track.count[track.steady].sum()) for track in tracks)
-        self._sums = dict.fromkeys([*schema.DEVICE_TIME.columns, "data", "fetches"], 0.0)
+        self._sums = dict.fromkeys(schema.DEVICE_TIME.columns, 0.0)
         for track in tracks:
-            for table, names in ((schema.DEVICE_TIME, schema.DEVICE_TIME.columns), (schema.STEPS, ("data", "fetches"))):
-                rows = track.source.read(table).where(slice(int(track.steady.argmax()), None))
-                for name in names:
-                    self._sums[name] += float(rows.filled(name).sum())
+            rows = track.source.read(schema.DEVICE_TIME).where(slice(int(track.steady.argmax()), None))
+            for name in self._sums:
+                self._sums[name] += float(rows.filled(name).sum())
         self.seconds = sum(self._sums[use] for use in USES) or 1.0
-        self.all_ranks = len({track.rank for track in tracks}) >= focus.identity.world_size
+        self._ranks = len({track.rank for track in tracks})  # each may have a trace for several cycles
+        self.all_ranks = self._ranks >= focus.identity.world_size
+        # Of the rank that loads longest, which the others wait for: a share of its time, and seconds for a batch.
+        self.loading, self.batch_seconds = max(map(self._loading_of, {track.rank for track in tracks}))
+
+    def _loading_of(self, rank: int) -> tuple[float, float]:
+        own = [track for track in self._tracks if track.rank == rank]
+        steps = [track.source.read(schema.STEPS).where(slice(int(track.steady.argmax()), None)) for track in own]
+        data, fetches = (sum(float(rows.filled(name).sum()) for rows in steps) for name in ("data", "fetches"))
+        return min(1.0, data / (sum(float(track.totals().sum()) for track in own) or 1.0)), data / (fetches or 1.0)
 
     def per_step(self, column: str) -> float:
         return self._sums[column] / max(self.steps, len(self._tracks))
@@ -68,7 +76,7 @@ class Traces:
         for one in timed:
             seconds.update({one.name: one.seconds})
             kernels[one.name] += one.kernels
-        whole, ranks = sum(float(track.seconds.sum()) for track in self._tracks) or 1.0, len(self._tracks)
+        whole, ranks = sum(float(track.seconds.sum()) for track in self._tracks) or 1.0, self._ranks
         return [
             results.Share(name, spent / whole, 1e3 * spent / ranks, math.ceil(kernels[name] / ranks) or None)
             for name, spent in seconds.most_common(LISTED)
@@ -79,7 +87,7 @@ class Traces:
         distributed, exposed = self._focus.identity.world_size > 1, self.share("collective", "host_collective")
         computing = sum(float(one.source.read(schema.DEVICE_TIME).filled("compute").sum()) for one in self._tracks)
         idle = [
-            results.Share(use, self.share(use), 1e3 * self._sums[use] / len(self._tracks))
+            results.Share(use, self.share(use), 1e3 * self._sums[use] / self._ranks)
             for use in sorted(IDLE_USES, key=self.share, reverse=True)
             if self._sums[use]
         ]

@@ -22,6 +22,8 @@ def belongs(cohort: Cohort, main: Cohort, totals: dict[Track, Array]) -> bool:
     first, other = main[0], cohort[0]
     if cohort is main or first.identity.attempt != other.identity.attempt:
         return True
+    if first.source.last(events.Trace):  # the cycles of one profiler, which the user gave together
+        return True
     alike = first.trains == other.trains and _parameters(first) == _parameters(other)
     verdicts = {verdict_of(sum(totals[track] for track in members)) for members in (main, cohort)}  # type: ignore[arg-type]
     return alike and (len(verdicts) == 1 or not totals[other].any())

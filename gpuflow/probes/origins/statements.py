@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from types import CodeType
 
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.origins.sources import Sources, callee
 from gpuflow.record.frames import RawFrame
+
+_SOFTMAX, _PRODUCT = re.compile(r"(?i)(?<!log_)softmax"), re.compile(r"@|matmul|bmm|einsum")
 
 
 def optimizer_call(name: str) -> tuple[RawFrame | None, str | None]:
@@ -18,12 +21,18 @@ def optimizer_call(name: str) -> tuple[RawFrame | None, str | None]:
         return None, None
     listed = (node.func for node in ast.walk(call) if isinstance(node, ast.Call) and callee(node) == "parameters")
     models = [ast.unparse(function.value) for function in listed if isinstance(function, ast.Attribute)]
-    return sources.frame_of(call), models[0] if len(models) == 1 else None
+    # Only then can a statement after this one run, and use that name.
+    in_reach = isinstance(sources.parent(call), ast.Assign) and not any(
+        isinstance(node, ast.comprehension) for node in ast.walk(call)
+    )
+    return sources.frame_of(call), models[0] if len(models) == 1 and in_reach else None
 
 
-def line_that_names(code: CodeType, word: str) -> RawFrame | None:
-    if is_user_file(code.co_filename):
-        for line in sorted({line for _, _, line in code.co_lines() if line}):
-            if word in linecache.getline(code.co_filename, line).lower():
-                return code.co_filename, line, code.co_name
+def attention_line(code: CodeType) -> RawFrame | None:
+    """That of a softmax between products. A classifier's last softmax has none after it."""
+    lines = sorted({line for _, _, line in code.co_lines() if line}) if is_user_file(code.co_filename) else []
+    texts = [linecache.getline(code.co_filename, line) for line in lines]
+    for at, text in enumerate(texts):
+        if _SOFTMAX.search(text) and _PRODUCT.search("".join(texts[at:])):
+            return code.co_filename, lines[at], code.co_name
     return None

@@ -14,10 +14,10 @@ from gpuflow.probes.core.objects import class_attribute, field, is_a
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import call_site
-from gpuflow.probes.origins.statements import line_that_names, optimizer_call
+from gpuflow.probes.origins.statements import attention_line, optimizer_call
 from gpuflow.probes.pytorch.flops import Work
 from gpuflow.probes.pytorch.model import modules_of, own_parameters, uses_tf32
-from gpuflow.probes.pytorch.tensors import is_plain_tensor, unseen
+from gpuflow.probes.pytorch.tensors import is_plain_tensor, leaves, unseen
 from gpuflow.record.frames import RawFrame
 from gpuflow.record.schema import StepKind
 
@@ -45,6 +45,8 @@ class EfficiencyProbe:
         self._weights: dict[int, int] = {}  # of each outermost module that ran in this step
         self._sites: dict[str, Any] = {}
         self._layout: bool | None = None
+        self._of_main: set[int] = set()  # the ids of its parameters
+        self._sparse = False
 
     def step_begins(self) -> None:
         """A detailed one."""
@@ -64,6 +66,8 @@ class EfficiencyProbe:
             if is_main and "forward_site" not in self._sites:
                 self._sites["forward_site"] = self._process.recorder.writer.stack_id(call_site())
                 self._sites |= self._attention_in(modules)
+                self._of_main = {id(one) for part in modules for one in own_parameters(part)}
+                self._sparse = any(field(part, "sparse") is True for part in modules)
                 self._layout = _is_channels_last(list(held.values()))
         self._spent(started)
 
@@ -99,12 +103,14 @@ class EfficiencyProbe:
         writer, optimizer = self._process.recorder.writer, self._process.tracker.updates.lead()
         if "optimizer" not in self._sites:
             frame, model = optimizer_call(type(optimizer).__name__) if optimizer is not None else (None, None)
-            self._sites |= {"optimizer": type(optimizer).__name__, "model": model}
+            whole = self._of_main <= set(map(id, leaves(field(optimizer, "param_groups"))))
+            self._sites |= {"optimizer": type(optimizer).__name__, "model": model if whole else None}
             self._sites["optimizer_site"] = writer.stack_id([frame]) if frame else 0
             self._sites["has_triton"] = importlib.machinery.PathFinder.find_spec("triton") is not None
         means = {key: total / self._steps for key, total in self._totals.items()}
         flops = [[*key, mean] for key, mean in means.items() if type(key) is tuple]
-        groups = field(optimizer, "param_groups") if type(optimizer) in FUSABLE else None
+        groups = field(optimizer, "param_groups") if type(optimizer) in FUSABLE and not self._sparse else []
+        groups = [group for group in groups if not (group.get("foreach") or group.get("differentiable"))]
         writer.event(
             "compute", flops=flops, complete=complete, operations=means["operations"], score_bytes=means["score_bytes"],
             tf32_matmul=uses_tf32("matmul"), tf32_convolution=uses_tf32("conv"), channels_last=self._layout,
@@ -114,7 +120,7 @@ class EfficiencyProbe:
     def _attention_in(self, modules: list[Any]) -> dict[str, Any]:
         """Whose code would compute attention step by step, if the graph shows that some does."""
         kinds = dict.fromkeys(map(type, modules))
-        frames = (frame for kind in kinds if (frame := _line_of(kind, "softmax")))
+        frames = (frame for kind in kinds if (frame := _attention_line_of(kind)))
         if frame := next(frames, None):
             return {"attention": "own", "attention_site": self._process.recorder.writer.stack_id([frame])}
         if any(kind.__module__.startswith("transformers.") for kind in kinds):
@@ -122,9 +128,9 @@ class EfficiencyProbe:
         return {"attention": "MultiheadAttention"} if torch.nn.MultiheadAttention in kinds else {}
 
 
-def _line_of(kind: type, word: str) -> RawFrame | None:
+def _attention_line_of(kind: type) -> RawFrame | None:
     forward = class_attribute(kind, "forward")
-    return line_that_names(forward.__code__, word) if type(forward) is FunctionType else None
+    return attention_line(forward.__code__) if type(forward) is FunctionType else None
 
 
 def _is_channels_last(weights: list[Any]) -> bool | None:

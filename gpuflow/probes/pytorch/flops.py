@@ -12,6 +12,7 @@ from gpuflow.probes.pytorch.tensors import is_plain_tensor
 
 # By node: where its two factors are among its inputs.
 _PRODUCTS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}
+_SAME_VALUES = {f"{name}Backward0" for name in ("T", "Transpose", "Permute", "ToCopy", "View", "Expand")}
 FUSED_ATTENTION_PASSES = 3.5  # its backward pass computes the scores again
 HOPS_TO_THE_SCORES = 8  # from a softmax, through masks, scaling, casts and views
 MOST_NODES = 200_000
@@ -29,7 +30,7 @@ class Work:
     def add(self, roots: Any) -> None:
         losses = [roots] if isinstance(roots, Tensor) else roots if type(roots) in (list, tuple) else []
         nodes = [loss.grad_fn for loss in losses if is_plain_tensor(loss) and loss.grad_fn is not None]
-        seen, weights = set(nodes), 0
+        seen, weights = set(nodes), dict[Any, int]()  # by where each comes from, so that reuse counts once
         for node in nodes:
             name, inputs = type(node).__name__, node.next_functions
             for source, _ in inputs:
@@ -37,9 +38,12 @@ class Work:
                     seen.add(source)
                     nodes.append(source)
             if name in _PRODUCTS:
-                weights += self._product(node, *inputs[_PRODUCTS[name] :][:2])
+                first, second = inputs[_PRODUCTS[name] :][:2]
+                size, origin = self._product(node, first, second), _origin(second)
+                if name in ("MmBackward0", "AddmmBackward0") or type(origin[0]).__name__ == "AccumulateGrad":
+                    weights[node if origin[0] is None else origin] = size
             elif name == "ConvolutionBackward0":
-                weights += self._convolution(node, *inputs[:2])
+                weights[_origin(inputs[1])] = self._convolution(node, *inputs[:2])
             elif name.startswith("ScaledDotProduct"):
                 self._attention(node, inputs)
             elif name == "CompiledFunctionBackward":
@@ -47,7 +51,7 @@ class Work:
             elif name == "SoftmaxBackward0" and _follows_a_batched_product(node):
                 scores = node._input_metadata[0]
                 self.score_bytes += prod(scores.shape) * scores.dtype.itemsize
-        self.weights = max(self.weights, weights)
+        self.weights = max(self.weights, sum(weights.values()))
 
     def _count(self, kind: str, node: Any, flops: float) -> None:
         self.operations += 1
@@ -78,6 +82,12 @@ class Work:
 def _shape(edge: tuple[Any, int]) -> list[int] | None:
     """Of an input that needs a gradient."""
     return None if edge[0] is None else list(edge[0]._input_metadata[edge[1]].shape)
+
+
+def _origin(edge: tuple[Any, int]) -> tuple[Any, int]:
+    while type(edge[0]).__name__ in _SAME_VALUES:
+        edge = edge[0].next_functions[0]
+    return edge
 
 
 def _follows_a_batched_product(node: Any) -> bool:
