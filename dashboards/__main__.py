@@ -1,4 +1,4 @@
-"""The dashboard's process under `gpuflow run`. It gets its run, socket and token on standard input."""
+"""The dashboard's process under `gpuflow run` or a notebook. It gets its run, socket and token on standard input."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import sys
+import threading
 from pathlib import Path
 
 from gpuflow.lifeline import when_told
@@ -14,8 +15,9 @@ from gpuflow.lifeline import when_told
 def main() -> None:
     print(os.getpid(), flush=True)  # on Windows, the launcher shares its socket with this process by its id
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    folder, handle, token, home = json.loads(sys.stdin.readline())
-    when_told(lambda: os._exit(0))
+    folder, handle, token, home, hosts, in_notebook = json.loads(sys.stdin.readline())
+    job_ended = threading.Event()
+    when_told(job_ended.set)
     if sys.platform == "win32":
         listener = socket.fromshare(bytes.fromhex(handle))
     else:
@@ -25,7 +27,8 @@ def main() -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     from gpuflow.dashboards.server import serve
 
-    serve(Path(folder), listener, token)
+    serve(folder and Path(folder), listener, token, hosts=hosts, in_notebook=in_notebook, job_ended=job_ended)
+    os._exit(0)  # without waiting for an analysis that nobody will see
 
 
 if __name__ == "__main__":

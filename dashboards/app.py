@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,13 +14,17 @@ import numpy as np
 from dash import ClientsideFunction, Dash, Input, Output
 from flask import Flask
 
+from .cards import Content, Tab
 from .choices import Choices, OtherRuns
+from .follower import Follower
 from .header import header, run_line
 from .layout import CONTROLS, page
-from .plotting import CONFIG
-from .snapshots import Follower
-from .tabs import TABS, Tab
+from .snapshots import Latest
+from .tabs import TABS
 
+Property = tuple[str, str]  # a component's id, and the name of one of its properties
+Values = dict[Property, Any]
+_BASE = "gpuflow-base"
 ASSETS = Path(__file__).with_name("assets")
 _INDEX = """<!DOCTYPE html>
 <html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}
@@ -23,8 +32,16 @@ _INDEX = """<!DOCTYPE html>
 <body>{%app_entry%}<footer>{%config%}{%scripts%}{%renderer%}</footer></body></html>"""
 
 
-def add_dashboard(server: Flask, follower: Follower, compare: Path | None) -> None:
-    app: Any = Dash(
+class _RelativeDash(Dash):
+    """All its addresses are relative, so that it works under whatever path a proxy gives it."""
+
+    def interpolate_index(self, *args: Any, **parts: Any) -> Any:
+        index = cast(Any, super()).interpolate_index(*args, **parts)
+        return re.sub(rf"(/|\\u002f){_BASE}(/|\\u002f)", "./", index)
+
+
+def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
+    app: Any = _RelativeDash(
         __name__,
         server=cast(Any, server),  # Dash takes a Flask app here, though its annotation says otherwise
         assets_folder=str(ASSETS),
@@ -32,40 +49,60 @@ def add_dashboard(server: Flask, follower: Follower, compare: Path | None) -> No
         title="gpuflow",
         update_title="",
         add_log_handler=False,
+        routes_pathname_prefix="/",
+        requests_pathname_prefix=f"/{_BASE}/",
     )
-    others = OtherRuns(follower.folder, compare)
-    app.layout = lambda: page(follower.folder, others)
+    app.layout = lambda: page(others)
 
-    def fill_header(_: object) -> tuple[Any, Any]:
-        latest = follower.latest
-        return header(latest), run_line(latest.snapshot.report) if latest.snapshot else []
+    def connect(request: str, names: Sequence[Property], fill: Callable[[Latest, Choices], Values]) -> None:
+        def answer(sent: object) -> list[Any]:
+            values = fill(follower.latest, Choices(sent if isinstance(sent, dict) else {}, others))
+            if request != "header":
+                follower.shown.set()
+            return [values[name] for name in names]
 
-    outputs = Output("header", "children"), Output("run-line", "children")
-    app.callback(*outputs, Input("header-request", "data"), prevent_initial_call=True)(fill_header)
+        outputs = [Output(*name) for name in names]
+        app.callback(outputs, Input(f"{request}-request", "data"), prevent_initial_call=True)(answer)
+
+    connect("header", list(_header(Latest(), Choices({}))), _header)
     for tab in TABS:
-        _connect(app, tab, follower, others)
+        connect(tab.name, list(_tab(tab, Latest(), Choices({}))), functools.partial(_tab, tab))
     drawings = [Input(f"{card.name}-drawing", "data") for tab in TABS for card in tab.cards if card.has_figure]
     app.clientside_callback(ClientsideFunction("live", "start"), Input("started", "data"))
     app.clientside_callback(ClientsideFunction("live", "choose"), *(Input(name, "value") for name in CONTROLS))
     app.clientside_callback(ClientsideFunction("figures", "draw"), *drawings, prevent_initial_call=True)
 
 
-def _connect(app: Any, tab: Tab, follower: Follower, others: OtherRuns) -> None:
-    outputs = []
+def whole_page(latest: Latest, others: OtherRuns) -> dict[str, dict[str, Any]]:
+    """The properties of every part of the page, by its id, for a page that will have no server to ask."""
+    values, properties = _header(latest, Choices({})), defaultdict[str, dict[str, Any]](dict)
+    for tab in TABS:
+        values |= {} if tab.needs_server else _tab(tab, latest, Choices({}, others))
+    for (identity, name), value in values.items():
+        properties[identity][name] = value
+    return properties
+
+
+def _header(latest: Latest, choices: Choices) -> Values:
+    snapshot = latest.snapshot
+    reopen = ["gpuflow", "dashboard", *([snapshot.report.run.folder] if snapshot else [])]
+    with np.errstate(all="ignore"):  # a damaged record may hold any numbers
+        return {
+            ("header", "children"): header(latest, choices.window),
+            ("run-line", "children"): run_line(snapshot.report) if snapshot else [],
+            ("reopen", "children"): shlex.join(reopen),
+            ("open-trials", "hidden"): not (snapshot and snapshot.tuning),
+        }
+
+
+def _tab(tab: Tab, latest: Latest, choices: Choices) -> Values:
+    with np.errstate(all="ignore"):
+        contents = tab.contents(latest.snapshot, choices)
+    values: Values = {}
     for card in tab.cards:
-        outputs += [Output(f"{card.name}-card", "hidden"), Output(f"{card.name}-text", "children")]
-        outputs += [Output(f"{card.name}-drawing", "data")] * card.has_figure
-
-    def fill(sent: object) -> list[Any]:
-        with np.errstate(all="ignore"):  # a damaged record may hold any numbers
-            contents = tab.contents(follower.latest.snapshot, Choices(sent if isinstance(sent, dict) else {}, others))
-        values: list[Any] = []
-        for card in tab.cards:
-            content = contents.get(card.name)
-            values += [content is None, content and content.text]
-            if card.has_figure:
-                values.append(content.figure | {"config": CONFIG} if content and content.figure else None)
-        follower.shown.set()
-        return values
-
-    app.callback(outputs, Input(f"{tab.name}-request", "data"), prevent_initial_call=True)(fill)
+        content = contents.get(card.name, Content())
+        values[f"{card.name}-card", "hidden"] = card.name not in contents
+        values[f"{card.name}-text", "children"] = content.text
+        if card.has_figure:
+            values[f"{card.name}-drawing", "data"] = content.figure
+    return values

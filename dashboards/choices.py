@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from gpuflow.advice.advise import AdvisedRun, advise
-from gpuflow.analysis.over_time.levels import Window
+from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
 from gpuflow.record.folders import stored_runs
-from gpuflow.record.reader import LONGEST_RUN
+from gpuflow.record.reader import LONGEST_RUN, Window
 
 NARROWEST_WINDOW = 1e-5
-MOST_OTHER_RUNS = 50
+MOST_OTHER_RUNS, LONGEST_QUOTE = 50, 40
 
 
 class OtherRuns:
     """The runs that may be compared with this one. The browser picks among them, and never names a path."""
 
-    def __init__(self, run: Path, given: Path | None) -> None:
+    def __init__(self, run: Callable[[], Path], given: Path | None) -> None:
         self._run, self._given = run, given
         self._analyse = functools.lru_cache(1)(lambda folder, _sizes: advise(folder))
 
     def folders(self) -> dict[str, Path]:
         """The run given at the start, and then those beside this one, latest first."""
         try:
-            beside = [run for run in stored_runs(self._run.parent)[::-1] if run not in (self._run, self._given)]
-        except OSError:  # one was deleted meanwhile
+            own = self._run()
+            beside = [run for run in stored_runs(own.parent)[::-1] if run not in (own, self._given)]
+        except (OSError, GpuflowError):  # one was deleted meanwhile, or there is none yet
             beside = []
         given = {f"{self._given.name} (--compare)": self._given} if self._given else {}
         return given | {run.name: run for run in beside[:MOST_OTHER_RUNS]}
@@ -50,10 +51,22 @@ class Choices:
                 return float(start), max(float(end), start + NARROWEST_WINDOW)
         return None
 
-    def number(self, name: str, least: float, most: float) -> float | None:
-        value = self._sent.get(name)
-        known = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
-        return float(min(max(self._sent[name], least), most)) if known else None
+    def number(self, name: str, title: str, least: float, most: float, whole: bool = False) -> float | None:
+        """None for a box that is left empty."""
+        if not (text := self.text(name).strip()):
+            return None
+        try:
+            value = float(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most or (whole and not value.is_integer()):
+            kind = (
+                f"a whole number from {least:g} to {most:g}"
+                if whole
+                else f"a number from {least:g} to {most:g}, such as 2.5"
+            )
+            raise GpuflowError(f"{title} must be {kind}, and not {text[:LONGEST_QUOTE]!r}.")
+        return value
 
     def switch(self, name: str) -> bool | None:
         return {"on": True, "off": False}.get(self.text(name))

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from gpuflow import units
 from gpuflow.advice.words import short_location
+from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
-from gpuflow.report.finding import Row, badge_of, first_finding, rows_of
-from gpuflow.results import CLASSES, Finding, Report
+from gpuflow.report.finding import Badge, Row, badge_of, edit_rows, first_finding, rows_of
+from gpuflow.results import CLASSES, Edit, Report
 
-from .markup import Element, note, tag
+from .markup import Element, copyable, facts, note, shares_bar, tag
 from .plotting import CLASS_COLOURS
 from .snapshots import Latest
 
@@ -28,17 +29,28 @@ def run_line(report: Report) -> list[Element]:
     ]
 
 
-def header(latest: Latest) -> list[Element]:
+def header(latest: Latest, window: tuple[float, float] | None = None) -> list[Element]:
+    """Alerts are about the whole run. The verdict and the fix are about the range, if one is chosen."""
     snapshot = latest.snapshot
     if snapshot is None:
-        return [_waiting("Nothing to show", latest.problem) if latest.problem else _waiting("Reading the run…", None)]
-    problem = [_alert("No more updates", f"{latest.problem} This is its last state.", "mild")] if latest.problem else []
-    if snapshot.unread:
-        read = len(snapshot.analysis.evidence.run.processes)
-        text = f"This is {read:,} of {read + snapshot.unread:,} ranks. The verdict follows once all are read."
-        return [*problem, _waiting("Partial view", text)]
-    report = snapshot.report
-    return [*problem, *_alerts(report), tag("div", "hero", _verdict(report), _first_fix(report))]
+        return [
+            _waiting("Nothing to show yet", latest.problem) if latest.problem else _waiting("Reading the run…", None)
+        ]
+    text = f"{latest.problem} This is its last state. The page will go on when the run can be read again."
+    problem = [_alert("No updates", text)] if latest.problem else []
+    if snapshot.read is not None:
+        text = f"{snapshot.read:.0%} is read. Meanwhile, the timeline shows the last steps of its first ranks."
+        return [*problem, *_ending(snapshot.report), _waiting("Reading a large run…", text)]
+    try:
+        report = snapshot.within(window).report
+    except GpuflowError as error:
+        return [*problem, _waiting("This range cannot be shown", str(error))]
+    tuning = snapshot.tuning if window is None else None
+    fix = _tuned(tuning.edits, tuning.speedup, tuning.speedup_range) if tuning and tuning.edits else _first_fix(report)
+    cards = [_verdict(report, window), fix]
+    dead = report.run.state == "failed" and report.memory.findings  # its post-mortem then comes before its speed
+    hero = tag("div", "hero", *(cards[::-1] if dead else cards))
+    return [*problem, *_alerts(snapshot.report, report), hero]
 
 
 def _waiting(title: str, text: str | None) -> Element:
@@ -49,54 +61,61 @@ def _alert(title: str, text: str, level: str = "severe") -> Element:
     return tag("div", f"alert {level}", tag("strong", "", title), tag("span", "", text), role="alert")
 
 
-def _alerts(report: Report) -> Iterator[Element]:
+def _ending(report: Report) -> Iterator[Element]:
+    run = report.run
+    if run.error or run.state == "failed":
+        error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {phrases.ending(run)}."
+        yield _alert(
+            "The job failed", error + (f" It was raised at {short_location(run.error_at)}." if run.error_at else "")
+        )
+    elif run.state == "interrupted":
+        yield _alert("The record stops", "It has no end. The job may have been killed, or its machine lost.")
+
+
+def _alerts(report: Report, selected: Report) -> Iterator[Element]:
+    yield from _ending(report)
     if hang := report.hang:
-        yield _alert("Hang", hang.summary + (f" At {short_location(hang.stack[0])}." if hang.stack else ""))
-    if report.run.error:
-        yield _alert("The job failed", textwrap.shorten(report.run.error, 170, placeholder="…"))
+        yield _alert("Hang", hang.summary)
     for finding in report.memory.findings[:MOST_WARNINGS]:
-        yield _alert("Memory leak" if finding.cause == "leak" else "Memory", finding.summary)
-    if warnings := report.warnings:
+        if finding is not first_finding(selected):
+            yield _alert("Memory leak" if finding.cause == "leak" else "Memory", finding.summary)
+    if warnings := selected.warnings:
         more = f" The Report tab has {len(warnings) - 1} more." if len(warnings) > 1 else ""
         yield _alert("Note", warnings[0] + more, "mild")
 
 
-def _verdict(report: Report) -> Element:
-    waiting = report.verdict == "inconclusive" and report.run.state == "running"
+def _verdict(report: Report, window: tuple[float, float] | None) -> Element:
+    waiting = report.verdict == "inconclusive" and report.run.state == "running" and not window
     colour = _COLOURS.get(report.verdict.removesuffix("-bound"))
     dot = tag("i", "dot", style={"background": colour}) if colour else None
+    verdict = tag("span", "", "no verdict yet" if waiting else report.verdict, id="verdict")
     straggler = report.straggler_rank
-    shares = report.breakdown.shares() if colour else {}
-    bar = (tag("i", "", style={"width": f"{s:.2%}", "background": _COLOURS[name]}) for name, s in shares.items())
-    key = (
-        tag("span", "", tag("i", "dot", style={"background": _COLOURS[name]}), f"{name} {units.percent(share)}")
-        for name, share in shares.items()
-    )
-    return tag(
-        "section",
-        "card verdict",
-        tag("div", "eyebrow", dot, "no verdict yet" if waiting else report.verdict, id="verdict"),
-        tag("h1", "" if colour else "long", report.headline),
-        None
-        if straggler is None
-        else note(f"The others wait for rank {straggler}, which is {report.straggler_doing}."),
-        tag("div", "shares", *bar) if shares else None,
-        tag("div", "key", *key) if shares else None,
-        tag("div", "facts", *_facts(report)),
-    )
-
-
-def _facts(report: Report) -> Iterator[Element]:
-    facts = {
+    parts = [(f"{name} {units.percent(s)}", s, _COLOURS[name]) for name, s in report.breakdown.shares().items()]
+    figures = {
         "step": report.step_ms and phrases.milliseconds(report.step_ms),
         "samples a second": report.samples_per_second and units.quantity(report.samples_per_second),
         "MFU": report.efficiency.mfu and units.percent(report.efficiency.mfu),
         "steps": report.steps and f"{report.steps:,}",
         "device": phrases.device_line(report),
     }
-    for name, value in facts.items():
-        if value:
-            yield tag("div", "", tag("b", "", str(value), id=f"fact-{name.split()[0]}"), tag("span", "", name))
+    return tag(
+        "section",
+        "card verdict",
+        tag("div", "eyebrow", dot, verdict, tag("span", "scope", units.between(*window)) if window else None),
+        tag("h1", "" if colour else "long", report.headline),
+        None
+        if straggler is None
+        else note(f"The others wait for rank {straggler}, which is {report.straggler_doing}."),
+        *(shares_bar(parts) if colour else ()),
+        facts(figures),
+    )
+
+
+def _tuned(edits: list[Edit], speedup: float, spread: tuple[float, float] | None) -> Element:
+    caption = "measured" + (f" ({' to '.join(map(units.ratio, spread))})" if spread else "")
+    title = tag("div", "", tag("div", "eyebrow", "best of the trials"), tag("h2", "", "This made the script fastest."))
+    lead = tag("div", "lead", title, _badge(Badge(units.ratio(speedup), caption, "measured")))
+    return tag("section", "card fix", lead, *map(_row, edit_rows(edits)))
 
 
 def _first_fix(report: Report) -> Element | None:
@@ -112,12 +131,12 @@ def _first_fix(report: Report) -> Element | None:
             *map(note, report.hints[:2]),
         )
     cause, *rows = (row for row in rows_of(finding) if row.brief)
-    title = tag("div", "", tag("div", "eyebrow", f"first fix · {finding.cause}"), tag("h2", "", cause.text))
-    return tag("section", "card fix", tag("div", "lead", title, _badge(finding)), *map(_row, rows))
+    kind = "why it died" if report.run.state == "failed" and finding in report.memory.findings else "first fix"
+    title = tag("div", "", tag("div", "eyebrow", f"{kind} · {finding.cause}"), tag("h2", "", cause.text))
+    return tag("section", "card fix", tag("div", "lead", title, _badge(badge_of(finding))), *map(_row, rows))
 
 
-def _badge(finding: Finding) -> Element | None:
-    badge = badge_of(finding)
+def _badge(badge: Badge | None) -> Element | None:
     return (
         tag("div", f"gain {badge.basis or 'ceiling'}", tag("b", "", badge.figure), tag("span", "", badge.caption))
         if badge
@@ -127,13 +146,7 @@ def _badge(finding: Finding) -> Element | None:
 
 def _row(row: Row) -> Element:
     if row.role == "paste":
-        return tag(
-            "div",
-            "code paste",
-            tag("span", "what", row.label),
-            tag("code", "", row.text),
-            tag("button", "copy", "Copy"),
-        )
+        return copyable(row.text, row.label)
     is_code = row.role in ("line", "caller", "call")
     text = tag("code", "", row.text, title=row.text) if is_code else tag("span", "", row.text)
     return tag("div", "row", tag("span", "what", row.label), text)

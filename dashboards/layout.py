@@ -2,41 +2,44 @@
 
 from __future__ import annotations
 
-import shlex
-from pathlib import Path
 from typing import Any
 
 from dash import dcc, html
 
+from .cards import Card, Tab
 from .choices import OtherRuns
-from .tabs import TABS, Card, Tab
+from .tabs import TABS
 
 CONTROLS = ("rank", "cores", "gpu_speed", "prefetch_factor", "pin_memory", "persistent_workers", "other", "log")
 
 
-def page(run: Path, others: OtherRuns) -> html.Div:
+def page(others: OtherRuns) -> html.Div:
     bar = [
         html.Span("gpuflow", className="brand"),
         html.Div(id="run-line"),
-        html.Span("disconnected", className="state when-gone"),
+        html.Span(id="age", className="state"),
         html.Button("Theme", id="theme", title="Switch between light and dark"),
     ]
-    gone = [
-        html.Strong("The dashboard's server has stopped"),
+    lost = "The page keeps trying, and will catch up. If the job has ended meanwhile, see all of it with "
+    ended = "This page holds its final report. To select ranges or try other settings, use "
+    offline = [
+        html.Strong(
+            [html.Span("No connection", className="when-lost"), html.Span("The job has ended", className="when-ended")]
+        ),
         html.Span(
-            [
-                "It does so when the job ends. This page keeps its last update. For the whole run, use ",
-                html.Code(f"gpuflow dashboard {shlex.quote(str(run))}"),
-            ]
+            [html.Span(lost, className="when-lost"), html.Span(ended, className="when-ended"), html.Code(id="reopen")]
         ),
     ]
-    buttons = [html.Button(tab.title, id=f"open-{tab.name}", value=tab.name, className="opener") for tab in TABS]
+    buttons = [
+        html.Button(tab.title, id=f"open-{tab.name}", value=tab.name, className="opener", hidden=tab.name == "trials")
+        for tab in TABS
+    ]
     controls = _controls(others)
     return html.Div(
         [
             html.Header(bar, className="bar"),
-            html.Div(gone, id="gone", className="alert calm when-gone", role="status"),
             html.Div(html.Section(html.H1("Reading the run…"), className="card waiting"), id="header"),
+            html.Div(offline, id="offline", className="alert calm", role="status"),
             html.Nav([*buttons, html.Span(id="selection"), html.Button("Whole run", id="whole-run")]),
             *(_tab(tab, controls.get(tab.name, [])) for tab in TABS),
             dcc.Store(id="header-request"),
@@ -69,13 +72,14 @@ def _card(card: Card) -> html.Section:
 
 def _controls(others: OtherRuns) -> dict[str, list[Any]]:
     def number(name: str, title: str, placeholder: str = "as run") -> html.Label:
-        return html.Label([title, dcc.Input(id=name, type="number", min=0, placeholder=placeholder, debounce=0.3)])
+        """A box for text: one for numbers would send odd input as if it were empty."""
+        return html.Label([title, dcc.Input(id=name, type="text", placeholder=placeholder, debounce=0.3)])
 
     def switch(name: str) -> html.Div:
         return html.Div([name, dcc.RadioItems(["as run", "on", "off"], "as run", id=name, inline=True)])
 
     runs = list(others.folders())
-    hint = "Drag to zoom, and double-click to zoom out. Close up, each worker, the thread and the device get a lane."
+    hint = "Drag to select a range, which every tab then follows. Double-click to clear it."
     paste = "Paste an out-of-memory error, or a whole log. It goes only to this gpuflow process."
     return {
         "timeline": [

@@ -1,22 +1,27 @@
-"""Page elements as plain data. Dash shows them live, and the offline report writes them out; strings stay text."""
+"""Page elements. Dash shows them live, and the offline report writes them out. Strings stay text in both."""
 
 from __future__ import annotations
 
-import html
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from html import escape
 from typing import Any
+
+from dash import html
+from dash.development.base_component import Component as Element
 
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 
-Element = dict[str, Any]
+__all__ = ["Element", "as_html", "copyable", "empty", "facts", "from_blocks", "note", "shares_bar", "tag"]
 Child = Element | str | None
 
 
 def tag(name: str, classes: str = "", /, *children: Child, **properties: Any) -> Element:
-    """The form in which Dash sends a component to the browser. A child that is None or empty is left out."""
+    """A child that is None or empty is left out."""
     properties |= {"className": classes} if classes else {}
-    props = {"children": [child for child in children if child], **properties}
-    return {"namespace": "dash_html_components", "type": name.capitalize(), "props": props}
+    kept = [child for child in children if child is not None and child != ""]
+    # Otherwise Dash renders an element again at each click, which undoes a selection of its text.
+    element: Element = getattr(html, name.capitalize())(kept, disable_n_clicks=True, **properties)
+    return element
 
 
 def note(text: str) -> Element:
@@ -25,6 +30,25 @@ def note(text: str) -> Element:
 
 def empty(text: str) -> Element:
     return tag("p", "empty", text)
+
+
+def facts(values: Mapping[str, object]) -> Element:
+    """Large figures above their names. One that is not known is left out."""
+    known = (tag("div", "", tag("b", "", str(value)), tag("span", "", name)) for name, value in values.items() if value)
+    return tag("div", "facts", *known)
+
+
+def shares_bar(parts: Iterable[tuple[str, float, str]]) -> list[Element]:
+    """A bar and its key, from each part's label, share and colour."""
+    parts = list(parts)
+    bar = (tag("i", "", style={"width": f"{share:.2%}", "background": colour}) for _, share, colour in parts)
+    key = (tag("span", "", tag("i", "dot", style={"background": colour}), label) for label, _, colour in parts)
+    return [tag("div", "shares", *bar), tag("div", "key", *key)]
+
+
+def copyable(text: str, label: str = "") -> Element:
+    what = tag("span", "what", label) if label else None
+    return tag("div", "code paste", what, tag("code", "", text), tag("button", "copy", "Copy"))
 
 
 def from_blocks(blocks: Iterable[Block]) -> Element:
@@ -42,21 +66,20 @@ def _element(block: Block) -> Element:
             return tag("p", "", text)
         case Items(items):
             return tag("ul", "", *each("li", items))
-        case Code(lines):
-            return tag("pre", "", "\n".join(lines))
+        case Code(lines, to_paste):
+            return copyable("\n".join(lines)) if to_paste else tag("pre", "", "\n".join(lines))
         case Table(header, rows):
             body = tag("tbody", "", *(tag("tr", "", *each("td", row)) for row in rows))
-            return tag("table", "", tag("thead", "", tag("tr", "", *each("th", header))), body)
+            table = tag("table", "", tag("thead", "", tag("tr", "", *each("th", header))), body)
+            return tag("div", "scrolls", table)
 
 
 def as_html(child: Element | str) -> str:
     if isinstance(child, str):
-        return html.escape(child)
-    name, props = child["type"].lower(), dict(child["props"])
-    inside = "".join(map(as_html, props.pop("children")))
-    if "style" in props:
-        props["style"] = ";".join(f"{key}:{value}" for key, value in props["style"].items())
-    attributes = "".join(
-        f' {"class" if key == "className" else key}="{html.escape(str(value))}"' for key, value in props.items()
-    )
-    return f"<{name}{attributes}>{inside}</{name}>"
+        return escape(child)
+    attributes = {name: getattr(child, name, None) for name in ("id", "title", "role")}
+    attributes["class"] = getattr(child, "className", None)
+    attributes["style"] = ";".join(f"{key}:{value}" for key, value in getattr(child, "style", {}).items())
+    name, inside = type(child).__name__.lower(), "".join(map(as_html, getattr(child, "children", ())))
+    written = "".join(f' {key}="{escape(value)}"' for key, value in attributes.items() if value)
+    return f"<{name}{written}>{inside}</{name}>"

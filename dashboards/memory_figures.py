@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from gpuflow import units
 from gpuflow.advice.advise import AdvisedRun
-from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
-from gpuflow.analysis.over_time.levels import Window
+from gpuflow.analysis.memory.sizing import Curve, Fit, Point
 from gpuflow.analysis.over_time.timeline import BINS, Timeline, memory_stack
+from gpuflow.record.reader import Window
 from gpuflow.results import Leak, Report
 
 from . import plotting
@@ -47,7 +45,8 @@ def device_memory_figure(analysis: AdvisedRun, whole: Window, window: Window | N
     shapes = [rule("y", capacity / size, f"the GPU's {units.size(capacity)}")] if capacity else []
     start, end = float(stack.times[0]), max(float(stack.times[-1]), oom.time if oom else 0.0)
     if oom:
-        shapes.append(rule("x", oom.time, f"out of memory, asking for {units.size(oom.requested)}", RED))
+        text = f"out of memory, asking for {units.size(oom.requested)}"
+        shapes.append(rule("x", oom.time, text, RED, early=oom.time < sum(window or (start, end)) / 2))
     if leak and leak.seconds_left and not window:
         forecast, end = _forecast(leak, (start, end), float(beneath[-1] + stack.peak[-1]), size)
         traces.append(forecast)
@@ -93,13 +92,6 @@ def _forecast(leak: Leak, span: Window, level: float, size: int) -> tuple[dict[s
     levels = np.array([level, level + ahead * leak.bytes_per_second]) / size
     name = f"forecast: full in {units.duration(leak.seconds_left)}"
     return line(name, [span[1], span[1] + ahead], levels, RED, "%{y:,.2f}", dash="dash", width=2), span[1] + ahead
-
-
-def stored_fit(run: Path) -> Fit | None:
-    try:
-        return msgspec.json.decode((run / FIT_FILE).read_bytes(), type=Fit)
-    except (OSError, msgspec.DecodeError):
-        return None
 
 
 def estimated_fit(report: Report) -> Fit | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import html
 import importlib.resources
 from pathlib import Path
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from gpuflow import units
+from gpuflow.record.reader import Array
 from gpuflow.units import printable
 
 Figure = dict[str, Any]
@@ -33,11 +33,9 @@ def label(text: str, longest: int = 160) -> str:
     return html.escape(text, quote=False).replace("%{", "%\u200b{")
 
 
-def packed(values: ArrayLike, dtype: str = "f4") -> dict[str, str]:
-    """Plotly's binary form: a third the size of decimals, and it can hold NaN."""
-    array = np.ascontiguousarray(values, f"<{dtype}")
-    shape = ",".join(map(str, array.shape))
-    return {"dtype": dtype, "shape": shape, "bdata": base64.b64encode(array.tobytes()).decode()}
+def numbers(values: ArrayLike) -> Array:
+    """In single precision, which is written with half as many digits."""
+    return np.ascontiguousarray(values, np.float32)
 
 
 def faded(colour: str, opacity: float) -> str:
@@ -85,7 +83,10 @@ def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
         "hoverlabel": {"bgcolor": "#1C2330", "bordercolor": "#3A4456", "font": {"color": "#F2F4F8"}, "namelength": -1},
         "legend": legend(1),
     }
-    return {"data": traces, "layout": shared | layout}
+    # A narrow page has no room for legends inside the figure, and lists these beneath it: see assets/figures.js.
+    named = (trace for trace in traces if trace.get("name") and trace.get("showlegend", True))
+    key = {html.unescape(one["name"]): (one.get("marker") or one["line"])["color"] for one in named}
+    return {"data": traces, "layout": shared | layout, "config": CONFIG, "key": list(key.items())}
 
 
 def legend(height: float) -> dict[str, Any]:
@@ -98,8 +99,8 @@ def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, hover: str, **style
         "type": "scatter",
         "mode": "lines",
         "name": label(name),
-        "x": packed(x, "f8"),
-        "y": packed(y),
+        "x": np.round(np.asarray(x, float), 6),
+        "y": numbers(y),
         "line": {"color": colour, "width": 1.6, **style},
         "hovertemplate": hover,
     }
@@ -113,12 +114,12 @@ def layer(name: str, x: ArrayLike, y: ArrayLike, colour: str, hover: str, shape:
     }
 
 
-def rule(direction: str, at: float, text: str, colour: str = GREY) -> dict[str, Any]:
-    """A labelled line across the plot, at this `x` or `y`."""
+def rule(direction: str, at: float, text: str, colour: str = GREY, early: bool = False) -> dict[str, Any]:
+    """A labelled line across the plot, at this `x` or `y`. An `early` one has its label on its right."""
     across = "y" if direction == "x" else "x"
     place = {f"{direction}0": at, f"{direction}1": at, f"{across}ref": "paper", f"{across}0": 0, f"{across}1": 1}
     anchors = (
-        {"textposition": "end", "xanchor": "right", "yanchor": "top"}
+        {"textposition": "end", "xanchor": "left" if early else "right", "yanchor": "top"}
         if direction == "x"
         else {"textposition": "start", "xanchor": "left", "yanchor": "bottom"}
     )

@@ -1,56 +1,83 @@
-"""The dashboard's web server: the page, its stream of updates, and the addresses for other programs."""
+"""The dashboard's web server: the page, its news, and the addresses for other programs."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import os
 import socket
-from collections.abc import Callable, Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from flask import Flask, Response, send_file
+from flask import Flask, Response, request, send_file
+from plotly.io.json import to_json_plotly
 from werkzeug.serving import WSGIRequestHandler, make_server
 
+from gpuflow.record.folders import find_run
 from gpuflow.report.view import ReportView
 from gpuflow.results import Report
 
 from .access import require_token
-from .app import add_dashboard
+from .app import add_dashboard, whole_page
+from .choices import OtherRuns
+from .ending import LONGEST_POLL, Pages
+from .follower import Follower
 from .plotting import PLOTLY_JS
-from .snapshots import Follower
 
 HEARTBEAT = 5.0  # only a write shows that a browser has left
 SCRAPE_TIMEOUT = 60.0
 
 
 class _QuietHandler(WSGIRequestHandler):
-    # Without chunks, a server that is killed ends its stream cleanly, and the page can say so without an error.
+    # Without chunks, /updates ends cleanly when the server does.
     protocol_version = "HTTP/1.0"
 
     def log(self, type: str, message: str, *args: object) -> None:
         """An address holds the token."""
 
 
-def serve(run: Path, listener: socket.socket, token: str, compare: Path | None = None) -> None:
-    """Serves until interrupted."""
+def serve(
+    run: Path | None,
+    listener: socket.socket,
+    token: str,
+    compare: Path | None = None,
+    *,
+    hosts: Sequence[str] = (),
+    in_notebook: bool = False,
+    job_ended: threading.Event | None = None,
+) -> None:
+    """Serves until interrupted, or until the job has ended and the open pages have its final report."""
     for name in [name for name in os.environ if name.startswith("DASH_")]:
         del os.environ[name]  # they are meant for the user's own Dash apps, and would move or add routes
     gc.freeze()  # so that collecting after each analysis does not walk the libraries
-    server = create_server(run, token, compare)
+    app = create_server(run, token, compare, hosts=hosts, in_notebook=in_notebook)
     host, port = listener.getsockname()[:2]
-    make_server(host, port, server, threaded=True, request_handler=_QuietHandler, fd=listener.fileno()).serve_forever(5)
+    server = make_server(host, port, app, threaded=True, request_handler=_QuietHandler, fd=listener.fileno())
+    if job_ended is None:
+        server.serve_forever(5)
+    else:
+        threading.Thread(target=server.serve_forever, args=(5,), daemon=True).start()
+        job_ended.wait()
+        app.extensions["pages"].see_off()
 
 
-def create_server(run: Path, token: str, compare: Path | None = None) -> Flask:
-    follower, server = Follower(run), Flask(__name__, static_folder=None)
+def create_server(
+    run: Path | None, token: str, compare: Path | None = None, *, hosts: Sequence[str] = (), in_notebook: bool = False
+) -> Flask:
+    """Without a `run`, it shows the latest, and moves on to each new one."""
+    follower, server = Follower(lambda: run or find_run(None).absolute()), Flask(__name__, static_folder=None)
+    pages = server.extensions["pages"] = Pages(follower)
+    others = OtherRuns(follower.locate, compare)
     server.debug = False
-    require_token(server, token)
+    require_token(server, token, hosts, in_notebook)
 
     def from_report(write: Callable[[Report], str], content_type: str) -> Response:
         latest = follower.for_scraper(SCRAPE_TIMEOUT)
-        if latest.problem or not latest.whole:
+        if latest.problem or not latest.report:
             return Response(f"{latest.problem or 'The run is still being read.'}\n", 503, mimetype="text/plain")
-        return Response(write(latest.whole.report), content_type=content_type, headers={"Cache-Control": "no-store"})
+        return Response(write(latest.report), content_type=content_type, headers={"Cache-Control": "no-store"})
 
     @server.get("/report.json")
     def report() -> Response:
@@ -66,17 +93,38 @@ def create_server(run: Path, token: str, compare: Path | None = None) -> Flask:
     def updates() -> Response:
         return Response(_versions(follower), mimetype="text/event-stream", headers={"Cache-Control": "no-store"})
 
+    @server.get("/state")
+    def state() -> Response:
+        """Answers when there is news. Unlike a stream, this passes through proxies that buffer."""
+        pages.seen(request.args.get("page", ""))
+        with follower.watching() if "visible" in request.args else contextlib.nullcontext():
+            latest = follower.newer_than(request.args.get("after", 0, int), LONGEST_POLL)
+        live = bool(latest.snapshot and latest.snapshot.report.run.state == "running")
+        age = time.monotonic() - follower.checked
+        return _as_json({"version": latest.version, "age": age, "live": live, "ended": follower.ended})
+
+    @server.get("/final")
+    def final() -> Response:
+        pages.serving(request.args.get("page", ""))
+        response = _as_json(whole_page(follower.latest, others))
+        response.call_on_close(pages.served)
+        return response
+
     @server.get("/plotly.min.js")
     def plotly() -> Response:
         return send_file(PLOTLY_JS, mimetype="text/javascript")
 
-    add_dashboard(server, follower, compare)
+    add_dashboard(server, follower, others)
     return server
+
+
+def _as_json(value: object) -> Response:
+    return Response(to_json_plotly(value), mimetype="application/json", headers={"Cache-Control": "no-store"})
 
 
 def _versions(follower: Follower) -> Iterator[str]:
     version = -1
     with follower.watching():
-        while True:
+        while not follower.ended:
             version = follower.newer_than(version, HEARTBEAT).version
             yield f"data: {version}\n\n"

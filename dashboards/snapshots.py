@@ -1,59 +1,129 @@
-"""The latest analysis of a run. Requests never analyse: a thread does, and only while someone is looking."""
+"""A run at one moment: its report and its timeline, for the whole of it or for a range."""
 
 from __future__ import annotations
 
-import contextlib
-import gc
+import functools
 import threading
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+import msgspec
 import numpy as np
 
-from gpuflow.advice.advise import AdvisedRun, advise
-from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.facts.status import run_info
+from gpuflow.advice.advise import AdvisedRun, advise_from
+from gpuflow.analysis.division import Division, measure_tracks
+from gpuflow.analysis.memory.sizing import FIT_FILE, Fit
+from gpuflow.analysis.over_time.choosing import most_steps, telling_excerpt, telling_processes
 from gpuflow.analysis.over_time.lanes import Lanes
-from gpuflow.analysis.over_time.levels import Window
+from gpuflow.analysis.over_time.readings import Readings, readings_of
 from gpuflow.analysis.over_time.timeline import Timeline
-from gpuflow.errors import GpuflowError
-from gpuflow.record import schema
-from gpuflow.record.reader import Run
+from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.tuning import TUNE_FILE, Tuning
+from gpuflow.record.excerpt import Excerpt
+from gpuflow.record.reader import Window
 from gpuflow.results import Report
 
-SHORTEST_PAUSE, PATIENT_PAUSE = 2.0, 15.0
-DUTY, HEAVY_DUTY = 0.007, 0.1  # of a core. The second applies where the first would outlast anyone's patience.
-LARGE_RUN, PREVIEW_SIZE, PREVIEW_RANKS = 48 << 20, 6 << 20, 8  # sizes are bytes of step rows
-PREVIEW_HEAD_START = 3.0  # seconds for which the preview may have the processor to itself
-FRESH_WAIT = 2.0
+Stored = TypeVar("Stored")
+# Folded rows in a range. With fewer, its steps are read again: for exact figures, to draw all ranks, or to draw some.
+ROWS_FOR_FIGURES, ROWS_FOR_ALL_RANKS, ROWS_FOR_SOME_RANKS = 16, 240, 32
+
+
+@dataclass
+class CloseUp:
+    timeline: Timeline
+    lanes: Lanes | None
+    ranks_shown: int | None = None  # if they are not all
 
 
 class Snapshot:
-    def __init__(self, analysis: AdvisedRun, unread: int = 0) -> None:
-        self.analysis, self.report = analysis, analysis.report
-        self.unread = unread  # processes left out of a preview
-        self.timeline = Timeline(analysis.evidence, self.report.run, self.report.hang is not None)
+    def __init__(self, analysis: AdvisedRun, readings: Readings | None = None, read: float | None = None) -> None:
+        """`read` is the share of a large run that has been read, while this shows only its last stretch."""
+        evidence = analysis.evidence
+        self.analysis, self.report, self.read = analysis, analysis.report, read
+        self._run, self._division = evidence.run.whole, evidence.overall
+        self._folded = any(track.worst is not None for track in self._division.tracks)
+        readings = readings_of(evidence.run, evidence.gpus, evidence.tracks) if readings is None else readings
+        self.timeline = Timeline(self._division, readings, self.report.run, self.report.hang is not None)
+        self._lock = threading.Lock()  # the header and a tab ask for one range at the same time
+        self._range: tuple[Window, AdvisedRun] | None = None
         self._lanes: Lanes | None = None
 
-    def lanes(self, rank: int | None, window: Window) -> Lanes | None:
-        """Of this rank, or of the one with most stalls. Only the latest is kept, since it holds whole tables."""
-        evidence = self.analysis.evidence
-        if not evidence.cohort:
-            return None
-        tracks = [track for track in evidence.tracks if track.rank == (evidence.track.rank if rank is None else rank)]
-        if not tracks:
-            return None
-        track = max(
-            tracks,
-            key=lambda t: min(t.end[-1] + t.time_shift, window[1]) - max(t.first_start + t.time_shift, window[0]),
+    @functools.cached_property
+    def fit(self) -> Fit | None:
+        return _stored(self._run.folder / FIT_FILE, Fit)
+
+    @functools.cached_property
+    def tuning(self) -> Tuning | None:
+        return _stored(self._run.folder / TUNE_FILE, Tuning)
+
+    def within(self, window: Window | None) -> AdvisedRun:
+        if window is None:
+            return self.analysis
+        with self._lock:
+            if self._range is None or self._range[0] != window:
+                self._range = window, self._analyse(window)
+            return self._range[1]
+
+    def _analyse(self, window: Window) -> AdvisedRun:
+        cut = self._division.within(window)
+        if cut.cohort and not (self._folded and len(cut.cohort[0].end) < ROWS_FOR_FIGURES):
+            return advise_from(telling_excerpt(self._run, cut, window), cut)
+        around = self._division.within(self._widened(window))
+        if around.cohort and around.cohort[0].count.sum() > ROWS_FOR_FIGURES * most_steps(1):
+            return advise_from(telling_excerpt(self._run, around, window), around)
+        return advise_from(Excerpt(self._run, window, window, telling_processes(self._run, around)))
+
+    def close_up(self, window: Window, rank: int | None = None) -> CloseUp:
+        """With the lanes of this rank, or of the one with most stalls."""
+        if not self._division.cohort:
+            return CloseUp(self.timeline, None)
+        rank = self.analysis.evidence.overall_track.rank if rank is None and self.analysis.evidence.cohort else rank
+        track = _fullest([track for track in self._division.tracks if track.rank == rank], window)
+        if not self._folded:
+            if track and not (self._lanes and self._lanes.track is track):  # only one is kept: it holds whole tables
+                self._lanes = Lanes(track)
+            return CloseUp(self.timeline, self._lanes if track else None)
+        reference, stretch = track or self._division.cohort[0], self._widened(window)
+        rows, everyone = reference.rows_in(stretch), telling_processes(self._run, self._division)
+        complete = len(everyone) == len(self._run.processes)
+        enough = ROWS_FOR_ALL_RANKS if complete else ROWS_FOR_SOME_RANKS
+        if rows.stop - rows.start >= enough or reference.count[rows].sum() > most_steps(len(everyone)):
+            return CloseUp(self.timeline, None)
+        if not complete:
+            everyone = telling_processes(self._run, self._division.within(stretch), [reference.source])
+        excerpt = Excerpt(self._run, stretch, stretch, everyone)
+        tracks, gpus = measure_tracks(excerpt)
+        timeline = Timeline(Division(tracks), readings_of(excerpt, gpus, tracks), self.report.run, False)
+        own = next((one for one in tracks if track and one.source.folder == track.source.folder), None)
+        return CloseUp(timeline, Lanes(own) if own else None, None if complete else len(tracks))
+
+    def has_rank(self, rank: int) -> bool:
+        return any(track.rank == rank for track in self._division.tracks)
+
+    def _widened(self, window: Window) -> Window:
+        """To the rows beyond both ends, so that it holds the steps that are only partly in the range."""
+        if not (track := _fullest(self._division.tracks[:: max(1, len(self._division.cohort))], window)):
+            return window
+        rows, edges = track.rows_in(window), np.r_[track.first_start, track.end] + track.time_shift
+        start, end = edges[max(0, rows.start - 1)], edges[min(len(edges) - 1, rows.stop + 2)]
+        return min(float(start), window[0]), max(float(end), window[1])
+
+
+def _fullest(tracks: list[Track], window: Window) -> Track | None:
+    def overlap(track: Track) -> float:
+        return float(
+            min(track.end[-1] + track.time_shift, window[1]) - max(track.first_start + track.time_shift, window[0])
         )
-        lanes = self._lanes
-        if lanes is None or lanes.track is not track:
-            tables = next((tables for tables in evidence.focus if tables.track is track), None)
-            lanes = self._lanes = Lanes(track, tables)
-        return lanes
+
+    return max(tracks, key=overlap, default=None)
+
+
+def _stored(file: Path, kind: type[Stored]) -> Stored | None:
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -63,111 +133,6 @@ class Latest:
     problem: str | None = None  # why the snapshot could not be renewed
 
     @property
-    def whole(self) -> Snapshot | None:
-        return self.snapshot if self.snapshot and not self.snapshot.unread else None
-
-
-class Follower:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.latest = folder, Latest()
-        self.shown = threading.Event()  # a browser has been sent a figure
-        self._changed = threading.Condition()
-        self._watchers = self._rounds = 0
-        self._due = 0.0
-        self._sizes: list[int] | None = None
-        threading.Thread(target=self._follow, name="gpuflow-follower", daemon=True).start()
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with self._changed:
-            self._watchers += 1
-            self._changed.notify_all()
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._watchers -= 1
-
-    def newer_than(self, version: int, timeout: float) -> Latest:
-        with self._changed:
-            self._changed.wait_for(lambda: self.latest.version > version, timeout)
-            return self.latest
-
-    def for_scraper(self, timeout: float) -> Latest:
-        """A scraper does not stay, so its visit starts the analysis that is due and briefly waits for it."""
-        self.shown.set()
-        with self.watching(), self._changed:
-            rounds = self._rounds
-            if time.monotonic() >= self._due:
-                self._changed.wait_for(lambda: self._rounds > rounds, FRESH_WAIT)
-            self._changed.wait_for(lambda: self.latest.whole or self.latest.problem, timeout)
-            return self.latest
-
-    def _follow(self) -> None:
-        while True:
-            began = time.thread_time()
-            self._renew()
-            cost = time.thread_time() - began
-            pause = max(SHORTEST_PAUSE, min(cost / DUTY, PATIENT_PAUSE), cost / HEAVY_DUTY)
-            if not (self.latest.snapshot and self.latest.snapshot.report.verdict != "inconclusive"):
-                pause = max(SHORTEST_PAUSE, cost / HEAVY_DUTY)  # the first verdict should not keep anyone waiting
-            with self._changed:
-                self._rounds, self._due = self._rounds + 1, time.monotonic() + pause
-                self._changed.notify_all()
-            time.sleep(pause)
-            with self._changed:
-                self._changed.wait_for(lambda: self._watchers)
-
-    def _renew(self) -> None:
-        try:
-            with np.errstate(all="ignore"):  # a damaged record may hold any numbers
-                self._analyse()
-        except Exception as error:  # the page must keep what it has, and say why it has no more
-            if not (self.folder / schema.MANIFEST).exists():
-                problem = "The run's folder was deleted or moved."
-            else:
-                problem = str(error) if isinstance(error, GpuflowError) else f"The run cannot be read: {error!r}."
-            if problem != self.latest.problem:
-                self._publish(self.latest.snapshot, problem)
-
-    def _analyse(self) -> None:
-        sizes, known = _sizes(self.folder), self.latest.whole
-        if known and known.report.run.state != "running" and sizes == self._sizes and not self.latest.problem:
-            return
-        if self.latest.snapshot is None and (preview := _preview(Run(self.folder))):
-            self._publish(preview)
-            self.shown.wait(PREVIEW_HEAD_START)
-            del preview
-        snapshot = Snapshot(advise(self.folder))
-        (self.folder / schema.MANIFEST).stat()  # a run deleted meanwhile reads as an empty one
-        self._sizes = sizes
-        self._publish(snapshot)
-        del known
-        gc.collect()  # an analysis has cycles, and the collector does not know the size of their arrays
-
-    def _publish(self, snapshot: Snapshot | None, problem: str | None = None) -> None:
-        with self._changed:
-            self.latest = Latest(self.latest.version + 1, snapshot, problem)
-            self._changed.notify_all()
-
-
-def _sizes(folder: Path) -> list[int]:
-    """These change when a suspended job resumes, or another node joins."""
-    files = [folder / schema.MANIFEST, *sorted(folder.glob(f"{schema.NODES}/*/{schema.HOST.file}"))]
-    return [file.stat().st_size for file in [*files, *sorted(folder.glob(f"{schema.NODES}/*/{schema.EVENTS}"))]]
-
-
-def _preview(run: Run) -> Snapshot | None:
-    """A few ranks of a run that takes seconds to read in full."""
-    files = [source.folder / schema.STEPS.file for source in run.processes]
-    sizes = {source: file.stat().st_size for source, file in zip(run.processes, files) if file.exists()}
-    if len(sizes) < 2 or (sum(sizes.values()) < LARGE_RUN and len(sizes) <= 16 * PREVIEW_RANKS):
-        return None
-    kept = list(sizes)[: int(np.clip(PREVIEW_SIZE // max(1, *sizes.values()), 1, PREVIEW_RANKS))]
-    if len(kept) == len(sizes):
-        return None
-    hosts = {source.host for source in kept}
-    run.processes, run.nodes = kept, [node for node in run.nodes if node.host in hosts]
-    evidence = Evidence(run)  # and no more of the analysis, whose verdict a few ranks could not support
-    report = Report(run=run_info(run), gpu_used=evidence.on_gpu if evidence.cohort else None)
-    return Snapshot(AdvisedRun(figures=report, report=report, evidence=evidence), len(sizes) - len(kept))
+    def report(self) -> Report | None:
+        """Once it is about the whole run."""
+        return self.snapshot.report if self.snapshot and self.snapshot.read is None else None

@@ -1,4 +1,4 @@
-"""The figures that have no time axis: ranks by step, throughput by workers, and two runs side by side."""
+"""The figures that have no time axis: ranks by step, throughput by workers, two runs, and the trials of tune."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from gpuflow.analysis.compare import Comparison
-from gpuflow.analysis.over_time.levels import Window
 from gpuflow.analysis.over_time.timeline import Timeline
+from gpuflow.analysis.tuning import Tuning, describe
 from gpuflow.analysis.whatif import WhatIf
+from gpuflow.record.reader import Window
 from gpuflow.results import Report
 
 from . import plotting
-from .plotting import BLUE, CLASS_COLOURS, ORANGE, RED, Figure, axis, faded, line, packed
+from .plotting import BLUE, CLASS_COLOURS, GREEN, GREY, ORANGE, RED, Figure, axis, faded, label, line, numbers
 
 
 def stall_figure(timeline: Timeline, window: Window) -> Figure | None:
@@ -23,9 +24,9 @@ def stall_figure(timeline: Timeline, window: Window) -> Figure | None:
     count = len(timeline.bands)
     trace = {
         "type": "heatmap",
-        "x": packed(stalls.steps - 0.5, "f8"),
+        "x": np.round(stalls.steps - 0.5, 6),
         "y": [band.label for band in timeline.bands],
-        "z": packed(1e3 * stalls.stall),
+        "z": numbers(1e3 * stalls.stall),
         "zmin": 0,
         "zmax": max(1e3 * float(np.nan_to_num(stalls.stall).max()), 0.01),
         "colorscale": [[0, "rgba(133,144,162,0.12)"], [0.5, ORANGE], [1, RED]],
@@ -61,7 +62,7 @@ def workers_figure(report: Report, answers: Mapping[int, WhatIf], recorded_worke
     return plotting.figure(
         traces,
         360,
-        xaxis=axis("num_workers", tickvals=workers),
+        xaxis=axis("num_workers", type="category", categoryorder="array", categoryarray=workers),
         yaxis=axis(f"{unit.capitalize()} a second", range=[0, 1.12 * rate * max(1.0, float(high.max()))]),
     )
 
@@ -81,4 +82,24 @@ def comparison_figure(comparison: Comparison) -> Figure:
     ]
     return plotting.figure(
         traces, 190, barmode="stack", xaxis=axis("Mean step", ticksuffix=" ms"), yaxis=axis(autorange="reversed")
+    )
+
+
+def trials_figure(tuning: Tuning) -> Figure:
+    trials, traces = tuning.trials, []
+    names = [label(describe(trial.settings)).replace(", ", ",<br>") for trial in trials]
+    for title, colour, chosen in (("tried", GREY, False), ("chosen", GREEN, True)):
+        rows = [row for row, trial in enumerate(trials) if (trial.settings == tuning.settings) == chosen]
+        gains = np.array([trials[row].measured_speedup for row in rows])
+        ranges = np.array([trials[row].speedup_range or (np.nan, np.nan) for row in rows]).reshape(-1, 2)
+        bars = {"array": ranges[:, 1] - gains, "arrayminus": gains - ranges[:, 0], "color": colour, "thickness": 2}
+        points = {"mode": "markers", "marker": {"size": 11, "color": colour}, "error_x": bars}
+        traces.append(line(title, gains, rows, colour, "%{x:.2f}x<extra></extra>") | points)
+    tallest = max((len(trial.settings) for trial in trials), default=1)
+    return plotting.figure(
+        traces,
+        90 + len(trials) * (14 + 16 * max(1, tallest)),
+        xaxis=axis("Speed, against the script as written", ticksuffix="x", rangemode="tozero"),
+        yaxis=axis(tickvals=list(range(len(trials))), ticktext=names, range=[len(trials) - 0.5, -0.5]),
+        shapes=[plotting.rule("x", 1, "")],
     )

@@ -2,99 +2,92 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from gpuflow import explain, units
 from gpuflow.advice.data import sample_list
-from gpuflow.advice.questions import compare, what_if
+from gpuflow.advice.questions import compare
 from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
-from gpuflow.analysis.thresholds import CLOSE_ENOUGH
-from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Heading, Items, Table
-from gpuflow.report.full import MAX_ROWS, memory_blocks, report_blocks
-from gpuflow.results import Loader, Settings
+from gpuflow.report.full import MAX_ROWS, efficiency_blocks, memory_blocks, report_blocks, stage_blocks
+from gpuflow.report.kernels import trace_blocks
+from gpuflow.report.parts import loading_parts
+from gpuflow.report.tuning import tuning_blocks
+from gpuflow.results import Loader, Report
 
 from . import memory_figures, summary_figures
+from .cards import Card, Content, Contents, Tab, figure_or_else
 from .choices import Choices
 from .flame_figure import flame_figure
-from .markup import Element, empty, from_blocks, note, tag
-from .plotting import Figure
-from .snapshots import Snapshot
+from .markup import Element, empty, facts, from_blocks, note, shares_bar, tag
+from .plotting import BLUE, GREEN, GREY, PINK, SKY, faded
+from .snapshots import CloseUp, Snapshot
 from .timeline_figure import range_figure, timeline_figure
+from .what_if import what_if_tab
 
-WORKER_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    title: str = ""
-    has_figure: bool = True
-    half: bool = False
-
-
-@dataclass
-class Content:
-    figure: Figure | None = None
-    text: Element | None = None
-
-
-Contents = dict[str, Content]  # a card that is left out is hidden
-
-
-@dataclass(frozen=True)
-class Tab:
-    name: str
-    title: str
-    fill: Callable[[Snapshot, Choices], Contents]
-    cards: tuple[Card, ...]
-    needs_all_ranks: bool = True
-
-    def contents(self, snapshot: Snapshot | None, choices: Choices) -> Contents:
-        try:
-            if snapshot is None or (snapshot.unread and self.needs_all_ranks):
-                raise GpuflowError("This appears once the run has been read.")
-            return self.fill(snapshot, choices)
-        except GpuflowError as error:
-            return {self.cards[0].name: Content(text=empty(str(error)))}
-
-
-def _or_else(figure: Figure | None, caption: str, missing: str) -> Content:
-    return Content(figure, (note(caption) if caption else None) if figure else empty(missing))
+STAGE_COLOURS = {"training": GREEN, "evaluation": SKY, "inference": BLUE, "checkpoints": PINK, "start-up": GREY}
 
 
 def _timeline(snapshot: Snapshot, choices: Choices) -> Contents:
-    window, rank = choices.window or snapshot.timeline.extent, choices.number("rank", 0, 1 << 20)
-    lanes = snapshot.lanes(None if rank is None else int(rank), window)
-    figure = timeline_figure(snapshot.timeline, snapshot.report, window, lanes)
-    caption = f"No steps of rank {rank:.0f} have been read." if rank is not None and lanes is None else ""
-    return {"timeline": _or_else(figure, caption, "Nothing has been sampled yet.")}
+    window, rank, captions = choices.window or snapshot.timeline.extent, None, []
+    try:
+        asked = choices.number("rank", "The rank", 0, 100_000, whole=True)
+        rank = None if asked is None else int(asked)
+        if rank is not None and not snapshot.has_rank(rank):
+            captions.append(f"No steps of rank {rank} have been read.")
+    except GpuflowError as error:
+        captions.append(str(error))
+    close_up = snapshot.close_up(window, rank)
+    figure = timeline_figure(close_up.timeline, snapshot.report, window, close_up.lanes)
+    caption = " ".join([*captions, *_some_ranks(snapshot, close_up)])
+    return {"timeline": figure_or_else(figure, caption, "Nothing has been sampled yet."), **_stages(snapshot.report)}
+
+
+def _some_ranks(snapshot: Snapshot, close_up: CloseUp) -> list[str]:
+    ranks = f"{close_up.ranks_shown} of the {len(snapshot.report.ranks):,} ranks"
+    return [f"This close, {ranks} are drawn: the one with most stalls, and its neighbours."] * bool(
+        close_up.ranks_shown
+    )
+
+
+def _stages(report: Report) -> Contents:
+    if not report.stages:
+        return {}
+    parts = (
+        (f"{stage.name} {units.percent(stage.share)}", stage.share, STAGE_COLOURS.get(stage.name, faded(GREY, 0.45)))
+        for stage in report.stages
+    )
+    return {
+        "stages": Content(text=tag("div", "stack", *shares_bar(parts), from_blocks(list(stage_blocks(report))[1:])))
+    }
 
 
 def _lost_time(snapshot: Snapshot, choices: Choices) -> Contents:
-    evidence, timeline, window = snapshot.analysis.evidence, snapshot.timeline, choices.window
+    evidence, window = snapshot.within(choices.window).evidence, choices.window
     if evidence.cohort:
-        flame = flame_figure("lost time", lost_stacks(evidence, window))
+        flame = flame_figure("lost time", lost_stacks(evidence))
         device = "GPU" if evidence.on_gpu else "model"
         caption = f"Time in which rank {evidence.track.rank}'s {device} waited, by the code that held it up."
     else:
         flame = flame_figure("all samples", {"sampled": sampled_stacks(evidence, window)})
-        caption = "No steps were seen, so this is all sampled time, lost or not."
+        caption = f"No step {'ends in this range' if window else 'was seen'}, so this is all sampled time, lost or not."
     missing = "No lost time is traced to a line in this range." if evidence.cohort else "No stacks were sampled here."
-    contents = {"flame": _or_else(flame, f"{caption} Click a box to open it.", missing)}
-    if strip := range_figure(timeline, snapshot.report, window or timeline.extent):
+    contents = {"flame": figure_or_else(flame, f"{caption} Click a box to open it.", missing)}
+    shown = window or snapshot.timeline.extent
+    if strip := range_figure(snapshot.close_up(shown).timeline, snapshot.report, shown):
         contents["range"] = Content(strip)
     return contents
 
 
 def _ranks(snapshot: Snapshot, choices: Choices) -> Contents:
-    timeline, report = snapshot.timeline, snapshot.report
-    figure = summary_figures.stall_figure(timeline, choices.window or timeline.extent)
+    report, window = snapshot.within(choices.window).report, choices.window or snapshot.timeline.extent
+    close_up = snapshot.close_up(window)
+    figure = summary_figures.stall_figure(close_up.timeline, window)
     caption = "What each rank lost by itself, without its waits for the others. A cell shows its worst step."
-    contents = {"stalls": _or_else(figure, caption, "There are no steady steps in this range.")}
+    caption = " ".join([caption, *_some_ranks(snapshot, close_up)])
+    contents = {"stalls": figure_or_else(figure, caption, "There are no steady steps in this range.")}
     if report.ranks:
         worst = sorted(report.ranks, key=lambda rank: -(rank.others_wait_for_it or 0))[:MAX_ROWS]
         rows = [
@@ -108,9 +101,10 @@ def _ranks(snapshot: Snapshot, choices: Choices) -> Contents:
 
 
 def _loaders(snapshot: Snapshot, choices: Choices) -> Contents:
-    if not snapshot.report.loaders:
-        raise GpuflowError("No loader has been seen.")
-    return {"loaders": Content(text=tag("div", "", *map(_loader, snapshot.report.loaders)))}
+    loaders = [one for one in snapshot.within(choices.window).report.loaders if one.batches or not choices.window]
+    if not loaders:
+        raise GpuflowError("No loader gave a batch in this range." if choices.window else "No loader has been seen.")
+    return {"loaders": Content(text=tag("div", "", *map(_loader, loaders)))}
 
 
 def _loader(loader: Loader) -> Element:
@@ -119,8 +113,8 @@ def _loader(loader: Loader) -> Element:
     settings = ", ".join(f"{key}={value}" for key, value in loader.settings.items() if value is not None)
     times = {"the loop waits": loader.wait_ms, "load": loader.load_ms, "collate": loader.collate_ms}
     times |= {"sampler": loader.sampler_ms, "receive": loader.receive_ms, "pin": loader.pin_ms}
-    facts = {"of the run lost": phrases.share(loader.lost_share)}
-    facts |= {f"{stage}, a batch": phrases.milliseconds(ms) for stage, ms in times.items() if ms is not None}
+    figures = {"of the time lost": phrases.share(loader.lost_share), "batches": f"{loader.batches:,}"}
+    figures |= {f"{stage}, a batch": phrases.milliseconds(ms) for stage, ms in times.items() if ms is not None}
     rows = [
         tag(
             "tr", "",
@@ -129,7 +123,7 @@ def _loader(loader: Loader) -> Element:
             tag("td", "", phrases.share(item.share)),
             tag("td", "meter", tag("i", "", style={"width": f"{min(item.share, 1):.1%}"})),
         )
-        for item in loader.transforms[: 2 * MAX_ROWS]
+        for item in loading_parts(loader)
     ]  # fmt: skip
     head = tag("tr", "", *(tag("th", "", text) for text in ("transform", "a sample", "of loading", "")))
     slowest = sample_list(loader.slowest_samples)
@@ -138,7 +132,8 @@ def _loader(loader: Loader) -> Element:
         "loader document",
         tag("h3", "", f"{name} ({loader.role})"),
         note(where + settings),
-        tag("div", "facts", *(tag("div", "", tag("b", "", v), tag("span", "", k)) for k, v in facts.items())),
+        facts(figures),
+        note(wait) if (wait := phrases.core_wait(loader)) else None,
         tag("table", "", tag("thead", "", head), tag("tbody", "", *rows))
         if rows
         else note("No transforms were timed. gpuflow finds them in a dataset's attributes, such as a Compose."),
@@ -146,49 +141,18 @@ def _loader(loader: Loader) -> Element:
     )
 
 
-def _what_if(snapshot: Snapshot, choices: Choices) -> Contents:
-    analysis, evidence = snapshot.analysis, snapshot.analysis.evidence
-    if snapshot.report.verdict == "inconclusive":
-        raise GpuflowError(f"There is nothing to replay without a verdict. {snapshot.report.reason}")
-    feed = main_feed(evidence)
-    if feed is None:
-        raise GpuflowError("This run has no DataLoader that can be replayed.")
-    settings: Settings = {
-        name: value for name in ("pin_memory", "persistent_workers") if (value := choices.switch(name)) is not None
-    }
-    if prefetch := choices.number("prefetch_factor", 1, 1024):
-        settings["prefetch_factor"] = int(prefetch)
-    cores, speed = choices.number("cores", 0.1, 1e5), choices.number("gpu_speed", 0.01, 1000) or 1.0
-    recorded = feed.info.num_workers
-    most = max(8, 2 * recorded, 2 * (cores or evidence.cores) / evidence.local_ranks)
-    answers = {}
-    for workers in sorted({recorded, *(count for count in WORKER_COUNTS if count <= most)}):
-        answer = answers[workers] = what_if(analysis, settings | {"num_workers": workers}, cores, speed)
-        if answer.predicted_speedup is None:
-            raise GpuflowError(answer.note or "This run cannot be replayed.")
-    top = max(answer.predicted_speedup or 0 for answer in answers.values())
-    enough, best = next(pair for pair in answers.items() if (pair[1].predicted_speedup or 0) >= CLOSE_ENOUGH * top)
-    sentences = [
-        f"With {units.plural(best.cores, 'core')}, num_workers={enough} is enough: "
-        f"{units.ratio(best.predicted_speedup)} this run's speed, and then {best.next_bottleneck}-bound.",
-        f"This is replayed, by a model that reproduces the run within {abs(best.model_error or 0):.1%}.",
-        *dict.fromkeys(answer.note for answer in answers.values() if answer.note),
-    ]
-    figure = summary_figures.workers_figure(snapshot.report, answers, recorded)
-    return {"workers": Content(figure, note(" ".join(sentences)))}
-
-
 def _memory(snapshot: Snapshot, choices: Choices) -> Contents:
-    analysis, report, window = snapshot.analysis, snapshot.report, choices.window
+    analysis, window = snapshot.within(choices.window), choices.window
+    report, whole = analysis.report, snapshot.report.memory
     figure = memory_figures.device_memory_figure(analysis, snapshot.timeline.whole, window)
     caption = f"Rank {report.memory.rank}, whose GPU has {units.size(report.memory.total)}."
     missing = "This run used no GPU." if report.gpu_used is False else "No GPU memory has been read."
-    contents = {"device-memory": _or_else(figure, caption, missing)}
+    contents = {"device-memory": figure_or_else(figure, caption, missing)}
     if host := memory_figures.host_memory_figure(snapshot.timeline, report, window):
         contents["host-memory"] = Content(host, note("In use by all of the machine's processes."))
-    if fit := memory_figures.stored_fit(analysis.evidence.run.folder):
+    if fit := snapshot.fit:
         contents["batch"] = Content(memory_figures.batch_figure(fit, False), note("From the trials of gpuflow fit."))
-    elif ((oom := report.memory.oom) and oom.fatal) or any(leak.where == "device" for leak in report.memory.leaks):
+    elif ((oom := whole.oom) and oom.fatal) or any(leak.where == "device" for leak in whole.leaks):
         reason = "A run that leaks or runs out of memory gives no estimate. gpuflow fit measures it."
         contents["batch"] = Content(text=empty(reason))
     elif fit := memory_figures.estimated_fit(report):
@@ -199,6 +163,38 @@ def _memory(snapshot: Snapshot, choices: Choices) -> Contents:
     return contents
 
 
+def _efficiency(snapshot: Snapshot, choices: Choices) -> Contents:
+    report = snapshot.within(choices.window).report
+    found, blocks = report.efficiency, list(efficiency_blocks(report))[1:]
+    figures = {
+        "of the GPU's peak (MFU)": found.mfu and units.percent(found.mfu),
+        "TFLOP/s": found.tflops and f"{found.tflops:.3g}",
+        "TFLOP/s at its peak": found.peak_tflops and f"{found.peak_tflops:g}",
+        "precision": found.precision,
+        "samples a second": report.samples_per_second and units.quantity(report.samples_per_second),
+        "tokens a second": report.tokens_per_second and units.quantity(report.tokens_per_second),
+    }
+    contents = {}
+    if blocks or any(figures.values()):
+        contents["efficiency"] = Content(text=tag("div", "stack", facts(figures), from_blocks(blocks)))
+    if snapshot.report.trace:
+        whole = note("These tables are of the whole trace.") if choices.window else None
+        contents["kernels"] = Content(text=tag("div", "stack", whole, from_blocks(trace_blocks(snapshot.report))))
+    if not contents:
+        raise GpuflowError("The model's arithmetic has not been measured.")
+    return contents
+
+
+def _trials(snapshot: Snapshot, choices: Choices) -> Contents:
+    if not (tuning := snapshot.tuning):
+        raise GpuflowError("This run has no trials. gpuflow tune makes a run that has.")
+    caption = note("Each bar is a 95% interval. The rest of this page shows the trial of the script as written.")
+    return {
+        "trials": Content(summary_figures.trials_figure(tuning), caption),
+        "tuned": Content(text=from_blocks(tuning_blocks(tuning))),
+    }
+
+
 def _compare(snapshot: Snapshot, choices: Choices) -> Contents:
     from gpuflow.report.answers import comparison_blocks  # it loads the trials, which no other tab needs
 
@@ -207,7 +203,7 @@ def _compare(snapshot: Snapshot, choices: Choices) -> Contents:
         raise GpuflowError("There is no other run beside this one. Name one with gpuflow dashboard --compare RUN.")
     if choices.text("other") not in folders:
         raise GpuflowError("Choose a run to compare with.")
-    comparison = compare(choices.others.analysis(folders[choices.text("other")]), snapshot.analysis)
+    comparison = compare(choices.others.analysis(folders[choices.text("other")]), snapshot.within(choices.window))
     return {
         "comparison": Content(summary_figures.comparison_figure(comparison)),
         "changes": Content(text=from_blocks(comparison_blocks(comparison))),
@@ -221,11 +217,6 @@ def _explain(snapshot: Snapshot, choices: Choices) -> Contents:
     sizes = {"requested": found.requested, "total": found.total, "free": found.free}
     sizes |= {"live tensors": found.allocated, "tensors and cache": found.reserved, "allowed": found.allowed}
     sizes |= {f"process {process.pid}": process.bytes for process in found.other_processes[:8]}
-    facts = (
-        tag("div", "", tag("b", "", units.size(size)), tag("span", "", name))
-        for name, size in sizes.items()
-        if size is not None
-    )
     errors = [f"Line {error.line}: {error.title} ({error.cause})" for error in found.errors]
     others: Iterable[Block] = [Heading("Errors in this log", 3), Items(errors)] if len(errors) > 1 else []
     text = tag(
@@ -234,7 +225,7 @@ def _explain(snapshot: Snapshot, choices: Choices) -> Contents:
         tag("div", "eyebrow", f"cause · {found.cause}"),
         tag("h3", "", found.title),
         tag("p", "", found.summary),
-        tag("div", "facts", *facts),
+        facts({name: units.size(size) for name, size in sizes.items() if size is not None}),
         tag("h4", "", "What to do, in order"),
         tag("ol", "", *(tag("li", "", fix) for fix in found.fixes)),
         from_blocks(others),
@@ -243,15 +234,21 @@ def _explain(snapshot: Snapshot, choices: Choices) -> Contents:
 
 
 def _report(snapshot: Snapshot, choices: Choices) -> Contents:
-    return {"report": Content(text=from_blocks(report_blocks(snapshot.report)))}
+    return {"report": Content(text=from_blocks(report_blocks(snapshot.within(choices.window).report)))}
 
 
 TABS = (
-    Tab("timeline", "Timeline", _timeline, (Card("timeline"),), needs_all_ranks=False),
+    Tab(
+        "timeline",
+        "Timeline",
+        _timeline,
+        (Card("timeline"), Card("stages", "Stages of the whole run", has_figure=False)),
+        in_preview=True,
+    ),
     Tab("lost", "Lost time", _lost_time, (Card("range"), Card("flame", "Lost time by line"))),
     Tab("ranks", "Ranks", _ranks, (Card("stalls", "Stalls by rank and step"), Card("rank-table", has_figure=False))),
     Tab("loaders", "Loaders", _loaders, (Card("loaders", has_figure=False),)),
-    Tab("what-if", "What if", _what_if, (Card("workers", "Throughput against workers"),)),
+    Tab("what-if", "What if", what_if_tab, (Card("workers", "Throughput against workers"),)),
     Tab(
         "memory",
         "Memory",
@@ -263,7 +260,20 @@ TABS = (
             Card("holders", "What holds it", has_figure=False),
         ),
     ),
-    Tab("compare", "Compare", _compare, (Card("comparison", "Two runs"), Card("changes", has_figure=False))),
-    Tab("explain", "Explain an error", _explain, (Card("explanation", has_figure=False),)),
+    Tab(
+        "efficiency",
+        "Efficiency",
+        _efficiency,
+        (Card("efficiency", has_figure=False), Card("kernels", has_figure=False)),
+    ),
+    Tab("trials", "Trials", _trials, (Card("trials", "What tune tried"), Card("tuned", has_figure=False))),
+    Tab(
+        "compare",
+        "Compare",
+        _compare,
+        (Card("comparison", "Two runs"), Card("changes", has_figure=False)),
+        needs_server=True,
+    ),
+    Tab("explain", "Explain an error", _explain, (Card("explanation", has_figure=False),), needs_server=True),
     Tab("report", "Report", _report, (Card("report", has_figure=False),)),
 )

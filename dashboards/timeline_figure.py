@@ -11,12 +11,12 @@ import numpy as np
 
 from gpuflow import units
 from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes, Span
-from gpuflow.analysis.over_time.levels import Window
 from gpuflow.analysis.over_time.timeline import BINS, Gauges, StepView, Timeline
+from gpuflow.record.reader import Window
 from gpuflow.results import CLASSES, Report
 
 from . import plotting
-from .plotting import CLASS_COLOURS, GREY, LINE_COLOURS, RED, Figure, axis, faded, label, packed
+from .plotting import CLASS_COLOURS, GREY, LINE_COLOURS, RED, Figure, axis, faded, label, numbers
 
 MOST_STEPS_IN_LANES, MOST_SPANS, MOST_WORKER_LANES = 80, 1500, 16
 TITLE_HEIGHT, TOP, BOTTOM = 36, 30, 46  # pixels
@@ -77,7 +77,7 @@ def _events(report: Report, window: Window) -> Iterator[dict[str, Any]]:
     moments += [(oom.time, "out of memory", RED)] if (oom := report.memory.oom) else []
     for moment, text, colour in moments:
         if moment and window[0] + 0.02 * (window[1] - window[0]) < moment <= window[1]:
-            yield plotting.rule("x", moment, text, colour)
+            yield plotting.rule("x", moment, text, colour, early=moment < sum(window) / 2)
 
 
 def _machine(timeline: Timeline, report: Report, window: Window) -> Iterator[Strip]:
@@ -116,9 +116,9 @@ def _ranks(timeline: Timeline, view: StepView) -> Strip:
     names = np.array([*CLASSES, ""])[np.nan_to_num(view.classes, nan=kinds).astype(int)]
     trace = {
         "type": "heatmap",
-        "x": packed(view.edges, "f8"),
+        "x": np.round(view.edges, 6),
         "y": [band.label for band in timeline.bands],
-        "z": packed(view.classes),
+        "z": numbers(view.classes),
         "text": names.tolist(),
         "zmin": -0.5,
         "zmax": kinds - 0.5,
@@ -179,7 +179,7 @@ def _bars(spans: list[Span], lanes: list[str], window: Window) -> dict[str, Any]
         "type": "bar",
         "orientation": "h",
         "base": [span.start for span in spans],
-        "x": packed([span.seconds for span in spans]),
+        "x": numbers([span.seconds for span in spans]),
         "y": [lanes.index(span.lane) for span in spans],
         "width": 0.82,
         "text": [span.name if has_room(span) else "" for span in spans],

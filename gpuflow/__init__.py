@@ -7,10 +7,10 @@ from gpuflow.version import __version__
 # This file loads in every process of a job, so it imports nothing else until it is asked to.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from gpuflow.api import Profile, compare, instrument, load_report, profile
+    from gpuflow.api import Profile, compare, dashboard, instrument, load_report, profile
     from gpuflow.errors import GpuflowError
 
-__all__ = ["GpuflowError", "Profile", "__version__", "compare", "instrument", "load_report", "profile"]
+__all__ = ["GpuflowError", "Profile", "__version__", "compare", "dashboard", "instrument", "load_report", "profile"]
 
 
 def __getattr__(name: str) -> object:

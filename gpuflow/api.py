@@ -1,4 +1,4 @@
-"""The Python interface: `profile`, `instrument`, `load_report` and `compare`."""
+"""The Python interface: `profile`, `dashboard`, `instrument`, `load_report` and `compare`."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class Profile:
         memory_trace: bool,
         source: Paths = (),
         show: bool | None = None,
+        dashboard: bool = False,
     ) -> None:
         if stacks not in STACK_SOURCES:
             raise GpuflowError(f"stacks must be one of {', '.join(STACK_SOURCES)}, not {stacks!r}.")
@@ -55,15 +56,26 @@ class Profile:
             memory_trace=memory_trace,
             sources=source_paths([source] if isinstance(source, str | os.PathLike) else source),
         )
-        self._show = show
+        if dashboard:
+            _require_notebook()
+        self._show, self._dashboard = show, dashboard
         self._session: Session | None = None
         self._sampler: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Profile:
+        self._begin()
+        if self._dashboard:
+            try:
+                dashboard(self.folder)
+            except GpuflowError as problem:  # the block runs all the same
+                print(f"gpuflow: No dashboard. {problem}", file=sys.stderr)
+        return self
+
+    def _begin(self) -> None:
         session = _probes()
         if session.current:  # under `gpuflow run`, or inside another block: there is one recording already
             self._session, self.folder = session.current, Path(session.current.process.settings[environment.RUN])
-            return self
+            return
         # Ranks that name one folder share it.
         self.folder = create_run(self._output, sys.argv, join=int(os.environ.get("WORLD_SIZE") or 1) > 1)
         node = Node(self.folder, self._options)
@@ -74,7 +86,6 @@ class Profile:
         )  # fmt: skip
         self._session = session.begin(node.settings())
         self._session.process.recorder.tell_launcher("torch")
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         if self._session and self._sampler:
@@ -122,13 +133,31 @@ def profile(
     memory_trace: bool = False,
     source: Paths = (),
     show: bool | None = None,
+    dashboard: bool = False,
 ) -> Profile:
     """Record the code inside a `with` block, as `gpuflow run` records a command.
 
     `source` names paths that hold your own code. `show` says whether the report appears when the block ends, as it
-    does by default in a notebook.
+    does by default in a notebook. In a notebook, `dashboard` shows the live dashboard in the cell's output.
     """
-    return Profile(output, stacks, memory_trace, source, show)
+    return Profile(output, stacks, memory_trace, source, show, dashboard)
+
+
+def dashboard(run: str | os.PathLike[str] | None = None, *, height: int = 900) -> None:
+    """Show the dashboard of a run or a trace in a notebook's output.
+
+    Without a run it shows the latest, and moves on to each new one, such as that of a later `!gpuflow run` cell.
+    """
+    from gpuflow.importers.opening import run_or_traces
+    from gpuflow.launch.inline import show_dashboard
+
+    _require_notebook()
+    show_dashboard(None if run is None else run_or_traces([run]).absolute(), int(height))
+
+
+def _require_notebook() -> None:
+    if not notebook.shell():
+        raise GpuflowError("This shows the dashboard in a notebook. From a terminal, run `gpuflow dashboard`.")
 
 
 def instrument(loader: Batches, name: str | None = None) -> Batches:

@@ -193,6 +193,7 @@ class Loader(Struct, kw_only=True):
     slowest_samples: list[SlowSample]
     framework: str | None = None  # that built it, or runs the loop over it
     framework_version: str | None = None
+    core_wait_ms: float | None = None  # the part of a batch's loading and collating in which it had no core
 
 
 class Copies(Struct, kw_only=True):
@@ -240,6 +241,7 @@ class Holder(Struct, kw_only=True):
     stack: list[Frame]
     variable: str | None = None
     with_graph: bool = False
+    by_line: bool = False  # found by tracing allocations. The others are variables, found when the job died.
 
 
 class PhaseMemory(Struct, kw_only=True):
@@ -303,6 +305,7 @@ class Memory(Struct, kw_only=True):
     holders: list[Holder] = []
     oom: OutOfMemory | None = None
     caught_ooms: int = 0
+    allocated_when_traced: int | None = None  # of which the holders `by_line` are a part
 
 
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
@@ -362,6 +365,7 @@ class RunInfo(Struct, kw_only=True):
     overrides: Settings
     stack_source: str | None
     failed_in: str | None = None  # training, evaluation or prediction, where that is known
+    error_at: Frame | None = None  # the innermost line of the user's that raised `error`
 
 
 class Report(Struct, kw_only=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from gpuflow.errors import GpuflowError
@@ -65,3 +66,9 @@ def plural(count: float, noun: str, many: str | None = None) -> str:
 
 def _three_digits(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 99.95 else f"{value:.1f}" if abs(value) >= 9.995 else f"{value:.2f}"
+
+
+def between(start: float, end: float) -> str:
+    """Seconds since a run started, with enough digits to tell the two apart."""
+    digits = min(6, max(0, 1 - math.floor(math.log10(max(end - start, 1e-6)))))
+    return f"from {start:,.{digits}f} s to {end:,.{digits}f} s"

@@ -5,24 +5,48 @@
     if (window.Plotly) resolve();
     else document.getElementById("plotly").addEventListener("load", resolve);
   });
-  const waiting = new Map();
+  const NARROW = 700;
+  const figures = new Map();
+  const waiting = new Set();
+  let dragging = false;
 
   // A figure can be drawn only once its card is shown, and so has a width.
   const sizes = new ResizeObserver((entries) => entries.forEach(({ target }) => paint(target)));
 
   async function paint(plot) {
     await plotly;
-    const figure = waiting.get(plot);
+    const figure = figures.get(plot);
     const width = plot.clientWidth;
-    if (!width) return;
-    if (!figure) {
-      if (plot.layout && plot.layout.width !== width) Plotly.relayout(plot, { width });
-      return;
-    }
-    waiting.delete(plot);
+    if (!width || (!waiting.delete(plot) && plot.layout.width === width)) return;
+    const narrow = width < NARROW;
     const first = !plot.layout;
-    Plotly.react(plot, { ...figure, layout: { ...figure.layout, width } });
+    const { data, layout, config } = structuredClone(figure); // Plotly writes into a figure, and this one is Dash's
+    Plotly.react(plot, data, { ...layout, ...(narrow ? forPhone(layout) : {}), width }, config);
+    listKey(plot, narrow ? figure.key : []);
     if (first) plot.on("plotly_relayout", (change) => report(plot, change));
+  }
+
+  // Legends would cover the chart, and wide margins would leave no room for it.
+  function forPhone({ margin, annotations = [] }) {
+    const left = Math.min(margin.l, 56);
+    return {
+      showlegend: false,
+      margin: { ...margin, l: left },
+      annotations: annotations.map((title) => ({ ...title, xshift: -left, font: { size: 11 } })),
+    };
+  }
+
+  function listKey(plot, entries) {
+    if (!plot.nextElementSibling?.matches(".key")) plot.after(Object.assign(document.createElement("div"), { className: "key" }));
+    plot.nextElementSibling.replaceChildren(
+      ...entries.map(([name, colour]) => {
+        const entry = document.createElement("span");
+        const dot = Object.assign(document.createElement("i"), { className: "dot" });
+        dot.style.background = colour;
+        entry.append(dot, name);
+        return entry;
+      }),
+    );
   }
 
   function report(plot, change) {
@@ -31,16 +55,24 @@
     plot.dispatchEvent(new CustomEvent("zoom", { bubbles: true, detail: range }));
   }
 
+  function show(plot, figure) {
+    plot.hidden = !figure;
+    if (!figure) return void listKey(plot, []);
+    figures.set(plot, figure);
+    waiting.add(plot);
+    sizes.observe(plot);
+    if (!dragging) paint(plot);
+  }
+
+  // Drawing a live update would break off a selection that is being dragged.
+  document.addEventListener("pointerdown", ({ target }) => (dragging = Boolean(target.closest(".figure"))), true);
+  for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, () => (dragging = false), true);
+
   function draw() {
     for (const { prop_id, value } of window.dash_clientside.callback_context.triggered) {
-      const plot = document.getElementById(prop_id.replace("-drawing.data", "-figure"));
-      plot.hidden = !value;
-      if (!value) continue;
-      waiting.set(plot, structuredClone(value)); // Plotly writes into a figure, and this one is Dash's
-      sizes.observe(plot);
-      paint(plot);
+      show(document.getElementById(prop_id.replace("-drawing.data", "-figure")), value);
     }
   }
 
-  window.dash_clientside = { ...window.dash_clientside, figures: { draw } };
+  window.dash_clientside = { ...window.dash_clientside, figures: { draw, show } };
 })();

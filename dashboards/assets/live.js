@@ -1,78 +1,124 @@
 // Every request to the server starts here. So only the visible tab is computed, a hidden page costs the job
 // nothing, and nothing is asked of a server that has gone.
 (() => {
+  const PATIENCE_MS = 20000; // the server answers within 10 s, so a tunnel that is silent for this long is dead
+  const RETRY_MS = 2000;
+  const OLD_SECONDS = 6;
+  const HEADER_DELAY_MS = 250; // after a zoom, so that the figure is not kept waiting for the range's verdict
+  const page = Math.random().toString(36).slice(2);
   const choices = { window: null };
-  const asked = {};
+  const link = { version: 0, checked: Date.now(), live: false, lost: false, ended: false };
+  let asked = {};
   let tab = "timeline";
-  let version = 0;
   let serial = 0;
-  let gone = false;
-  let listening = null;
+  let poll = null;
 
   const byId = (id) => document.getElementById(id);
   const set = (id, props) => window.dash_clientside.set_props(id, props);
 
-  function ask(force = false) {
-    const sent = { ...choices, log: tab === "explain" ? choices.log : null };
-    const key = JSON.stringify([sent, tab === "explain" ? version > 0 : version]);
-    if (gone || !version || (key === asked[tab] && !force)) return;
-    asked[tab] = key;
-    set(`${tab}-request`, { data: { ...sent, serial: ++serial } });
+  function request(part, sent, version = link.version) {
+    const key = JSON.stringify([sent, version]);
+    if (link.lost || link.ended || !link.version || document.hidden || key === asked[part]) return;
+    asked[part] = key;
+    set(`${part}-request`, { data: { ...sent, serial: ++serial } });
+  }
+
+  const askTab = () => (tab === "explain" ? request(tab, { log: choices.log }, 1) : request(tab, { ...choices, log: null }));
+  const askHeader = () => request("header", { window: choices.window });
+
+  // The address keeps the tab and the range. The cookie has the token, so screenshots need not.
+  function remember() {
+    const kept = new URLSearchParams(tab === "timeline" ? {} : { tab });
+    if (choices.window) ["from", "to"].forEach((name, end) => kept.set(name, choices.window[end]));
+    history.replaceState(null, "", location.pathname + (kept.size ? `#${kept}` : ""));
+  }
+
+  function recall() {
+    const kept = new URLSearchParams(location.hash.slice(1));
+    const range = ["from", "to"].map((name) => parseFloat(kept.get(name)));
+    tab = byId(`${kept.get("tab")}-tab`) ? kept.get("tab") : "timeline";
+    select(range[0] < range[1] && range.every(Number.isFinite) ? range : null);
+    open(tab);
   }
 
   function open(name) {
     tab = name;
     for (const panel of document.querySelectorAll(".panel")) panel.classList.toggle("open", panel.id === `${tab}-tab`);
     for (const button of document.querySelectorAll(".opener")) button.classList.toggle("open", button.value === tab);
-    ask();
+    remember();
+    askTab();
   }
 
   function select(range) {
-    if (gone) return;
-    choices.window = range;
+    if (link.ended) return;
+    const digits = range && Math.min(6, Math.max(0, 1 - Math.floor(Math.log10(range[1] - range[0]))));
+    choices.window = range && range.map((moment) => Number(moment.toFixed(digits + 2)));
     document.body.classList.toggle("zoomed", Boolean(range));
-    if (range) {
-      const digits = Math.min(6, Math.max(0, 2 - Math.floor(Math.log10(range[1] - range[0]))));
-      byId("selection").textContent = `${range[0].toFixed(digits)} s to ${range[1].toFixed(digits)} s`;
-    }
-    ask(true);
+    if (range) byId("selection").textContent = `${range[0].toFixed(digits)} s to ${range[1].toFixed(digits)} s`;
+    delete asked[tab]; // Plotly has moved its axis, even if the range is the same
+    remember();
+    askTab();
+    setTimeout(askHeader, HEADER_DELAY_MS);
   }
 
-  // One open response carries each new version's number. Its end means that the server has ended.
+  function showLink() {
+    const seconds = Math.round((Date.now() - link.checked) / 1000);
+    const age = seconds < 120 ? `${seconds} s` : seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${Math.round(seconds / 3600)} h`;
+    const old = !link.ended && (link.lost || (link.live && seconds >= OLD_SECONDS));
+    byId("age").textContent = old ? `data is ${age} old` : "";
+    document.body.classList.toggle("lost", link.lost);
+    document.body.classList.toggle("ended", link.ended);
+  }
+
+  async function get(path, query, signal) {
+    const response = await fetch(`${path}?${new URLSearchParams({ page, ...query })}`, { signal });
+    if (!response.ok) throw new Error(response.statusText);
+    return response.json();
+  }
+
+  // A hidden page listens too, so that it gets the final report. Its questions start no analysis.
   async function listen() {
-    const own = (listening = new AbortController());
-    try {
-      const response = await fetch("updates", { signal: own.signal });
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      let text = "";
-      for (let part = await reader.read(); response.ok && !part.done; part = await reader.read()) {
-        const messages = (text + part.value).split("\n\n");
-        text = messages.pop();
-        const newest = Number(messages.pop()?.replace("data: ", ""));
-        if (newest > version) {
-          version = newest;
-          ask();
-          set("header-request", { data: version });
-        }
+    while (!link.ended) {
+      const own = (poll = new AbortController());
+      const query = { after: link.lost ? -1 : link.version, ...(document.hidden ? {} : { visible: 1 }) };
+      try {
+        const state = await get("state", query, AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]));
+        if (state.ended) await finish();
+        if (link.lost) asked = {}; // answers may have been lost too
+        Object.assign(link, state, { checked: Date.now() - 1000 * state.age, lost: false });
+        askTab();
+        askHeader();
+      } catch {
+        if (own.signal.aborted) continue;
+        link.lost = true;
+        showLink();
+        await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
       }
-    } catch {
-      // A broken connection is treated as its end.
+      showLink();
     }
-    if (!own.signal.aborted) {
-      gone = true;
-      document.body.classList.add("gone");
-    }
+  }
+
+  // The server ends with the job, so it hands over every tab at once.
+  async function finish() {
+    const parts = await get("final", {}, AbortSignal.timeout(3 * PATIENCE_MS));
+    link.ended = true;
+    choices.window = null;
+    document.body.classList.remove("zoomed");
+    remember();
+    for (const [id, props] of Object.entries(parts)) set(id, props);
   }
 
   function start() {
-    if (listening) return;
+    if (poll) return;
     if (!byId("timeline-tab")) return void setTimeout(start, 10);
-    history.replaceState(null, "", location.pathname); // the cookie has the token now, so screenshots need not
-    open(tab);
+    recall();
     listen();
+    setInterval(showLink, 1000);
+    addEventListener("hashchange", recall);
     document.addEventListener("visibilitychange", () => {
-      listening.abort();
-      if (!document.hidden && !gone) listen();
+      poll.abort();
+      askTab();
+      askHeader();
     });
     document.addEventListener("zoom", ({ detail }) => select(detail));
     document.addEventListener("click", ({ target }) => {
@@ -87,7 +133,7 @@
 
   function choose() {
     for (const { id, value } of window.dash_clientside.callback_context.inputs_list) choices[id] = value;
-    ask();
+    askTab();
   }
 
   window.dash_clientside = { ...window.dash_clientside, live: { start, choose } };

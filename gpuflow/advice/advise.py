@@ -17,6 +17,7 @@ from gpuflow.advice.memory import holder_name
 from gpuflow.advice.patterns import pattern_of
 from gpuflow.analysis.analyse import Analysis, analyse
 from gpuflow.analysis.diagnosis import Diagnosis
+from gpuflow.analysis.division import Division
 from gpuflow.analysis.stages import job_time
 from gpuflow.importers.opening import are_traces, run_or_traces
 from gpuflow.record.reader import Run
@@ -29,8 +30,12 @@ class AdvisedRun(Analysis):
 
 
 def advise(folder: Path, sources: Sequence[str] = ()) -> AdvisedRun:
+    return advise_from(Run(folder, sources))
+
+
+def advise_from(run: Run, overall: Division | None = None) -> AdvisedRun:
     with np.errstate(all="ignore"):  # a damaged record may hold any numbers
-        analysis = analyse(Run(folder, sources))
+        analysis = analyse(run, overall)
         return AdvisedRun(**vars(analysis), report=plain(_report(analysis)))
 
 

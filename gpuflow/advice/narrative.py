@@ -54,6 +54,9 @@ def reason(doubt: Doubt) -> str:
     match doubt.kind:
         case "few steps":
             return f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}."
+        case "short range":
+            ends = f"Only {units.plural(doubt.steps, 'step ends', 'steps end')}" if doubt.steps else "No step ends"
+            return f"{ends} in this range, and a verdict needs {FEWEST_STEPS}. Select a wider one."
         case "no clock" if doubt.share:
             return (
                 f"The loop waits {doubt.share:.0%} of the time for input. The back end computes on {doubt.device} "
@@ -236,6 +239,15 @@ def hints(report: Report, caveats: Caveats) -> Iterator[str]:
 
 def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
     """What the reader should know before trusting the figures."""
+    if sampled := caveats.sampled:
+        steps = f"the steps {units.between(*sampled.stretch)}" if sampled.stretch else "the steps"
+        ranks = f" on {sampled.ranks} of {sampled.of_ranks:,} ranks" * (sampled.ranks < sampled.of_ranks)
+        yield (
+            f"This is a large run, so the figures for this range come from {steps}{ranks}."
+            if sampled.figures_too
+            else f"This is a large run. The verdict and the shares cover all steps, but causes, gains and loaders come "
+            f"from {steps}{ranks}. `gpuflow report` reads everything."
+        )
     for lost in caveats.lost_steps[:RANKS_LISTED]:
         known = (
             "The figures for steps cover only those."

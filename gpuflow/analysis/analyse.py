@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from gpuflow.analysis import judgement
 from gpuflow.analysis.causes import find_causes
 from gpuflow.analysis.causes.efficiency import efficiency_of, find_inefficiencies
 from gpuflow.analysis.causes.stages import diagnosis_of
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
+from gpuflow.analysis.division import Division
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import status
 from gpuflow.analysis.facts.hang import Stopped, find_hang
@@ -23,7 +25,7 @@ from gpuflow.analysis.over_time.patterns import Rhythm, find_patterns
 from gpuflow.analysis.stages import stages_of
 from gpuflow.analysis.steps.tracks import EVALUATION, MAIN, WARMUP, Track
 from gpuflow.analysis.steps.verdict import breakdown_of, classify, stretch_of, verdict_of
-from gpuflow.record import events
+from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run
 from gpuflow.record.schema import MarkFlag, Phase
 from gpuflow.results import CLASSES, Rank, Report
@@ -45,21 +47,29 @@ class Analysis:
     caveats: judgement.Caveats = field(default_factory=judgement.Caveats)
 
 
-def analyse(run: Run) -> Analysis:
-    evidence = Evidence(run)
+def analyse(run: Run, overall: Division | None = None) -> Analysis:
+    """Of an excerpt, the causes come from its own steps, and the verdict and the counts from `overall` if given."""
+    evidence = Evidence(run, overall)
     figures = Report(run=status.run_info(run), hosts=status.host_summaries(run), lines=costliest_lines(evidence))
     figures.devices, figures.model = [gpu.summary() for gpu in evidence.gpus.all], judgement.model_size(evidence)
     analysis = Analysis(figures=figures, evidence=evidence, hang=find_hang(run))
-    figures.memory, analysis.memory, analysis.memory_diagnoses = analyse_memory(evidence, figures.run)
+    # How the job ended says nothing of a range that lies before its end.
+    ending = (
+        figures.run if not run.span or run.span[1] >= figures.run.seconds else replace(figures.run, state="running")
+    )
+    figures.memory, analysis.memory, analysis.memory_diagnoses = analyse_memory(evidence, ending)
     if evidence.cohort:
         _describe_steps(evidence, figures)
         figures.efficiency = efficiency_of(evidence, figures)
         analysis.doubt = judgement.doubt(evidence)
+    elif run.span and any(source.rows_in(schema.STEPS) for source in run.processes):
+        analysis.doubt = judgement.Doubt("short range")
     else:
         analysis.doubt = judgement.Doubt(judgement.why_no_steps(run, figures.run.state == "running"))
     if analysis.doubt is None:
-        figures.verdict, figures.straggler_rank = verdict_of(evidence.totals), evidence.rank
-        analysis.straggler_class = judgement.straggler_class(evidence)
+        figures.verdict, straggler = verdict_of(evidence.overall.totals), evidence.overall.straggler
+        figures.straggler_rank = straggler.rank if straggler else None
+        analysis.straggler_class = judgement.straggler_class(evidence.overall)
         analysis.diagnoses, analysis.patterns = find_causes(evidence), find_patterns(evidence)
         analysis.efficiency_diagnoses = find_inefficiencies(evidence, figures)
         _diagnose_stages(analysis)
@@ -87,22 +97,23 @@ def _diagnose_stages(analysis: Analysis) -> None:
 
 
 def _count_steps(evidence: Evidence, report: Report) -> None:
+    overall = evidence.overall
     by_rank: dict[int, list[Track]] = defaultdict(list)
     main: dict[Track, tuple[Array, int]] = {}
     classes = np.zeros(len(CLASSES))
-    for track in evidence.tracks:
+    for track in overall.tracks:
         by_rank[track.rank].append(track)
         main[track] = track.totals(track.role == MAIN), int(track.count[track.role == MAIN].sum())
-    for track in (cohort[0] if cohort is not evidence.cohort else evidence.track for cohort in evidence.cohorts):
+    for track in (cohort[0] if cohort is not overall.cohort else evidence.overall_track for cohort in overall.cohorts):
         classes += np.bincount(classify(track.seconds), track.count * (track.role == MAIN), len(CLASSES))
     report.ranks = [_rank(evidence, tracks, main) for _, tracks in sorted(by_rank.items())]
     report.steps = max(rank.steps for rank in report.ranks)
     report.step_classes = {f"{name}-bound": int(count) for name, count in zip(CLASSES, classes)}
-    report.breakdown = breakdown_of(evidence.totals)
+    report.breakdown = breakdown_of(overall.totals)
     training = sum((totals for totals, _ in main.values()), np.zeros(len(CLASSES)))
     report.training = stretch_of(training / len(by_rank), sum(steps for _, steps in main.values()) / len(by_rank))
     report.step_ms = report.training.step_ms
-    if other_loops := evidence.track.source.last(events.OtherLoops):
+    if (other_loops := evidence.track.source.last(events.OtherLoops)) and not evidence.run.span:
         report.steps += other_loops.steps
 
 
@@ -112,16 +123,21 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
         report.gpu_used, report.trace = True, evidence.traces.summary()
         report.warmup_steps = int((evidence.track.role == WARMUP).sum())
         return
-    if evaluated := sum(int(track.count[track.role == EVALUATION].sum()) for track in evidence.tracks):
-        others = sum(track.totals(track.steady & (track.role != EVALUATION)) for track in evidence.tracks)
+    overall = evidence.overall
+    if evaluated := sum(int(track.count[track.role == EVALUATION].sum()) for track in overall.tracks):
+        others = sum(track.totals(track.steady & (track.role != EVALUATION)) for track in overall.tracks)
         ranks = len(report.ranks)
-        report.evaluation = stretch_of(np.maximum(evidence.totals - others, 0) / ranks, evaluated / ranks)
-    report.stages = stages_of(evidence, report.run)
+        report.evaluation = stretch_of(np.maximum(overall.totals - others, 0) / ranks, evaluated / ranks)
+    if not evidence.run.span:
+        report.stages = stages_of(evidence, report.run)
+        report.startup_seconds = max(0.0, min(track.steady_span[0] + track.time_shift for track in overall.tracks))
+        report.warmup_steps = 1 + int(
+            np.maximum(evidence.overall_track.count, 1)[evidence.overall_track.role == WARMUP].sum()
+        )
 
     track, tables = evidence.track, evidence.focus[0]
     report.gpu_used = evidence.on_gpu or bool(evidence.model and evidence.model.device == "gpu")
-    report.startup_seconds = max(0.0, min(track.steady_span[0] + track.time_shift for track in evidence.tracks))
-    report.warmup_steps, report.skipped_steps = 1 + int((track.role == WARMUP).sum()), track.skipped
+    report.skipped_steps = evidence.overall_track.skipped
     report.overhead = track.probe_seconds / evidence.seconds if evidence.steady_steps and evidence.seconds else None
     gaps = tables.detail.gap[track.role[tables.detail.rows] == MAIN]
     if len(gaps):
@@ -139,7 +155,10 @@ def _describe_rates(evidence: Evidence, report: Report) -> None:
     if not samples and model and model.samples:
         samples = model.samples * _passes_per_step(evidence) * evidence.steady_steps
     if samples and (seconds := float(track.totals(track.role == MAIN).sum())):
-        report.samples_per_second = len(evidence.cohort) * samples / seconds
+        whole = evidence.overall_track
+        if whole is not track and (steps := int(whole.count[whole.role == MAIN].sum())):
+            seconds = float(whole.totals(whole.role == MAIN).sum()) * evidence.steady_steps / steps
+        report.samples_per_second = len(evidence.overall.cohort) * samples / seconds
         if model and model.tokens and model.samples:
             report.tokens_per_second = report.samples_per_second * model.tokens / model.samples
 
@@ -154,7 +173,7 @@ def _passes_per_step(evidence: Evidence) -> float:
 
 
 def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array, int]]) -> Rank:
-    totals = sum((evidence.track_totals[track] for track in tracks), np.zeros(len(CLASSES)))
+    totals = sum((evidence.overall.track_totals[track] for track in tracks), np.zeros(len(CLASSES)))
     seconds, steps, last = float(totals.sum()), sum(main[track][1] for track in tracks), tracks[-1]
     gpu, together = evidence.gpus.of(last.source), last.identity.world_size > 1 and seconds > 0
     return Rank(

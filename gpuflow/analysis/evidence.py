@@ -7,24 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from gpuflow.analysis.division import Division, measure_tracks
 from gpuflow.analysis.facts.arithmetic import Arithmetic, arithmetic_of
 from gpuflow.analysis.facts.copies import CopyRecord
-from gpuflow.analysis.facts.devices import Gpu, Gpus, check_against_nvml, largest
+from gpuflow.analysis.facts.devices import Gpu, largest
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
 from gpuflow.analysis.facts.nodes import launcher_of, whole_node
-from gpuflow.analysis.facts.queues import count_queue_waits_as_data
 from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.facts.traces import Traces
 from gpuflow.analysis.predict.replay import Replay
-from gpuflow.analysis.steps import lockstep, subject
 from gpuflow.analysis.steps.traced import earlier_seconds
-from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables, read_track
+from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     BUSY_THREADS,
     DEFAULT_PREFETCH,
-    FEWEST_TRACED_STEPS,
     HEALTHY_STALL,
     HOLDS_THE_GIL,
     LEAST_LEFT,
@@ -37,8 +35,6 @@ from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run, Source
 from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, Frame
 
-# These bound the work on a large run.
-BLOCKS_IN_ALL, BLOCKS_FOR_EACH_RANK = 128, 16
 LONG_TRACK = 200_000  # steps, beyond which one rank is read closely, and not two
 UNBOUNDED = 1 << 16
 
@@ -107,34 +103,17 @@ class Feed:
         return int(limits[reason]), reason
 
 
-class Evidence:
-    def __init__(self, run: Run) -> None:
-        self.run = run
+class Evidence(Division):
+    def __init__(self, run: Run, overall: Division | None = None) -> None:
+        """Where `run` is an excerpt, `overall` has the steps of all the ranks and all the time that it stands for."""
+        tracks, self.gpus = measure_tracks(run)
+        super().__init__(tracks)
+        self.run, self.overall = run, overall or self
         self.memo: dict[str, Any] = {}  # for what several causes share
-        blocks = int(np.clip(BLOCKS_IN_ALL // max(1, len(run.processes)), 1, BLOCKS_FOR_EACH_RANK))
-        tracks = [track for source in run.processes if (track := read_track(source, blocks))]
-        self.gpus = Gpus(run, tracks)
-        for gpu in self.gpus.all:
-            for track in gpu.tracks:
-                check_against_nvml(track, gpu, self.gpus.beside(track))
-        count_queue_waits_as_data(tracks, {track: track.totals() for track in tracks})
-        cohorts = lockstep.cohorts_of(tracks)
-        for cohort in cohorts:
-            lockstep.charge_waits(cohort)
-        self.track_totals = {track: track.totals() for track in tracks}
-        self.cohort = subject.main_cohort(cohorts, self.track_totals)
-        self.cohorts = [cohort for cohort in cohorts if subject.belongs(cohort, self.cohort, self.track_totals)]
-        lockstep.number_apart(self.cohorts)
-        chosen = {track for cohort in self.cohorts for track in cohort}
-        self.tracks = [track for track in tracks if track in chosen]
-        self.left_out = [track for track in tracks if track not in chosen]
-        self.totals: Array = sum((self.track_totals[track] for track in self.tracks), np.zeros(len(CLASSES)))
-        if len(self.tracks) == 1 and self.tracks[0].steady.all():  # among ranks, waits are known for whole steps only
+        # Among ranks, waits are known for whole steps only.
+        if len(self.tracks) == 1 and self.tracks[0].steady.all() and run.span is None:
             self.totals += earlier_seconds(self.tracks[0].source)
         self.shares: Array = self.totals / (self.totals.sum() or 1)
-        self.straggler = lockstep.find_straggler(self.cohort) if self.cohort else None
-        if self.straggler and self.straggler.source.last(events.Trace) and self.straggler.steps < FEWEST_TRACED_STEPS:
-            self.straggler = None
 
     @functools.cached_property
     def traces(self) -> Traces | None:
@@ -144,9 +123,7 @@ class Evidence:
     @functools.cached_property
     def focus(self) -> list[TrackTables]:
         """The ranks with most stalls of their own, worst first. Only these are read closely."""
-        ranked = sorted(
-            self.cohort, key=lambda track: (track is not self.straggler, -track.own_stall[track.steady].sum())
-        )
+        ranked = self.worst_first()
         return [TrackTables(track) for track in ranked[: 1 if ranked and len(ranked[0].end) > LONG_TRACK else 2]]
 
     @property
@@ -176,9 +153,19 @@ class Evidence:
         return float(self.track_totals[self.track].sum())
 
     @functools.cached_property
+    def overall_track(self) -> Track:
+        """The closely read process, over all the time that the report is about."""
+        same = (track for track in self.overall.tracks if track.source.folder == self.track.source.folder)
+        return next(same, self.overall.cohort[0])
+
+    @functools.cached_property
     def attempts(self) -> list[Track]:
-        """The closely read rank, with its restarts and repeats."""
-        return [track for track in self.tracks if track.rank == self.track.rank]
+        """The same, with its restarts and repeats."""
+        return [track for track in self.overall.tracks if track.rank == self.overall_track.rank]
+
+    @property
+    def seconds_of_attempts(self) -> float:
+        return sum(float(self.overall.track_totals[track].sum()) for track in self.attempts)
 
     def per_step(self, share: float) -> float:
         return float(share) * self.seconds / max(1, self.steady_steps)

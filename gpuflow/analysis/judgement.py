@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpuflow.analysis.division import Division
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.status import LostSteps, lost_steps
 from gpuflow.analysis.facts.traces import Traces
@@ -27,6 +28,7 @@ from gpuflow.analysis.thresholds import (
     VARYING_SHAPES,
 )
 from gpuflow.record import events
+from gpuflow.record.excerpt import ALL_TIME, Excerpt
 from gpuflow.record.reader import Run
 from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, TRANSFER, ModelSize, Report
 
@@ -44,6 +46,7 @@ class Doubt(NamedTuple):
         NoSteps
         | Literal[
             "few steps",
+            "short range",
             "no clock",
             "no detail",
             "no input",
@@ -64,8 +67,18 @@ class Doubt(NamedTuple):
     probe: str = ""
 
 
+class Sampled(NamedTuple):
+    """The part of a large run, or of a range, that was read closely."""
+
+    stretch: tuple[float, float] | None
+    ranks: int
+    of_ranks: int
+    figures_too: bool
+
+
 @dataclass
 class Caveats:
+    sampled: Sampled | None = None
     unsharded_workers: bool = False
     cudnn_searches_again: bool = False
     many_skipped_steps: bool = False
@@ -116,8 +129,10 @@ def doubt(evidence: Evidence) -> Doubt | None:
         return _doubt_in(evidence.traces, evidence)
     track, device = evidence.track, evidence.model.device if evidence.model else "cpu"
     earlier = int(track.count[track.role == INFERENCE].sum()) if evidence.steady_steps else 0
+    if evidence.run.span:  # a range may hold nothing but evaluation
+        earlier = int(track.count[track.role > MAIN].sum())
     if evidence.steady_steps + earlier < FEWEST_STEPS or not evidence.totals.sum() > 0:
-        return Doubt("few steps", steps=evidence.steady_steps)
+        return Doubt("short range" if evidence.run.span else "few steps", steps=evidence.steady_steps)
     notices = [notice for one in evidence.cohort for notice in one.source.all(events.Notice)]
     if track.clocked and not (evidence.on_gpu or evidence.model):
         return Doubt("no binding")
@@ -130,7 +145,7 @@ def doubt(evidence: Evidence) -> Doubt | None:
             return Doubt("no clock", device=device, share=float(evidence.shares[DATA]))
     elif device not in ("cpu", "meta") and not track.clocked:
         return Doubt("no clock", device=device)
-    if not track.detailed.any():
+    if not track.detailed.any() and not track.source.resumed:
         return Doubt("no detail")
     blind = [notice.probe for notice in notices if notice.probe in _SET_APART_FROM_HOST]
     if blind and verdict_of(evidence.totals) == "host-bound":
@@ -163,12 +178,12 @@ def why_no_steps(run: Run, running: bool) -> NoSteps:
     return "no torch" if "python" in roles else "no python"
 
 
-def straggler_class(evidence: Evidence) -> str | None:
+def straggler_class(division: Division) -> str | None:
     """What the rank that the others wait for spends that time on."""
-    if not (track := evidence.straggler):
+    if not (track := division.straggler):
         return None
-    stalls = evidence.track_totals[track][: HOST + 1].copy()
-    others = np.mean([float(other.own_stall[other.steady].sum()) for other in evidence.cohort if other is not track])
+    stalls = division.track_totals[track][: HOST + 1].copy()
+    others = np.mean([float(other.own_stall[other.steady].sum()) for other in division.cohort if other is not track])
     stalls[COMPUTE] = 0
     stalled = float(track.own_stall[track.steady].sum()) - others > track.waited_for / 2
     return CLASSES[int(stalls.argmax()) if stalled else COMPUTE]
@@ -193,6 +208,20 @@ def model_size(evidence: Evidence) -> ModelSize:
     return size
 
 
+def _recorded_ranks(evidence: Evidence) -> set[int]:
+    if evidence.run.span is None:
+        return {member.rank for member in evidence.overall.cohort}
+    return {one.rank for source in evidence.run.whole.processes for one in source.all(events.Identity)}
+
+
+def _sampled(evidence: Evidence) -> Sampled | None:
+    if not isinstance(run := evidence.run, Excerpt):
+        return None
+    stretch = run.stretch if run.stretch != (run.span or ALL_TIME) else None
+    read, all_of_them = len(run.processes), len(run.whole.processes)
+    return Sampled(stretch, read, all_of_them, evidence.overall is evidence) if stretch or read < all_of_them else None
+
+
 def caveats(evidence: Evidence, figures: Report) -> Caveats:
     run = evidence.run
     ended_well = bool(run.nodes) and all((end := node.last(events.Exit)) and end.status == 0 for node in run.nodes)
@@ -207,15 +236,16 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
     benchmarks = evidence.model is not None and evidence.model.cudnn_benchmark
     overridden = {name for source in run.processes for info in source.all(events.Loader) for name in info.overridden}
     confirmed = track.nvml_gap is not None
-    size, recorded = track.identity.world_size, {member.rank for member in evidence.cohort}
+    size, recorded = track.identity.world_size, _recorded_ranks(evidence)
     return Caveats(
+        sampled=_sampled(evidence),
         unsharded_workers=any(feed.info.iterable and feed.info.num_workers > 1 for feed in evidence.feeds),
         cudnn_searches_again=benchmarks and len(np.unique(sizes)) > VARYING_SHAPES,
         many_skipped_steps=(figures.skipped_steps or 0) > MANY_SKIPPED_STEPS * figures.steps,
         nvml_problem=node.nvml_problem if node and evidence.on_gpu else None,
         idle_unconfirmed=evidence.on_gpu and figures.verdict == "host-bound" and not (confirmed or evidence.traces),
         nvml_gap=_disagreement(evidence),
-        left_out_steps=[other.steps for other in evidence.left_out],
+        left_out_steps=[other.steps for other in evidence.overall.left_out],
         merged_steps=bool(evidence.cohort[0].count.max() > 1),
         unused_overrides=[name for name in figures.run.overrides if name not in overridden],
         missing_ranks=[rank for rank in range(size) if rank not in recorded] if size > 1 else [],

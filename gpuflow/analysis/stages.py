@@ -61,7 +61,8 @@ def _saves(track: Track) -> tuple[Array, float]:
     """The seconds that each row lost to checkpoints, and those of the checkpoints after the last."""
     pauses = track.source.read(schema.PAUSES)
     pauses = pauses.where(pauses["kind"] == schema.Pause.SAVE)
-    ends = track.source.read(schema.STEPS)["time"][: len(track.end)] if len(pauses) else track.end
+    unfolded = len(pauses) and track.worst is None
+    ends = track.source.read(schema.STEPS)["time"][: len(track.end)] if unfolded else track.end
     seconds = np.bincount(np.searchsorted(ends, pauses["time"]), pauses.filled("duration"), len(ends) + 1)
     return np.minimum(seconds[:-1], track.seconds[HOST]), float(seconds[-1])
 
@@ -70,9 +71,9 @@ def job_time(
     evidence: Evidence, info: RunInfo, speedup: float | None, spread: tuple[float, float] | None
 ) -> JobTime | None:
     """Start-up, and what follows the last step, stay as they were."""
-    if not (speedup and spread and info.state == "finished") or evidence.traces:
+    if not (speedup and spread and info.state == "finished") or evidence.traces or evidence.run.span:
         return None
-    steady = min(info.seconds, sum(float(evidence.track_totals[track].sum()) for track in evidence.attempts))
+    steady = min(info.seconds, evidence.seconds_of_attempts)
     rest = info.seconds - steady
     seconds = rest + steady / speedup
     least, most = rest * (1 - START_DOUBT) + steady / spread[1], rest * (1 + START_DOUBT) + steady / spread[0]

@@ -31,6 +31,10 @@ output = click.option("--output", "-o", type=PATH, help="The run's folder. Defau
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 no_dashboard = click.option("--no-dashboard", is_flag=True, help="Do not serve the dashboard.")
 port = click.option("--port", type=click.IntRange(0, 65535), default=0, help="The dashboard's port. 0 is a free one.")
+allow_host = click.option(
+    "--allow-host", "hosts", multiple=True, metavar="NAME",
+    help="Let the dashboard answer under this host name too, as it must behind a proxy. May be repeated.",
+)  # fmt: skip
 source = click.option(
     "--source", "sources", multiple=True, metavar="PATH", callback=lambda _, __, paths: source_paths(paths),
     help="A folder or file that holds your own code, even if pip installed it. May be repeated.",

@@ -68,8 +68,9 @@ def report(
 @click.command()
 @arguments.run
 @arguments.port
+@arguments.allow_host
 @click.option("--compare", metavar="RUN", help="A run to compare with.")
-def dashboard(run: str | None, port: int, compare: str | None) -> None:
+def dashboard(run: str | None, port: int, compare: str | None, hosts: tuple[str, ...]) -> None:
     """Serve the dashboard of a run, live or finished."""
     from gpuflow.importers.opening import run_or_traces
     from gpuflow.launch.dashboard_host import Address, listen
@@ -81,7 +82,7 @@ def dashboard(run: str | None, port: int, compare: str | None) -> None:
     say(f"From another machine, first: {address.forwarding}")
     from gpuflow.dashboards.server import serve
 
-    serve(folder, listener, address.token, other or None)
+    serve(folder, listener, address.token, other or None, hosts=hosts)
 
 
 @click.command()

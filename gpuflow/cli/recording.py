@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 @arguments.output
 @arguments.no_dashboard
 @arguments.port
+@arguments.allow_host
 @click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a DataLoader argument.")
 @click.option("--join", is_flag=True, help="Share the folder of -o with other nodes.")
 @click.option("--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to sample stacks.")
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 @arguments.source
 def run(
     command: tuple[str, ...], output: Path | None, no_dashboard: bool, port: int, settings: tuple[str, ...], join: bool,
-    stacks: str, memory_trace: bool, disk_cap: str, sources: tuple[str, ...],
+    stacks: str, memory_trace: bool, disk_cap: str, sources: tuple[str, ...], hosts: tuple[str, ...],
 ) -> None:  # fmt: skip
     """Run a command unchanged, and say what its GPU waits for."""
     from gpuflow.launch.node import Options
@@ -51,12 +52,17 @@ def run(
         disk_cap=max(1, units.parse_size(disk_cap)),
         sources=sources,
     )
-    status, _ = _record(list(command), output, options, None if no_dashboard else port, join)
+    status, _ = _record(list(command), output, options, None if no_dashboard else port, join, hosts)
     exit_as(status)
 
 
 def _record(
-    words: list[str], output: Path | None, options: Options, port: int | None, join: bool = False
+    words: list[str],
+    output: Path | None,
+    options: Options,
+    port: int | None,
+    join: bool = False,
+    hosts: tuple[str, ...] = (),
 ) -> tuple[int, Report | None]:
     from gpuflow.launch.command import resolve_command
     from gpuflow.launch.job import run_job
@@ -66,18 +72,19 @@ def _record(
     command = resolve_command(words)
     folder = create_run(output, words, join)
     node = Node(folder, options)
-    with _dashboard(folder, port):
+    with _dashboard(folder, port, hosts) as job_ended:
         status = run_job(command, node, say, _HangAlarm(folder))
-    return status, _summarise(folder)
+        job_ended()
+        return status, _summarise(folder)
 
 
 @contextmanager
-def _dashboard(folder: Path, port: int | None) -> Iterator[None]:
+def _dashboard(folder: Path, port: int | None, hosts: tuple[str, ...] = ()) -> Iterator[Callable[[], None]]:
     from gpuflow.launch.dashboard_host import DashboardHost
 
     host = None
     try:
-        host = None if port is None else DashboardHost(folder, port)
+        host = None if port is None else DashboardHost(folder, port, hosts)
     except GpuflowError as error:
         say(f"No dashboard. {error}")
     if host:
@@ -86,7 +93,7 @@ def _dashboard(folder: Path, port: int | None) -> Iterator[None]:
         say(f"Dashboard: {host.address.url}")
         say(f"From another machine, first: {host.address.forwarding}")
     try:
-        yield
+        yield host.job_ended if host else lambda: None
     finally:
         if host:
             host.close()
@@ -159,9 +166,10 @@ def attach(pid: int, output: Path | None, seconds: float | None, no_dashboard: b
     folder, stop = create_run(output, command), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     say(f"Sampling process {pid}. Ctrl-C stops this, and leaves the job running.")
-    with _dashboard(folder, None if no_dashboard else port):
+    with _dashboard(folder, None if no_dashboard else port) as job_ended:
         watch(Node(folder, Options(mode="attach")), pid, say, stop, seconds)
-    _summarise(folder)
+        job_ended()
+        _summarise(folder)
 
 
 @click.command()

@@ -11,11 +11,13 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 
 from gpuflow.errors import GpuflowError
 
 LOOPBACK = "127.0.0.1"
+LONGEST_FAREWELL = 15.0  # seconds
 
 
 def listen(port: int, strict: bool) -> socket.socket:
@@ -37,26 +39,41 @@ class Address:
 
 
 class DashboardHost:
-    def __init__(self, run: Path, port: int) -> None:
-        self._run, self._listener = run, listen(port, strict=False)
+    def __init__(self, run: Path | None, port: int, hosts: Sequence[str] = (), in_notebook: bool = False) -> None:
+        """Without a `run`, it follows the latest."""
+        self._listener = listen(port, strict=False)
+        self._run, self._options = run and str(run), [os.getcwd(), list(hosts), in_notebook]
         self.address = Address(self._listener)
         self._server: subprocess.Popen[bytes] | None = None
         self._closed = False
         self._lock = threading.Lock()
         threading.Thread(target=self._await_visitor, name="gpuflow-dashboard", daemon=True).start()
 
-    def close(self) -> None:
-        with self._lock:
+    def job_ended(self) -> None:
+        """The server now sends the final report to the pages that are open, and then ends."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._server and self._server.stdin and not self._closed:
+                self._server.stdin.write(b"\n")
+                self._server.stdin.flush()
             self._closed = True
-            if self._server:
+
+    def close(self) -> None:
+        self.job_ended()
+        if self._server:
+            try:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._server.wait(LONGEST_FAREWELL)
+            finally:
                 self._server.kill()
                 self._server.communicate()
+        self._listener.close()
 
     def _await_visitor(self) -> None:
-        select.select([self._listener], [], [])
-        with self._lock, contextlib.suppress(OSError, ValueError):
-            if not self._closed:
-                self._start_server()
+        with contextlib.suppress(OSError, ValueError):
+            select.select([self._listener], [], [])
+            with self._lock:
+                if not self._closed:
+                    self._start_server()
 
     def _start_server(self) -> None:
         descriptor = self._listener.fileno()
@@ -73,5 +90,5 @@ class DashboardHost:
             handle = self._listener.share(int(server.stdout.readline())).hex()
         # Through a pipe: other users can read a command line. The server also ends when this pipe closes.
         assert server.stdin
-        server.stdin.write(json.dumps([str(self._run), handle, self.address.token, os.getcwd()]).encode() + b"\n")
+        server.stdin.write(json.dumps([self._run, handle, self.address.token, *self._options]).encode() + b"\n")
         server.stdin.flush()

@@ -213,6 +213,7 @@ class Transforms(Event, tag="transforms"):
     loader: Count
     samples: Count
     seconds: list[tuple[str, Amount]]
+    queued_share: Amount = 0.0  # of those seconds, in which the process had no core
 
 
 class Model(Event, tag="model"):

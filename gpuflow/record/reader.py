@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from gpuflow.record.folders import read_manifest
 from gpuflow.record.frames import Roots
 
 Array = NDArray[Any]
+Window = tuple[float, float]  # seconds since the run started, on rank 0's clock
 E = TypeVar("E", bound=events.Event)
 LONGEST_RUN = 4e7  # seconds, over a year
 LARGEST_VALUE = 1e15
@@ -96,8 +96,17 @@ class Rows:
             return np.where(good, column, np.float32("nan"))
 
 
+class _Lines(NamedTuple):
+    """What was decoded of a file of JSON lines, and how many of its bytes that took."""
+
+    size: int
+    decoded: list[Any]
+
+
 class Source:
     """One writer's folder: a node, a process of the job, or a worker."""
+
+    resumed = False  # its steps do not begin with the process's first
 
     def __init__(self, run: Run, folder: Path, parent: Source | None = None) -> None:
         self.run, self.folder, self.parent = run, folder, parent
@@ -107,19 +116,33 @@ class Source:
         self.clock_shift: float = header.wall_offset - run.started if header else parent.clock_shift if parent else 0.0
         self.readable = bool(header or parent)
 
+    @functools.cached_property
+    def _by_kind(self) -> dict[type, list[Any]]:
+        by_kind: dict[type, list[Any]] = {}
+        for event in self.events:
+            by_kind.setdefault(type(event), []).append(event)
+        return by_kind
+
     def all(self, kind: type[E]) -> list[E]:
-        return [event for event in self.events if isinstance(event, kind)]
+        return list(self._by_kind.get(kind, ()))
 
     def last(self, kind: type[E]) -> E | None:
-        return next((event for event in reversed(self.events) if isinstance(event, kind)), None)
+        found: list[E] | None = self._by_kind.get(kind)
+        return found[-1] if found else None
 
     def when(self, event: events.Event) -> float:
         return event.time + self.clock_shift
 
     def read(self, table: schema.Table) -> Rows:
         """Not cached: the tables of a large run do not all fit in memory at once."""
-        data = self._bytes(table.file)
-        rows = np.frombuffer(data, dtype_of(table), len(data) // table.width)
+        return self.checked(table, self.stored(table))
+
+    def stored(self, table: schema.Table, first: int = 0, count: int | None = None) -> Array:
+        """Rows as the file holds them."""
+        data = self._bytes(table.file, first * table.width, -1 if count is None else count * table.width)
+        return np.frombuffer(data, dtype_of(table), len(data) // table.width)
+
+    def checked(self, table: schema.Table, rows: Array) -> Rows:
         if "time" in table.columns and len(rows):
             with np.errstate(invalid="ignore", over="ignore"):
                 plausible = np.abs(rows["time"] + self.clock_shift) < LONGEST_RUN
@@ -129,11 +152,7 @@ class Source:
         return Rows(rows, self, table)
 
     def last_row(self, table: schema.Table) -> Rows:
-        data = b""
-        with contextlib.suppress(OSError), open(os.path.join(self.folder, table.file), "rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) // table.width - 1) * table.width)
-            data = file.read(table.width)
-        return Rows(np.frombuffer(data, dtype_of(table), len(data) // table.width), self, table)
+        return Rows(self.stored(table, max(0, self.rows_in(table) - 1), 1), self, table)
 
     @functools.cached_property
     def workers(self) -> list[Source]:
@@ -157,10 +176,11 @@ class Source:
             f"{(self.folder / file).relative_to(self.run.folder)} is damaged; part of it was skipped."
         )
 
-    def _bytes(self, file: str) -> bytes:
+    def _bytes(self, file: str, start: int = 0, size: int = -1) -> bytes:
         try:
             with open(os.path.join(self.folder, file), "rb", buffering=0) as opened:
-                return opened.readall()
+                opened.seek(start)
+                return opened.read(size)
         except FileNotFoundError:
             return b""
         except OSError:
@@ -168,20 +188,36 @@ class Source:
             return b""
 
     def _decode(self, file: str, decoder: msgspec.json.Decoder[Any]) -> list[Any]:
-        decoded = []
-        for line in self._bytes(file).split(b"\n")[:-1]:  # what follows the last newline is still being written
+        path = os.path.join(self.folder, file)
+        known: _Lines = self.run.remembered.get(path, _Lines(0, []))
+        data = self._bytes(file, max(0, known.size - 1))
+        if known.size and not data.startswith(b"\n"):  # the file was replaced or cut short
+            known, data = _Lines(0, []), self._bytes(file)
+        # What follows the last newline is still being written.
+        data, whole = data[bool(known.size) : data.rfind(b"\n") + 1], True
+        decoded = list(known.decoded)
+        for line in data.split(b"\n")[:-1]:
             try:
                 decoded.append(decoder.decode(line))
             except (msgspec.DecodeError, UnicodeDecodeError):
                 self.warn(file)
+                whole = False
+        if whole:
+            self.run.remembered[path] = _Lines(known.size + len(data), decoded)
         return decoded
 
 
 class Run:
-    def __init__(self, folder: Path, sources: Sequence[str] = ()) -> None:
-        """`sources` are paths that hold the user's code, beside those that the job recorded."""
+    span: Window | None = None  # the time that a report on it is about, if that is not all of it
+
+    def __init__(self, folder: Path, sources: Sequence[str] = (), earlier: Run | None = None) -> None:
+        """`sources` are paths that hold the user's code, beside those that the job recorded.
+
+        What an `earlier` reading of this folder decoded is not decoded again.
+        """
         self.folder = folder
         self.started, self.command = read_manifest(folder)
+        self.remembered: dict[str, Any] = earlier.remembered if earlier and earlier.started == self.started else {}
         self.warnings: set[str] = set()
         self.nodes = self._sources(schema.NODES)
         self.processes = self._sources(schema.PROCESSES)
@@ -194,6 +230,11 @@ class Run:
         cells = [event for source in writers for event in source.all(events.Cells)]
         self._cell_numbers = {file: number for event in cells for file, number in event.numbers.items()}
         self._cell_lines = {(file, line): text for event in cells for file, line, text in event.lines}
+
+    @property
+    def whole(self) -> Run:
+        """The run itself, where this is an excerpt of it."""
+        return self
 
     def frame(self, file: str, line: int, function: str, source: str) -> SourceFrame:
         source = source or self._cell_lines.get((file, line), "")
@@ -212,6 +253,6 @@ class Run:
 
 def _subfolders(folder: Path) -> list[Path]:
     try:
-        return sorted(Path(entry.path) for entry in os.scandir(folder) if entry.is_dir())
+        return [folder / name for name in sorted(entry.name for entry in os.scandir(folder) if entry.is_dir())]
     except OSError:
         return []

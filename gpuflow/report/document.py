@@ -32,6 +32,7 @@ class Items:
 @dataclass
 class Code:
     lines: Sequence[str]
+    to_paste: bool = False
 
 
 @dataclass

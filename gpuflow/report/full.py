@@ -12,6 +12,7 @@ from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import Row, first_finding, rows_of
 from gpuflow.report.kernels import trace_blocks
+from gpuflow.report.parts import card_blocks, holder_blocks, loading_parts
 from gpuflow.report.phrases import ABSENT, milliseconds, share, size
 from gpuflow.results import CLASSES, Breakdown, Finding, Loader, Memory, Report
 
@@ -20,8 +21,8 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 
 def report_blocks(report: Report) -> list[Block]:
-    advice = (_efficiency, _findings) if efficiency_comes_first(report) else (_findings, _efficiency)
-    speed = *advice, _stages, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
+    advice = (efficiency_blocks, _findings) if efficiency_comes_first(report) else (_findings, efficiency_blocks)
+    speed = *advice, stage_blocks, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -83,7 +84,7 @@ def row_blocks(rows: Iterable[Row]) -> Iterator[Block]:
                 yield Paragraph(
                     f"{where.label} {where.text}{' to' if paste.label == 'to' else f', and {paste.label}'}:"
                 )
-                yield Code(paste.text.split("\n"))
+                yield Code(paste.text.split("\n"), to_paste=True)
         else:
             yield Items([row.text if row.role == "evidence" else f"{row.label}: {row.text}" for row in group])
 
@@ -97,7 +98,7 @@ def _findings(report: Report) -> Iterator[Block]:
         yield from finding_blocks(finding, number)
 
 
-def _efficiency(report: Report) -> Iterator[Block]:
+def efficiency_blocks(report: Report) -> Iterator[Block]:
     efficiency, facts = report.efficiency, []
     if rate := phrases.efficiency_line(efficiency):
         facts.append(f"A step does {(efficiency.flops_per_step or 0) / 1e9:,.2f} GFLOP, at {rate}")
@@ -127,7 +128,7 @@ def _shares(breakdown: Breakdown) -> list[str]:
     return [share(getattr(breakdown, name)) for name in CLASSES]
 
 
-def _stages(report: Report) -> Iterator[Block]:
+def stage_blocks(report: Report) -> Iterator[Block]:
     if not report.stages:
         return
     yield Heading("Stages of the whole run")
@@ -170,10 +171,11 @@ def _time(report: Report) -> Iterator[Block]:
             yield Paragraph(f"This leaves out {units.plural(report.warmup_steps, 'warm-up step')}.")
         return
     facts = [
-        (
+        *[
             f"This leaves out {units.duration(report.startup_seconds)} of start-up, "
             f"which includes {units.plural(report.warmup_steps or 0, 'warm-up step')}."
-        ),
+        ]
+        * (report.startup_seconds is not None),
         "Steps by class: "
         + ", ".join(f"{count:,} {name}" for name, count in report.step_classes.items() if count)
         + ".",
@@ -220,10 +222,7 @@ def _loaders(report: Report) -> Iterator[Block]:
         yield Heading(f"{loader.type}{f' of {loader.dataset}' if loader.dataset else ''}{where} ({loader.role})", 3)
         yield Items(list(_loader_facts(loader)))
         if loader.transforms:
-            rows = [
-                [item.name, milliseconds(item.ms_per_sample), share(item.share)]
-                for item in loader.transforms[:MAX_ROWS]
-            ]
+            rows = [[item.name, milliseconds(item.ms_per_sample), share(item.share)] for item in loading_parts(loader)]
             yield Table(["transform", "a sample", "of loading"], rows)
 
 
@@ -236,6 +235,8 @@ def _loader_facts(loader: Loader) -> Iterator[str]:
     times |= {"receive": loader.receive_ms, "pin": loader.pin_ms}
     if known := [f"{name} {milliseconds(ms)}" for name, ms in times.items() if ms is not None]:
         yield f"For each batch: {', '.join(known)}."
+    if wait := phrases.core_wait(loader):
+        yield wait
     if loader.cpu_share is not None:
         yield f"Making a batch is {share(loader.cpu_share)} CPU time and {share(1 - loader.cpu_share)} waiting on I/O."
     if loader.worker_startup_ms is not None:
@@ -283,14 +284,6 @@ def memory_blocks(memory: Memory) -> Iterator[Block]:
                 f"Rank {memory.rank} peaked at {size(memory.peak_allocated)} of live tensors and "
                 f"{size(memory.peak_reserved)} reserved, of {size(memory.total)}."
             ),
-            (
-                f"At the end: {size(memory.allocated)} live, and {size(memory.cached)} of cache, "
-                "which is all that empty_cache() could free."
-            ),
-            (
-                f"Outside the allocator: {units.size(memory.outside_allocator)}. Other processes: "
-                f"{units.size(memory.other_processes)}."
-            ),
         ]
         if split := memory.split:
             facts.append(
@@ -307,17 +300,8 @@ def memory_blocks(memory: Memory) -> Iterator[Block]:
     if memory.phases:
         rows = [[phase.phase, size(phase.allocated), size(phase.reserved), size(phase.peak)] for phase in memory.phases]
         yield Table(["phase", "live at its end", "reserved", "peak inside it"], rows)
-    if memory.holders:
-        rows = [
-            [
-                size(held.bytes),
-                str(held.blocks),
-                " ".join(filter(None, [held.variable, (held.stack and phrases.location(held.stack[0])) or ""])),
-            ]
-            for held in memory.holders
-        ]
-        yield Heading("Holders", 3)
-        yield Table(["size", "tensors", "allocated at, or held by"], rows)
+    yield from card_blocks(memory)
+    yield from holder_blocks(memory)
 
 
 def _machine(report: Report) -> Iterator[Block]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from gpuflow import units
 from gpuflow.advice.words import short_location
-from gpuflow.results import Efficiency, Frame, JobTime, Report, RunInfo
+from gpuflow.results import Efficiency, Frame, JobTime, Loader, Report, RunInfo
 
 ABSENT = "-"
 LEAST_TFLOPS = 0.001  # below it, the arithmetic is no part of the step's time
@@ -82,3 +82,10 @@ def share(value: float | None) -> str:
 
 def size(value: float | None) -> str:
     return ABSENT if value is None else units.size(value)
+
+
+def core_wait(loader: Loader) -> str | None:
+    making = (loader.load_ms or 0.0) + (loader.collate_ms or 0.0)
+    if not (loader.core_wait_ms and loader.core_wait_ms > 0.02 * making):
+        return None
+    return f"Of the time to load and collate a batch, {milliseconds(loader.core_wait_ms)} is a wait for a free core."

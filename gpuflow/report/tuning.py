@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpuflow import units
+from gpuflow.analysis.tuning import Attempt, Tuning, describe
 from gpuflow.report.document import Block, Heading, Items, Table
 from gpuflow.report.finding import edit_rows
 from gpuflow.report.full import row_blocks
 from gpuflow.report.kernels import kernel_blocks
 from gpuflow.report.phrases import ABSENT, efficiency_line, milliseconds, size
-from gpuflow.trials.attempts import describe
-from gpuflow.trials.tune import Attempt, Tuning
 
 
 def tuning_blocks(tuning: Tuning) -> Iterator[Block]:

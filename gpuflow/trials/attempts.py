@@ -13,6 +13,7 @@ from gpuflow.advice.advise import AdvisedRun
 from gpuflow.analysis.diagnosis import SPEEDUPS
 from gpuflow.analysis.repeats import LossCheck, Losses, typical
 from gpuflow.analysis.thresholds import FEWEST_STEPS
+from gpuflow.analysis.tuning import SPEEDUP_NAMES, describe
 from gpuflow.analysis.whatif import sustained_step_seconds
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
@@ -21,12 +22,6 @@ from gpuflow.trials.runner import Trials
 
 TRIAL_STEPS, SETTLING_STEPS = 20, 3
 BAR, LONGEST_CAUSE = 20, 200
-SPEEDUP_NAMES = [knob.value for knob in SPEEDUPS]
-
-
-def describe(settings: Settings) -> str:
-    parts = (name if name in SPEEDUP_NAMES else f"{name}={value}" for name, value in settings.items())
-    return ", ".join(parts) or "as written"
 
 
 def of_loaders(settings: Settings) -> Settings:

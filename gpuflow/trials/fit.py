@@ -65,7 +65,7 @@ class Search:
             fit.largest_batch_by_size = self._batches_by_size(fit)
         fit.points = self._points
         assert self._last_fitting
-        folder = self._trials.keep(self._last_fitting)
+        folder = self._trials.keep(self._last_fitting.analysis)
         (folder / FIT_FILE).write_bytes(msgspec.json.encode(fit))
         return fit
 

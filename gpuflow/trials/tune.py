@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+import msgspec
 
 from gpuflow.advice import data, efficiency
 from gpuflow.advice.advise import AdvisedRun, advise
@@ -14,55 +14,18 @@ from gpuflow.advice.questions import what_if
 from gpuflow.analysis.causes.efficiency import with_flops
 from gpuflow.analysis.diagnosis import Knob, changes_of
 from gpuflow.analysis.evidence import Feed
-from gpuflow.analysis.repeats import LossCheck
 from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.tuning import TUNE_FILE, Attempt, Rejection, Tuning, describe
 from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError
 from gpuflow.importers.run_folder import import_traces
 from gpuflow.record import events, schema
-from gpuflow.results import Basis, Edit, Efficiency, Frame, Settings, Trace, plain
-from gpuflow.trials.attempts import Attempts, Options, Tried, describe, of_loaders
+from gpuflow.results import plain
+from gpuflow.trials.attempts import Attempts, Options, Tried, of_loaders
 from gpuflow.trials.runner import Trials
 from gpuflow.trials.search import Search
 
 LOOKED_AT_STEPS = 10
-
-
-class Attempt(Struct, kw_only=True):
-    settings: Settings
-    step_ms: float
-    verdict: str
-    predicted_speedup: float | None
-    measured_speedup: float
-    speedup_range: tuple[float, float] | None = None  # the 95% interval
-    runs: int = 1
-    peak_memory: int | None = None
-    compile_seconds: float | None = None
-    pays_after_steps: int | None = None
-    loss: LossCheck | None = None
-    loss_difference: float | None = None
-
-
-class Rejection(Struct):
-    settings: Settings
-    reason: str
-
-
-class Tuning(Struct, kw_only=True):
-    trials: list[Attempt]
-    settings: Settings
-    speedup: float
-    paste: str | None
-    change_at: Frame | None
-    notes: list[str]
-    also_change_at: list[Frame] = []
-    edits: list[Edit] = []  # `paste` is the first
-    gain_basis: Basis | None = None
-    speedup_range: tuple[float, float] | None = None
-    rejected: list[Rejection] = []
-    efficiency: Efficiency | None = None  # with the chosen settings
-    trace: Trace | None = None  # likewise
-    interrupted: bool = False
 
 
 def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
@@ -98,7 +61,11 @@ def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
     if interrupted:
         tuning.notes.insert(0, "The search was stopped. This is the best so far, and it may rest on single runs.")
     tuning.interrupted = interrupted
-    return plain(tuning)
+    tuning = plain(tuning)
+    folder = trials.keep(baseline)
+    (folder / TUNE_FILE).write_bytes(msgspec.json.encode(tuning))
+    trials.say(f"To see the trials as a chart: gpuflow dashboard {folder.name}")
+    return tuning
 
 
 def _result(attempts: Attempts, search: Search, feed: Feed | None) -> Tuning:

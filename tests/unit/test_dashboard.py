@@ -1,6 +1,11 @@
 """The dashboard without a browser: who gets in, what it sends, and the series behind it."""
 
-import base64
+import html
+import re
+from gpuflow import units
+from gpuflow.report.document import Table
+from gpuflow.report.parts import card_blocks, holder_blocks, loading_parts
+from gpuflow.results import Holder, Memory, Transform
 import json
 import shutil
 import time
@@ -8,12 +13,15 @@ import time
 import msgspec
 import numpy as np
 import pytest
-from gpuflow.dashboards import snapshots
+from gpuflow.dashboards import follower as following
+from gpuflow.dashboards.follower import Follower
+from gpuflow.dashboards.reading import Reader
+from plotly.io.json import to_json_plotly
 from gpuflow.dashboards.choices import Choices, OtherRuns
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
 from gpuflow.dashboards.server import create_server
-from gpuflow.dashboards.snapshots import Follower, Latest, Snapshot
+from gpuflow.dashboards.snapshots import Latest, Snapshot
 from gpuflow.dashboards.standalone import html_report
 from gpuflow.dashboards.tabs import TABS
 from synthetic import GIB, write_run
@@ -37,10 +45,6 @@ def spike(at_rank, at_step, seconds=0.5):
 
 def fill(name, snapshot, others=None, **sent):
     return TAB[name].contents(snapshot, Choices(sent, others))
-
-
-def unpacked(array):
-    return np.frombuffer(base64.b64decode(array["bdata"]), array["dtype"])
 
 
 def traces(content):
@@ -80,7 +84,7 @@ def wide_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "path", ["/", "/report.json", "/metrics", "/updates", "/_dash-layout", "/assets/live.js", "/plotly.min.js", "/x"]
+    "path", ["/", "/state", "/final", f"/in/{TOKEN}/", "/report.json", "/metrics", "/updates", "/_dash-layout", "/assets/live.js", "/plotly.min.js", "/x"]
 )
 def test_every_address_needs_the_token(server, path):
     client = server.test_client()
@@ -181,7 +185,7 @@ def test_no_tab_sends_a_megabyte(long_run, wide_run):
         for window in (None, [start, (start + end) / 2], [end - 0.75, end]):
             for name in ("timeline", "lost", "ranks", "memory", "report"):
                 contents = fill(name, snapshot, window=window).values()
-                assert 500 < len(json.dumps([(content.figure, content.text) for content in contents])) < 1e6
+                assert 500 < len(to_json_plotly([(content.figure, content.text) for content in contents])) < 1e6
 
 
 def test_the_flame_graph_follows_the_range(tmp_path):
@@ -197,16 +201,61 @@ def test_the_flame_graph_follows_the_range(tmp_path):
 
 def test_the_what_if_curve_answers_its_controls(snapshot):
     def curve(**sent):
-        return unpacked(traces(fill("what-if", snapshot, **sent)["workers"])["predicted"]["y"])
+        return traces(fill("what-if", snapshot, **sent)["workers"])["predicted"]["y"]
 
     as_run = curve()
     assert as_run[0] == pytest.approx(snapshot.report.samples_per_second, rel=0.02)
-    assert as_run[-1] > 2 * as_run[0] and curve(gpu_speed=2)[-1] > 1.5 * as_run[-1]
-    assert curve(cores="many", gpu_speed=float("nan"), window=[3, "x"], pin_memory=[]).tolist() == as_run.tolist()
+    assert as_run[-1] > 2 * as_run[0] and curve(gpu_speed="2")[-1] > 1.5 * as_run[-1]
+    assert curve(cores=" ", gpu_speed=None, window=[3, "x"], pin_memory=[]).tolist() == as_run.tolist()
+
+
+@pytest.mark.parametrize(
+    ("box", "typed"),
+    [*(("cores", typed) for typed in ("-4", "0", "many", "1/2", "2,5", "nan", "inf")), ("prefetch_factor", "2.5")],
+)
+def test_what_if_names_the_input_that_it_cannot_use(snapshot, box, typed):
+    content = fill("what-if", snapshot, **{box: typed})["workers"]
+    assert content.figure is None and f"and not {typed!r}" in html.unescape(as_html(content.text))
+
+
+@pytest.mark.parametrize(("wait", "verdict"), [(0.2, "num_workers=24 is enough"), (3.0, "more workers may gain more")])
+def test_the_what_if_curve_goes_on_until_it_levels_off(tmp_path, wait, verdict):
+    run = write_run(tmp_path / "run", steps=400, data=wait, machine={"cores": 2})
+    assert verdict in as_html(fill("what-if", Snapshot(advise(run)))["workers"].text)
+
+
+def test_a_named_host_is_answered_and_still_needs_the_token(run):
+    client, host = create_server(run, TOKEN, hosts=["Hub.test"]).test_client(), "https://hub.test"
+    assert client.get("/metrics", base_url=host).status_code == 401
+    assert client.get(f"/metrics?token={TOKEN}", base_url=host).status_code == 200
+    assert client.get(f"/metrics?token={TOKEN}", base_url="https://other.test").status_code == 403
+
+
+def test_only_the_token_in_a_notebooks_path_opens_it_to_frames_and_other_hosts(run):
+    client, proxy = create_server(run, TOKEN, in_notebook=True).test_client(), "https://proxy.test"
+    framed = client.get(f"/in/{TOKEN}/", base_url=proxy)
+    assert framed.status_code == 200 and "frame-ancestors" not in framed.headers["Content-Security-Policy"]
+    assert not re.search(r'(src|href)="/|gpuflow-base', framed.text)
+    for path in ("/in/wrong/", "/in//", f"/?token={TOKEN}"):
+        assert client.get(path, base_url=proxy).status_code == 403
+    assert "frame-ancestors 'none'" in client.get(f"/?token={TOKEN}").headers["Content-Security-Policy"]
+
+
+def test_holders_and_transforms_add_up_to_their_wholes(snapshot):
+    holders = [
+        Holder(bytes=5 * GIB, blocks=9, stack=[], by_line=True),
+        Holder(bytes=4 * GIB, blocks=9, stack=[], variable="losses"),
+    ]
+    sizes = {"allocated": 6 * GIB, "allocated_when_traced": 6 * GIB, "cached": GIB, "total": 8 * GIB}
+    memory = Memory(holders=holders, **sizes)
+    tables = [block.rows for block in (*card_blocks(memory), *holder_blocks(memory)) if isinstance(block, Table)]
+    assert [[units.parse_size(row[0]) // GIB for row in rows] for rows in tables] == [[6, 1, 1, 8], [5, 1, 6], [4, 2, 6]]
+    loader = msgspec.structs.replace(snapshot.report.loaders[0], transforms=[Transform("Blur", 4.0, 0.8)])
+    assert [(one.ms_per_sample, one.share) for one in loading_parts(loader)][1] == pytest.approx((1.0, 0.2))
 
 
 def test_only_a_listed_run_can_be_compared(run, snapshot):
-    other, others = write_run(run.parent / "fast", 2), OtherRuns(run, None)
+    other, others = write_run(run.parent / "fast", 2), OtherRuns(lambda: run, None)
     bars = traces(fill("compare", snapshot, others, other="fast")["comparison"])
     assert list(bars) == list(CLASSES) and bars["data"]["x"] == pytest.approx([0, 20], abs=0.2)
     assert fill("compare", snapshot, others, other=str(other))["comparison"].figure is None
@@ -214,11 +263,11 @@ def test_only_a_listed_run_can_be_compared(run, snapshot):
 
 def test_a_leak_is_announced_and_forecast(tmp_path):
     snapshot = Snapshot(advise(write_run(tmp_path / "run", steps=600, allocated=lambda step: GIB + step * 5e6)))
-    assert "Memory leak" in header_text(Latest(1, snapshot))
+    assert "Memory is leaking" in header_text(Latest(1, snapshot))
     drawn = traces(fill("memory", snapshot)["device-memory"])
     assert {"live tensors", "cache", "outside the allocator", "other processes"} < set(drawn)
     forecast = next(trace for name, trace in drawn.items() if name.startswith("forecast"))
-    assert unpacked(forecast["y"])[-1] == pytest.approx(8, rel=0.02)
+    assert forecast["y"][-1] == pytest.approx(8, rel=0.02)
 
 
 def test_memory_by_batch_is_an_estimate_until_it_is_measured(tmp_path):
@@ -227,7 +276,7 @@ def test_memory_by_batch_is_an_estimate_until_it_is_measured(tmp_path):
     points = [Point(batch=8, fits=True, peak=2 * GIB), Point(batch=64, fits=False)]
     fit = Fit(varies="batch", training=Curve(GIB, GIB / 8), points=points, gpu_memory=8 * GIB, largest=52)
     (run / FIT_FILE).write_bytes(msgspec.json.encode(fit))
-    assert set(traces(fill("memory", snapshot)["batch"])) == {"training", "measured", "out of memory"}
+    assert set(traces(fill("memory", Snapshot(advise(run)))["batch"])) == {"training", "measured", "out of memory"}
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3])
@@ -239,21 +288,20 @@ def test_a_run_with_next_to_nothing_says_so_on_every_tab(tmp_path, steps):
     assert "inconclusive" in html_report(snapshot.analysis)
 
 
-def test_a_large_run_is_previewed_without_a_verdict(wide_run, monkeypatch):
-    monkeypatch.setattr(snapshots, "PREVIEW_HEAD_START", 60)
-    follower = Follower(wide_run)
-    preview = follower.newer_than(0, 60)
-    assert "8 of 136 ranks" in header_text(preview) and "-bound" not in header_text(preview)
+def test_a_large_run_is_previewed_without_a_verdict(wide_run):
+    snapshots = Reader(wide_run).snapshots()
+    preview = Latest(1, next(snapshots))
+    assert "Reading a large run" in header_text(preview) and "-bound" not in header_text(preview)
     assert fill("timeline", preview.snapshot)["timeline"].figure
     assert "once the run has been read" in as_html(fill("report", preview.snapshot)["report"].text)
-    assert len(follower.for_scraper(60).whole.report.ranks) == 136
+    report = [*snapshots][-1].report
+    assert (len(report.ranks), report.straggler_rank) == (136, 69) and "on 8 of 136 ranks" in report.warnings[0]
 
 
 def test_only_a_watched_run_is_read_again_and_a_deleted_one_is_kept(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "SHORTEST_PAUSE", 0.01)
-    monkeypatch.setattr(snapshots, "DUTY", 1)
-    monkeypatch.setattr(snapshots, "HEAVY_DUTY", 1)
-    follower = Follower(run := write_run(tmp_path / "run", status=None))
+    monkeypatch.setattr(following, "PERIOD", 0.01)
+    run = write_run(tmp_path / "run", status=None)
+    follower = Follower(lambda: run)
     first = follower.newer_than(0, 60)
     shutil.rmtree(run)
     time.sleep(0.5)

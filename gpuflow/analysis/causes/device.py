@@ -64,7 +64,7 @@ def gpu_shared(evidence: Evidence) -> Diagnoses:
     compute = float(evidence.shares[COMPUTE])
     for gpu in [gpu for gpu in evidence.gpus.all if gpu.tracks]:
         track = gpu.tracks[0]
-        before = gpu.utilisation_before(track.first_start) or 0.0
+        before = gpu.utilisation_before(track) or 0.0
         if before >= NEIGHBOUR_BUSY and gpu.has_company(*track.steady_span) and compute > NEIGHBOUR_MATTERS_AT:
             gain = Gain(ceiling=evidence.speedup(compute * min(before, NEIGHBOUR_TAKES_AT_MOST)), limit="sharing")
             rank = track.rank if len(evidence.cohort) > 1 else None

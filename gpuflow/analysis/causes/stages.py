@@ -43,6 +43,8 @@ class SlowStart(NamedTuple):
 @cause
 def slow_start(evidence: Evidence) -> Diagnoses:
     track, info = evidence.track, status.run_info(evidence.run)
+    if track.source.resumed or evidence.run.span:
+        return
     # A long stage may come before training, so start-up need not be in one piece.
     edges = np.r_[-info.seconds, track.end]
     outside = np.r_[0, np.cumsum(np.diff(edges) * ~track.steady)]
@@ -104,10 +106,10 @@ def diagnosis_of(stage: Stage, evidence: Evidence, found: list[Diagnosis[Any]]) 
     for diagnosis in (one for first in found for one in (first, *first.repeats)):
         if _stage_of(diagnosis, evidence) in (stage.name, role.get(stage.name)):
             return diagnosis
-    share = stage.seconds / (sum(float(evidence.track_totals[track].sum()) for track in evidence.attempts) or 1)
+    share = stage.seconds / (evidence.seconds_of_attempts or 1)
     if role.get(stage.name, MAIN) == MAIN or share < STAGE_MATTERS:
         return None
-    inside = evidence.track.role == role[stage.name]
+    inside = evidence.overall_track.role == role[stage.name]
     times = int((inside & ~np.r_[False, inside[:-1]]).sum())
     stall = next((name for name in CLASSES if stage.verdict == f"{name}-bound" and name != "compute"), None)
     has_loader = any(feed.record.role == role[stage.name] for feed in evidence.feeds)

@@ -22,6 +22,7 @@ from gpuflow.analysis.thresholds import (
     UNLISTED_TENANT,
 )
 from gpuflow.record import events, schema
+from gpuflow.record.excerpt import Part
 from gpuflow.record.reader import Array, Rows, Run, Source
 from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 
@@ -33,6 +34,11 @@ class NodeTables:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.read = functools.cache(source.read)
+
+    @functools.cached_property
+    def from_the_start(self) -> NodeTables:
+        """An excerpt lacks the samples from before the job, which show what others do on its GPUs."""
+        return NodeTables(self.source.opening()) if isinstance(self.source, Part) else self
 
 
 class Gpu:
@@ -70,9 +76,13 @@ class Gpu:
             return self.state.where(slice(0))
         return self.state.where(np.interp(self.state["time"], times, busy) >= UNDER_LOAD)
 
-    def utilisation_before(self, moment: float) -> float | None:
+    @functools.cached_property
+    def from_the_start(self) -> Gpu:
+        return self if (node := self._node.from_the_start) is self._node else Gpu(node, self.info)
+
+    def utilisation_before(self, track: Track) -> float | None:
         """While the job was still importing, so it belongs to others."""
-        times, busy = self.utilisation
+        (times, busy), moment = self.from_the_start.utilisation, _first_start(track)
         early = times < moment - BEFORE_THE_JOB
         since_launch = early & (times > 0)  # NVML's history reaches further back, to before a neighbour may have begun
         before = busy[since_launch if since_launch.sum() >= FEWEST_SAMPLES_BEFORE else early]
@@ -94,14 +104,13 @@ class Gpu:
 
     def others_may_compute(self, track: Track) -> bool:
         """Not so if the others were there before the job, and idle then."""
-        before, span = track.first_start - BEFORE_THE_JOB, track.steady_span
-        idle_before = (self.utilisation_before(track.first_start) or 0.0) < BUSY
+        before, span, early = _first_start(track) - BEFORE_THE_JOB, track.steady_span, self.from_the_start
+        idle_before = (self.utilisation_before(track) or 0.0) < BUSY
         if not self.has_company(*span):
             return not idle_before and (not len(self.processes) or self._unlisted(*span) is None)
-        times, unlisted = self.processes["time"], self._unlisted(*span) or 0.0
-        if unlisted > UNLISTED_TENANT:
-            return not idle_before or unlisted > (self._unlisted(-np.inf, before) or 0.0) + UNLISTED_TENANT
-        return not (idle_before and (times < before).any())
+        if (unlisted := self._unlisted(*span) or 0.0) > UNLISTED_TENANT:
+            return not idle_before or unlisted > (early._unlisted(-np.inf, before) or 0.0) + UNLISTED_TENANT
+        return not (idle_before and (early.processes["time"] < before).any())
 
     def slowdown_reasons(self) -> list[str]:
         bits = np.minimum(self.under_load().filled("slowdown"), 1 << 30).astype(np.int64)
@@ -127,6 +136,13 @@ class Gpu:
             clock_mhz=mean(state["clock"]),
             slowdown_reasons=self.slowdown_reasons(),
         )
+
+
+def _first_start(track: Track) -> float:
+    if not track.source.resumed:
+        return track.first_start
+    first = track.source.stored(schema.STEPS, 0, 1)
+    return float((first["time"] - first["duration"]).sum()) + track.source.clock_shift
 
 
 def mean(values: Array) -> float | None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Stack
+from gpuflow.analysis.facts.status import run_info
 from gpuflow.record import events, frames, schema
 from gpuflow.record.reader import Run, Source
 from gpuflow.record.schema import Phase
@@ -25,6 +26,7 @@ class Stopped(NamedTuple):
 
 def find_hang(run: Run) -> Stopped | None:
     """Only a stall that no step followed counts, in a job that did not then end well."""
+    run, began = run.whole, []
     ends = [node.last(events.Exit) for node in run.nodes]
     if ends and all(end and end.status == 0 for end in ends):
         return None
@@ -32,12 +34,12 @@ def find_hang(run: Run) -> Stopped | None:
     for source in run.processes:
         if (stall := source.last(events.Stall)) and not _stepped_since(source, stall):
             stalled[_identity(source).rank] = stall, lines.stack_at(source, stall.site)
+            began.append(source.when(stall) - stall.seconds)
     if not stalled:
         return None
-    seconds, step = (
-        max(stall.seconds for stall, _ in stalled.values()),
-        min(stall.step for stall, _ in stalled.values()),
-    )
+    # A stall is recorded ever more rarely as it lasts, and the samplers show how long the job has lived since.
+    seconds = max(run_info(run).seconds - min(began), *(stall.seconds for stall, _ in stalled.values()))
+    step = min(stall.step for stall, _ in stalled.values())
     size = max(_identity(source).world_size for source in run.processes)
     recorded = {_identity(source).rank for source in run.processes if source.last(events.Identity)}
     unrecorded = max(0, size - len(recorded | stalled.keys()))
@@ -58,7 +60,7 @@ def _identity(source: Source) -> events.Identity:
 
 
 def _stepped_since(source: Source, stall: events.Stall) -> bool:
-    times = source.read(schema.STEPS)["time"]
+    times = source.last_row(schema.STEPS)["time"]
     return bool(len(times) and times[-1] > source.when(stall))
 
 

@@ -277,16 +277,19 @@ class LoaderRecord:
         )
 
     def transforms(self) -> list[results.Transform]:
+        """Their own time, without the waits for a core that fell inside them."""
         seconds: dict[str, float] = defaultdict(float)
         timed = [
             event for maker in self.makers for event in maker.all(events.Transforms) if event.loader == self.info.id
         ]
         # A worker's first batch pays for imports and cold caches.
         timed = [event for event in timed if self.source.when(event) >= self.tables.track.steady_span[0]] or timed
-        for name, spent in (pair for event in timed for pair in event.seconds):
-            seconds[name] += spent
-        samples = sum(event.samples for event in timed) or 1
-        per_sample = max(self.mean("load") / (self.mean("samples") or 1), sum(seconds.values()) / samples, 1e-12)
+        for event in timed:
+            for name, spent in event.seconds:
+                seconds[name] += spent * max(0.0, 1 - event.queued_share)
+        samples, wall = sum(event.samples for event in timed) or 1, sum(s for event in timed for _, s in event.seconds)
+        running = sum(seconds.values()) / wall if wall else 1.0
+        per_sample = max(running * self.mean("load") / (self.mean("samples") or 1), running * wall / samples, 1e-12)
         found = [
             results.Transform(name, 1e3 * spent / samples, spent / samples / per_sample)
             for name, spent in seconds.items()
@@ -346,6 +349,7 @@ class LoaderRecord:
             slowest_samples=self.slowest_samples(),
             framework=self.origin.framework if info.configurable else None,
             framework_version=self.origin.version,
+            core_wait_ms=ms(self.mean("queued"), made),
         )
 
 

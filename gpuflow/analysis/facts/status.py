@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow import results
+from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.devices import largest, mean
 from gpuflow.analysis.facts.nodes import whole_node
 from gpuflow.analysis.thresholds import SILENCE, TORN_STEPS
@@ -22,10 +23,11 @@ _OF_MEMORY = re.compile(r"out of memory|\bOOM\b|failed to allocate", re.IGNORECA
 
 
 def run_info(run: Run) -> results.RunInfo:
+    run = run.whole
     ends = [node.last(events.Exit) for node in run.nodes]
     status = next((end.status for end in ends if end and end.status), ends[0].status if ends and ends[0] else None)
-    crashes = [(source.when(crash), crash) for source in run.processes if (crash := source.last(events.Crash))]
-    crash = min(crashes, key=lambda pair: pair[0])[1] if crashes else None
+    crashes = [(source, crash) for source in run.processes if (crash := source.last(events.Crash))]
+    crashed, crash = min(crashes, key=lambda pair: pair[0].when(pair[1]), default=(None, None))
     ended = bool(ends) and all(ends)
     written = max(
         (_last_write(source) for source in ([] if ended else [*run.nodes, *run.processes[:WRITERS_CHECKED]])),
@@ -50,6 +52,7 @@ def run_info(run: Run) -> results.RunInfo:
         else "interrupted",
         exit_status=status,
         error=_error_line(crash) if crash and (failed or not ended) else None,
+        error_at=lines.first_user_frame(lines.stack_at(crashed, crash.site)) if crashed and crash and failed else None,
         torch=(header and header.torch) or None,
         failed_in=_last_stage(run) if failed else None,
         overrides=node.overrides if node else {},
@@ -59,10 +62,10 @@ def run_info(run: Run) -> results.RunInfo:
 
 def _error_line(crash: events.Crash) -> str:
     """The line that says most, in whole sentences where they fit. A worker's error quotes its traceback first."""
-    lines = [line.strip() for line in _ESCAPES.sub("", crash.message).splitlines() if line.strip()] or [""]
+    said = [line.strip() for line in _ESCAPES.sub("", crash.message).splitlines() if line.strip()] or [""]
     telling = [
-        *filter(_OF_MEMORY.search, lines),
-        lines[-1] if "Traceback (most" in crash.message else " ".join(lines[:2]),
+        *filter(_OF_MEMORY.search, said),
+        said[-1] if "Traceback (most" in crash.message else " ".join(said[:2]),
     ]
     line = telling[0]
     if len(line) > LONGEST_ERROR:

@@ -105,7 +105,7 @@ class HostLeak(NamedTuple):
 def host_leaks(evidence: Evidence) -> Iterator[Diagnosis[HostLeak]]:
     """The worst among the training processes, and the worst among the workers."""
     found: dict[str, list[tuple[Growth, Source, int, float]]] = {"rank": [], "worker": []}
-    last_step = max((float(track.end[-1]) for track in evidence.tracks), default=np.inf)
+    last_step = max((float(track.end[-1]) for track in evidence.overall.tracks), default=np.inf)
     for node in evidence.run.nodes[:MAX_NODES]:
         usage = node.read(schema.USAGE)
         members = [member for member in node.all(events.Member) if member.role in found][-MAX_MEMBERS:]

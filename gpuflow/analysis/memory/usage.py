@@ -43,7 +43,8 @@ class DeviceMemory:
             return None
         if header.pid in rows["pid"]:
             return header.pid
-        there_before = rows["pid"][rows["time"] <= self.gpu.state["time"][:1].sum()]
+        early = self.gpu.from_the_start
+        there_before = early.processes["pid"][early.processes["time"] <= early.state["time"][:1].sum()]
         newcomers = np.setdiff1d(rows["pid"], there_before).tolist()
 
         def misfit(pid: int) -> float:
@@ -82,7 +83,7 @@ class DeviceMemory:
         others = 0.0
         # Only that driver lists processes without their memory. What was in use before the job is the desktop's.
         if self.gpu and len(self.gpu.processes) and np.isnan(self.gpu.processes["used"]).all():
-            others = float(self.gpu.state.filled("used")[:1].sum())
+            others = float(self.gpu.from_the_start.state.filled("used")[:1].sum())
         return max(0, int(self.rows.filled("reserved").max() + SMALLEST_CONTEXT + others - self.total))
 
     def phases(self, own_peaks: bool = False) -> list[results.PhaseMemory]:
@@ -127,6 +128,9 @@ class DeviceMemory:
             known = slice(len(self.track.role))
             evaluates[known] &= (self.track.role > MAIN) & self.track.count[self.track.role > MAIN].any()
         ended = evaluates[np.minimum(row, len(steps) - 1)]
+        if self.evidence.run.whole is not self.evidence.run:  # it has readings beyond the steps that were read
+            ended = np.where(self.rows["step"] < steps["step"][0], self.rows["evaluating"] > 0, ended)
+            return np.asarray(np.where(row < len(steps), ended, self.rows["evaluating"] > 0))
         return np.asarray(
             np.where(row < len(steps), ended, (self.rows["evaluating"] > 0) & (evaluates[-1] or self.fatal))
         )
@@ -156,7 +160,9 @@ class DeviceMemory:
         """By allocating line where allocations were traced, and by variable where the job died."""
         traced, crash = self.source.last(events.Holders), self.source.last(events.Crash)
         blocks = (self.oom.holders if self.oom and self.fatal else []) or (traced.holders if traced else [])
-        found = [results.Holder(bytes=h.bytes, blocks=h.blocks, stack=self.frames(h.site)) for h in blocks]
+        found = [
+            results.Holder(bytes=h.bytes, blocks=h.blocks, stack=self.frames(h.site), by_line=True) for h in blocks
+        ]
         for variable in crash.variables if crash else ():
             found.append(
                 results.Holder(
@@ -211,13 +217,20 @@ class DeviceMemory:
         others = self.neighbours(self.source.when(died) if died else float(rows["time"][-1]) if len(rows) else np.inf)
         memory.other_processes = None if others is None else sum(others.values())
         memory.outside_allocator = self.outside_allocator()
+        if traced := self.source.last(events.Holders):
+            held = rows.filled("allocated")[rows["time"] <= self.source.when(traced)][-1:].sum()
+            memory.allocated_when_traced = int(held)
+        if died and died.holders:
+            memory.allocated_when_traced = died.allocated
         if oom:
             stack = lines.stack_at(self.source, oom.site)
             memory.oom = results.OutOfMemory(
                 time=self.source.when(oom),
                 fatal=self.fatal,
                 rank=self.rank,
-                step=self.track.steps if self.track else 0,
+                step=next(
+                    (one.steps for one in self.evidence.overall.tracks if one.source.folder == self.source.folder), 0
+                ),
                 phase=Phase.NAMES[lines.phase_of(stack)],
                 evaluating=oom.evaluating,
                 grad_enabled=oom.grad_enabled,
@@ -240,7 +253,7 @@ def is_fatal(source: Source, info: results.RunInfo) -> bool:
         return False
     if crash:
         return "OutOfMemory" in crash.type or "out of memory" in crash.message.lower()
-    stepped = bool((source.read(schema.STEPS)["time"][-1:] > source.when(oom)).any())
+    stepped = bool((source.last_row(schema.STEPS)["time"] > source.when(oom)).any())
     return info.state == "failed" and not stepped
 
 

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.analysis.over_time.levels import Window
 from gpuflow.analysis.steps.detail import MODEL_PHASES, Segments, exposed_transfer, segments_of
 from gpuflow.analysis.steps.tracks import Track, TrackTables
 from gpuflow.record import schema
-from gpuflow.record.reader import Array, Rows
+from gpuflow.record.reader import Array, Rows, Window
 from gpuflow.record.schema import Phase
 from gpuflow.results import CLASSES, COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 

@@ -9,19 +9,20 @@ import numpy as np
 from tsdownsample import MinMaxDownsampler
 
 from gpuflow.analysis.steps.tracks import Track
-from gpuflow.record.reader import Array
+from gpuflow.record.reader import Array, Window
 
-Window = tuple[float, float]  # seconds since the run started, on rank 0's clock
 FACTOR = 8  # between one resolution and the next
 MOST_ENTRIES = 8192  # that a query reads
 
 
-def extremes(values: Array, points: int) -> Array:
-    """Positions of both ends, and of the least and greatest value of each stretch."""
+def extremes(values: Array, points: int, times: Array | None = None) -> Array:
+    """Positions of both ends, and of the least and greatest value of each stretch of values, or of `times`."""
     if len(values) <= points:
         return np.arange(len(values))
     downsampler = MinMaxDownsampler()  # type: ignore[no-untyped-call]
-    kept = downsampler.downsample(np.ascontiguousarray(values), n_out=points // 2 * 2)
+    kept = downsampler.downsample(
+        *(np.ascontiguousarray(one) for one in (times, values) if one is not None), n_out=points // 2 * 2
+    )
     return np.unique(np.r_[0, kept.astype(np.int64), len(values) - 1])
 
 
@@ -35,8 +36,7 @@ class Gauge:
     """A sampled quantity, such as one GPU's utilisation."""
 
     def __init__(self, name: str, times: Array, values: Array) -> None:
-        known = ~np.isnan(values)
-        self.name, self.times, self.values = name, times[known], values[known]
+        self.name, self.times, self.values = name, times, values
         self._levels = [(self.times, self.values)]
         while len(self._levels[-1][0]) > MOST_ENTRIES:
             times, values = self._levels[-1]
@@ -107,7 +107,7 @@ class StepSeries:
 
     def __init__(self, track: Track, peers: Sequence[Track] = ()) -> None:
         self.track, first = track, int(track.steady.argmax())
-        longest, stall = _per_step(track)
+        longest, stall = track.worst_steps()
         for peer in peers:
             _take_worst(track, peer, longest, stall)
         numbers = np.zeros(len(track.end) + 1, np.uint32)
@@ -132,16 +132,11 @@ class StepSeries:
         return None
 
 
-def _per_step(track: Track) -> tuple[Array, Array]:
-    count = np.maximum(track.count, 1).astype(np.float32)
-    return track.seconds.sum(axis=0) / count, track.own_stall / count
-
-
 def _take_worst(track: Track, peer: Track, longest: Array, stall: Array) -> None:
     shared = min(len(track.end), len(peer.end))
-    in_step = np.array_equal(track.count[:shared], peer.count[:shared])
+    in_step = np.array_equal(track.count[:shared], peer.count[:shared]) and track.worst is None
     steady = peer.steady
-    for worst, values in zip((longest, stall), _per_step(peer)):
+    for worst, values in zip((longest, stall), peer.worst_steps()):
         values *= steady
         if in_step:
             np.maximum(worst[:shared], values[:shared], out=worst[:shared])

@@ -144,7 +144,7 @@ def _partners(evidence: Evidence, dips: Array, period: float | None) -> Iterator
 
 
 def _trend(evidence: Evidence) -> Iterator[Rhythm]:
-    track = evidence.track
+    track = evidence.overall_track
     rows = np.flatnonzero(track.role == MAIN)
     if len(rows) < FEWEST_STEPS_FOR_TRENDS:
         return

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.facts.devices import Gpu
+from gpuflow.analysis.division import Division
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.over_time.levels import Gauge, StepSeries, Window, around, extremes
+from gpuflow.analysis.over_time.levels import Gauge, StepSeries, around, extremes
+from gpuflow.analysis.over_time.readings import Readings
 from gpuflow.analysis.steps.tracks import Track
 from gpuflow.analysis.steps.verdict import classify
-from gpuflow.record import events, schema
-from gpuflow.record.reader import Array
+from gpuflow.record.reader import Array, Window
 from gpuflow.results import CLASSES, RunInfo
 
 BINS = 480
@@ -58,17 +57,13 @@ class Gauges:
 
 
 class Timeline:
-    def __init__(self, evidence: Evidence, run: RunInfo, hangs: bool) -> None:
-        self._evidence, self._run, self._hangs = evidence, run, hangs
-        self.bands = _bands([[track for track in cohort if track.steady.any()] for cohort in evidence.cohorts])
+    def __init__(self, division: Division, readings: Readings, run: RunInfo, hangs: bool) -> None:
+        self._run, self._hangs = run, hangs
+        self.bands = _bands([[track for track in cohort if track.steady.any()] for cohort in division.cohorts])
         self._series = [series for band in self.bands for series in band.series]
-        self._shifts = {track.source.host: track.time_shift for track in evidence.tracks}
-        gpus = [gpu for gpu in evidence.gpus.all if gpu.tracks] or evidence.gpus.all
-        utilisation = [self._of_gpu(gpu, *gpu.utilisation) for gpu in gpus]
-        memory = [self._of_gpu(gpu, gpu.state["time"], gpu.state["used"]) for gpu in gpus]
-        self.utilisation = _worst(utilisation, lambda values: -values.mean())
-        self.memory = _worst(memory, np.max)
-        self.cpu, self.ram = self._of_hosts()
+        self.utilisation = _worst(readings, "utilisation", lambda values: -values.mean())
+        self.memory = _worst(readings, "memory", np.max)
+        self.cpu, self.ram = _worst(readings, "cpu", np.mean), _worst(readings, "ram", np.max)
 
     @property
     def whole(self) -> Window:
@@ -135,25 +130,11 @@ class Timeline:
 
         return max(self._series, key=steps, default=None)
 
-    def _of_gpu(self, gpu: Gpu, times: Array, values: Array) -> Gauge:
-        host = f"{gpu.source.host} " if len(self._shifts) > 1 else ""
-        return Gauge(f"{host}GPU {gpu.info.index}", times + self._shifts.get(gpu.source.host, 0.0), values)
 
-    def _of_hosts(self) -> tuple[Gauges, Gauges]:
-        cpu, ram = {}, {}
-        for source in self._evidence.run.nodes:
-            if (node := source.last(events.Node)) and node.host not in cpu:
-                rows = source.read(schema.HOST)
-                times = rows["time"] + self._shifts.get(node.host, 0.0)
-                cpu[node.host] = Gauge(node.host, times[1:], rows["cpu"][1:])  # the first has nothing before it
-                ram[node.host] = Gauge(node.host, times, float(node.ram) - rows["ram_available"])
-        return _worst(list(cpu.values()), np.mean), _worst(list(ram.values()), np.max)
-
-
-def _worst(gauges: list[Gauge], badness: Callable[[Array], float]) -> Gauges:
-    sampled = [gauge for gauge in gauges if len(gauge.values)]
-    worst = sorted(sampled, key=lambda gauge: -badness(gauge.values))[:MOST_GAUGES]
-    return Gauges([gauge for gauge in sampled if gauge in worst], len(sampled))
+def _worst(readings: Readings, kind: str, badness: Callable[[Array], float]) -> Gauges:
+    sampled = {name: series for (its_kind, name), series in readings.items() if its_kind == kind}
+    worst = sorted(sampled, key=lambda name: -badness(sampled[name][1]))[:MOST_GAUGES]
+    return Gauges([Gauge(name, *series) for name, series in sampled.items() if name in worst], len(sampled))
 
 
 def _bands(cohorts: list[list[Track]]) -> list[Band]:

@@ -64,6 +64,8 @@ def choose_windows(loader: LoaderRecord, length: int) -> list[Window]:
     first = int(track.steady[rows].argmax())
     if not track.steady[rows].any():
         return []
+    if track.source.resumed:  # the loader's queue was already filled
+        first = max(first, min(LEAD_IN, len(rows) // 4))
     if len(rows) <= WHOLE_RUN:
         return [Window(0, first, len(rows), 1.0)]
     starts = np.arange(first, len(rows) - WINDOW + 1, WINDOW)
@@ -152,7 +154,7 @@ def _batches_for(loader: LoaderRecord, window: Window, rows: Array, needed: int)
     first = int(loader.fetched[: rows[0]].sum())
     in_flight = (loader.info.num_workers * (loader.info.prefetch_factor or DEFAULT_PREFETCH)) + 2
     by_time = int(np.searchsorted(batches["time"], steps["time"][rows[0]] - steps.filled("duration")[rows[0]]))
-    if window.first and abs(first - by_time) > in_flight:
+    if (window.first or loader.source.resumed) and abs(first - by_time) > in_flight:
         first = by_time
     first = max(0, min(first, len(batches["time"]) - needed))
     names = ("cpu", "io", "other_cpu", "collate", "wall")

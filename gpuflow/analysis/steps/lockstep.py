@@ -62,8 +62,9 @@ def charge_waits(cohort: list[Track]) -> None:
         _find_unmarked_waits(cohort, length)
         views = [track.seconds[:, :length] for track in cohort]
         measured = np.logical_and.reduce([track.detailed[:length] for track in cohort])
-        for track, waited in zip(cohort, _charge(cohort, views, measured, first.steady[:length])):
-            track.waited = np.pad(waited, (0, len(track.end) - length)) if len(track.end) > length else waited
+        for track, charged in zip(cohort, _charge(cohort, views, measured, first.steady[:length])):
+            missing = len(track.end) - length
+            track.waited, track.blame = (np.pad(part, (0, missing)) if missing else part for part in charged)
         if first.source.last(events.Trace):
             _charge_late_arrivals(cohort, length)
     elif not first.source.last(events.Trace):
@@ -113,19 +114,19 @@ def _charge_regrouped(cohort: list[Track]) -> None:
     before = [seconds.copy() for seconds in sums]
     measured = np.logical_and.reduce([track.detailed[last] for track, last in zip(cohort, lasts)])
     waits = _charge(cohort, sums, measured, cohort[0].steady[lasts[0]])
-    for track, first, last, old, new, waited in zip(cohort, firsts, lasts, before, sums, waits):
+    for track, first, last, old, new, (waited, blame) in zip(cohort, firsts, lasts, before, sums, waits):
         rows, group = slice(last[-1] + 1), np.repeat(np.arange(len(first)), last - first + 1)
         portion = track.seconds[COMMUNICATION, rows] / np.maximum(old[COMMUNICATION], 1e-12)[group]
         track.seconds[:, rows] = np.maximum(track.seconds[:, rows] + (new - old)[:, group] * portion, 0)
         track.waited = np.pad(waited[group] * portion, (0, len(track.end) - len(group)))
+        track.blame = np.bincount(last, blame, len(track.end)).astype(np.float32)
 
 
 def _step_ordinals(track: Track) -> Array:
     """How many steps are done at the end of each row."""
     counted = np.where(track.role <= MAIN, track.count, 0).astype(np.int64)
-    startup = int(np.flatnonzero(track.role == STARTUP)[-1]) + 1
-    counted[:startup] = 0
-    counted[startup - 1] = 1
+    for last in np.flatnonzero(track.role == STARTUP)[-1:]:
+        counted[:last], counted[last] = 0, 1
     return np.cumsum(counted)
 
 
@@ -139,8 +140,8 @@ def _align_clocks(cohort: list[Track], ends: list[Array]) -> None:
         track.time_shift = shifts[track.source.host]
 
 
-def _charge(cohort: list[Track], views: list[Array], measured: Array, steady: Array) -> list[Array]:
-    """Moves waits to other classes in place, and returns each rank's wait for the others."""
+def _charge(cohort: list[Track], views: list[Array], measured: Array, steady: Array) -> list[tuple[Array, Array]]:
+    """Moves waits to other classes in place, and returns each rank's wait for the others, and theirs for it."""
     ranks, length = len(views), views[0].shape[1]
     least_wait, last = views[0][COMMUNICATION].copy(), np.zeros(length, np.intp)
     for index, view in enumerate(views[1:], 1):
@@ -162,7 +163,7 @@ def _charge(cohort: list[Track], views: list[Array], measured: Array, steady: Ar
     floor = np.where(measured, least_wait, 0)
 
     waits, blame = [], np.zeros(length, np.float32)
-    guessed_uneven = 0.0
+    guessed_uneven = np.zeros(length, np.float32)
     for track, view in zip(cohort, views):
         excess = np.maximum(doing - view[:COMMUNICATION], 0)
         excess[COMPUTE] *= measured
@@ -172,16 +173,16 @@ def _charge(cohort: list[Track], views: list[Array], measured: Array, steady: Ar
         uneven = (view[COMMUNICATION] - waited) * ~measured * np.float32(uneven_share)
         excess[COMPUTE] += uneven
         blame += waited
-        guessed_uneven += float(uneven[steady].sum())
+        guessed_uneven += uneven
         waited += uneven
         view[:COMMUNICATION] += excess
         view[COMMUNICATION] = np.maximum(view[COMMUNICATION] - waited, 0)
         track.uneven = float(excess[COMPUTE][steady].sum())
         waits.append(waited)
-    blamed = np.bincount(last[steady], blame[steady], ranks) + guessed_uneven * uneven_blame
-    for track, seconds in zip(cohort, blamed):
-        track.waited_for = float(seconds) / (ranks - 1)
-    return waits
+    return [
+        (waited, (blame * (last == index) + guessed_uneven * np.float32(share)) / np.float32(ranks - 1))
+        for index, (waited, share) in enumerate(zip(waits, uneven_blame))
+    ]
 
 
 def _uneven_work(views: list[Array], known: Array, least_wait: Array, last: Array) -> tuple[float, Array]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,12 +23,14 @@ from gpuflow.analysis.thresholds import (
     WARMUP_SAMPLE,
 )
 from gpuflow.record import events, frames, schema
-from gpuflow.record.reader import Array, Rows, Source
+from gpuflow.record.excerpt import Part
+from gpuflow.record.reader import Array, Rows, Source, Window
 from gpuflow.record.schema import Phase, StepFlag, StepKind
 from gpuflow.results import COMMUNICATION, DATA, HOST, TRANSFER
 
 STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE = range(5)  # the last is work on batches before training begins
 USUAL_STEP_SAMPLE = 256
+ROW_FIELDS = ("end", "role", "count", "detailed", "seconds", "own_stall", "waited", "blame", "queue_wait", "worst")
 
 
 @dataclass(eq=False)
@@ -51,11 +53,42 @@ class Track:
     own_stall: Array  # data, transfer and host time before any such wait is added
     waited: Array  # for other ranks
     first_start: float
-    waited_for: float = 0.0  # seconds, averaged over the other ranks, that they waited for this one
+    blame: Array | None = None  # for each row, the other ranks' mean wait for this one
     uneven: float = 0.0  # seconds that it waited while the last rank was computing
     nvml_gap: float | None = None  # NVML's busy share less ours, before any correction
     time_shift: float = 0.0  # added to this node's times to align them with rank 0's
     queue_wait: Array | None = None  # the part of its data time that only stacks showed
+    worst: Array | None = None  # where rows were folded: the longest step in each, and the longest stall of its own
+
+    @functools.cached_property
+    def waited_for(self) -> float:
+        return 0.0 if self.blame is None else float(self.blame[self.steady].sum())
+
+    def worst_steps(self) -> Array:
+        """For each row, the seconds of its longest step and of its longest stall."""
+        if self.worst is not None:
+            return self.worst.copy()
+        return np.asarray(np.array([self.seconds.sum(axis=0), self.own_stall]) / np.maximum(self.count, np.float32(1)))
+
+    def cut(self, rows: slice) -> Track:
+        """Some consecutive rows. They share their arrays with this track."""
+        first, main = rows.start, self.count * (self.role == MAIN)
+        arrays = {name: value[..., rows] for name in ROW_FIELDS if (value := getattr(self, name)) is not None}
+        portion = float(arrays["seconds"].sum()) / (float(self.seconds.sum()) or 1.0)
+        return replace(
+            self,
+            steps=int(main[rows].sum()) + (0 if first else self.steps - int(main.sum())),
+            first_start=float(self.end[first - 1]) if first else self.first_start,
+            probe_seconds=self.probe_seconds * portion,
+            skipped=round(self.skipped * portion),
+            uneven=self.uneven * portion,
+            **arrays,
+        )
+
+    def rows_in(self, window: Window) -> slice:
+        """Those that end in it."""
+        first, last = np.searchsorted(self.end, np.subtract(window, self.time_shift), "right").tolist()
+        return slice(first, last)
 
     @property
     def steady(self) -> Array:
@@ -148,8 +181,16 @@ def samples_of(sources: list[Source], pids: set[int]) -> list[tuple[Source, Arra
 
 
 def read_track(source: Source, max_blocks: int) -> Track | None:
+    if not (isinstance(source, Part) and source.resumed):
+        return _read(source, max_blocks)
+    track = _read(wider := source.with_context(), max_blocks) if source.rows else None
+    context = source.rows.start - wider.rows.start if track else 0
+    return replace(track.cut(slice(context, None)), source=source) if track and len(track.end) > context else None
+
+
+def _read(source: Source, max_blocks: int) -> Track | None:
     steps = source.read(schema.STEPS)
-    if not len(steps) or _died_in_its_first_step(source, steps):
+    if not len(steps) or (not source.resumed and _died_in_its_first_step(source, steps)):
         return None
     binding, identity = source.last(events.Binding), source.last(events.Identity) or events.Identity(time=0)
     lags = source.read(schema.LAGS)
@@ -160,11 +201,14 @@ def read_track(source: Source, max_blocks: int) -> Track | None:
     if trace:
         seconds, count = measured_seconds(source, len(steps)), count * (trace.steps_from is not None)
         role, counted = np.full(len(steps), MAIN, np.uint8), int(count.sum())
-        role[_warm_up(np.arange(min(len(steps), WARMUP_SAMPLE)), seconds)] = WARMUP
+        role[_warm_up(np.arange(0 if source.resumed else min(len(steps), WARMUP_SAMPLE)), seconds)] = WARMUP
     else:
         detail = measure(source.read(schema.MARKS), steps, binding is not None)
         seconds = attribution.attribute(steps, lag, detail, binding is not None, identity.world_size > 1, max_blocks)
-        role, counted = _roles(steps, count, seconds)
+        if isinstance(source, Part) and source.resumed:
+            role, counted = _later_roles(source, steps, count)
+        else:
+            role, counted = _roles(steps, count, seconds)
         detailed[detail.rows] = True
     return Track(
         source=source,
@@ -172,7 +216,7 @@ def read_track(source: Source, max_blocks: int) -> Track | None:
         binding=binding,
         rank=identity.rank,
         steps=counted,
-        trains=bool(steps["kind"].min() <= StepKind.BACKWARD),
+        trains=bool(steps["kind"].min() <= StepKind.BACKWARD or (role.max() > MAIN and not (role == MAIN).any())),
         skipped=int(count[(flags & StepFlag.SKIPPED) > 0].sum()),
         probe_seconds=float(steps.filled("probe")[role >= MAIN].sum() + PROBE_COST_PER_STEP * counted),
         clocked=len(lags) > 0,
@@ -223,6 +267,18 @@ def _roles(steps: Rows, count: Array, seconds: Array) -> tuple[Array, int]:
         evaluates_later = np.isin(steps["loader"][earlier], steps["loader"][role == EVALUATION])
         role[earlier] = np.where(evaluates_later, EVALUATION, INFERENCE)
     return role, int(count[main].sum())
+
+
+def _later_roles(source: Part, steps: Rows, count: Array) -> tuple[Array, int]:
+    """For rows from the middle of a run, where what came before and after decides what they are."""
+    trains = steps["kind"] <= StepKind.BACKWARD
+    if trains[0] or (source.kinds_of_steps(before=True) <= StepKind.BACKWARD).any():
+        role = np.where(trains, MAIN, EVALUATION)
+    elif trains.any() or (source.kinds_of_steps(before=False) <= StepKind.BACKWARD).any():
+        role = np.where(trains, MAIN, np.where(np.cumsum(trains) > 0, EVALUATION, INFERENCE))
+    else:
+        role = np.where(_main_rows(steps["kind"], count, steps.filled("duration")), MAIN, EVALUATION)
+    return role.astype(np.uint8), int(count[role == MAIN].sum())
 
 
 def _stage_before(steps: Rows, first_step: int) -> Array:

@@ -23,7 +23,9 @@ SLOW_BATCH = 2e-3
 # A rare slow sample is the one that the user wants named, so a slow batch buys a close watch on those after it. A
 # hiccup must not buy one for good: at this price the watch costs about half of the time that the slow batch took.
 PRICE_OF_WATCHING, MOST_WATCHED = 100e-6, 20_000
-BATCHES_WITH_TRANSFORMS, TRANSFORM_INTERVAL = 3, 10.0  # an epoch's first batches, and then one in so many seconds
+# Transforms are timed in every batch that is watched closely. Their totals are written for the job's first batches,
+# and then whenever the loader has grown a tenth older, within these bounds in seconds.
+BATCHES_WITH_TRANSFORMS, TRANSFORM_INTERVALS = 3, (0.5, 10.0)
 SAMPLES_NAMED = 10  # as many as a report lists
 _UNMEASURED: tuple[float, ...] = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
 _pack = BATCHES.pack
@@ -64,7 +66,9 @@ class BatchTimer:
         self._closely = 2  # batches whose samples are still to be timed
         self._timing_transforms = False
         self._slowest = [SLOW_SAMPLE] * SAMPLES_NAMED  # a heap
-        self._transforms_due = 0.0 if time_transforms else perf_counter() + TRANSFORM_INTERVAL
+        self._began = perf_counter()
+        self._transforms_due = 0.0 if time_transforms else self._began + TRANSFORM_INTERVALS[0]
+        self._timed_samples, self._timed_wall, self._timed_queued = 0, 0.0, 0.0
 
     def watch(self, indices: Any) -> Any:
         self._prepare()
@@ -72,7 +76,8 @@ class BatchTimer:
 
     @guarded("batch")
     def _prepare(self) -> None:
-        self._timing_transforms = perf_counter() >= self._transforms_due and self._transforms.start()
+        wanted = self._closely > 0 or perf_counter() >= self._transforms_due
+        self._timing_transforms = wanted and self._transforms.start()
         self._clock = self._clock or CpuClock()
         self._clock.cpu()
         if not self._in_worker:  # between batches, the other threads work for the model
@@ -109,7 +114,7 @@ class BatchTimer:
         other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
         self._closely -= self._closely > 0
         if self._timing_transforms:
-            self._write_transforms(samples)
+            self._count_transforms(samples, wall, queued)
         slowest, index = (0.0, None) if self._collates else (load, indices)
         if type(indices) is _StampedIndices and len(stamps := indices.stamps) > 1:
             costs = list(map(sub, stamps[1:], stamps))
@@ -123,11 +128,24 @@ class BatchTimer:
                 self.recorder.writer.event("sample", loader=self.loader, index=index, name=name)
         return cpu, other_cpu, queued, slowest, index
 
-    def _write_transforms(self, samples: int) -> None:
+    def _count_transforms(self, samples: int, wall: float, queued: float) -> None:
         self._timing_transforms = False
-        self.recorder.writer.event("transforms", loader=self.loader, samples=samples, seconds=self._transforms.take())
+        self._timed_samples += samples
+        self._timed_wall += wall
+        self._timed_queued += queued if queued > 0 else 0.0  # it may be unknown
+        if (now := perf_counter()) < self._transforms_due:
+            return
+        self.recorder.writer.event(
+            "transforms",
+            loader=self.loader,
+            samples=self._timed_samples,
+            seconds=self._transforms.take(),
+            queued_share=self._timed_queued / (self._timed_wall or 1.0),
+        )
+        self._timed_samples, self._timed_wall, self._timed_queued = 0, 0.0, 0.0
         if self._count + 1 >= BATCHES_WITH_TRANSFORMS:
-            self._transforms_due = perf_counter() + TRANSFORM_INTERVAL * self.recorder.stride
+            shortest, longest = TRANSFORM_INTERVALS
+            self._transforms_due = now + min(longest, max(shortest, (now - self._began) / 10)) * self.recorder.stride
 
 
 def _pack_quick(started: float, loaded: float, now: float, samples: int, loader: int) -> bytes:

@@ -1,0 +1,52 @@
+"""What a tab is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpuflow.errors import GpuflowError
+
+from .choices import Choices
+from .markup import Element, empty, note
+from .plotting import Figure
+from .snapshots import Snapshot
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    title: str = ""
+    has_figure: bool = True
+    half: bool = False
+
+
+@dataclass
+class Content:
+    figure: Figure | None = None
+    text: Element | None = None
+
+
+Contents = dict[str, Content]  # a card that is left out is hidden
+
+
+@dataclass(frozen=True)
+class Tab:
+    name: str
+    title: str
+    fill: Callable[[Snapshot, Choices], Contents]
+    cards: tuple[Card, ...]
+    in_preview: bool = False
+    needs_server: bool = False  # it shows nothing until the visitor has chosen or typed something
+
+    def contents(self, snapshot: Snapshot | None, choices: Choices) -> Contents:
+        try:
+            if snapshot is None or (snapshot.read is not None and not self.in_preview):
+                raise GpuflowError("This appears once the run has been read.")
+            return self.fill(snapshot, choices)
+        except GpuflowError as error:
+            return {self.cards[0].name: Content(text=empty(str(error)))}
+
+
+def figure_or_else(figure: Figure | None, caption: str, missing: str) -> Content:
+    return Content(figure, (note(caption) if caption else None) if figure else empty(missing))

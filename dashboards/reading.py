@@ -1,0 +1,105 @@
+"""Makes snapshots of a run as it grows. A small run is analysed whole, and a large one only where it is new."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpuflow.advice.advise import advise_from
+from gpuflow.analysis.facts.status import run_info
+from gpuflow.analysis.over_time.choosing import MOST_PROCESSES, telling_excerpt, telling_processes
+from gpuflow.analysis.over_time.ledger import Ledger
+from gpuflow.record import events, schema
+from gpuflow.record.excerpt import ALL_TIME, Excerpt
+from gpuflow.record.reader import Run
+from gpuflow.results import RunInfo
+
+from .snapshots import Snapshot
+
+# Up to these a run is analysed whole. A live one is read again and again, so its limits are lower.
+ROWS_OF_A_LIVE_RUN, ROWS_OF_AN_ENDED_RUN = 60_000, 1_000_000
+PROCESSES_OF_A_LIVE_RUN, PROCESSES_OF_AN_ENDED_RUN = MOST_PROCESSES, 64
+SAMPLES_FOR_A_ROW = 4  # cost as much to analyse as one step
+UNSETTLED = 25.0  # seconds. py-spy hands its stacks over that late, and ranks write at different moments.
+SHORTEST_ENTRY, SECONDS_OF_ENTRY_FOR_A_PROCESS = 10.0, 0.06  # since an entry visits every process
+PREVIEW_ROWS, PREVIEW_PROCESSES = 1000, 8
+
+
+class Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._run: Run | None = None
+        self._ledger = Ledger()
+        self._last: Snapshot | None = None
+        self._sizes_at_its_end: list[int] | None = None
+
+    def snapshots(self) -> Iterator[Snapshot]:
+        """None if nothing has changed. Previews come first while a large run is being read."""
+        if self._sizes_at_its_end is not None:
+            if _file_sizes(self.folder) == self._sizes_at_its_end:
+                return
+            self._run = self._sizes_at_its_end = None  # it was damaged or repaired, or a suspended job has resumed
+        run = Run(self.folder, earlier=self._run)
+        rows = {source.folder: source.rows_in(schema.STEPS) for source in run.processes}
+        if not self._run or self._run.started != run.started or self._ledger.holds_more_than(rows):
+            self._ledger, self._last = Ledger(), None
+        self._run, info = run, run_info(run)
+        ended = info.state != "running"
+        sizes = _file_sizes(self.folder) if ended else None
+        if _is_small(run, sum(rows.values()), ended):
+            self._last = Snapshot(advise_from(run))
+        else:
+            yield from self._enter(run, info)
+            self._last = self._from_the_ledger(run)
+        (self.folder / schema.MANIFEST).stat()  # a run deleted meanwhile reads as an empty one
+        self._sizes_at_its_end = sizes
+        yield self._last
+
+    def _enter(self, run: Run, info: RunInfo) -> Iterator[Snapshot]:
+        ended = info.state != "running"
+        until = info.seconds if ended else max(info.seconds - UNSETTLED, info.seconds / 2)
+        if not ended and until - self._ledger.until < max(
+            SHORTEST_ENTRY, SECONDS_OF_ENTRY_FOR_A_PROCESS * len(run.processes)
+        ):
+            return
+        preview = None if self._last else _preview(run)
+        if preview:
+            yield preview
+        for share in self._ledger.enter(run, until, ended):
+            if preview and share < 1:
+                preview.read = share
+                yield preview
+
+    def _from_the_ledger(self, run: Run) -> Snapshot:
+        known = self._last.analysis.evidence.overall if self._last else self._ledger.with_the_rest(run, [])[0]
+        # The other ranks of a large job follow at the ledger's next entry.
+        division, readings = self._ledger.with_the_rest(run, telling_processes(run, known))
+        return Snapshot(advise_from(telling_excerpt(run, division, None), division), readings)
+
+
+def _is_small(run: Run, rows: int, ended: bool) -> bool:
+    if any(source.last(events.Trace) for source in run.processes[:1]):  # its rows are few, and never grow
+        return True
+    samples = sum(node.rows_in(table) for node in run.nodes for table in (schema.UTILISATION, schema.STACKS))
+    rows += samples // SAMPLES_FOR_A_ROW
+    if ended:
+        return rows <= ROWS_OF_AN_ENDED_RUN and len(run.processes) <= PROCESSES_OF_AN_ENDED_RUN
+    return rows <= ROWS_OF_A_LIVE_RUN and len(run.processes) <= PROCESSES_OF_A_LIVE_RUN
+
+
+def _preview(run: Run) -> Snapshot | None:
+    """The last steps of a few ranks."""
+    processes = [source for source in run.processes[: 2 * PREVIEW_PROCESSES] if source.rows_in(schema.STEPS)]
+    if not (processes := processes[:PREVIEW_PROCESSES]):
+        return None
+    first = processes[0]
+    row = first.stored(schema.STEPS, max(0, first.rows_in(schema.STEPS) - PREVIEW_ROWS), 1)
+    stretch = float(row["time"].sum()) + first.clock_shift, ALL_TIME[1]
+    return Snapshot(advise_from(Excerpt(run, stretch, stretch, processes)), read=0.0)
+
+
+def _file_sizes(folder: Path) -> list[int]:
+    writers = [entry for part in (schema.NODES, schema.PROCESSES) for entry in sorted((folder / part).glob("*/"))]
+    sizes = [entry.stat().st_size for one in (folder, *writers) if one.is_dir() for entry in os.scandir(one)]
+    return [len(writers), *sorted(sizes)]

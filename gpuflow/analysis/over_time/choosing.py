@@ -1,0 +1,62 @@
+"""Chooses the ranks and the stretch of a large run that are read closely, to stand for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpuflow.analysis.division import Division
+from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.steps.verdict import classify
+from gpuflow.record import events
+from gpuflow.record.excerpt import ALL_TIME, Excerpt
+from gpuflow.record.reader import Run, Source, Window
+
+MOST_PROCESSES = 16
+MOST_ROWS, MOST_ROWS_OF_A_PROCESS, LONGEST_STRETCH = 64_000, 32_000, 4 * 3600.0
+
+
+def telling_processes(run: Run, division: Division, also: Iterable[Source] = ()) -> list[Source]:
+    """Of a large job, only the first to fail and those on the host of the rank with most stalls."""
+    if len(run.processes) <= MOST_PROCESSES:
+        return run.processes
+    failures = [
+        (source.when(event), index)
+        for index, source in enumerate(run.processes)
+        for event in (source.last(events.OutOfMemory), source.last(events.Crash))
+        if event
+    ]
+    failed = [run.processes[min(failures)[1]]] if failures else []
+    ranked = [track.source for track in division.worst_first()] or run.processes
+    beside = [source for source in ranked if source.host == ranked[0].host]
+    chosen = {source.folder for source in [*also, *failed, *beside][:MOST_PROCESSES]}
+    chosen |= {source.folder for source in ranked[:2]}  # a wait for another rank shows only beside that rank
+    return [source for source in run.processes if source.folder in chosen]
+
+
+def most_steps(processes: int) -> int:
+    return min(MOST_ROWS_OF_A_PROCESS, MOST_ROWS // max(1, processes))
+
+
+def telling_excerpt(run: Run, division: Division, span: Window | None) -> Excerpt:
+    """`division` has the steps of the span, or of the whole run."""
+    processes, stretch = telling_processes(run, division), span or ALL_TIME
+    if division.cohort:
+        track, kind = division.worst_first()[0], int(classify(division.totals[:, None])[0])
+        stretch = _typical_stretch(track, kind, most_steps(len(processes))) or stretch
+    return Excerpt(run, stretch, span, processes)
+
+
+def _typical_stretch(track: Track, kind: int, steps: int) -> Window | None:
+    """The one that is typical of the time spent in this class. None where all the steps can be read."""
+    edges = np.r_[track.first_start, track.end] + track.time_shift
+    done = np.r_[0, np.cumsum(np.maximum(track.count, 1), dtype=np.float64)]
+    parts = int(np.ceil(max(done[-1] / steps, (edges[-1] - edges[0]) / LONGEST_STRETCH)))
+    if parts <= 1:
+        return None
+    moments = np.interp(np.linspace(0, done[-1], parts + 1), done, edges)
+    spent = np.diff(np.interp(moments, edges, np.r_[0, np.cumsum(track.seconds[kind] * track.steady, dtype=float)]))
+    order = np.argsort(spent / np.maximum(np.diff(moments), 1e-9))
+    part = order[min(parts - 1, np.searchsorted(np.cumsum(spent[order]), spent.sum() / 2))]
+    return float(moments[part]), float(moments[part + 1])

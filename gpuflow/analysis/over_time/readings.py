@@ -1,0 +1,52 @@
+"""What the samplers read of each GPU and host, as named series on rank 0's clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gpuflow.analysis.facts.devices import Gpus
+from gpuflow.analysis.over_time.levels import extremes
+from gpuflow.analysis.steps.tracks import Track
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Array, Run
+
+Readings = dict[tuple[str, str], tuple[Array, Array]]  # by kind and name: times and values
+
+
+def readings_of(run: Run, gpus: Gpus, tracks: Iterable[Track]) -> Readings:
+    shifts = {track.source.host: track.time_shift for track in tracks}
+    several_hosts = len({node.host for node in run.whole.nodes}) > 1
+    found: Readings = {}
+
+    def add(kind: str, name: str, host: str, times: Array, values: Array) -> None:
+        known = ~np.isnan(values)
+        if known.any():
+            found.setdefault((kind, name), (times[known] + shifts.get(host, 0.0), values[known]))
+
+    used = {gpu for source in run.processes if (gpu := gpus.of(source))}
+    for gpu in (gpu for gpu in gpus.all if gpu in used or not used):
+        host = gpu.source.host
+        name = f"{host} " * several_hosts + f"GPU {gpu.info.index}"
+        add("utilisation", name, host, *gpu.utilisation)
+        add("memory", name, host, gpu.state["time"], gpu.state["used"])
+    for source in run.nodes:
+        if node := source.last(events.Node):
+            rows = source.read(schema.HOST)
+            add("cpu", node.host, node.host, rows["time"][1:], rows["cpu"][1:])  # the first has nothing before it
+            add("ram", node.host, node.host, rows["time"], float(node.ram) - rows["ram_available"])
+    return found
+
+
+def extended(earlier: Readings, later: Readings, width: float | None = None) -> Readings:
+    """With a `width`, only about the lowest and the highest reading of so many seconds are kept."""
+    found = dict(earlier)
+    for key, (times, values) in later.items():
+        if key in earlier:
+            new = times > earlier[key][0][-1]
+            times, values = np.r_[earlier[key][0], times[new]], np.r_[earlier[key][1], values[new]]
+        points = 2 * int((times[-1] - times[0]) / width + 2) if width else len(times)
+        kept = extremes(values, points, times) if len(times) > 2 * points else slice(None)
+        found[key] = times[kept], values[kept]
+    return found
