@@ -18,12 +18,14 @@ from .cards import Content, Tab
 from .choices import Choices, OtherRuns
 from .follower import Follower
 from .header import header, run_line
-from .layout import CONTROLS, page
+from .layout import CONTROLS, first_view, page
+from .markup import as_html
 from .snapshots import Latest
 from .tabs import TABS
 
 Property = tuple[str, str]  # a component's id, and the name of one of its properties
 Values = dict[Property, Any]
+FIRST_SNAPSHOT_WAIT = 2.0  # seconds
 _BASE = "gpuflow-base"
 ASSETS = Path(__file__).with_name("assets")
 _INDEX = """<!DOCTYPE html>
@@ -35,9 +37,12 @@ _INDEX = """<!DOCTYPE html>
 class _RelativeDash(Dash):
     """All its addresses are relative, so that it works under whatever path a proxy gives it."""
 
+    first_view: Callable[[], str]  # shown until the scripts have loaded, which takes seconds on a slow machine
+
     def interpolate_index(self, *args: Any, **parts: Any) -> Any:
         index = cast(Any, super()).interpolate_index(*args, **parts)
-        return re.sub(rf"(/|\\u002f){_BASE}(/|\\u002f)", "./", index)
+        before, body, after = re.sub(rf"(/|\\u002f){_BASE}(/|\\u002f)", "./", index).partition("<body>")
+        return before + body + self.first_view() + after
 
 
 def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
@@ -52,7 +57,8 @@ def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
         routes_pathname_prefix="/",
         requests_pathname_prefix=f"/{_BASE}/",
     )
-    app.layout = lambda: page(others)
+    app.layout = lambda: page(follower.latest, others)
+    app.first_view = lambda: as_html(first_view(follower.newer_than(0, FIRST_SNAPSHOT_WAIT)))
 
     def connect(request: str, names: Sequence[Property], fill: Callable[[Latest, Choices], Values]) -> None:
         def answer(sent: object) -> list[Any]:

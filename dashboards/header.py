@@ -14,7 +14,7 @@ from gpuflow.results import CLASSES, Edit, Report
 
 from .markup import Element, copyable, facts, note, shares_bar, tag
 from .plotting import CLASS_COLOURS
-from .snapshots import Latest
+from .snapshots import Latest, Snapshot
 
 MOST_WARNINGS = 3
 _COLOURS = dict(zip(CLASSES, CLASS_COLOURS))
@@ -39,8 +39,7 @@ def header(latest: Latest, window: tuple[float, float] | None = None) -> list[El
     text = f"{latest.problem} This is its last state. The page will go on when the run can be read again."
     problem = [_alert("No updates", text)] if latest.problem else []
     if snapshot.read is not None:
-        text = f"{snapshot.read:.0%} is read. Meanwhile, the timeline shows the last steps of its first ranks."
-        return [*problem, *_ending(snapshot.report), _waiting("Reading a large run…", text)]
+        return [*problem, *_ending(snapshot.report), *_preview(snapshot)]
     try:
         report = snapshot.within(window).report
     except GpuflowError as error:
@@ -51,6 +50,15 @@ def header(latest: Latest, window: tuple[float, float] | None = None) -> list[El
     dead = report.run.state == "failed" and report.memory.findings  # its post-mortem then comes before its speed
     hero = tag("div", "hero", *(cards[::-1] if dead else cards))
     return [*problem, *_alerts(snapshot.report, report), hero]
+
+
+def _preview(snapshot: Snapshot) -> list[Element]:
+    """Some ranks alone would take their waits for the others for communication, so they give no verdict."""
+    title, done = "Reading a large run…", f"{snapshot.read:.0%} of it is read."
+    if not snapshot.has_every_rank:
+        return [_waiting(title, f"{done} Meanwhile, the timeline shows the last steps of its first ranks.")]
+    hero = tag("div", "hero", _verdict(snapshot.report, snapshot.timeline.extent), _first_fix(snapshot.report))
+    return [_alert(title, f"{done} Meanwhile, this is about a part of it.", "calm"), hero]
 
 
 def _waiting(title: str, text: str | None) -> Element:

@@ -8,12 +8,20 @@ from dash import dcc, html
 
 from .cards import Card, Tab
 from .choices import OtherRuns
+from .header import header
+from .markup import Element, empty, tag
+from .snapshots import Latest
 from .tabs import TABS
 
 CONTROLS = ("rank", "cores", "gpu_speed", "prefetch_factor", "pin_memory", "persistent_workers", "other", "log")
 
 
-def page(others: OtherRuns) -> html.Div:
+def first_view(latest: Latest) -> Element:
+    bar = tag("header", "bar", tag("span", "brand", "gpuflow"))
+    return tag("div", "page", bar, *header(latest), empty("Loading the charts…"), id="first-view")
+
+
+def page(latest: Latest, others: OtherRuns) -> html.Div:
     bar = [
         html.Span("gpuflow", className="brand"),
         html.Div(id="run-line"),
@@ -38,7 +46,7 @@ def page(others: OtherRuns) -> html.Div:
     return html.Div(
         [
             html.Header(bar, className="bar"),
-            html.Div(html.Section(html.H1("Reading the run…"), className="card waiting"), id="header"),
+            html.Div(header(latest), id="header"),
             html.Div(offline, id="offline", className="alert calm", role="status"),
             html.Nav([*buttons, html.Span(id="selection"), html.Button("Whole run", id="whole-run")]),
             *(_tab(tab, controls.get(tab.name, [])) for tab in TABS),

@@ -12,7 +12,7 @@ from gpuflow.analysis.over_time.choosing import MOST_PROCESSES, telling_excerpt,
 from gpuflow.analysis.over_time.ledger import Ledger
 from gpuflow.record import events, schema
 from gpuflow.record.excerpt import ALL_TIME, Excerpt
-from gpuflow.record.reader import Run
+from gpuflow.record.reader import Run, Window
 from gpuflow.results import RunInfo
 
 from .snapshots import Snapshot
@@ -68,14 +68,17 @@ class Reader:
             yield preview
         for share in self._ledger.enter(run, until, ended):
             if preview and share < 1:
+                if not preview.has_every_rank:  # a verdict need not wait for the rest
+                    preview = self._from_the_ledger(run, (0.0, self._ledger.until))
                 preview.read = share
                 yield preview
 
-    def _from_the_ledger(self, run: Run) -> Snapshot:
+    def _from_the_ledger(self, run: Run, entered: Window | None = None) -> Snapshot:
+        """Of the whole run, or of the part that has been `entered` so far."""
         known = self._last.analysis.evidence.overall if self._last else self._ledger.with_the_rest(run, [])[0]
         # The other ranks of a large job follow at the ledger's next entry.
-        division, readings = self._ledger.with_the_rest(run, telling_processes(run, known))
-        return Snapshot(advise_from(telling_excerpt(run, division, None), division), readings)
+        division, readings = self._ledger.with_the_rest(run, [] if entered else telling_processes(run, known))
+        return Snapshot(advise_from(telling_excerpt(run, division, entered), division), readings)
 
 
 def _is_small(run: Run, rows: int, ended: bool) -> bool:

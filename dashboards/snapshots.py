@@ -98,6 +98,10 @@ class Snapshot:
         own = next((one for one in tracks if track and one.source.folder == track.source.folder), None)
         return CloseUp(timeline, Lanes(own) if own else None, None if complete else len(tracks))
 
+    @property
+    def has_every_rank(self) -> bool:
+        return self._folded or len(self.analysis.evidence.run.processes) == len(self._run.processes)
+
     def has_rank(self, rank: int) -> bool:
         return any(track.rank == rank for track in self._division.tracks)
 

@@ -52,22 +52,25 @@ def _stacked(strips: list[Strip], timeline: Timeline, report: Report, window: Wi
     traces, top, suffix = [], height, ""
     for number, strip in enumerate(strips, 1):
         suffix = str(number) if number > 1 else ""
-        layout[f"yaxis{suffix}"] = axis(domain=[(top - strip.height) / height, top / height], **strip.axis)
+        layout[f"yaxis{suffix}"] = axis(
+            domain=[(top - strip.height) / height, top / height], automargin=False, **strip.axis
+        )
         layout[f"legend{suffix}"] = plotting.legend(top / height)
         place = {"xref": "paper", "yref": "paper", "x": 0, "y": top / height, "xanchor": "left", "yanchor": "bottom"}
         layout["annotations"].append({"text": f"<b>{strip.title}</b>", "showarrow": False, "yshift": 4, **place})
         traces += [trace | {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"} for trace in strip.traces]
         top -= strip.height + TITLE_HEIGHT
+    has_lanes = any(trace["type"] == "bar" for trace in traces)
     return plotting.figure(
         traces,
         height + TOP + BOTTOM,
-        xaxis=plotting.time_axis(window, anchor=f"y{suffix}"),
-        margin={"l": 104, "r": 12, "t": TOP, "b": BOTTOM},
-        hovermode="closest" if any(trace["type"] == "bar" for trace in traces) else "x unified",
+        xaxis=plotting.time_axis(window, anchor=f"y{suffix}", automargin=False),
+        margin={"l": 104, "r": 12, "t": TOP, "b": BOTTOM, "autoexpand": False},  # or Plotly draws it several times
+        hovermode="closest" if has_lanes else "x unified",
         barmode="overlay",
         showlegend=True,
         shapes=list(_events(report, window)),
-        meta={"slowest": timeline.around_slowest(window)},
+        meta={"slowest": timeline.around_slowest(window), "lanes": has_lanes},
         **layout,
     )
 
@@ -124,7 +127,6 @@ def _ranks(timeline: Timeline, view: StepView) -> Strip:
         "zmax": kinds - 0.5,
         "colorscale": [[(kind + end) / kinds, colour] for kind, colour in enumerate(CLASS_COLOURS) for end in (0, 1)],
         "showscale": False,
-        "ygap": 2 if count <= 8 else 0,  # with a gap, Plotly paints cell by cell
         "hoverongaps": False,
         "hovertemplate": "%{y}: %{text}-bound<extra></extra>",
     }

@@ -1,24 +1,26 @@
-"""Measures the dashboard in Chromium, on synthetic runs that look live: first view, zoom, update, memory and CPU.
+"""Measures the dashboard in Chromium, on synthetic runs that grow in real time.
 
     python scripts/bench_dashboard.py [--keep FOLDER] [RANKSxSTEPS ...]
+    python scripts/bench_dashboard.py --watching [ROUNDS]
 
-The default sizes need 3 GB of disk and several minutes, most of it spent waiting for a large run's next update.
+The first form gives the first view, zooms, updates and the server's size. The default sizes need 4 GB of disk.
+The second gives how much an open page slows a real job that keeps every core busy.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
+import os
+import random
 import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
+import urllib.request
 from pathlib import Path
 
 import numpy as np
@@ -26,117 +28,170 @@ import psutil
 from playwright.sync_api import Browser, Page, sync_playwright
 
 from gpuflow.record import schema
+from gpuflow.record.reader import dtype_of
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from growing import Growing
 from synthetic import write_run
 
 ZOOMS, WATCH_SECONDS, PATIENCE_MS = 7, 30, 600_000
+HELD_STEPS, HELD_SECONDS = 8000, 110  # beyond the size asked for. They arrive while the page is open.
 PLOT = "#timeline-figure"
-# Notes each request for a tab or the header, and when the figure that answers it has been painted.
+# Notes when each figure has been painted.
 RECORDER = """
-window.bench = {asked: [], drawn: [], released: 0};
-const realFetch = window.fetch;
-window.fetch = (url, ...rest) => {
-  if (String(url).includes("_dash-update")) bench.asked.push(performance.now());
-  return realFetch(url, ...rest);
-};
+window.bench = {drawn: [], released: 0};
 addEventListener("mouseup", () => (bench.released = performance.now()), true);
 const hook = setInterval(() => {
   if (!window.Plotly) return;
   clearInterval(hook);
   const react = Plotly.react;
-  let last = null;
-  Plotly.react = (plot, figure) => react(plot, figure).then((result) => {
-    if (figure.data?.length && figure.data !== last) {
-      last = figure.data;
-      requestAnimationFrame(() => setTimeout(() => bench.drawn.push(performance.now())));
-    }
+  Plotly.react = (...given) => react(...given).then((result) => {
+    requestAnimationFrame(() => setTimeout(() => bench.drawn.push(performance.now())));
     return result;
   });
 }, 1);
 """
-BYTES = """() => performance.getEntriesByType("resource").filter((entry) => entry.name.includes("_dash-update"))
-    .reduce((sum, entry) => sum + entry.transferSize, 0)"""
+WATCHED_JOB = """
+import time, torch
+class Samples:
+    def __len__(self): return 10**7
+    def __getitem__(self, index): return torch.full((64,), float(sum(range(20_000))))
+torch.set_num_threads(1)
+model = torch.nn.Linear(64, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+for x in torch.utils.data.DataLoader(Samples(), 32, num_workers=%d):
+    model(x).sum().backward()
+    optimizer.step()
+"""
+TURN_SECONDS = 10
 
 
 def make_run(folder: Path, ranks: int, steps: int) -> Path:
     def data(rank: int, numbers: np.ndarray) -> np.ndarray:
         return np.random.default_rng(rank).exponential(0.004 if rank == ranks // 2 else 0.0005, len(numbers))
 
-    return folder if folder.exists() else write_run(folder, ranks, steps, data=data, status=None)
+    return folder if folder.exists() else write_run(folder, ranks, steps + HELD_STEPS, data=data, status=None)
 
 
-@contextlib.contextmanager
-def kept_alive(run: Path) -> Iterator[None]:
-    """A run counts as live for as long as its files are written to."""
-    stop, file = threading.Event(), next(run.glob(f"{schema.NODES}/*/{schema.EVENTS}"))
-
-    def touch() -> None:
-        while not stop.wait(1):
-            file.touch()
-
-    file.touch()
-    threading.Thread(target=touch, daemon=True).start()
-    try:
-        yield
-    finally:
-        stop.set()
-
-
-def redraw(page: Page, cause: Callable[[], object], began: str) -> tuple[float, int]:
-    """Milliseconds from the moment named by `began` until the figure is painted, and the bytes that it took."""
-    page.evaluate("bench.asked = []; bench.drawn = []; performance.clearResourceTimings()")
-    cause()
-    page.wait_for_function("() => bench.asked.length && bench.drawn.at(-1) > bench.asked[0]", polling=250)
-    page.wait_for_timeout(400)
-    return page.evaluate(f"bench.drawn.at(-1) - {began}"), page.evaluate(BYTES)
-
-
-def drag(page: Page) -> None:
+def zoom(page: Page) -> tuple[float, float]:
+    """Milliseconds from letting go of the mouse until the range is painted, and until it has its verdict."""
     box = page.locator(f"{PLOT} .nsewdrag").first.bounding_box()
     assert box
     page.mouse.move(box["x"] + 0.4 * box["width"], box["y"] + 20)
     page.mouse.down()
     page.mouse.move(box["x"] + 0.6 * box["width"], box["y"] + 20, steps=3)
+    page.wait_for_timeout(200)
+    page.evaluate("bench.drawn = []; bench.scope = document.querySelector('.scope')?.textContent")
     page.mouse.up()
+    judged = "document.querySelector('.scope')?.textContent !== bench.scope && performance.now() - bench.released"
+    verdict = page.wait_for_function(f"() => {judged}", polling=50).json_value()
+    page.wait_for_function("() => bench.drawn.length", polling=50)
+    painted = page.evaluate("bench.drawn[0] - bench.released")
+    page.wait_for_timeout(700)
+    return painted, verdict
 
 
 def measure(browser: Browser, run: Path) -> dict[str, float]:
     page = browser.new_page(viewport={"width": 1400, "height": 1100})
     page.set_default_timeout(PATIENCE_MS)
     page.add_init_script(RECORDER)
-    started = time.perf_counter()
+    started = time.time()
     command = [sys.executable, "-m", "gpuflow", "dashboard", str(run)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr
             page.goto(re.findall(r"http\S+", server.stderr.readline())[0], wait_until="commit")
-            page.wait_for_function("() => window.bench?.drawn.length", polling=25)
-            first_view = time.perf_counter() - started
-            page.wait_for_selector("#verdict")
-            verdict = time.perf_counter() - started
+            page.wait_for_function("() => window.bench?.drawn.length", polling=50)
+            paint = "performance.getEntriesByName('first-contentful-paint')[0].startTime"
+            moments = page.evaluate(f"[{paint}, bench.drawn[0]].map((ms) => (performance.timeOrigin + ms) / 1e3)")
+            first_view, charts = (moment - started for moment in moments)
+            page.wait_for_selector("#header .verdict:not(:has(.scope))")
+            verdict = time.time() - started
             page.wait_for_timeout(1000)
             process = psutil.Process(server.pid)
-            cpu, began, updates = sum(process.cpu_times()[:2]), time.perf_counter(), []
-            while time.perf_counter() - began < WATCH_SECONDS:
-                updates.append(redraw(page, lambda: None, "bench.asked[0]"))
+            cpu, began = sum(process.cpu_times()[:2]), time.perf_counter()
+            page.evaluate("bench.drawn = []")
+            page.wait_for_timeout(1000 * WATCH_SECONDS)
+            updates = np.diff(page.evaluate("bench.drawn")) / 1e3
             share = (sum(process.cpu_times()[:2]) - cpu) / (time.perf_counter() - began)
-            zooms = [redraw(page, lambda: drag(page), "bench.released") for _ in range(ZOOMS)]
-            resident = process.memory_info().rss
+            zooms = [zoom(page) for _ in range(ZOOMS)]
+            resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0])
         finally:
             page.close()
             server.terminate()
     return {
         "first view, s": round(first_view, 2),
-        "verdict, s": round(verdict, 2),
+        "charts, s": round(charts, 2),
+        "verdict of the whole run, s": round(verdict, 2),
         "zoom, median ms": round(statistics.median(ms for ms, _ in zooms)),
         "zoom, worst ms": round(max(ms for ms, _ in zooms)),
-        "zoom, most kB": round(max(size for _, size in zooms) / 1e3),
-        "update, median ms": round(statistics.median(ms for ms, _ in updates)),
-        "update, most kB": round(max(size for _, size in updates) / 1e3),
-        "updates seen": len(updates),
+        "verdict of a range, median ms": round(statistics.median(ms for _, ms in zooms)),
+        "between updates, median s": round(float(np.median(updates)), 2),
+        "between updates, longest s": round(float(updates.max()), 2),
         "server CPU, %": round(100 * share, 2),
-        "server RSS, MB": round(resident / 1e6),
+        "server's peak RSS, MB": round(resident / 1e6),
+    }
+
+
+def cost_of_watching(browser: Browser, scratch: Path, rounds: int) -> dict[str, str]:
+    """The browser is on another machine in real use. So it only records what a page asks, which is then repeated."""
+    cores = len(os.sched_getaffinity(0))
+    (scratch / "train.py").write_text(WATCHED_JOB % cores)
+    command = [sys.executable, "-m", "gpuflow", "run", "-o", "run", "train.py"]
+    with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            assert job.stderr
+            address, _, token = re.findall(r"http\S+", job.stderr.readline())[0].partition("?token=")
+            page, asked = browser.new_page(), {}
+            page.on(
+                "request",
+                lambda one: (
+                    asked.update({one.post_data_json["output"]: one.post_data_buffer}) if one.post_data else None
+                ),
+            )
+            page.goto(f"{address}?token={token}")
+            page.wait_for_selector("#verdict:text('bound')", timeout=PATIENCE_MS)
+            page.close()
+            launcher = psutil.Process(job.pid)
+            server = next(one for one in launcher.children() if "gpuflow.dashboards" in one.cmdline())
+            steps = next((scratch / "run").glob(f"{schema.PROCESSES}/*/{schema.STEPS.file}"))
+            time.sleep(TURN_SECONDS)
+
+            def fetch(path: str, body: bytes | None = None) -> bytes:
+                headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+                with urllib.request.urlopen(urllib.request.Request(address + path, body, headers)) as response:
+                    return response.read()
+
+            def turn(watched: bool) -> tuple[float, float, int]:
+                first, began, cpu = (
+                    steps.stat().st_size // schema.STEPS.width,
+                    time.monotonic(),
+                    sum(server.cpu_times()[:2]),
+                )
+                version = updates = 0
+                while watched and time.monotonic() < began + TURN_SECONDS:
+                    known, version = version, json.loads(fetch(f"state?visible=1&after={version}"))["version"]
+                    updates += known != version
+                    for body in asked.values() if known != version else ():
+                        fetch("_dash-update-component", body)
+                time.sleep(0 if watched else TURN_SECONDS)
+                durations = np.fromfile(steps, dtype_of(schema.STEPS))["duration"][first:]
+                return (
+                    float(durations.mean()),
+                    (sum(server.cpu_times()[:2]) - cpu) / (time.monotonic() - began),
+                    updates,
+                )
+
+            orders = (random.sample((True, False), 2) for _ in range(rounds))
+            turns = [{watched: turn(watched) for watched in order} for order in orders]
+        finally:
+            job.terminate()
+    slower = np.array([100 * (one[True][0] / one[False][0] - 1) for one in turns])
+    used = np.mean([one[True][1] + one[False][1] for one in turns])
+    return {
+        "steps are slower by, %": f"{slower.mean():.1f} ± {2 * slower.std(ddof=1) / len(slower) ** 0.5:.1f}",
+        "server's share of all cores, %": f"{100 * used / cores:.2f}",
+        "updates in a turn": f"{np.mean([one[True][2] for one in turns]):.1f}",
     }
 
 
@@ -144,14 +199,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sizes", nargs="*", default=["1x2000", "8x1000000", "1024x10000"], metavar="RANKSxSTEPS")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write the runs here, and reuse them next time")
+    parser.add_argument("--watching", type=int, nargs="?", const=12, metavar="ROUNDS")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        if arguments.watching:
+            print(json.dumps(cost_of_watching(browser, Path(scratch), arguments.watching)))
+            return
         for size in arguments.sizes:
             ranks, steps = map(int, size.split("x"))
             run = make_run((arguments.keep or Path(scratch)) / size, ranks, steps)
-            with kept_alive(run):
-                print(json.dumps({"run": size, **measure(browser, run)}), flush=True)
+            growing = Growing(run, HELD_SECONDS)
+            try:
+                with growing.in_real_time(every=2):
+                    print(json.dumps({"run": size, **measure(browser, run)}), flush=True)
+            finally:
+                growing.grow(HELD_SECONDS)  # so that a kept run is whole again
 
 
 if __name__ == "__main__":

@@ -27,8 +27,8 @@
   }
 
   // Legends would cover the chart, and wide margins would leave no room for it.
-  function forPhone({ margin, annotations = [] }) {
-    const left = Math.min(margin.l, 56);
+  function forPhone({ margin, meta, annotations = [] }) {
+    const left = meta?.lanes ? margin.l : Math.min(margin.l, 62); // lanes have long names
     return {
       showlegend: false,
       margin: { ...margin, l: left },

@@ -111,6 +111,7 @@
   function start() {
     if (poll) return;
     if (!byId("timeline-tab")) return void setTimeout(start, 10);
+    byId("first-view").remove();
     recall();
     listen();
     setInterval(showLink, 1000);

@@ -1,12 +1,8 @@
 """The dashboard without a browser: who gets in, what it sends, and the series behind it."""
 
 import html
-import re
-from gpuflow import units
-from gpuflow.report.document import Table
-from gpuflow.report.parts import card_blocks, holder_blocks, loading_parts
-from gpuflow.results import Holder, Memory, Transform
 import json
+import re
 import shutil
 import time
 
@@ -14,25 +10,28 @@ import msgspec
 import numpy as np
 import pytest
 from gpuflow.dashboards import follower as following
-from gpuflow.dashboards.follower import Follower
-from gpuflow.dashboards.reading import Reader
-from plotly.io.json import to_json_plotly
 from gpuflow.dashboards.choices import Choices, OtherRuns
+from gpuflow.dashboards.follower import Follower
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
+from gpuflow.dashboards.reading import Reader
 from gpuflow.dashboards.server import create_server
 from gpuflow.dashboards.snapshots import Latest, Snapshot
 from gpuflow.dashboards.standalone import html_report
 from gpuflow.dashboards.tabs import TABS
+from plotly.io.json import to_json_plotly
 from synthetic import GIB, write_run
 
+from gpuflow import units
 from gpuflow.advice.advise import advise
 from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
 from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes
 from gpuflow.analysis.over_time.levels import Gauge
 from gpuflow.analysis.over_time.timeline import BINS, MOST_BANDS
 from gpuflow.record.folders import create_run
-from gpuflow.results import CLASSES, COMPUTE, DATA
+from gpuflow.report.document import Table
+from gpuflow.report.parts import card_blocks, holder_blocks, loading_parts
+from gpuflow.results import CLASSES, COMPUTE, DATA, Holder, Memory, Transform
 
 TOKEN = "the-token"
 HOSTILE = '</script><a href="x">%{x}</a>'
@@ -84,7 +83,20 @@ def wide_run(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "path", ["/", "/state", "/final", f"/in/{TOKEN}/", "/report.json", "/metrics", "/updates", "/_dash-layout", "/assets/live.js", "/plotly.min.js", "/x"]
+    "path",
+    [
+        "/",
+        "/state",
+        "/final",
+        f"/in/{TOKEN}/",
+        "/report.json",
+        "/metrics",
+        "/updates",
+        "/_dash-layout",
+        "/assets/live.js",
+        "/plotly.min.js",
+        "/x",
+    ],
 )
 def test_every_address_needs_the_token(server, path):
     client = server.test_client()
@@ -249,7 +261,11 @@ def test_holders_and_transforms_add_up_to_their_wholes(snapshot):
     sizes = {"allocated": 6 * GIB, "allocated_when_traced": 6 * GIB, "cached": GIB, "total": 8 * GIB}
     memory = Memory(holders=holders, **sizes)
     tables = [block.rows for block in (*card_blocks(memory), *holder_blocks(memory)) if isinstance(block, Table)]
-    assert [[units.parse_size(row[0]) // GIB for row in rows] for rows in tables] == [[6, 1, 1, 8], [5, 1, 6], [4, 2, 6]]
+    assert [[units.parse_size(row[0]) // GIB for row in rows] for rows in tables] == [
+        [6, 1, 1, 8],
+        [5, 1, 6],
+        [4, 2, 6],
+    ]
     loader = msgspec.structs.replace(snapshot.report.loaders[0], transforms=[Transform("Blur", 4.0, 0.8)])
     assert [(one.ms_per_sample, one.share) for one in loading_parts(loader)][1] == pytest.approx((1.0, 0.2))
 

@@ -7,13 +7,13 @@ import zipfile
 
 import numpy as np
 import pytest
+from gpuflow.dashboards.standalone import html_report
 from support import answer, causes, gpuflow
 from synthetic_traces import AUTOGRAD, MAIN, NCCL, OLD_CATEGORIES, Recording, loop
 
 from gpuflow import GpuflowError, compare, load_report
 from gpuflow.advice import questions
 from gpuflow.advice.advise import advise_on
-from gpuflow.dashboards.standalone import html_report
 from gpuflow.importers import files
 from gpuflow.importers.spans import SPAN, Nest
 from gpuflow.importers.trace_json import TraceJson
