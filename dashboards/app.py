@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import quote
 
 import numpy as np
 from dash import ClientsideFunction, Dash, Input, Output
@@ -21,6 +22,7 @@ from .header import header, run_line
 from .layout import CONTROLS, first_view, page
 from .markup import as_html
 from .snapshots import Latest
+from .stages import stages_card
 from .tabs import TABS
 
 Property = tuple[str, str]  # a component's id, and the name of one of its properties
@@ -29,7 +31,7 @@ FIRST_SNAPSHOT_WAIT = 2.0  # seconds
 _BASE = "gpuflow-base"
 ASSETS = Path(__file__).with_name("assets")
 _INDEX = """<!DOCTYPE html>
-<html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="assets/icon.svg">{%css%}
+<html lang="en"><head>{%metas%}<title>{%title%}</title><link rel="icon" href="ICON">{%css%}
 <script id="plotly" src="plotly.min.js" async></script></head>
 <body>{%app_entry%}<footer>{%config%}{%scripts%}{%renderer%}</footer></body></html>"""
 
@@ -50,7 +52,8 @@ def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
         __name__,
         server=cast(Any, server),  # Dash takes a Flask app here, though its annotation says otherwise
         assets_folder=str(ASSETS),
-        index_string=_INDEX,
+        # The browser asks for an icon again at each change of the address, when the server may have ended.
+        index_string=_INDEX.replace("ICON", f"data:image/svg+xml,{quote((ASSETS / 'icon.svg').read_bytes())}"),
         title="gpuflow",
         update_title="",
         add_log_handler=False,
@@ -96,6 +99,7 @@ def _header(latest: Latest, choices: Choices) -> Values:
         return {
             ("header", "children"): header(latest, choices.window),
             ("run-line", "children"): run_line(snapshot.report) if snapshot else [],
+            ("stages", "children"): stages_card(latest.report),
             ("reopen", "children"): shlex.join(reopen),
             ("open-trials", "hidden"): not (snapshot and snapshot.tuning),
         }

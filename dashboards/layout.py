@@ -63,6 +63,7 @@ def _tab(tab: Tab, controls: list[Any]) -> html.Div:
             *([html.Div(controls, className="controls")] if controls else []),
             html.Div([_card(card) for card in tab.cards], className="cards"),
             html.P(className="empty unfilled"),
+            *([html.Div(id="stages", className="cards")] if tab.name == "timeline" else []),
             dcc.Store(id=f"{tab.name}-request"),
         ],
         id=f"{tab.name}-tab",

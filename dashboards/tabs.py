@@ -11,23 +11,20 @@ from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Heading, Items, Table
-from gpuflow.report.full import MAX_ROWS, efficiency_blocks, memory_blocks, report_blocks, stage_blocks
+from gpuflow.report.full import MAX_ROWS, efficiency_blocks, memory_blocks, report_blocks
 from gpuflow.report.kernels import trace_blocks
 from gpuflow.report.parts import loading_parts
 from gpuflow.report.tuning import tuning_blocks
-from gpuflow.results import Loader, Report
+from gpuflow.results import Loader
 
 from . import memory_figures, summary_figures
 from .cards import Card, Content, Contents, Tab, figure_or_else
 from .choices import Choices
 from .flame_figure import flame_figure
-from .markup import Element, empty, facts, from_blocks, note, shares_bar, tag
-from .plotting import BLUE, GREEN, GREY, PINK, SKY, faded
+from .markup import Element, empty, facts, from_blocks, note, tag
 from .snapshots import CloseUp, Snapshot
 from .timeline_figure import range_figure, timeline_figure
 from .what_if import what_if_tab
-
-STAGE_COLOURS = {"training": GREEN, "evaluation": SKY, "inference": BLUE, "checkpoints": PINK, "start-up": GREY}
 
 
 def _timeline(snapshot: Snapshot, choices: Choices) -> Contents:
@@ -42,7 +39,7 @@ def _timeline(snapshot: Snapshot, choices: Choices) -> Contents:
     close_up = snapshot.close_up(window, rank)
     figure = timeline_figure(close_up.timeline, snapshot.report, window, close_up.lanes)
     caption = " ".join([*captions, *_some_ranks(snapshot, close_up)])
-    return {"timeline": figure_or_else(figure, caption, "Nothing has been sampled yet."), **_stages(snapshot.report)}
+    return {"timeline": figure_or_else(figure, caption, "Nothing has been sampled yet.")}
 
 
 def _some_ranks(snapshot: Snapshot, close_up: CloseUp) -> list[str]:
@@ -50,18 +47,6 @@ def _some_ranks(snapshot: Snapshot, close_up: CloseUp) -> list[str]:
     return [f"This close, {ranks} are drawn: the one with most stalls, and its neighbours."] * bool(
         close_up.ranks_shown
     )
-
-
-def _stages(report: Report) -> Contents:
-    if not report.stages:
-        return {}
-    parts = (
-        (f"{stage.name} {units.percent(stage.share)}", stage.share, STAGE_COLOURS.get(stage.name, faded(GREY, 0.45)))
-        for stage in report.stages
-    )
-    return {
-        "stages": Content(text=tag("div", "stack", *shares_bar(parts), from_blocks(list(stage_blocks(report))[1:])))
-    }
 
 
 def _lost_time(snapshot: Snapshot, choices: Choices) -> Contents:
@@ -242,7 +227,7 @@ TABS = (
         "timeline",
         "Timeline",
         _timeline,
-        (Card("timeline"), Card("stages", "Stages of the whole run", has_figure=False)),
+        (Card("timeline"),),
         in_preview=True,
     ),
     Tab("lost", "Lost time", _lost_time, (Card("range"), Card("flame", "Lost time by line"))),

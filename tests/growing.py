@@ -42,6 +42,10 @@ class Growing:
                     opened.write(rows[:due].tobytes())
                 self._held[file] = times[due:], rows[due:]
 
+    def stop(self, writer):
+        """As if that process hung."""
+        self._held = {file: held for file, held in self._held.items() if file.parent != writer}
+
     def finish(self, status=0):
         self.grow(np.inf)
         for node in (self.folder / schema.NODES).iterdir():

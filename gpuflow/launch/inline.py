@@ -15,8 +15,7 @@ _current: list[DashboardHost] = []
 
 def show_dashboard(run: Path | None, height: int) -> None:
     """It lasts until the kernel ends, or until the next one is shown. Without a `run`, it follows the latest."""
-    while _current:  # each has a server, and a notebook's cells are run many times
-        _current.pop().close()
+    close_dashboard()  # each has a server, and a notebook's cells are run many times
     host = DashboardHost(run, 0, in_notebook=True)
     _current.append(host)
     settings = {"id": f"gpuflow-{secrets.token_hex(6)}", "port": host.address.port, "height": height}
@@ -26,3 +25,8 @@ def show_dashboard(run: Path | None, height: int) -> None:
     output = f'<div id="{settings["id"]}">{waiting}</div><script>({script})({call})</script>'
     display = importlib.import_module("IPython.display").display
     display({"text/html": output, "text/plain": f"gpuflow dashboard: {host.address.url}"}, raw=True)
+
+
+def close_dashboard() -> None:
+    while _current:
+        _current.pop().close()

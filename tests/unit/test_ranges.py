@@ -172,9 +172,8 @@ def test_the_clock_of_a_hang_runs_on_between_its_records(tmp_path):
     growing = Growing(run := write_run(tmp_path / "run", steps=10_000, status=None), 60)
     process = next((run / schema.PROCESSES).iterdir())
     stall = {"event": "stall", "time": growing.now + 10, "step": 9, "backwards": 9, "seconds": 10, "site": 0}
-    stopped = (process / schema.STEPS.file).read_bytes()
+    growing.stop(process)
     with open(process / schema.EVENTS, "a") as events:
         events.write(json.dumps(stall) + "\n")
     growing.grow(17)
-    (process / schema.STEPS.file).write_bytes(stopped)
     assert advise(run).report.hang.seconds == pytest.approx(17, abs=1)
