@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuflow.advice.advise import advise_from
+from gpuflow.advice.advise import AdvisedRun, advise_from
 from gpuflow.analysis.facts.status import run_info
 from gpuflow.analysis.over_time.choosing import MOST_PROCESSES, telling_excerpt, telling_processes
 from gpuflow.analysis.over_time.ledger import Ledger
@@ -48,13 +48,17 @@ class Reader:
         ended = info.state != "running"
         sizes = _file_sizes(self.folder) if ended else None
         if _is_small(run, sum(rows.values()), ended):
-            self._last = Snapshot(advise_from(run))
+            self._last = Snapshot(advise_from(run, recent=self._recent))
         else:
             yield from self._enter(run, info)
             self._last = self._from_the_ledger(run)
         (self.folder / schema.MANIFEST).stat()  # a run deleted meanwhile reads as an empty one
         self._sizes_at_its_end = sizes
         yield self._last
+
+    @property
+    def _recent(self) -> AdvisedRun | None:
+        return self._last.analysis if self._last else None
 
     def _enter(self, run: Run, info: RunInfo) -> Iterator[Snapshot]:
         ended = info.state != "running"
@@ -78,7 +82,7 @@ class Reader:
         known = self._last.analysis.evidence.overall if self._last else self._ledger.with_the_rest(run, [])[0]
         # The other ranks of a large job follow at the ledger's next entry.
         division, readings = self._ledger.with_the_rest(run, [] if entered else telling_processes(run, known))
-        return Snapshot(advise_from(telling_excerpt(run, division, entered), division), readings)
+        return Snapshot(advise_from(telling_excerpt(run, division, entered), division, self._recent), readings)
 
 
 def _is_small(run: Run, rows: int, ended: bool) -> bool:

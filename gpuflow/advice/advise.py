@@ -33,9 +33,9 @@ def advise(folder: Path, sources: Sequence[str] = ()) -> AdvisedRun:
     return advise_from(Run(folder, sources))
 
 
-def advise_from(run: Run, overall: Division | None = None) -> AdvisedRun:
+def advise_from(run: Run, overall: Division | None = None, recent: Analysis | None = None) -> AdvisedRun:
     with np.errstate(all="ignore"):  # a damaged record may hold any numbers
-        analysis = analyse(run, overall)
+        analysis = analyse(run, overall, recent)
         return AdvisedRun(**vars(analysis), report=plain(_report(analysis)))
 
 

@@ -25,6 +25,7 @@ from gpuflow.analysis.over_time.patterns import Rhythm, find_patterns
 from gpuflow.analysis.stages import stages_of
 from gpuflow.analysis.steps.tracks import EVALUATION, MAIN, WARMUP, Track
 from gpuflow.analysis.steps.verdict import breakdown_of, classify, stretch_of, verdict_of
+from gpuflow.analysis.thresholds import CAUSES_LAST, CAUSES_LAST_OF_THE_RUN, SAME_SHARE
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run
 from gpuflow.record.schema import MarkFlag, Phase
@@ -37,6 +38,7 @@ class Analysis:
     evidence: Evidence  # the series behind them, for timelines and exports
     memory: DeviceMemory | None = None
     diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
+    diagnosed: Report | None = None  # the figures at the moment when those were found
     memory_diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
     efficiency_diagnoses: list[Diagnosis[Any]] = field(default_factory=list)
     stage_diagnoses: dict[str, Diagnosis[Any]] = field(default_factory=dict)
@@ -47,8 +49,11 @@ class Analysis:
     caveats: judgement.Caveats = field(default_factory=judgement.Caveats)
 
 
-def analyse(run: Run, overall: Division | None = None) -> Analysis:
-    """Of an excerpt, the causes come from its own steps, and the verdict and the counts from `overall` if given."""
+def analyse(run: Run, overall: Division | None = None, recent: Analysis | None = None) -> Analysis:
+    """Of an excerpt, the causes come from its own steps, and the verdict and the counts from `overall` if given.
+
+    Finding causes costs most. Those of a `recent` analysis of this live run are kept while its shares stay the same.
+    """
     evidence = Evidence(run, overall)
     figures = Report(run=status.run_info(run), hosts=status.host_summaries(run), lines=costliest_lines(evidence))
     figures.devices, figures.model = [gpu.summary() for gpu in evidence.gpus.all], judgement.model_size(evidence)
@@ -70,11 +75,23 @@ def analyse(run: Run, overall: Division | None = None) -> Analysis:
         figures.verdict, straggler = verdict_of(evidence.overall.totals), evidence.overall.straggler
         figures.straggler_rank = straggler.rank if straggler else None
         analysis.straggler_class = judgement.straggler_class(evidence.overall)
-        analysis.diagnoses, analysis.patterns = find_causes(evidence), find_patterns(evidence)
+        if recent and _still_holds(recent, figures):
+            analysis.diagnoses, analysis.diagnosed = recent.diagnoses, recent.diagnosed
+        else:
+            analysis.diagnoses, analysis.diagnosed = find_causes(evidence), figures
+        analysis.patterns = find_patterns(evidence)
         analysis.efficiency_diagnoses = find_inefficiencies(evidence, figures)
         _diagnose_stages(analysis)
     analysis.caveats = judgement.caveats(evidence, figures)
     return analysis
+
+
+def _still_holds(recent: Analysis, now: Report) -> bool:
+    if not (then := recent.diagnosed) or (now.run.state, now.verdict) != ("running", then.verdict):
+        return False
+    moved = max(abs(share - then.breakdown.shares()[name]) for name, share in now.breakdown.shares().items())
+    age = now.run.seconds - then.run.seconds
+    return moved < SAME_SHARE and age < min(CAUSES_LAST, CAUSES_LAST_OF_THE_RUN * then.run.seconds)
 
 
 def at_a_glance(run: Run) -> Report:

@@ -263,3 +263,5 @@ NEARLY_FULL = 0.1  # of RAM left: the kernel starts to kill about here
 LAST_HOST_SAMPLES = 10  # about as many seconds before the end
 TORN_STEPS = 64  # that other tables may be ahead by, in a process that was killed while it wrote
 SILENCE = 8.0  # without a write, after which a run with no recorded end is taken to be dead
+# A live view looks for causes again once a share has moved this far, or the run has grown this much older.
+SAME_SHARE, CAUSES_LAST, CAUSES_LAST_OF_THE_RUN = 0.03, 60.0, 0.25

@@ -166,9 +166,9 @@ class Trials:
             raise GpuflowError(f"{facts} If nothing that they change would be missed, pass --allow-programs.", 1)
         self._allow_programs = True
 
-    def keep(self, trial: AdvisedRun) -> Path:
+    def keep(self, trial: AdvisedRun, folder: Path | None = None) -> Path:
         """Stores a trial among the user's runs."""
-        return merge_runs([trial.evidence.run.folder], None)
+        return merge_runs([trial.evidence.run.folder], folder)
 
     def _scratch(self) -> Path:
         scratch = Path(tempfile.mkdtemp(prefix="gf-"))  # short, as workers' sockets go under it

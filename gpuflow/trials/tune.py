@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
+import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -20,6 +23,7 @@ from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError
 from gpuflow.importers.run_folder import import_traces
 from gpuflow.record import events, schema
+from gpuflow.record.folders import make_runs_folder
 from gpuflow.results import plain
 from gpuflow.trials.attempts import Attempts, Options, Tried, of_loaders
 from gpuflow.trials.runner import Trials
@@ -62,10 +66,20 @@ def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
         tuning.notes.insert(0, "The search was stopped. This is the best so far, and it may rest on single runs.")
     tuning.interrupted = interrupted
     tuning = plain(tuning)
-    folder = trials.keep(baseline)
-    (folder / TUNE_FILE).write_bytes(msgspec.json.encode(tuning))
-    trials.say(f"To see the trials as a chart: gpuflow dashboard {folder.name}")
+    _store(tuning, baseline, trials)
     return tuning
+
+
+def _store(tuning: Tuning, baseline: AdvisedRun, trials: Trials) -> None:
+    """Apart from the user's own runs, so that their latest stays the latest."""
+    name = Path("tune", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    try:
+        folder = trials.keep(baseline, make_runs_folder() / name)
+        (folder / TUNE_FILE).write_bytes(msgspec.json.encode(tuning))
+    except (GpuflowError, OSError) as error:
+        trials.say(f"The trials could not be stored for the dashboard. {error}")
+    else:
+        trials.say(f"To see the trials as a chart, run: gpuflow dashboard {name}")
 
 
 def _result(attempts: Attempts, search: Search, feed: Feed | None) -> Tuning:

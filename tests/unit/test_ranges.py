@@ -177,3 +177,17 @@ def test_the_clock_of_a_hang_runs_on_between_its_records(tmp_path):
         events.write(json.dumps(stall) + "\n")
     growing.grow(17)
     assert advise(run).report.hang.seconds == pytest.approx(17, abs=1)
+
+
+def test_a_live_run_keeps_its_causes_only_while_its_shares_stay_the_same(tmp_path):
+    def data(rank, steps):
+        return np.where(steps < 2100, 0.01, 0.2)
+
+    growing = Growing(write_run(tmp_path / "run", steps=2200, data=data, status=None), 23)
+    reader = Reader(growing.folder)
+    first = latest(reader)
+    growing.grow(1)
+    second = latest(reader)
+    assert second.report.steps > first.report.steps and second.analysis.diagnoses is first.analysis.diagnoses
+    growing.grow(8)
+    assert latest(reader).report.findings[0].ceiling > 1.1 * first.report.findings[0].ceiling
