@@ -15,7 +15,8 @@ from gpuflow.lifeline import when_told
 def main() -> None:
     print(os.getpid(), flush=True)  # on Windows, the launcher shares its socket with this process by its id
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    folder, handle, token, home, hosts, in_notebook = json.loads(sys.stdin.readline())
+    with open(0, "rb", buffering=0, closefd=False) as pipe:  # a buffer would swallow the word that the job has ended
+        folder, handle, token, home, hosts, in_notebook = json.loads(pipe.readline())
     job_ended = threading.Event()
     when_told(job_ended.set)
     if sys.platform == "win32":

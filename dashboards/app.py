@@ -18,7 +18,7 @@ from flask import Flask
 from .cards import Content, Tab
 from .choices import Choices, OtherRuns
 from .follower import Follower
-from .header import header, run_line
+from .header import alert, header, run_line
 from .layout import CONTROLS, first_view, page
 from .markup import as_html
 from .snapshots import Latest
@@ -85,6 +85,9 @@ def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
 def whole_page(latest: Latest, others: OtherRuns) -> dict[str, dict[str, Any]]:
     """The properties of every part of the page, by its id, for a page that will have no server to ask."""
     values, properties = _header(latest, Choices({})), defaultdict[str, dict[str, Any]](dict)
+    if latest.report and latest.report.run.state == "running":
+        text = "The job has ended on this machine, but was still running on others. This is its last known state."
+        values["header", "children"].insert(0, alert("Not final", text))
     for tab in TABS:
         values |= {} if tab.needs_server else _tab(tab, latest, Choices({}, others))
     for (identity, name), value in values.items():

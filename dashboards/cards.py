@@ -45,7 +45,10 @@ class Tab:
                 raise GpuflowError("This appears once the run has been read.")
             return self.fill(snapshot, choices)
         except GpuflowError as error:
-            return {self.cards[0].name: Content(text=empty(str(error)))}
+            problem = str(error)
+        except Exception as error:  # the other tabs must still be shown
+            problem = f"This cannot be shown, perhaps because the run is damaged ({type(error).__name__})."
+        return {self.cards[0].name: Content(text=empty(problem))}
 
 
 def figure_or_else(figure: Figure | None, caption: str, missing: str) -> Content:

@@ -21,7 +21,9 @@ PERIOD, LONGEST_PERIOD = 2.0, 30.0
 SHARE_OF_BUSY_CORES = 0.007  # that watching may use, where the job leaves no core free
 SPARE_CORES = 0.5
 PREVIEW_HEAD_START = 3.0  # seconds for which drawing the first preview may have the processor to itself
-FRESH_WAIT = 2.0
+FRESH_WAIT, OTHER_MACHINES_WAIT = 2.0, 3.0
+RETRY_AFTER = 10  # times as long as a failed reading took
+FIRST_VERDICT = 120.0  # seconds in which it is looked for at the full rate
 
 
 class Follower:
@@ -36,6 +38,10 @@ class Follower:
         self._due = 0.0
         self._reader: Reader | None = None
         threading.Thread(target=self._follow, name="gpuflow-follower", daemon=True).start()
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.latest.snapshot and self.latest.snapshot.report.run.state == "running")
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -75,9 +81,14 @@ class Follower:
         while not self.ended:
             began, last = time.monotonic(), self._ending.is_set()
             self._renew()
+            while last and self.is_live and time.monotonic() < began + OTHER_MACHINES_WAIT:
+                time.sleep(OTHER_MACHINES_WAIT / 6)
+                self._renew()
             # With the answers to browsers. Opening a page or zooming costs more, but only once.
             cost, used = time.process_time() - used, time.process_time()
             period, earlier_cost = _period(self.latest.snapshot, min(cost, earlier_cost)), cost
+            if self.latest.problem:  # the next attempt starts from nothing, which on a large run takes long
+                period = max(PERIOD, RETRY_AFTER * (time.monotonic() - began))
             with self._changed:
                 self._rounds, self._due, self.ended = self._rounds + 1, began + period, last
                 self._changed.notify_all()
@@ -92,6 +103,8 @@ class Follower:
             assert self._reader
             with np.errstate(all="ignore"):  # a damaged record may hold any numbers
                 for snapshot in self._reader.snapshots():
+                    if snapshot.read is not None and self.latest.problem and self.latest.snapshot:
+                        continue  # it is not yet known that the problem is over
                     self._publish(snapshot)
                     if snapshot.read == 0:
                         self.shown.wait(PREVIEW_HEAD_START)
@@ -117,7 +130,9 @@ class Follower:
 def _period(snapshot: Snapshot | None, cost: float) -> float:
     """Seconds from one update to the next, so that watching takes next to nothing from the job."""
     report = snapshot.report if snapshot else None
-    if not report or report.verdict == "inconclusive" or report.run.state != "running" or report.hang:
+    if not report or report.run.state != "running" or report.hang:
+        return PERIOD
+    if report.verdict == "inconclusive" and report.run.seconds < FIRST_VERDICT:
         return PERIOD
     crowded = [host.cores for host in report.hosts if host.cores * (1 - (host.cpu or 0.0)) < SPARE_CORES]
     return float(np.clip(cost / (SHARE_OF_BUSY_CORES * min(crowded, default=np.inf)), PERIOD, LONGEST_PERIOD))

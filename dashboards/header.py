@@ -37,7 +37,7 @@ def header(latest: Latest, window: tuple[float, float] | None = None) -> list[El
             _waiting("Nothing to show yet", latest.problem) if latest.problem else _waiting("Reading the run…", None)
         ]
     text = f"{latest.problem} This is its last state. The page will go on when the run can be read again."
-    problem = [_alert("No updates", text)] if latest.problem else []
+    problem = [alert("No updates", text)] if latest.problem else []
     if snapshot.read is not None:
         return [*problem, *_ending(snapshot.report), *_preview(snapshot)]
     try:
@@ -58,14 +58,14 @@ def _preview(snapshot: Snapshot) -> list[Element]:
     if not snapshot.has_every_rank:
         return [_waiting(title, f"{done} Meanwhile, the timeline shows the last steps of its first ranks.")]
     hero = tag("div", "hero", _verdict(snapshot.report, snapshot.timeline.extent), _first_fix(snapshot.report))
-    return [_alert(title, f"{done} Meanwhile, this is about a part of it.", "calm"), hero]
+    return [alert(title, f"{done} Meanwhile, this is about a part of it.", "calm"), hero]
 
 
 def _waiting(title: str, text: str | None) -> Element:
     return tag("section", "card waiting", tag("h1", "", title), note(text) if text else None)
 
 
-def _alert(title: str, text: str, level: str = "severe") -> Element:
+def alert(title: str, text: str, level: str = "severe") -> Element:
     return tag("div", f"alert {level}", tag("strong", "", title), tag("span", "", text), role="alert")
 
 
@@ -73,23 +73,23 @@ def _ending(report: Report) -> Iterator[Element]:
     run = report.run
     if run.error or run.state == "failed":
         error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {phrases.ending(run)}."
-        yield _alert(
+        yield alert(
             "The job failed", error + (f" It was raised at {short_location(run.error_at)}." if run.error_at else "")
         )
     elif run.state == "interrupted":
-        yield _alert("The record stops", "It has no end. The job may have been killed, or its machine lost.")
+        yield alert("The record stops", "It has no end. The job may have been killed, or its machine lost.")
 
 
 def _alerts(report: Report, selected: Report) -> Iterator[Element]:
     yield from _ending(report)
     if hang := report.hang:
-        yield _alert("Hang", hang.summary)
+        yield alert("Hang", hang.summary)
     for finding in report.memory.findings[:MOST_WARNINGS]:
         if finding is not first_finding(selected):
-            yield _alert("Memory leak" if finding.cause == "leak" else "Memory", finding.summary)
+            yield alert("Memory leak" if finding.cause == "leak" else "Memory", finding.summary)
     if warnings := selected.warnings:
         more = f" The Report tab has {len(warnings) - 1} more." if len(warnings) > 1 else ""
-        yield _alert("Note", warnings[0] + more, "mild")
+        yield alert("Note", warnings[0] + more, "mild")
 
 
 def _verdict(report: Report, window: tuple[float, float] | None) -> Element:

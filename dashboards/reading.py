@@ -63,9 +63,8 @@ class Reader:
     def _enter(self, run: Run, info: RunInfo) -> Iterator[Snapshot]:
         ended = info.state != "running"
         until = info.seconds if ended else max(info.seconds - UNSETTLED, info.seconds / 2)
-        if not ended and until - self._ledger.until < max(
-            SHORTEST_ENTRY, SECONDS_OF_ENTRY_FOR_A_PROCESS * len(run.processes)
-        ):
+        interval = 0 if self._ledger.lacks(run) else SECONDS_OF_ENTRY_FOR_A_PROCESS * len(run.processes)
+        if not ended and until - self._ledger.until < max(SHORTEST_ENTRY, interval):
             return
         preview = None if self._last else _preview(run)
         if preview:
@@ -81,7 +80,8 @@ class Reader:
         """Of the whole run, or of the part that has been `entered` so far."""
         known = self._last.analysis.evidence.overall if self._last else self._ledger.with_the_rest(run, [])[0]
         # The other ranks of a large job follow at the ledger's next entry.
-        division, readings = self._ledger.with_the_rest(run, [] if entered else telling_processes(run, known))
+        followed = [] if entered else [*dict.fromkeys([*telling_processes(run, known), *self._ledger.lacks(run)])]
+        division, readings = self._ledger.with_the_rest(run, followed)
         return Snapshot(advise_from(telling_excerpt(run, division, entered), division, self._recent), readings)
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from flask import Flask, Response, request, send_file
+from flask import Flask, Response, after_this_request, request, send_file
 from plotly.io.json import to_json_plotly
 from werkzeug.serving import WSGIRequestHandler, make_server
 
@@ -99,16 +99,19 @@ def create_server(
         pages.seen(request.args.get("page", ""))
         with follower.watching() if "visible" in request.args else contextlib.nullcontext():
             latest = follower.newer_than(request.args.get("after", 0, int), LONGEST_POLL)
-        live = bool(latest.snapshot and latest.snapshot.report.run.state == "running")
         age = time.monotonic() - follower.checked
-        return _as_json({"version": latest.version, "age": age, "live": live, "ended": follower.ended})
+        return _as_json({"version": latest.version, "age": age, "live": follower.is_live, "ended": follower.ended})
 
     @server.get("/final")
     def final() -> Response:
         pages.serving(request.args.get("page", ""))
-        response = _as_json(whole_page(follower.latest, others))
-        response.call_on_close(pages.served)
-        return response
+
+        @after_this_request  # even if it fails
+        def count_as_served(response: Response) -> Response:
+            response.call_on_close(pages.served)
+            return response
+
+        return _as_json(whole_page(follower.latest, others))
 
     @server.get("/plotly.min.js")
     def plotly() -> Response:

@@ -52,7 +52,7 @@ def what_if_tab(snapshot: Snapshot, choices: Choices) -> Contents:
     as_run = ", ".join(name for name, value in left_empty.items() if value is None)
     sentences = [
         *[f"An empty box keeps this run's value: {as_run}."] * bool(as_run),
-        f"This is replayed, by a model that reproduces the run within {abs(best.model_error or 0):.1%}.",
+        f"This comes from a replay, which matches the recorded time within {abs(best.model_error or 0):.1%}.",
         *dict.fromkeys(answer.note for count, answer in answers.items() if answer.note and count <= enough),
     ]
     lead = tag("p", "", f"With {units.plural(best.cores, 'core')}, {outcome}")

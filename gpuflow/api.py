@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuflow.launch.inline import close_dashboard, show_dashboard
 import contextlib
 import importlib
 import os
@@ -63,6 +64,8 @@ class Profile:
         self._sampler: subprocess.Popen[bytes] | None = None
 
     def __enter__(self) -> Profile:
+        if self._dashboard:
+            close_dashboard()  # now, or the wait for it would count as this block's start-up
         self._begin()
         if self._dashboard:
             try:
@@ -139,6 +142,8 @@ def profile(
 
     `source` names paths that hold your own code. `show` says whether the report appears when the block ends, as it
     does by default in a notebook. In a notebook, `dashboard` shows the live dashboard in the cell's output.
+    `output`, `stacks` and `memory_trace` are as the options of `gpuflow run`. Under that command, the block shares its
+    recording.
     """
     return Profile(output, stacks, memory_trace, source, show, dashboard)
 
@@ -149,7 +154,6 @@ def dashboard(run: str | os.PathLike[str] | None = None, *, height: int = 900) -
     Without a run it shows the latest, and moves on to each new one, such as that of a later `!gpuflow run` cell.
     """
     from gpuflow.importers.opening import run_or_traces
-    from gpuflow.launch.inline import show_dashboard
 
     _require_notebook()
     show_dashboard(None if run is None else run_or_traces([run]).absolute(), int(height))
@@ -179,7 +183,10 @@ def load_report(run: str | os.PathLike[str] | None = None) -> ReportView:
 
 
 def compare(before: str | os.PathLike[str], after: str | os.PathLike[str]) -> Comparison:
-    """What changed between two stored runs. It has the keys of `gpuflow compare --json` as attributes."""
+    """What changed between two stored runs. It has the keys of `gpuflow compare --json` as attributes.
+
+    Its method `slower_by(percent)` says whether `after` is slower by more than both that and the noise.
+    """
     from gpuflow.advice import questions
     from gpuflow.advice.advise import advise_on
 

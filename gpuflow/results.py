@@ -59,29 +59,29 @@ class JobTime(Struct, kw_only=True):
 
 
 class Finding(Struct, kw_only=True):
-    cause: str
+    cause: str  # its entry is in the manual's list of causes
     summary: str
     evidence: list[str] = []
     fixes: list[str] = []
-    settings: Settings = {}
-    paste: str | None = None
-    change_at: Frame | None = None
-    side_effects: list[str] = []
-    predicted_speedup: float | None = None
+    settings: Settings = {}  # those of the loader that change, under DataLoader's names
+    paste: str | None = None  # the change, in the terms of the user's framework
+    change_at: Frame | None = None  # the line that takes `paste`
+    side_effects: list[str] = []  # what else the fix changes, such as random numbers
+    predicted_speedup: float | None = None  # of the steps, from this fix alone
     speedup_range: tuple[float, float] | None = None
-    ceiling: float | None = None
-    next_bottleneck: str | None = None
-    stack: list[Frame] = []
-    library_call: str | None = None
+    ceiling: float | None = None  # the most that could be gained
+    next_bottleneck: str | None = None  # the class that limits the job after the fix
+    stack: list[Frame] = []  # the user's own frames, innermost first
+    library_call: str | None = None  # the library function that `stack` calls
     rank: int | None = None
     loader: int | None = None
-    also_change_at: list[Frame] = []
+    also_change_at: list[Frame] = []  # other loaders that need the same change for this gain
     edits: list[Edit] = []  # all that the gain needs; `paste` is the first
     notes: list[str] = []  # those of `fixes` that must be read with the edits
-    gain_basis: Basis | None = None
-    ceiling_reason: str | None = None
+    gain_basis: Basis | None = None  # what `predicted_speedup` rests on
+    ceiling_reason: str | None = None  # what would have to vanish for the ceiling
     framework: str | None = None
-    job: JobTime | None = None
+    job: JobTime | None = None  # the gain for the whole job, if it ran to its end
 
 
 class Stretch(Struct, kw_only=True):
@@ -114,8 +114,8 @@ class Rank(Struct, kw_only=True):
     steps: int
     step_ms: float | None
     breakdown: Breakdown
-    waits_for_others: float | None
-    others_wait_for_it: float | None
+    waits_for_others: float | None  # as a share of its time
+    others_wait_for_it: float | None  # their mean wait, as a share of its time
 
 
 class Device(Struct, kw_only=True):
@@ -177,14 +177,14 @@ class Loader(Struct, kw_only=True):
     settings: dict[str, int | bool | str | None]
     length: int | None
     batches: int
-    lost_share: float
-    wait_ms: float | None
+    lost_share: float  # of the device's time
+    wait_ms: float | None  # this and the other times are for one batch
     load_ms: float | None
     collate_ms: float | None
     sampler_ms: float | None
     pin_ms: float | None
     receive_ms: float | None
-    cpu_share: float | None
+    cpu_share: float | None  # of making a batch; the rest waits for I/O
     worker_startup_ms: float | None
     epochs: int
     batch_bytes: int | None
@@ -260,7 +260,7 @@ class MemorySplit(Struct, kw_only=True):
 
 
 class Leak(Struct, kw_only=True):
-    where: str  # empty where `paste` stands for the whole call at those lines
+    where: str  # device, host or workers
     bytes_per_step: float | None
     bytes_per_second: float
     grown: int
@@ -314,18 +314,18 @@ Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 class Efficiency(Struct, kw_only=True):
     """How well the training steps use one device."""
 
-    flops_per_step: float | None = None
+    flops_per_step: float | None = None  # of matrix products, convolutions and attention, on one rank
     tflops: float | None = None
     peak_tflops: float | None = None  # dense, for this precision
-    mfu: float | None = None
+    mfu: float | None = None  # `tflops` as a share of `peak_tflops`
     precision: Precision | None = None  # of most of the arithmetic
-    samples_per_second: float | None = None
+    samples_per_second: float | None = None  # of all ranks together
     tokens_per_second: float | None = None
     # The shares of time in which these were active, on cards that have NVML's GPM counters.
     sm_activity: float | None = None
     tensor_core_activity: float | None = None
     memory_activity: float | None = None
-    findings: list[Finding] = []
+    findings: list[Finding] = []  # changes that make the same computing faster
 
 
 class Share(Struct):
@@ -372,20 +372,20 @@ class Report(Struct, kw_only=True):
     schema: int = 1
     verdict: Verdict = "inconclusive"
     headline: str = ""
-    reason: str | None = None
+    reason: str | None = None  # why the verdict is inconclusive
     steps: int = 0
-    step_ms: float | None = None
+    step_ms: float | None = None  # the mean of the training steps after warm-up
     breakdown: Breakdown = field(default_factory=Breakdown)
-    straggler_rank: int | None = None
+    straggler_rank: int | None = None  # the rank that the others wait for
     straggler_doing: str | None = None
-    findings: list[Finding] = []
+    findings: list[Finding] = []  # about waiting; a healthy job has none
     hints: list[str] = []
     memory: Memory = field(default_factory=Memory)
     model: ModelSize = field(default_factory=ModelSize)
     gpu_used: bool | None = None
     samples_per_second: float | None = None
-    step_classes: dict[str, int] = {}
-    phases_ms: dict[str, float] = {}
+    step_classes: dict[str, int] = {}  # how many steps had each verdict
+    phases_ms: dict[str, float] = {}  # the mean time of each phase of a step, on the device's clock
     startup_seconds: float | None = None
     warmup_steps: int | None = None
     skipped_steps: int | None = None
@@ -393,16 +393,16 @@ class Report(Struct, kw_only=True):
     evaluation: Stretch | None = None
     copies: Copies | None = None
     loaders: list[Loader] = []
-    lines: list[Line] = []
+    lines: list[Line] = []  # those that lose most time
     patterns: list[Pattern] = []
     hang: Hang | None = None
     ranks: list[Rank] = []
     devices: list[Device] = []
     hosts: list[Host] = []
-    overhead: float | None = None
-    warnings: list[str] = []
+    overhead: float | None = None  # the share of the steps' time that gpuflow's probes took
+    warnings: list[str] = []  # what to know before trusting the figures
     run: RunInfo
     stages: list[Stage] = []
     tokens_per_second: float | None = None
-    trace: Trace | None = None
+    trace: Trace | None = None  # only for an imported trace
     efficiency: Efficiency = field(default_factory=Efficiency)

@@ -80,4 +80,6 @@ def _report(analysis: Analysis) -> Report:
     report.warnings = [*narrative.warnings(report, analysis.caveats), *sorted(analysis.evidence.run.warnings)]
     if traces := analysis.evidence.traces:
         report.warnings[:0] = traced.warnings(report, traces)
+        if analysis.evidence.run.span:
+            report.warnings.insert(0, "The shares of kernels, operators and the host's work are for the whole trace.")
     return report

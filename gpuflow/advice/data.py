@@ -57,7 +57,7 @@ def loading(facts: Loading[Any], context: Context) -> Words:
         )
     if facts.model_error:
         outcome = "the range is wider" if facts.predicted else "no gain is predicted"
-        words.evidence.append(f"The pipeline model misses the recorded run by {facts.model_error:.0%}, so {outcome}.")
+        words.evidence.append(f"gpuflow's replay of this loader misses the recorded time by {facts.model_error:.0%}, so {outcome}.")
     if facts.crowds_the_model:
         words.evidence.append(
             "The model runs on the CPU, where its threads will compete with the workers. If the gain is small, leave "
@@ -173,7 +173,7 @@ def slow_samples(facts: data.SlowSamples, costs: Costs, context: Context) -> Wor
     return Words(
         f"A few slow samples take {facts.share:.0%} of all loading time, and hold up the batches behind them.",
         evidence=[f"Slowest {what}: {sample_list(slowest)}."] if slowest else [],
-        fixes=["Keep more batches ready, to ride them out."] * facts.by_settings
+        fixes=["Keep more batches ready, so that the loop goes on while a slow one is made."] * facts.by_settings
         + ["Shrink, cache or drop the slow samples."],
     )
 
@@ -235,7 +235,7 @@ def cpu_limited(facts: data.CpuLimited, costs: Costs, context: Context) -> Words
 
 
 def _crowding(share: float) -> str:
-    return f"Workers stand without a core for {share:.0%} of their time."
+    return f"Workers wait for a free core for {share:.0%} of their time."
 
 
 @loader_words.register

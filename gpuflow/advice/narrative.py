@@ -33,27 +33,28 @@ _WHILE_COMPUTING = {
 }
 _NO_VERDICT = {
     "waiting": "Waiting for the first step.",
-    "attached": "gpuflow attached to a running job, so it has no probes inside. It cannot know the steps, the loaders, "
+    "attached": "gpuflow attached to a running job, and sees it only from outside. It cannot know the steps, the loaders, "
     "or what the GPU waits for. Start the job with `gpuflow run` for those.",
     "failed early": "The job failed before its first step ended.",
     "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
-    "no torch": "No probe started, because the job did not import torch, or call Keras' fit, evaluate or predict. "
+    "no torch": "No steps were recorded, because the job did not import torch, or call Keras' fit, evaluate or predict. "
     "Device, "
     "host and stack samples were still taken.",
-    "no python": "No probe started: the command ran no Python 3.10 or later that saw gpuflow's PYTHONPATH. "
+    "no python": "No steps were recorded: the command ran no Python 3.10 or later with gpuflow's PYTHONPATH. "
     "A script that "
-    "overwrites it, `python -I`, `-E` or `-S`, sudo and containers all hide it.",
+    "overwrites it, `python -I`, `-E` or `-S`, sudo and containers all hide it. Put `gpuflow run` inside those.",
     "damaged": "The record is damaged: its steps are missing.",
     "no binding": "The record is damaged: its events.jsonl no longer says which GPU the job used.",
     "no input": "The wait for input could not be timed, so it cannot be told from compute.",
-    "no detail": "No step could be measured in detail, so compute cannot be told from other work.",
+    "some ranks": "Only some of the ranks were read here, and they wait for the others. Select a wider range.",
+    "no detail": "No step could be measured in detail, so compute cannot be told from other work. Run for longer.",
 }
 
 
 def reason(doubt: Doubt) -> str:
     match doubt.kind:
         case "few steps":
-            return f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}."
+            return f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}. Run for longer."
         case "short range":
             ends = f"Only {units.plural(doubt.steps, 'step ends', 'steps end')}" if doubt.steps else "No step ends"
             return f"{ends} in this range, and a verdict needs {FEWEST_STEPS}. Select a wider one."
@@ -69,15 +70,15 @@ def reason(doubt: Doubt) -> str:
             )
         case "own probes":
             return (
-                f"The steps lasted only {units.duration(doubt.seconds)}, of which gpuflow's own probes took "
+                f"The steps lasted only {units.duration(doubt.seconds)}, of which gpuflow's own measuring took "
                 f"{doubt.share:.0%}. Run for longer."
             )
         case "probe off":
-            return f"The {doubt.probe} probe turned itself off, so the time that it measures would pass for host code."
+            return f"gpuflow's {doubt.probe} timer turned itself off, so that time cannot be told from Python code."
         case "sources disagree":
             return (
-                f"The sources disagree: the training stream looks {doubt.share:.0%} busy, but NVML saw kernels "
-                f"{doubt.gap:.0%} less of the time. The stream may be waiting for work that gpuflow cannot see."
+                f"The sources disagree: by gpuflow's timings the GPU is {doubt.share:.0%} busy, but its driver saw work for "
+                f"{doubt.gap:.0%} less of the time. To settle it, record a torch.profiler trace, and give that to `gpuflow report`."
             )
         case "lost kernels":
             missing = f"{doubt.share:.0%} of the trace's launches have no kernel"
@@ -269,20 +270,20 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
     if caveats.asynchronous and report.verdict != "inconclusive":
         yield "The back end computes in the background, so part of the wait for data may overlap its work."
     if caveats.nvml_problem:
-        yield f"NVML is not available ({caveats.nvml_problem}), so there are no utilisation, power or clock samples."
+        yield f"The driver's NVML library is not available ({caveats.nvml_problem}), so there are no utilisation, power or clock samples."
     if caveats.idle_unconfirmed:
         yield (
-            "NVML could not confirm the idle time. "
+            "The driver's own utilisation could not confirm the idle time. "
             "GPU work that ends in a sync that gpuflow cannot see would look the same."
         )
     if caveats.nvml_gap < 0 and report.verdict != "inconclusive":
         yield (
-            f"NVML saw kernels for {-caveats.nvml_gap:.0%} less of the time than the stream looks busy, so compute may "
+            f"The driver saw the GPU busy for {-caveats.nvml_gap:.0%} less of the time than gpuflow did, so compute may "
             "be that much too high. The rest is gaps between kernels, or copies inside the GPU."
         )
     if caveats.nvml_gap > 0 and caveats.world_size > 1 and report.gpu_used:
         yield (
-            f"For {caveats.nvml_gap:.0%} of the time, only NVML saw that the GPU was busy. Some of that may be "
+            f"For {caveats.nvml_gap:.0%} of the time, only the driver saw that the GPU was busy. Some of that may be "
             "collectives that count here as compute. A torch.profiler trace tells them apart: see `gpuflow import`."
         )
     if report.gpu_used is False and report.verdict == "host-bound":

@@ -1,4 +1,4 @@
-"""The words for each way to make a sample cheaper. docs/recipes.md has its code under the same name."""
+"""The words for each way to make a sample cheaper. docs/fixes/recipes.md has its code under the same name."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ STORED_OVER_USED = 8 / 7  # as 256 pixels are for a crop of 224
 def with_recipe(words: Words, recipe: Recipe) -> Words:
     fix, side_effect = _RECIPES[recipe.name]
     fix = fix.format(stored=round(recipe.side * STORED_OVER_USED), bytes=units.size(recipe.bytes))
-    words.fixes = [fix, f'gpuflow\'s docs/recipes.md has the code, under "{recipe.name}".']
+    words.fixes = [fix, f"`gpuflow help {recipe.name}` prints the code."]
     words.side_effects.append(side_effect)
     words.evidence.append(
         f"The gain is for this fix, which takes away {recipe.saved:.0%} of the time to load a sample."

@@ -11,8 +11,8 @@ from gpuflow.analysis.causes import threads
 @words_for.register
 def pool_holds_the_gil(facts: threads.PoolHoldsTheGil, context: Context) -> Words:
     words = Words(
-        f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns at Python's one lock.",
-        evidence=[f"Threads other than the loop's use {facts.cores_used:.1f} cores, and the lock allows one in all."],
+        f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns, since Python runs one thread at a time.",
+        evidence=[f"Threads other than the loop's use {facts.cores_used:.1f} cores, and Python lets all threads use only one."],
         fixes=["Load in processes, and not in threads."],
     )
     return with_spawning(words, facts.spawning)
@@ -22,7 +22,7 @@ def pool_holds_the_gil(facts: threads.PoolHoldsTheGil, context: Context) -> Word
 def thread_holds_the_gil(facts: threads.ThreadHoldsTheGil, context: Context) -> Words:
     where = f" in {context.culprit}" if context.spot else ""
     return Words(
-        f"Another thread runs Python{where}, and the loop must wait for Python's one lock (the GIL) after each "
+        f"Another thread runs Python{where}, and the loop must wait for its turn at the GIL after each "
         "tensor operation.",
         evidence=[
             f"That costs about {units.percent(facts.share)} of the run.",

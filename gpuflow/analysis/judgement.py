@@ -47,6 +47,7 @@ class Doubt(NamedTuple):
         | Literal[
             "few steps",
             "short range",
+            "some ranks",
             "no clock",
             "no detail",
             "no input",
@@ -129,8 +130,12 @@ def doubt(evidence: Evidence) -> Doubt | None:
         return _doubt_in(evidence.traces, evidence)
     track, device = evidence.track, evidence.model.device if evidence.model else "cpu"
     earlier = int(track.count[track.role == INFERENCE].sum()) if evidence.steady_steps else 0
-    if evidence.run.span:  # a range may hold nothing but evaluation
-        earlier = int(track.count[track.role > MAIN].sum())
+    if isinstance(evidence.run, Excerpt):  # its own steps may be nothing but evaluation
+        overall = evidence.overall_track
+        earlier = int(overall.count[overall.steady].sum()) - evidence.steady_steps
+        unread = len(evidence.overall.cohort) < len(_recorded_ranks(evidence))
+        if unread and verdict_of(evidence.overall.totals) == "communication-bound":
+            return Doubt("some ranks")
     if evidence.steady_steps + earlier < FEWEST_STEPS or not evidence.totals.sum() > 0:
         return Doubt("short range" if evidence.run.span else "few steps", steps=evidence.steady_steps)
     notices = [notice for one in evidence.cohort for notice in one.source.all(events.Notice)]

@@ -1,4 +1,4 @@
-"""Commands that need no run: explain and doctor."""
+"""Commands that need no run: explain, doctor and help."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def explain(file: str, as_json: bool) -> None:
 @click.command()
 @arguments.as_json
 def doctor(as_json: bool) -> None:
-    """Check the driver, NVML, torch, ptrace, cores and /dev/shm."""
+    """Check that this machine's driver, torch, cores and shared memory suit training and gpuflow."""
     import json
 
     from gpuflow.launch.doctor import run_checks
@@ -53,3 +53,19 @@ def doctor(as_json: bool) -> None:
     for check in checks:
         found = wrap(check.found, f"{'warn' if check.fix else 'ok':<5}{check.name:<9} ")
         emit("\n".join([*found, *wrap(check.fix or "", " " * 15)]))
+
+
+@click.command("help")
+@click.argument("name", required=False)
+@click.pass_context
+def help_on(context: click.Context, name: str | None) -> None:
+    """Explain a cause or a recipe that a report names, such as too-few-workers."""
+    from gpuflow.report.document import as_text
+    from gpuflow.report.entries import entry_blocks
+
+    program = context.find_root()
+    assert isinstance(program.command, click.Group)
+    if command := program.command.commands.get(name or ""):
+        emit(command.get_help(click.Context(command, program, name)))
+    else:
+        emit(as_text(entry_blocks(name)))

@@ -87,13 +87,13 @@ def dashboard(run: str | None, port: int, compare: str | None, hosts: tuple[str,
 
 @click.command()
 @arguments.run
-@click.option("--num-workers", type=click.IntRange(0, 1024))
-@click.option("--prefetch-factor", type=click.IntRange(1, 1024))
-@click.option("--pin-memory/--no-pin-memory", default=None)
-@click.option("--persistent-workers/--no-persistent-workers", default=None)
-@click.option("--in-order/--no-in-order", default=None)
-@click.option("--cores", type=Number(0.1, 1e5), help="Usable cores on each node.")
-@click.option("--gpu-speed", type=Number(0.01, 1000), default=1.0, help="2 is a GPU twice as fast.")
+@click.option("--num-workers", type=click.IntRange(0, 1024), help="The number of workers to assume.")
+@click.option("--prefetch-factor", type=click.IntRange(1, 1024), help="The batches that each worker keeps ready.")
+@click.option("--pin-memory/--no-pin-memory", default=None, help="Whether the loader pins its batches.")
+@click.option("--persistent-workers/--no-persistent-workers", default=None, help="Whether workers outlive an epoch.")
+@click.option("--in-order/--no-in-order", default=None, help="Whether batches must arrive in order.")
+@click.option("--cores", type=Number(0.1, 1e5), help="The cores that the job may use on each machine.")
+@click.option("--gpu-speed", type=Number(0.01, 1000), default=1.0, help="For example, 2 for a GPU that is twice as fast.")
 @arguments.as_json
 def whatif(run: str | None, cores: float | None, gpu_speed: float, as_json: bool, **given: int | None) -> None:
     """Predict a run's speed with other loader settings, more cores or a faster GPU."""
@@ -126,8 +126,8 @@ def compare(before: str, after: str, fail_if_slower: float | None, as_json: bool
 
 @click.command()
 @arguments.run
-@click.option("--format", "-f", "kind", type=click.Choice(FORMATS), default=FORMATS[0])
-@click.option("--output", "-o", type=PATH, help="Default: standard output.")
+@click.option("--format", "-f", "kind", type=click.Choice(FORMATS), default=FORMATS[0], help="What to write.")
+@click.option("--output", "-o", type=PATH, help="The file to write. Default: standard output.")
 def export(run: str | None, kind: str, output: Path | None) -> None:
     """Write a run for other tools: Perfetto, speedscope, CSV, Prometheus, or flat JSON."""
     from gpuflow.report.exports import export as export_text
@@ -159,9 +159,9 @@ def list_runs(folder: Path | None, last: int, as_json: bool) -> None:
 
 @click.command()
 @click.argument("runs", nargs=-1, required=True, type=click.Path(readable=False))
-@click.option("--output", "-o", type=PATH, required=True, help="A new folder.")
+@click.option("--output", "-o", type=PATH, required=True, help="A new folder for the joined run.")
 def merge(runs: tuple[str, ...], output: Path) -> None:
-    """Join the folders that separate nodes recorded into one run."""
+    """Join the folders that separate machines recorded into one run."""
     from gpuflow.record.folders import find_run, merge_runs
 
     say(f"Merged into {merge_runs([find_run(run) for run in runs], output)}")

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 @arguments.no_dashboard
 @arguments.port
 @arguments.allow_host
-@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Override a DataLoader argument.")
-@click.option("--join", is_flag=True, help="Share the folder of -o with other nodes.")
-@click.option("--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to sample stacks.")
+@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Give every DataLoader this argument, such as num_workers=4.")
+@click.option("--join", is_flag=True, help="Share the folder of -o with the job's other machines.")
+@click.option("--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to find the job's lines.")
 @click.option("--memory-trace", is_flag=True, help="Record the line of every GPU allocation.")
-@click.option("--disk-cap", metavar="SIZE", default="256MiB", help="For each process. Beyond it, detail thins.")
+@click.option("--disk-cap", metavar="SIZE", default="256MiB", help="For each process. Beyond it, less is stored.")
 @arguments.source
 def run(
     command: tuple[str, ...], output: Path | None, no_dashboard: bool, port: int, settings: tuple[str, ...], join: bool,
@@ -147,7 +147,7 @@ def _summarise(folder: Path) -> Report | None:
 @arguments.no_dashboard
 @arguments.port
 def attach(pid: int, output: Path | None, seconds: float | None, no_dashboard: bool, port: int) -> None:
-    """Sample the GPUs, host and stacks of a job that is already running."""
+    """Show the busiest lines and the GPUs of a job that is already running. It gives no verdict."""
     import signal
     import threading
 

@@ -56,10 +56,10 @@ def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> It
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
 @click.option("--trials", type=click.IntRange(2), default=4, help="Loader settings to try, with the script's own.")
-@click.option("--seconds", type=Number(0.1), default=10, help="Of steps in each trial.")
+@click.option("--seconds", type=Number(0.1), default=10, help="How long each trial trains for.")
 @click.option("--numerics", is_flag=True, help="Also try changes that alter numerics, such as bf16 and torch.compile.")
 @click.option("--budget", type=Number(1), help="Seconds for the whole search. Default: 600 with --numerics.")
-@click.option("--rounds", type=click.IntRange(2), default=3, help="Of repeats, which confirm the best settings.")
+@click.option("--rounds", type=click.IntRange(2), default=3, help="How many times to repeat the best settings.")
 @_trial_options
 def tune(
     command: Words, trials: int, seconds: float, numerics: bool, budget: float | None, rounds: int, timeout: float,
@@ -78,9 +78,9 @@ def tune(
 
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
-@click.option("--batch", type=COUNT, help="The batch that you want: the first tried, and the effective one.")
+@click.option("--batch", type=COUNT, help="The batch size to train with, by accumulation if need be.")
 @click.option("--size", type=COUNT, help="The value of {size} that you use now.")
-@click.option("--gpu-memory", metavar="SIZE", help="Answer for a card with this much, such as 24GiB.")
+@click.option("--gpu-memory", metavar="SIZE", help="Answer for a card with this much memory, such as 24GiB.")
 @click.option("--points", metavar="32=3GB,64=4GB", help="Use these readings, and run nothing.")
 @click.option("--predict", multiple=True, metavar="N", help="Predict the peak at this batch or size.")
 @_trial_options
@@ -125,13 +125,13 @@ def _readings(text: str) -> dict[int, int]:
 
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
-@click.option("--batches", type=COUNT, default=6, help="Cut every epoch to this many.")
-@click.option("--seconds", type=Number(0.1), default=60, help="Of steps, after which to stop waiting for later stages.")
+@click.option("--batches", type=COUNT, default=6, help="Cut every epoch to this many batches.")
+@click.option("--seconds", type=Number(0.1), default=60, help="How long to train before giving up on later stages.")
 @_trial_options
 def rehearse(
     command: Words, batches: int, seconds: float, timeout: float, yes: bool, allow_programs: bool, as_json: bool
 ) -> None:
-    """Cut every loader short, to reach evaluation now.
+    """Run the job with very short epochs, to see now whether its evaluation fits in memory.
 
     Exits with 1 if the job would run out of memory, and with 3 if a stage was not reached.
     """

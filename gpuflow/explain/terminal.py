@@ -18,6 +18,7 @@ def render(explanation: Explanation) -> str:
         [_wrap(explanation.summary)],
         _figures(explanation),
         ["What to do, in order:", *(_wrap(fix, f"  {n}. ") for n, fix in enumerate(explanation.fixes, 1))],
+        [f"`gpuflow help {explanation.cause}` explains this cause."] if explanation.cause else [],
         _all_errors(explanation),
         [_wrap(f"{explanation.read_problem} {_PARTIAL}")] if explanation.read_problem else [],
     ]

@@ -23,7 +23,7 @@ def run_job(command: Sequence[str], node: Node, say: Callable[[str], None], on_n
 
         monitor = Monitor(node, job.pid, say, on_note)
     except Exception as error:
-        say(f"The sampler could not start: {error!r}. The job goes on.")
+        say(f"gpuflow cannot read the GPUs or the machine: {error!r}. The job goes on.")
     status = job.wait()
     relay.close()
     if monitor:

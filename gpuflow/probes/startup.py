@@ -29,7 +29,7 @@ def start() -> None:
             session.begin(settings, import_seconds=time.perf_counter() - started)
             announce(settings, "imported")
         except Exception as error:
-            announce(settings, "notice", text=f"The probes could not start: {error!r}.")
+            announce(settings, "notice", text=f"gpuflow could not start recording this job: {error!r}.")
 
     def begin_keras_session() -> None:
         try:
@@ -38,7 +38,7 @@ def start() -> None:
             if session.backend():
                 session.begin(settings)
         except Exception as error:
-            announce(settings, "notice", text=f"The probes for Keras could not start: {error!r}.")
+            announce(settings, "notice", text=f"gpuflow could not start recording Keras: {error!r}.")
 
     def watch_options() -> None:
         try:
@@ -46,7 +46,7 @@ def start() -> None:
 
             options.watch_argparse()
         except Exception as error:  # as when a file of the job's hides a module of the standard library
-            announce(settings, "notice", text=f"The command line probe could not start: {error!r}.")
+            announce(settings, "notice", text=f"gpuflow could not read the script's options: {error!r}.")
 
     watch_import("argparse", watch_options)  # many scripts read their options before they import torch
     watch_import("torch", before=lambda: announce(settings, "torch"), after=begin_session)

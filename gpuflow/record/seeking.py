@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 import bisect
 import functools
 import os
@@ -63,9 +64,22 @@ def _index(source: Source, table: schema.Table) -> Array:
     return index
 
 
-def _job_of(source: Source) -> object:
+def _rank_of(source: Source) -> int:
     identity = source.last(events.Identity)
-    return (identity.world_size, identity.attempt) if identity and identity.world_size > 1 else source
+    return identity.rank if identity else 0
+
+
+@functools.lru_cache(1)
+def _jobs(run: Run) -> dict[Path, object]:
+    """What the ranks of one job have in common. A folder may hold several jobs of one size, one after another."""
+    jobs, turns = dict[Path, object](), Counter[tuple[int, int, int]]()
+    for source in sorted(run.processes, key=lambda one: one.when(one.events[0])):
+        jobs[source.folder] = source.folder
+        if (identity := source.last(events.Identity)) and identity.world_size > 1:
+            place = identity.world_size, identity.attempt, identity.rank
+            turns[place] += 1
+            jobs[source.folder] = *place[:2], turns[place]
+    return jobs
 
 
 @functools.lru_cache(1)
@@ -73,12 +87,10 @@ def clock_offsets(run: Run) -> dict[str, float]:
     """The seconds by which a host's clock is ahead of rank 0's, for those that are clearly off."""
     firsts: dict[object, float] = {}
     ends: dict[str, float] = {}
-    for source in sorted(
-        run.processes, key=lambda one: ((identity := one.last(events.Identity)) and identity.rank) or 0
-    ):
+    for source in sorted(run.processes, key=_rank_of):
         if source.host not in ends and len(row := source.stored(schema.STEPS, SETTLED_STEP, 1)):
             end = float(row["time"][0]) + source.clock_shift
-            ends[source.host] = end - firsts.setdefault(_job_of(source), end)
+            ends[source.host] = end - firsts.setdefault(_jobs(run)[source.folder], end)
     return {host: offset for host, offset in ends.items() if abs(offset) > TOGETHER}
 
 
@@ -86,7 +98,7 @@ def rows_at(processes: Sequence[Source], moment: float, offsets: dict[str, float
     """How many rows of steps each process had ended. The ranks of one job are cut at one step where they can be."""
     rows, cuts = {}, dict[object, tuple[int, float]]()
     for source in processes:
-        shift, job = source.clock_shift - offsets.get(source.host, 0.0), _job_of(source)
+        shift, job = source.clock_shift - offsets.get(source.host, 0.0), _jobs(source.run)[source.folder]
         if job in cuts:
             row, end = cuts[job]
             if (np.abs(source.stored(schema.STEPS, row - 1, 1)["time"] + shift - end) < TOGETHER).any():

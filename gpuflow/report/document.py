@@ -65,7 +65,7 @@ def _text_lines(block: Block) -> Iterator[str]:
         case Items(items):
             yield from (line for item in items for line in wrap(item, "  - "))
         case Code(lines):
-            yield from (f"    {printable(line)}" for line in lines)
+            yield from (f"    {printable(line)}".rstrip() for line in lines)
         case Table(header, rows):
             cells = [[printable(cell) for cell in row] for row in (header, *rows)]
             widths = [max(map(len, column)) for column in zip(*cells)]

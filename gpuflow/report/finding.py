@@ -87,5 +87,5 @@ def _gain(finding: Finding) -> str | None:
     if not (finding.predicted_speedup and (basis := finding.gain_basis)):
         return f"There is no prediction. {ceiling}" if ceiling else None
     figure = f"{'Perhaps' if basis == 'assumed' else 'About'} {_ratio(finding.predicted_speedup, basis)}"
-    then = f" Then {finding.next_bottleneck}-bound." if finding.next_bottleneck else ""
+    then = f" It would then be {finding.next_bottleneck}-bound." if finding.next_bottleneck else ""
     return f"{figure} faster{_range(finding)}, {_BASES[basis]}.{then} {ceiling}".strip()

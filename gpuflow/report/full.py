@@ -60,6 +60,7 @@ def _opening(report: Report) -> Iterator[Block]:
 def finding_blocks(finding: Finding, number: int) -> Iterator[Block]:
     yield Heading(f"{number}. {finding.cause}", 3)
     yield from row_blocks(rows_of(finding))
+    yield Paragraph(f"`gpuflow help {finding.cause}` explains this cause.")
 
 
 def row_blocks(rows: Iterable[Row]) -> Iterator[Block]:
@@ -176,7 +177,7 @@ def _time(report: Report) -> Iterator[Block]:
             f"which includes {units.plural(report.warmup_steps or 0, 'warm-up step')}."
         ]
         * (report.startup_seconds is not None),
-        "Steps by class: "
+        "Steps, by what held each up: "
         + ", ".join(f"{count:,} {name}" for name, count in report.step_classes.items() if count)
         + ".",
         f"Phases on the {'GPU' if report.gpu_used else 'host'}'s clock: "
@@ -211,7 +212,7 @@ def _lines(report: Report) -> Iterator[Block]:
             ]
             for line in report.lines
         ]
-        yield Table(["share", "class", "line", "beneath it"], rows)
+        yield Table(["share", "waits for", "line", "which calls"], rows)
 
 
 def _loaders(report: Report) -> Iterator[Block]:
@@ -324,7 +325,7 @@ def _machine(report: Report) -> Iterator[Block]:
             ]
             for d in devices
         ]
-        yield Table(["GPU", "NVML", "memory", "power", "temp.", "clock", "slowed by"], rows)
+        yield Table(["GPU", "busy", "memory", "power", "temp.", "clock", "slowed by"], rows)
     if report.hosts:
         yield Items(
             [
@@ -339,7 +340,7 @@ def _machine(report: Report) -> Iterator[Block]:
 
 def _notes(report: Report) -> Iterator[Block]:
     overhead = (
-        [f"gpuflow's probes took about {report.overhead:.1%} of the steady state."]
+        [f"gpuflow's own measuring took about {report.overhead:.1%} of the steps' time."]
         if report.overhead is not None
         else []
     )

@@ -94,6 +94,8 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
     findings = report.memory.findings + report.findings + report.efficiency.findings
     if others := [finding.cause for finding in findings if finding is not shown]:
         yield "Also     ", ", ".join(dict.fromkeys(others))
+    if shown:
+        yield "Help     ", f"gpuflow help {shown.cause}"
     if report.efficiency.findings:
         yield "Try it   ", "gpuflow tune --numerics -- COMMAND"
     if report.gpu_used and report.verdict == "compute-bound" and (rate := phrases.efficiency_line(report.efficiency)):

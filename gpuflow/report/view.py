@@ -28,12 +28,15 @@ class ReportView:
         return self.to_dict()[key]
 
     def to_json(self) -> str:
+        """What `gpuflow report --json` prints."""
         return json_text(self._report)
 
     def to_dict(self) -> dict[str, Any]:
+        """The same, as dictionaries and lists."""
         return dict(json.loads(msgspec.json.encode(self._report)))
 
     def to_markdown(self) -> str:
+        """The full report, for a bug report."""
         return document.as_markdown(report_blocks(self._report))
 
     def to_flat_dict(self, prefix: str = "gpuflow/") -> dict[str, float]:
@@ -58,6 +61,7 @@ class ReportView:
         return {prefix + name: float(value) for name, value in values.items() if value is not None}
 
     def brief(self) -> BriefView:
+        """The verdict and the first finding alone."""
         return BriefView(self._report)
 
     def __repr__(self) -> str:

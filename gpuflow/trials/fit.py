@@ -275,7 +275,7 @@ def _training_loader_first(outcome: Outcome, loaders: list[events.Loader]) -> li
 def from_points(readings: dict[int, int], gpu_memory: int | None, effective: int | None) -> Fit:
     """Readings from nvidia-smi include the context already, so only the allocator's headroom is taken off."""
     if len(readings) <= 1:
-        raise GpuflowError("A memory model needs readings at two different sizes, such as 32=3.0GB,64=4.0GB.")
+        raise GpuflowError("Give readings at two or more different batch sizes, such as 32=3.0GB,64=4.0GB.")
     curve = fit_curve(readings)
     if curve.per_unit <= 1e-9 * abs(curve.fixed):
         raise GpuflowError("These readings do not grow with the batch, so nothing can be predicted from them.")

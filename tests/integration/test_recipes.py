@@ -10,7 +10,7 @@ from support import ROOT, record, script
 
 from gpuflow.advice.recipes import _RECIPES
 
-SECTIONS = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (ROOT / "docs" / "recipes.md").read_text(), re.M | re.S))
+SECTIONS = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/fixes/recipes.md").read_text(), re.M | re.S))
 
 
 def save_photos(folder, count):

@@ -76,7 +76,7 @@ def test_names_the_line_when_ptrace_is_refused(name, culprit, tmp_path):
     _, report, _ = run_case(tmp_path, name, sys.executable, str(WORKLOADS / "no_ptrace.py"))
     assert culprit in functions(report["findings"][0])[:2]
     assert report["run"]["stack_source"] == "in-process"
-    assert any("in-process sampler" in warning for warning in report["warnings"])
+    assert any("sampled from inside the job" in warning for warning in report["warnings"])
 
 
 @pytest.mark.alone

@@ -270,7 +270,7 @@ def test_a_run_that_is_empty_deleted_or_damaged_says_so_and_recovers(page, tmp_p
     with served(run) as address:
         page.goto(address)
         header = page.locator("#header")
-        expect(header).to_contain_text("No probe started")
+        expect(header).to_contain_text("No steps were recorded")
         for harm, message in (
             (lambda: shutil.rmtree(run), "deleted or moved"),
             (lambda: (run / schema.MANIFEST).write_text("{"), "is damaged"),

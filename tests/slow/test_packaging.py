@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from support import ROOT, call
 
-BUILD_INPUTS = ("gpuflow", "dashboards", "pyproject.toml", "README.md")
+BUILD_INPUTS = ("gpuflow", "dashboards", "docs", "pyproject.toml", "README.md")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -28,7 +28,7 @@ def test_the_installed_demo(source, tmp_path):
         (target,) = clone.glob("dist/*.whl")
         names = zipfile.ZipFile(target).namelist()
         assert {name.split("/")[0].split("-")[0] for name in names} == {"gpuflow"}
-        assert any(name.startswith("gpuflow/dashboards/assets/") for name in names)
+        assert {"gpuflow/dashboards/assets/live.js", "gpuflow/launch/inline.js"} <= set(names)
 
     # The dependencies are borrowed, since torch alone is gigabytes.
     call(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path, check=True)
@@ -45,3 +45,4 @@ def test_the_installed_demo(source, tmp_path):
     assert result.stdout.count("trained on") == 2
     assert "measured" in result.stderr.splitlines()[-2]
     assert call(tmp_path / "env/bin/gpuflow", "report", "--html", "report.html", cwd=home).returncode == 0
+    assert "num_workers" in call(tmp_path / "env/bin/gpuflow", "help", "too-few-workers", cwd=home).stdout

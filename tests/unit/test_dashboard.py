@@ -43,7 +43,9 @@ def spike(at_rank, at_step, seconds=0.5):
 
 
 def fill(name, snapshot, others=None, **sent):
-    return TAB[name].contents(snapshot, Choices(sent, others))
+    contents = TAB[name].contents(snapshot, Choices(sent, others))
+    assert not [one for one in contents.values() if one.text and "cannot be shown" in as_html(one.text)]
+    return contents
 
 
 def traces(content):

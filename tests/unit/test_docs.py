@@ -1,14 +1,17 @@
-"""The docs name only what exists, and their commands run."""
+"""The docs name only what exists, and the reference is that of the code."""
 
+import runpy
+from gpuflow.report.entries import entries
+from gpuflow.explain.fixes import _PYTORCH as CAUSES
 import re
 
 import pytest
-from support import ROOT, TESTS
+from support import ROOT, TESTS, gpuflow
 
 from gpuflow.cli.main import app
 from gpuflow.record import schema
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def text_of(name):
@@ -35,17 +38,32 @@ def test_links_commands_and_options_exist(page):
         assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", rest.split(" -- ")[0])) <= known | {"--help"}
 
 
-def test_every_cause_has_an_entry_and_a_workload():
-    rows = re.findall(r"^\| `([\w-]+)` .* `(\w+)` \|$", text_of("causes.md"), re.M)
+def test_every_cause_has_one_entry_and_each_of_speed_a_workload():
     in_code = re.findall(
-        r'"([a-z]+(?:-[a-z]+)+|checkpoint|recompilation|throttled)"', sources(ROOT / "gpuflow/analysis/causes")
+        r'"([a-z]+\d*(?:-[a-z]+)+|checkpoint|recompilation|throttled)"', sources(ROOT / "gpuflow/analysis/causes")
     )
-    others = re.findall(r"^\| `([a-z\d]+-[a-z-]+)` ", text_of("efficiency.md"), re.M)
-    others += re.findall(r"^## (\S+)$", text_of("recipes.md"), re.M)
-    assert {cause for cause, _ in rows} == set(in_code) - {"start-up", *others}
-    workloads = sources(TESTS / "workloads")
-    for cause, workload in rows:
-        assert f'"{cause}"' in workloads.split(f"def {workload}(")[0].rpartition("@case(")[2]
+    of_speed = set(in_code) - {"start-up", *entries("recipes.md")}
+    headings = re.findall(r"^### (.*)", text_of("fixes/causes.md"), re.M)
+    assert sorted(headings) == sorted({*of_speed, *CAUSES, "spilled-to-host"})
+    stalls = text_of("fixes/causes.md").partition("## The GPU is busy")[0]
+    cases = "".join(re.findall(r"@case\(.*?\ndef ", sources(TESTS / "workloads"), re.S))
+    assert [cause for cause in re.findall(r"^### (.*)", stalls, re.M) if f'"{cause}"' not in cases] == []
+
+
+def test_help_prints_an_entry_or_a_command_and_suggests_a_near_name(tmp_path):
+    def printed(*words):
+        return gpuflow("help", *words, cwd=tmp_path)
+
+    assert "pinned memory is faster" in " ".join(printed("[pageable-copy]").stdout.split())
+    assert '\n    image.draft("RGB", (256, 256))' in printed("resize-once").stdout
+    assert "Usage: gpuflow tune" in printed("tune").stdout and "shards" in printed().stdout
+    mistyped = printed("too_few_workers")
+    assert mistyped.returncode == 2 and "Did you mean too-few-workers?" in mistyped.stderr
+
+
+def test_the_reference_is_that_of_the_code():
+    pages = runpy.run_path(str(ROOT / "scripts/write_reference.py"))["pages"]()
+    assert [path.name for path, text in pages.items() if path.read_text() != text] == []
 
 
 def test_every_yes_in_the_support_table_is_a_test():

@@ -1,5 +1,6 @@
 """A range of a run, and a large run read piece by piece, give what reading the whole run gives."""
 
+from gpuflow.analysis.over_time import choosing
 import json
 import shutil
 
@@ -191,3 +192,21 @@ def test_a_live_run_keeps_its_causes_only_while_its_shares_stay_the_same(tmp_pat
     assert second.report.steps > first.report.steps and second.analysis.diagnoses is first.analysis.diagnoses
     growing.grow(8)
     assert latest(reader).report.findings[0].ceiling > 1.1 * first.report.findings[0].ceiling
+
+
+def test_a_large_run_that_mostly_evaluates_keeps_its_verdict(tmp_path, everything_is_large, monkeypatch):
+    monkeypatch.setattr(choosing, "MOST_ROWS_OF_A_PROCESS", 500)
+    report = latest(Reader(evaluate_in(write_run(tmp_path / "run", steps=5000, data=0.02), slice(300, None)))).report
+    assert (report.verdict, report.steps) == ("data-bound", 300)
+
+
+def test_a_wide_job_is_judged_on_all_of_its_ranks_from_its_first_seconds(tmp_path):
+    growing = Growing(write_run(tmp_path / "run", 24, 400, data=during(0, 400, 0.02, at_rank=20), status=None), 10)
+    report = latest(Reader(growing.folder)).report
+    assert (report.verdict, report.straggler_rank, len(report.ranks)) == ("data-bound", 20, 24)
+
+
+def test_a_range_of_a_trace_keeps_the_shares_of_its_kernels():
+    snapshot = Snapshot(advise(TESTS / "runs" / "format-1-trace"))
+    start, end = snapshot.timeline.extent
+    assert snapshot.within(((start + end) / 2, end)).report.trace.kernels == snapshot.report.trace.kernels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuflow.record.excerpt import Part
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -76,16 +77,22 @@ class Traces:
         for one in timed:
             seconds.update({one.name: one.seconds})
             kernels[one.name] += one.kernels
-        whole, ranks = sum(float(track.seconds.sum()) for track in self._tracks) or 1.0, self._ranks
+        whole, ranks = self._in_the_whole_trace(*USES) or 1.0, self._ranks
         return [
             results.Share(name, spent / whole, 1e3 * spent / ranks, math.ceil(kernels[name] / ranks) or None)
             for name, spent in seconds.most_common(LISTED)
         ]
 
+    def _in_the_whole_trace(self, *uses: str) -> float:
+        """Kernels and operators are known only in sum, so a range has those of the whole trace."""
+        sources = (one.source.whole if isinstance(one.source, Part) else one.source for one in self._tracks)
+        tables = [source.read(schema.DEVICE_TIME) for source in sources]
+        return sum(float(rows.filled(use).sum()) for rows in tables for use in uses)
+
     def summary(self) -> results.Trace:
         waited = sum(float(track.waited[track.steady].sum()) for track in self._tracks) / self.seconds
         distributed, exposed = self._focus.identity.world_size > 1, self.share("collective", "host_collective")
-        computing = sum(float(one.source.read(schema.DEVICE_TIME).filled("compute").sum()) for one in self._tracks)
+        computing = self._in_the_whole_trace("compute")
         idle = [
             results.Share(use, self.share(use), 1e3 * self._sums[use] / self._ranks)
             for use in sorted(IDLE_USES, key=self.share, reverse=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuflow.analysis.facts.status import run_info
 from collections.abc import Iterable
 
 import numpy as np
@@ -42,6 +43,10 @@ def most_steps(processes: int) -> int:
 def telling_excerpt(run: Run, division: Division, span: Window | None) -> Excerpt:
     """`division` has the steps of the span, or of the whole run."""
     processes, stretch = telling_processes(run, division), span or ALL_TIME
+    last_step = max((float(track.end[-1]) for track in division.tracks), default=0.0)
+    end = min(run_info(run).seconds, stretch[1])
+    if end > max(last_step, stretch[0]) + LONGEST_STRETCH:  # as in a long hang, or a job that gpuflow attached to
+        stretch = (stretch[0], last_step + LONGEST_STRETCH) if division.cohort else (end - LONGEST_STRETCH, end)
     if division.cohort:
         track, kind = division.worst_first()[0], int(classify(division.totals[:, None])[0])
         stretch = _typical_stretch(track, kind, most_steps(len(processes))) or stretch

@@ -32,6 +32,10 @@ class Ledger:
         """Whether tables that it has read have since been cut short or deleted."""
         return any(sizes.get(folder, 0) < rows for folder, rows in self._rows.items())
 
+    def lacks(self, run: Run) -> list[Source]:
+        """The processes that have steps, of which none has been entered."""
+        return [one for one in run.processes if one.folder not in self._tracks and one.rows_in(schema.STEPS)]
+
     def enter(self, run: Run, until: float, last: bool) -> Iterator[float]:
         """Reads on to this moment, and to the end if it is the `last`. Yields the share that is done now and then."""
         start, offsets = max(self.until, 0.0), seeking.clock_offsets(run)

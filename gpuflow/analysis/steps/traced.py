@@ -35,7 +35,8 @@ def exchange_seconds(sources: list[Source], steps: int) -> list[Array] | None:
     tables = [source.read(schema.COLLECTIVES) for source in sources]
     if not len(tables[0]) or not all(np.array_equal(rows["step"], tables[0]["step"]) for rows in tables):
         return None
-    shortest, step = np.min([rows.filled("duration") for rows in tables], axis=0), np.minimum(tables[0]["step"], steps)
+    shortest = np.min([rows.filled("duration") for rows in tables], axis=0)
+    step = np.minimum(tables[0]["step"] - sources[0].read(schema.STEPS)["step"][0], steps)  # a range begins later
     return [np.bincount(step, np.minimum(rows.filled("exposed"), shortest), steps)[:steps] for rows in tables]
 
 

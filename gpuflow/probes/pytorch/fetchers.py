@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import heapq
 from collections.abc import Iterator, Sequence
 from operator import sub
@@ -66,8 +67,8 @@ class BatchTimer:
         self._closely = 2  # batches whose samples are still to be timed
         self._timing_transforms = False
         self._slowest = [SLOW_SAMPLE] * SAMPLES_NAMED  # a heap
-        self._began = perf_counter()
-        self._transforms_due = 0.0 if time_transforms else self._began + TRANSFORM_INTERVALS[0]
+        self._began = perf_counter() if time_transforms else -math.inf  # a later epoch's loader is old already
+        self._transforms_due = 0.0 if time_transforms else perf_counter() + TRANSFORM_INTERVALS[1]
         self._timed_samples, self._timed_wall, self._timed_queued = 0, 0.0, 0.0
 
     def watch(self, indices: Any) -> Any:

@@ -1,0 +1,1 @@
+"""The pages that `gpuflow help` prints. They are installed as gpuflow.manual."""
