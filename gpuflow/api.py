@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from gpuflow.launch.inline import close_dashboard, show_dashboard
 import contextlib
 import importlib
 import os
@@ -14,6 +13,7 @@ from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from gpuflow.errors import GpuflowError
+from gpuflow.launch.inline import close_dashboard, show_dashboard
 from gpuflow.launch.node import Node, Options
 from gpuflow.probes.core import notebook
 from gpuflow.probes.core.iterables import Instrumented

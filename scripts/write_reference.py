@@ -39,8 +39,8 @@ that is no terminal or `NO_COLOR` is set. Bad input exits with status 2."""
 def python() -> Iterator[str]:
     yield """# Python API
 
-[Notebooks and Colab](../stacks/notebooks.md) shows these in use. These names, the commands, their options and the JSON's keys
-stay compatible between releases. Other modules are internal. Bad input raises `gpuflow.GpuflowError`."""
+[Notebooks and Colab](../stacks/notebooks.md) shows these in use. These names, the commands, their options and the
+JSON's keys stay compatible between releases. Other modules are internal. Bad input raises `gpuflow.GpuflowError`."""
     for name in ("profile", "dashboard", "instrument", "load_report", "compare"):
         yield from described(f"## gpuflow.{name}", getattr(gpuflow, name))
     for title, kind in (("A recording", gpuflow.Profile), ("A report", ReportView)):
@@ -62,8 +62,8 @@ def report_json() -> Iterator[str]:
     yield """# The report's JSON
 
 `gpuflow report --json` prints a [Report](#report), and [report.schema.json](../report.schema.json) is its JSON Schema.
-Shares run from 0 to 1, and sizes are in bytes. What was not measured is `null`, and never 0. Later releases add keys, and
-keep the existing ones. [Reading a report](../report.md) explains what the figures mean."""
+Shares run from 0 to 1, and sizes are in bytes. What was not measured is `null`, and never 0. Later releases add
+keys, and keep the existing ones. [Reading a report](../report.md) explains what the figures mean."""
     source = inspect.getsource(results)
     kinds = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
     aliases = {"Verdict": "str", "Basis": "measured, replayed or assumed", "Precision": "str", "Settings": "dict"}

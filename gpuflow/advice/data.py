@@ -57,7 +57,9 @@ def loading(facts: Loading[Any], context: Context) -> Words:
         )
     if facts.model_error:
         outcome = "the range is wider" if facts.predicted else "no gain is predicted"
-        words.evidence.append(f"gpuflow's replay of this loader misses the recorded time by {facts.model_error:.0%}, so {outcome}.")
+        words.evidence.append(
+            f"gpuflow's replay of this loader misses the recorded time by {facts.model_error:.0%}, so {outcome}."
+        )
     if facts.crowds_the_model:
         words.evidence.append(
             "The model runs on the CPU, where its threads will compete with the workers. If the gain is small, leave "

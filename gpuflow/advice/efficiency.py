@@ -50,7 +50,9 @@ TRY_THEM = "`gpuflow tune --numerics -- COMMAND` tries such changes on your scri
 @words_for.register
 def speedup(facts: efficiency.Speedup, context: Context) -> Words:
     summary, fix = _WORDS[facts.knob]
-    return Words(summary, [f"This change affects about {facts.share:.0%} of the time."], [fix], [SIDE_EFFECTS[facts.knob]])
+    return Words(
+        summary, [f"This change affects about {facts.share:.0%} of the time."], [fix], [SIDE_EFFECTS[facts.knob]]
+    )
 
 
 @words_for.register

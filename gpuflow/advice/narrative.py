@@ -33,11 +33,13 @@ _WHILE_COMPUTING = {
 }
 _NO_VERDICT = {
     "waiting": "Waiting for the first step.",
-    "attached": "gpuflow attached to a running job, and sees it only from outside. It cannot know the steps, the loaders, "
+    "attached": "gpuflow attached to a running job, and sees it only from outside. "
+    "It cannot know the steps, the loaders, "
     "or what the GPU waits for. Start the job with `gpuflow run` for those.",
     "failed early": "The job failed before its first step ended.",
     "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
-    "no torch": "No steps were recorded, because the job did not import torch, or call Keras' fit, evaluate or predict. "
+    "no torch": "No steps were recorded, because the job did not import torch, "
+    "or call Keras' fit, evaluate or predict. "
     "Device, "
     "host and stack samples were still taken.",
     "no python": "No steps were recorded: the command ran no Python 3.10 or later with gpuflow's PYTHONPATH. "
@@ -54,7 +56,10 @@ _NO_VERDICT = {
 def reason(doubt: Doubt) -> str:
     match doubt.kind:
         case "few steps":
-            return f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}. Run for longer."
+            return (
+                f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}. "
+                "Run for longer."
+            )
         case "short range":
             ends = f"Only {units.plural(doubt.steps, 'step ends', 'steps end')}" if doubt.steps else "No step ends"
             return f"{ends} in this range, and a verdict needs {FEWEST_STEPS}. Select a wider one."
@@ -77,8 +82,10 @@ def reason(doubt: Doubt) -> str:
             return f"gpuflow's {doubt.probe} timer turned itself off, so that time cannot be told from Python code."
         case "sources disagree":
             return (
-                f"The sources disagree: by gpuflow's timings the GPU is {doubt.share:.0%} busy, but its driver saw work for "
-                f"{doubt.gap:.0%} less of the time. To settle it, record a torch.profiler trace, and give that to `gpuflow report`."
+                f"The sources disagree: by gpuflow's timings the GPU is {doubt.share:.0%} busy, "
+                "but its driver saw work for "
+                f"{doubt.gap:.0%} less of the time. "
+                "To settle it, record a torch.profiler trace, and give that to `gpuflow report`."
             )
         case "lost kernels":
             missing = f"{doubt.share:.0%} of the trace's launches have no kernel"
@@ -270,7 +277,10 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
     if caveats.asynchronous and report.verdict != "inconclusive":
         yield "The back end computes in the background, so part of the wait for data may overlap its work."
     if caveats.nvml_problem:
-        yield f"The driver's NVML library is not available ({caveats.nvml_problem}), so there are no utilisation, power or clock samples."
+        yield (
+            f"The driver's NVML library is not available ({caveats.nvml_problem}), "
+            "so there are no utilisation, power or clock samples."
+        )
     if caveats.idle_unconfirmed:
         yield (
             "The driver's own utilisation could not confirm the idle time. "
@@ -278,7 +288,8 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
         )
     if caveats.nvml_gap < 0 and report.verdict != "inconclusive":
         yield (
-            f"The driver saw the GPU busy for {-caveats.nvml_gap:.0%} less of the time than gpuflow did, so compute may "
+            f"The driver saw the GPU busy for {-caveats.nvml_gap:.0%} less of the time than gpuflow did, "
+            "so compute may "
             "be that much too high. The rest is gaps between kernels, or copies inside the GPU."
         )
     if caveats.nvml_gap > 0 and caveats.world_size > 1 and report.gpu_used:

@@ -28,7 +28,10 @@ def what_if(run: AdvisedRun, settings: Settings, cores: float | None = None, gpu
     answer, caveats = predict(run, settings, cores, gpu_speed)
     answer.note = " ".join(_notes(caveats)) or None
     if answer.predicted_speedup is None:
-        answer.note = f"gpuflow's replay misses the recorded time by {abs(answer.model_error or 0):.0%}, so it predicts nothing. Measure with `gpuflow tune`."
+        answer.note = (
+            f"gpuflow's replay misses the recorded time by {abs(answer.model_error or 0):.0%}, "
+            "so it predicts nothing. Measure with `gpuflow tune`."
+        )
     return answer
 
 

@@ -11,8 +11,11 @@ from gpuflow.analysis.causes import threads
 @words_for.register
 def pool_holds_the_gil(facts: threads.PoolHoldsTheGil, context: Context) -> Words:
     words = Words(
-        f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns, since Python runs one thread at a time.",
-        evidence=[f"Threads other than the loop's use {facts.cores_used:.1f} cores, and Python lets all threads use only one."],
+        f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns, "
+        "since Python runs one thread at a time.",
+        evidence=[
+            f"Threads other than the loop's use {facts.cores_used:.1f} cores, and Python lets all threads use only one."
+        ],
         fixes=["Load in processes, and not in threads."],
     )
     return with_spawning(words, facts.spawning)

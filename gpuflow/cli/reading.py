@@ -93,7 +93,9 @@ def dashboard(run: str | None, port: int, compare: str | None, hosts: tuple[str,
 @click.option("--persistent-workers/--no-persistent-workers", default=None, help="Whether workers outlive an epoch.")
 @click.option("--in-order/--no-in-order", default=None, help="Whether batches must arrive in order.")
 @click.option("--cores", type=Number(0.1, 1e5), help="The cores that the job may use on each machine.")
-@click.option("--gpu-speed", type=Number(0.01, 1000), default=1.0, help="For example, 2 for a GPU that is twice as fast.")
+@click.option(
+    "--gpu-speed", type=Number(0.01, 1000), default=1.0, help="For example, 2 for a GPU that is twice as fast."
+)
 @arguments.as_json
 def whatif(run: str | None, cores: float | None, gpu_speed: float, as_json: bool, **given: int | None) -> None:
     """Predict a run's speed with other loader settings, more cores or a faster GPU."""

@@ -28,9 +28,17 @@ if TYPE_CHECKING:
 @arguments.no_dashboard
 @arguments.port
 @arguments.allow_host
-@click.option("--set", "settings", multiple=True, metavar="NAME=VALUE", help="Give every DataLoader this argument, such as num_workers=4.")
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="Give every DataLoader this argument, such as num_workers=4.",
+)
 @click.option("--join", is_flag=True, help="Share the folder of -o with the job's other machines.")
-@click.option("--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to find the job's lines.")
+@click.option(
+    "--stacks", type=click.Choice(STACK_SOURCES), default=STACK_SOURCES[0], help="How to find the job's lines."
+)
 @click.option("--memory-trace", is_flag=True, help="Record the line of every GPU allocation.")
 @click.option("--disk-cap", metavar="SIZE", default="256MiB", help="For each process. Beyond it, less is stored.")
 @arguments.source

@@ -176,7 +176,11 @@ class Monitor:
             probed = self._node.options.mode != "attach" and bool(self._roles & {"torch", "rank"})
             with contextlib.suppress(OSError), open(os.path.join(self._node.folder, schema.SAMPLE_IN_PROCESS), "w"):
                 pass
-            outcome = "Lines are sampled from inside the job, which is less exact" if probed else "The report cannot name lines"
+            outcome = (
+                "Lines are sampled from inside the job, which is less exact"
+                if probed
+                else "The report cannot name lines"
+            )
             self._writer.event("stack_source", source="in-process" if probed else "off")
             self._writer.event("notice", text=f"py-spy could not read the job ({refusal[:120]}). {outcome}.")
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 import bisect
 import functools
 import os
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 

@@ -31,7 +31,9 @@ def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
             *([job_time(answer.job)] if answer.job else []),
         ]
         if answer.model_error is not None:
-            facts.append(f"This comes from a replay, which matches the recorded time within {abs(answer.model_error):.1%}.")
+            facts.append(
+                f"This comes from a replay, which matches the recorded time within {abs(answer.model_error):.1%}."
+            )
         else:
             facts.append("This is assumed, and not replayed: the run has no DataLoader to replay.")
     yield Items([*facts, *filter(None, [answer.note])])

@@ -22,7 +22,13 @@ def entry_blocks(name: str | None) -> list[Block]:
     causes, recipes = entries("causes.md"), entries("recipes.md")
     if name is None:
         usage = Paragraph("`gpuflow help NAME` explains one of these. `gpuflow --help` lists the commands.")
-        return [usage, Heading("Causes"), Paragraph(", ".join(causes)), Heading("Recipes"), Paragraph(", ".join(recipes))]
+        return [
+            usage,
+            Heading("Causes"),
+            Paragraph(", ".join(causes)),
+            Heading("Recipes"),
+            Paragraph(", ".join(recipes)),
+        ]
     known, name = causes | recipes, name.strip("[] ").lower()
     if name not in known:
         near = "".join(f" Did you mean {one}?" for one in difflib.get_close_matches(name, known, 1))

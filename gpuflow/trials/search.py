@@ -68,7 +68,9 @@ class Search:
             if tried.loss_check == "not finite":
                 tried.rejected = "Its loss became NaN or infinite."
             elif tried.loss_check == "diverges":
-                tried.rejected = f"Its loss differed from that of the script as written, by up to {tried.loss_difference:.0%}."
+                tried.rejected = (
+                    f"Its loss differed from that of the script as written, by up to {tried.loss_difference:.0%}."
+                )
             elif WORTH_KEEPING < best.seconds / tried.seconds < CLEAR_GAIN and self._has_time():
                 for one in (best, tried):
                     self._attempts.repeat(one)

@@ -117,7 +117,8 @@ def _result(attempts: Attempts, search: Search, feed: Feed | None) -> Tuning:
 def _notes(search: Search, best: Tried, feed: Feed | None) -> Iterator[str]:
     if best.loss_check == "same":
         yield (
-            f"Over the first steps, its loss stays within {best.loss_difference:.1%} of the unchanged script's, with the same "
+            f"Over the first steps, its loss stays within {best.loss_difference:.1%} of the unchanged script's, "
+            "with the same "
             "seed. A short trial cannot prove the final accuracy."
         )
     elif best.loss_check:

@@ -1,13 +1,11 @@
 """Commands that need a real job, or a simulated GPU."""
 
 import json
-import re
-import shlex
 import stat
 import sys
 
 import pytest
-from support import GPUFLOW, ROOT, WORKLOADS, answer, call, gpuflow, record, script
+from support import GPUFLOW, WORKLOADS, answer, call, record, script
 
 from gpuflow.record import schema
 from gpuflow.record.reader import Run
@@ -23,16 +21,6 @@ TRAINING = """
         model(x.cuda()).sum().backward()
         optimizer.step()
 """
-
-
-def test_the_documented_commands_that_record_and_read_run(tmp_path):
-    script(tmp_path, TRAINING, "train.py")
-    text = (ROOT / "docs" / "commands.md").read_text()
-    lines = re.findall(r"^gpuflow ((?:run|list|report|export|whatif|compare).*)", text, re.M)
-    assert len(lines) > 10
-    for line in lines:
-        result = gpuflow(*shlex.split(line), cwd=tmp_path, gpus=1)
-        assert result.returncode == 0, (line, result.stderr)
 
 
 def test_a_run_is_private_and_holds_no_secret(tmp_path):

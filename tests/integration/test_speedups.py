@@ -64,7 +64,7 @@ def test_tune_keeps_a_change_that_trains_the_same_and_survives_one_that_fails(tm
 def test_tune_rejects_a_faster_change_whose_loss_diverges(tmp_path):
     tuning = answer(*TUNE, script(tmp_path, FITS_A_LINE.replace("OFFSET", "3000")), cwd=tmp_path)
     assert (tuning["settings"], tuning["rejected"][0]["settings"]) == ({}, {"bfloat16": True})
-    assert "left the baseline's" in tuning["rejected"][0]["reason"]
+    assert "Its loss differed" in tuning["rejected"][0]["reason"]
 
 
 def test_ctrl_c_prints_the_best_so_far(tmp_path):

@@ -26,7 +26,7 @@ NOT_COMPARABLE = (
 def run_case(folder, name, *before):
     script, label = LABELS[name]
     wrapper = (*before, GPUFLOW, "run", "--no-dashboard", "-o", str(folder / "run"), "--")
-    result = score.launch(script, name, label, wrapper=wrapper, truth=folder / "truth.json")
+    result = score.launch(script, name, label, wrapper=wrapper, truth=folder / "truth.json", env=ENV)
     assert bool(result.returncode) == bool(label.get("oom")), result.stderr[-2000:]
     return result, answer("report", folder / "run", cwd=folder), json.loads((folder / "truth.json").read_text())
 
@@ -61,7 +61,7 @@ def test_workload(name, tmp_path):
 @pytest.mark.parametrize("name", ["busy_gpu", "sync_inside_forward"])
 def test_adds_no_sync_context_or_kernel(name, tmp_path):
     script, label = LABELS[name]
-    score.launch(script, name, label, truth=tmp_path / "plain.json")
+    score.launch(script, name, label, truth=tmp_path / "plain.json", env=ENV)
     plain = json.loads((tmp_path / "plain.json").read_text())["devices"][0]
     profiled = run_case(tmp_path, name)[2]["devices"][0]
     assert profiled["event_records"] > plain["event_records"]

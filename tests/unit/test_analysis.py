@@ -164,7 +164,7 @@ def test_no_number_when_the_model_cannot_reproduce_the_run(tmp_path):
     theirs.replace(next(folder.glob("processes/*/batches.bin")))
     analysis = advise(folder)
     assert [finding.predicted_speedup for finding in analysis.report.findings] == [None]
-    assert "gives no number" in what_if(analysis, {"num_workers": 4}).note
+    assert "predicts nothing" in what_if(analysis, {"num_workers": 4}).note
 
 
 def test_compare_is_for_the_same_number_of_samples(tmp_path):

@@ -44,7 +44,7 @@ STORED = TESTS / "runs" / "format-1"
         (["explain", "nowhere.log"], 2, "Cannot read"),
         (["explain", "notes/keep.txt"], 1, "memory"),
         (["tune", "true"], 2, "Pass --yes"),
-        (["fit", "--points", "32=3GB"], 2, "two different sizes"),
+        (["fit", "--points", "32=3GB"], 2, "different batch sizes"),
         (["fit", "--points", "32=3,0GB,64=4GB"], 2, "not a size"),
         (["fit", "--points", "32=4GB,64=3GB"], 2, "do not grow"),
         (["fit", "--gpu-memory", "24", "true"], 2, "not a size"),

@@ -1,15 +1,15 @@
 """The docs name only what exists, and the reference is that of the code."""
 
-import runpy
-from gpuflow.report.entries import entries
-from gpuflow.explain.fixes import _PYTORCH as CAUSES
 import re
+import runpy
 
 import pytest
 from support import ROOT, TESTS, gpuflow
 
 from gpuflow.cli.main import app
+from gpuflow.explain.fixes import _PYTORCH as CAUSES
 from gpuflow.record import schema
+from gpuflow.report.entries import entries
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -35,7 +35,7 @@ def test_links_commands_and_options_exist(page):
         known = {
             option for parameter in commands[name].params for option in (*parameter.opts, *parameter.secondary_opts)
         }
-        assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", rest.split(" -- ")[0])) <= known | {"--help"}
+        assert set(re.findall(r"(?<!\S)--?[a-z][\w-]*", re.split(r" -- |\.py\b", rest)[0])) <= known | {"--help"}
 
 
 def test_every_cause_has_one_entry_and_each_of_speed_a_workload():

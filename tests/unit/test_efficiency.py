@@ -150,7 +150,7 @@ def test_the_recipe_fits_the_hot_spot(tmp_path, monkeypatch, library, function, 
     batch = {"loader": 0, "bytes": 32 * 3 * 224**2, "tensors": 1, "other_leaves": 0}
     add_events(run, loader=loader, batch=batch | {"shapes": ["uint8[32, 3, 224, 224]"]})
     finding = next(one for one in load_report(run).findings if one.cause == "slow-getitem")
-    assert [f'"{recipe}"' in fix for fix in finding.fixes if "recipes.md" in fix] == [True] * bool(recipe)
+    assert [f"help {recipe}`" in fix for fix in finding.fixes if "prints the code" in fix] == [True] * bool(recipe)
 
 
 def test_losses_are_held_to_the_spread_of_two_baselines():

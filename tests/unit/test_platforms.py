@@ -110,7 +110,7 @@ def test_a_power_cap_is_a_fault_only_where_it_was_lowered(tmp_path, limits, cloc
 )
 def test_nvml_that_sees_less_is_never_passed_over(tmp_path, utilisation, verdict, warns):
     report = load_report(write_run(tmp_path / "run", steps=1000, utilisation=utilisation))
-    assert (report.verdict, any("NVML saw kernels" in text for text in report.warnings)) == (verdict, warns)
+    assert (report.verdict, any("The driver saw the GPU busy" in text for text in report.warnings)) == (verdict, warns)
 
 
 def test_nvml_that_sees_neither_the_job_nor_any_work_is_not_asked(tmp_path):

@@ -1,6 +1,5 @@
 """A range of a run, and a large run read piece by piece, give what reading the whole run gives."""
 
-from gpuflow.analysis.over_time import choosing
 import json
 import shutil
 
@@ -14,7 +13,7 @@ from support import TESTS
 from synthetic import GIB, write_run
 
 from gpuflow.advice.advise import advise
-from gpuflow.analysis.over_time import ledger
+from gpuflow.analysis.over_time import choosing, ledger
 from gpuflow.analysis.steps.folding import folded
 from gpuflow.analysis.steps.tracks import EVALUATION, MAIN
 from gpuflow.record import schema

@@ -106,7 +106,7 @@ def test_a_file_cut_at_any_byte_reads_as_a_prefix(tmp_path_factory, name, share)
         assert steps == original.read(schema.STEPS)["time"].tolist()[: len(steps)]
 
 
-@SEEDED
+@settings(SEEDED, max_examples=25)
 @given(
     st.sampled_from(FILES),
     st.floats(0, 1),

@@ -1,9 +1,11 @@
 """A spliced function does what it did, as itself."""
 
+import gc
 import sys
 
 import pytest
 
+from gpuflow.probes.core.definitions import parsed
 from gpuflow.probes.core.splicing import last, leading, spliced, whole
 
 heard = []
@@ -107,3 +109,16 @@ def test_what_cannot_be_spliced_is_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=why):
             spliced(function, listening())
+
+
+def test_parsing_gives_no_other_thread_a_turn():
+    collections, text = [], "x = [1, 2]\n" * 50_000
+    gc.collect()
+    gc.callbacks.append(lambda stage, _: collections.append(stage))
+    try:
+        parsed(text)
+        during = len(collections)
+    finally:
+        gc.callbacks.pop()
+    assert during <= 2  # the start and the stop of one that falls due afterwards
+    assert gc.isenabled()

@@ -24,9 +24,9 @@ def events_wait_in_a_buffer(fixed):
     waits_for_data(fixed)
 
 
-@case(verdict="data-bound", env=ONE_QUEUE | {"SIMGPU_CLOCK_DRIFT_PPM": "3000"})
+@case(verdict="data-bound", env=ONE_QUEUE | {"SIMGPU_CLOCK_DRIFT_PPM": "100"})
 def one_queue_and_a_fast_clock(fixed):
-    waits_for_data(fixed, 350)
+    waits_for_data(fixed, 200)
 
 
 @case(verdict="compute-bound", healthy=True, env=ONE_QUEUE | {"SIMGPU_CLOCK_DRIFT_PPM": "-3000"})

@@ -28,7 +28,8 @@ def framework_of(origin: Origin) -> tuple[Framework, str | None]:
         name = f"{origin.framework} {origin.version or 'of this version'}"
         return (
             PLAIN,
-            f"gpuflow does not know the arguments of {name}, so these are DataLoader's names. Look for arguments like them.",
+            f"gpuflow does not know the arguments of {name}, so these are DataLoader's names. "
+            "Look for arguments like them.",
         )
     if framework.builds_loaders:
         return framework, None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from gpuflow.record.excerpt import Part
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -14,6 +13,7 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.steps.traced import CLASS_OF_USE
 from gpuflow.analysis.steps.tracks import Track
 from gpuflow.record import events, schema
+from gpuflow.record.excerpt import Part
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import USES
 

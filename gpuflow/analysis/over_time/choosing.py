@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gpuflow.analysis.facts.status import run_info
 from collections.abc import Iterable
 
 import numpy as np
 
 from gpuflow.analysis.division import Division
+from gpuflow.analysis.facts.status import run_info
 from gpuflow.analysis.steps.tracks import Track
 from gpuflow.analysis.steps.verdict import classify
 from gpuflow.record import events

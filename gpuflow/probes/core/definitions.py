@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 import linecache
 import warnings
 from types import CodeType
@@ -22,7 +23,7 @@ def definition_of(code: CodeType) -> ast.FunctionDef:
         last += 1
     # A block round it allows its indent, and blank lines before it keep its line numbers.
     text = ("if 1:" if indent else "") + "\n" * (first - 1) + "".join(lines[first - 1 : last])
-    node = _parsed(text, file).body[0]
+    node = parsed(text, file).body[0]
     node = node.body[0] if isinstance(node, ast.If) else node
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         raise ValueError(f"{code.co_name} is not at {file}:{first}")
@@ -34,12 +35,19 @@ def statements_of(definition: ast.FunctionDef) -> list[ast.stmt]:
     return definition.body[ast.get_docstring(definition, clean=False) is not None :]
 
 
-def _parsed(text: str, file: str) -> ast.Module:
-    if "\\" not in text:  # changing the filters makes the job's own warnings show again
-        return ast.parse(text, file)
-    with warnings.catch_warnings():  # the job has had its warnings about escapes already
-        warnings.simplefilter("ignore")
-        return ast.parse(text, file)
+def parsed(text: str, file: str = "<unknown>") -> ast.Module:
+    """Python 3.11 fails if two threads parse at once, and only a garbage collection lets another thread in."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        if "\\" not in text:  # changing the filters makes the job's own warnings show again
+            return ast.parse(text, file)
+        with warnings.catch_warnings():  # the job has had its warnings about escapes already
+            warnings.simplefilter("ignore")
+            return ast.parse(text, file)
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _last_line(code: CodeType) -> int:

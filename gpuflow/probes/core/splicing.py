@@ -17,7 +17,7 @@ import sys
 from types import CodeType, FunctionType
 from typing import Any
 
-from gpuflow.probes.core.definitions import definition_of, statements_of
+from gpuflow.probes.core.definitions import definition_of, parsed, statements_of
 
 _VARIADIC = 0x04, 0x08  # the code flags for *args and **kwargs
 
@@ -125,7 +125,7 @@ def _compiled(definition: ast.FunctionDef, function: FunctionType) -> CodeType:
     """Amid the original's free variables, and in a class of its class's name, which private names are made from."""
     like, owner = function.__code__, function.__qualname__.rpartition(".")[0].rpartition(".")[2]
     owner = owner if owner.isidentifier() else "_"
-    module: Any = ast.parse(f"def outer({', '.join(like.co_freevars)}):\n global {owner}\n class {owner}: pass")
+    module: Any = parsed(f"def outer({', '.join(like.co_freevars)}):\n global {owner}\n class {owner}: pass")
     module.body[0].body[1].body = [definition]
     flags = like.co_flags & __future__.annotations.compiler_flag
     top = compile(module, like.co_filename, "exec", flags, dont_inherit=True)

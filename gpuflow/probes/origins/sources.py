@@ -6,11 +6,11 @@ import ast
 import functools
 import linecache
 import sys
-import warnings
 from collections.abc import Iterator
 from itertools import islice
 
 from gpuflow.probes.core import notebook
+from gpuflow.probes.core.definitions import parsed
 from gpuflow.probes.core.objects import attributes
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.origins.callers import Caller
@@ -42,11 +42,9 @@ class Sources:
     def _parse(self, file: str) -> ast.Module:
         text = "".join(linecache.getlines(file))
         try:
-            with warnings.catch_warnings():  # the job has had its warnings about this text already
-                warnings.simplefilter("ignore")
-                tree = ast.parse(text if len(text) <= LARGEST_FILE else "")
+            tree = parsed(text if len(text) <= LARGEST_FILE else "")
         except (SyntaxError, ValueError):  # edited since the job started
-            tree = ast.parse("")
+            tree = ast.Module([], [])
         self._files[tree] = file
         self._parents |= {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
         return tree

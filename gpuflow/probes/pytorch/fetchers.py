@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from operator import sub
 from time import perf_counter, process_time

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from gpuflow.probes.core.definitions import parsed
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.origins.callers import frames
@@ -79,7 +80,7 @@ class Coverage:
 @functools.cache
 def _tree(file: str) -> ast.Module:
     try:
-        return ast.parse("".join(linecache.getlines(file)))
+        return parsed("".join(linecache.getlines(file)))
     except SyntaxError:  # generated code may bear the name of a file that is not Python
         return ast.Module([], [])
 
