@@ -25,7 +25,11 @@ def run_line(report: Report) -> list[Element]:
     command, state = phrases.command_line(run), "live" if run.state == "running" else phrases.ending(run)
     return [
         tag("code", "command", command, title=command),
-        tag("span", f"state {run.state}", f"{state} · {units.duration(run.seconds)}"),
+        tag(
+            "span",
+            "state" if phrases.was_stopped(run) else f"state {run.state}",
+            f"{state} · {units.duration(run.seconds)}",
+        ),
     ]
 
 
@@ -71,11 +75,11 @@ def alert(title: str, text: str, level: str = "severe") -> Element:
 
 def _ending(report: Report) -> Iterator[Element]:
     run = report.run
+    if phrases.was_stopped(run):
+        return
     if run.error or run.state == "failed":
         error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {phrases.ending(run)}."
-        yield alert(
-            "The job failed", error + (f" It was raised at {short_location(run.error_at)}." if run.error_at else "")
-        )
+        yield alert("The job failed", error + (f" (at {short_location(run.error_at)})" if run.error_at else ""))
     elif run.state == "interrupted":
         yield alert("The record stops", "It has no end. The job may have been killed, or its machine lost.")
 

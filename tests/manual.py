@@ -5,9 +5,9 @@ import shlex
 import sys
 import urllib.request
 
-from support import ROOT, call, start
+from support import QUICK_START, ROOT, call, start
 
-ENVIRONMENT = {"USE_HUB_KERNELS": "NO", "HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "PYTHONPATH": ""}
+ENVIRONMENT = {"USE_HUB_KERNELS": "NO", "HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "PYTHONPATH": QUICK_START}
 
 
 def blocks_of(page):

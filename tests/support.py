@@ -17,7 +17,8 @@ TESTS = Path(__file__).resolve().parent
 ROOT, JOBS, WORKLOADS = TESTS.parent, TESTS / "jobs", TESTS / "workloads"
 GPUFLOW = str(Path(sys.executable).with_name("gpuflow"))
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-PYTHONPATH = f"{WORKLOADS}:{TESTS / 'quick_start'}"
+QUICK_START = str(TESTS / "quick_start")
+PYTHONPATH = f"{WORKLOADS}:{QUICK_START}"
 ENV = {**os.environ, "PYTHONPATH": PYTHONPATH, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
 

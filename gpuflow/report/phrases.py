@@ -37,7 +37,14 @@ def command_line(run: RunInfo) -> str:
     return shlex.join(run.command)
 
 
+def was_stopped(run: RunInfo) -> bool:
+    """Ctrl-C is how most recordings of a long job end, and is no failure."""
+    return run.error == "KeyboardInterrupt" or (run.exit_status == -signal.SIGINT and not run.error)
+
+
 def ending(run: RunInfo) -> str:
+    if was_stopped(run):
+        return "stopped by Ctrl-C"
     if run.state == "failed" and run.exit_status is not None and run.exit_status < 0:
         names = {number.value: number.name for number in signal.Signals}
         return f"killed by {names.get(-run.exit_status, f'signal {-run.exit_status}')}"

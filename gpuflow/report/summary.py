@@ -89,7 +89,7 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
         yield "Hang     ", report.hang.summary
     if report.straggler_rank is not None:
         yield "Ranks    ", f"The others wait for rank {report.straggler_rank}, which is {report.straggler_doing}."
-    if report.run.error and not report.memory.findings:
+    if report.run.error and not report.memory.findings and not phrases.was_stopped(report.run):
         yield "Error    ", report.run.error
     findings = report.memory.findings + report.findings + report.efficiency.findings
     if others := [finding.cause for finding in findings if finding is not shown]:

@@ -196,7 +196,7 @@ def test_a_signal_arrives_exactly_once(number, send, tmp_path):
 
 def test_death_by_a_signal_is_passed_up(tmp_path):
     recorded = record(tmp_path, "sh", "-c", "kill -TERM $$", status=-signal.SIGTERM)
-    assert "No probe started" in recorded.report["reason"]
+    assert "No steps were recorded" in recorded.report["reason"]
 
 
 @pytest.mark.parametrize("colour", [True, False])

@@ -86,6 +86,7 @@ def test_hugging_face_out_of_memory_in_evaluation(batch, rows, paste, tmp_path):
 def test_lightning(tmp_path):
     finding = before_and_after(tmp_path, shutil.copy(JOBS / "lightning_module.py", tmp_path))["findings"][0]
     assert (finding["framework"], finding["change_at"]["function"]) == ("lightning", "train_dataloader")
+    assert "builds this loader" not in str(finding)
 
 
 def test_lightning_is_told_of_its_trainers_argument(tmp_path):

@@ -327,3 +327,9 @@ def test_only_a_watched_run_is_read_again_and_a_deleted_one_is_kept(tmp_path, mo
     with follower.watching():
         last = follower.newer_than(first.version, 60)
     assert last.snapshot is first.snapshot and "deleted" in header_text(last)
+
+
+@pytest.mark.parametrize(("status", "failed"), [(-2, False), (-9, True), (1, True)])
+def test_ctrl_c_is_no_failure(tmp_path, status, failed):
+    page = header_text(Latest(Snapshot(advise(write_run(tmp_path / "run", status=status)))))
+    assert ("The job failed" in page) == failed

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterator
 from itertools import takewhile
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from gpuflow.probes.core.safety import guarded
@@ -13,6 +15,8 @@ from gpuflow.probes.origins.sources import Sources, callee
 from gpuflow.probes.origins.tracing import Root, Tracer
 from gpuflow.record.frames import RawFrame
 
+MOST_WRAPPERS = 8
+
 
 class Making(NamedTuple):
     callers: list[Caller]
@@ -21,10 +25,19 @@ class Making(NamedTuple):
     found_at: RawFrame | None = None  # the line that builds it, where that was not seen to run
 
 
+def _layers(function: object) -> Iterator[CodeType]:
+    """A function and those that it wraps. Lightning wraps the constructor of every loader."""
+    for _ in range(MOST_WRAPPERS):
+        if type(function) is not FunctionType:
+            return
+        yield function.__code__
+        function = vars(function).get("__wrapped__")
+
+
 @guarded("origin")
 def observe_making(kind: type) -> Making | None:
     stack = list(frames())
-    constructors = {getattr(vars(base).get("__init__"), "__code__", None) for base in kind.__mro__}
+    constructors = {code for base in kind.__mro__ for code in _layers(vars(base).get("__init__"))}
     while len(stack) > 1 and stack[0].f_code in constructors:  # a subclass only passes its caller's settings on
         del stack[0]
     beneath = list(takewhile(package_of, stack))
