@@ -22,6 +22,7 @@ WARMUP_OUTLIER_ONE_IN = 200  # later steps may be slower still, and not count as
 
 # Stages
 STAGE_MATTERS = 0.05  # of the steps' time: less is not worth a verdict of its own
+SET_UP_GAP = 10  # typical batches: before training, a rare gap in Python that is this long is start-up
 RARER_EVALUATION = 4  # times the interval: it removes most of the cost, and still draws a curve
 SLOW_START, SLOW_START_SHARE = 2.0, 0.15  # in one function, and of the whole job: building a model takes less
 SLOW_START_OF_A_PART = 60.0  # where the job's length is not known, since it is running or was stopped

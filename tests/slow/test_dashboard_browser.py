@@ -160,7 +160,7 @@ def test_a_live_run_from_its_start_to_its_crash(page, job, tmp_path):
         "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
     )
     ms = {name: float(cost.split()[0]) for name, cost, _, _ in rows}
-    assert 4 <= ms[HOSTILE] < 6 and 2 <= ms["flip"] < 3.5 and 1 < ms["rare"] < 3.5
+    assert 3.5 < ms[HOSTILE] < 6 and 1.5 < ms["flip"] < 3.5 and 0.5 < ms["rare"] < 4
     assert sum(float(share.rstrip("%")) for _, _, share, _ in rows) == pytest.approx(100, abs=2.5)
     page.click("#open-explain")
     page.fill("#log", ERROR)

@@ -331,5 +331,5 @@ def test_only_a_watched_run_is_read_again_and_a_deleted_one_is_kept(tmp_path, mo
 
 @pytest.mark.parametrize(("status", "failed"), [(-2, False), (-9, True), (1, True)])
 def test_ctrl_c_is_no_failure(tmp_path, status, failed):
-    page = header_text(Latest(Snapshot(advise(write_run(tmp_path / "run", status=status)))))
+    page = header_text(Latest(snapshot=Snapshot(advise(write_run(tmp_path / "run", status=status)))))
     assert ("The job failed" in page) == failed

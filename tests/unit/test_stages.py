@@ -60,6 +60,14 @@ def test_a_long_stage_before_training_decides_the_verdict(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("gaps", "verdict"), [([8], "data-bound"), ([7, 9], "data-bound"), (range(4, 12), "host-bound")]
+)
+def test_set_up_between_a_few_calls_before_training_is_start_up(tmp_path, gaps, verdict):
+    folder = write_run(tmp_path, steps=40, data=0.02, host=lambda rank, step: 1e-4 + 2.0 * np.isin(step, gaps))
+    assert gpuflow.load_report(without_training(folder, slice(12))).verdict == verdict
+
+
 def test_compare_sees_evaluation_and_the_precision(tmp_path):
     model = {
         "name": "Net",

@@ -15,6 +15,7 @@ from gpuflow.analysis.thresholds import (
     LONGEST_WARMUP,
     PROBE_COST_PER_STEP,
     RARE_STALL,
+    SET_UP_GAP,
     STAGE_MATTERS,
     WARMUP_AT_MOST_ONE_IN,
     WARMUP_OUTLIER_ONE_IN,
@@ -259,7 +260,7 @@ def _roles(steps: Rows, count: Array, seconds: Array) -> tuple[Array, int]:
     if len(slow := _warm_up(first + 1 + np.flatnonzero(main[first + 1 : first + 1 + WARMUP_SAMPLE]), seconds)):
         role[first + 1 : slow[-1] + 1] = WARMUP
     earlier = _stage_before(steps, first)
-    earlier = earlier[len(_warm_up(earlier[:WARMUP_SAMPLE], seconds)) :]
+    earlier = _without_set_up(earlier[len(_warm_up(earlier[:WARMUP_SAMPLE], seconds)) :], seconds)
     if (
         count[earlier].sum() >= FEWEST_STEPS
         and seconds[:, earlier].sum() >= STAGE_MATTERS * seconds[:, first + 1 :].sum()
@@ -287,6 +288,14 @@ def _stage_before(steps: Rows, first_step: int) -> Array:
     fetched_ahead = (steps["kind"][rows] == StepKind.LOADER) & (steps["loader"][rows] == steps["loader"][first_step])
     others = np.flatnonzero(~fetched_ahead | (steps["flags"][rows] & StepFlag.NO_BATCH > 0))
     return rows[: others[-1] + 1 if len(others) else 0]
+
+
+def _without_set_up(rows: Array, seconds: Array) -> Array:
+    """Frameworks call a model to learn its shapes, and go on to import and build. Such a gap does not recur."""
+    if not len(rows):
+        return rows
+    gaps = seconds[HOST, rows] > SET_UP_GAP * np.median(seconds[:, rows].sum(axis=0))
+    return rows[~gaps] if gaps.sum() < FEWEST_STEPS else rows
 
 
 def _warm_up(sample: Array, seconds: Array) -> Array:

@@ -44,7 +44,11 @@ def write(writer: Writer, identity: int, loader: Any, settings: Mapping[str, Any
         fields = {name: getattr(builder, name) for name in _RECORDED} | _PLACES[builder.framework](places, builder)
     else:
         fields = {**_of_dataloader(writer, loader, settings, making), **_of_lightning(writer)}
-    if settings.get("start_method") != "fork" and not settings["num_workers"] and "main_is_guarded" not in fields:
+    if (
+        settings.get("start_method", "fork") != "fork"
+        and not settings["num_workers"]
+        and "main_is_guarded" not in fields
+    ):
         fields |= _how_it_starts(writer)
     package = "torch" if fields["framework"] == "pytorch" else fields["framework"]
     version = getattr(sys.modules.get(package), "__version__", None)
