@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pytest
 
 TESTS = Path(__file__).resolve().parent
 ROOT, JOBS, WORKLOADS = TESTS.parent, TESTS / "jobs", TESTS / "workloads"
@@ -20,6 +21,10 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 QUICK_START = str(TESTS / "quick_start")
 PYTHONPATH = f"{WORKLOADS}:{QUICK_START}"
 ENV = {**os.environ, "PYTHONPATH": PYTHONPATH, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+
+
+def variant(*values):
+    return pytest.param(*values, marks=pytest.mark.variant)
 
 
 def on_gpus(count, truth=None):

@@ -9,7 +9,21 @@ import sys
 
 import psutil
 import pytest
-from support import GPUFLOW, JOBS, TORCHRUN, answer, call, causes, gpuflow, is_gone, record, script, start, wait_until
+from support import (
+    GPUFLOW,
+    JOBS,
+    TORCHRUN,
+    answer,
+    call,
+    causes,
+    gpuflow,
+    is_gone,
+    record,
+    script,
+    start,
+    variant,
+    wait_until,
+)
 
 STEPS_A_SECOND = 50  # at most
 
@@ -38,7 +52,7 @@ def training(folder, *options, launcher=(sys.executable,)):
         ("all", signal.SIGKILL, -signal.SIGKILL),
         ("group", signal.SIGINT, -signal.SIGINT),
         ("launcher", signal.SIGTERM, -signal.SIGTERM),
-        ("launcher", signal.SIGUSR1, -signal.SIGUSR1),
+        variant("launcher", signal.SIGUSR1, -signal.SIGUSR1),
     ],
 )
 def test_a_killed_job_loses_at_most_a_second(victim, number, status, tmp_path):
@@ -137,9 +151,9 @@ MOST_CALLS = (
         ({"SIMGPU_NVML_NO_DRIVER": "1"}, None, False),
         ({"SIMGPU_NVML_LOST_AFTER_S": "2"}, 0, False),
         ({"SIMGPU_NVML_UNSUPPORTED": NVML_CALLS.replace(" ", ","), "SIMGPU_REVERSE_ORDER": "1"}, 2, True),
-        ({"SIMGPU_NVML_UNSUPPORTED": MOST_CALLS.replace(" ", ",")}, 0, False),
+        variant({"SIMGPU_NVML_UNSUPPORTED": MOST_CALLS.replace(" ", ",")}, 0, False),
         ({"SIMGPU_NVML_PID_OFFSET": "5000", "CUDA_VISIBLE_DEVICES": "1"}, 1, True),
-        ({"SIMGPU_NVML_PERIOD_MS": "1000", "SIMGPU_REVERSE_ORDER": "1", "CUDA_VISIBLE_DEVICES": "2,0"}, 0, True),
+        variant({"SIMGPU_NVML_PERIOD_MS": "1000", "SIMGPU_REVERSE_ORDER": "1", "CUDA_VISIBLE_DEVICES": "2,0"}, 0, True),
     ],
 )
 def test_nvml_faults_and_device_order(environment, index, utilised, tmp_path):

@@ -10,7 +10,7 @@ import sys
 import sysconfig
 
 import pytest
-from support import ENV, GPUFLOW, JOBS, answer, call, gpuflow, on_gpus, record, script, start
+from support import ENV, GPUFLOW, JOBS, answer, call, gpuflow, on_gpus, record, script, start, variant
 
 from gpuflow.cli.main import app
 
@@ -59,7 +59,7 @@ SIGNAL_COUNTER = """
 """
 
 
-@pytest.mark.parametrize("stacks", ["py-spy", "in-process"])
+@pytest.mark.parametrize("stacks", [variant("py-spy"), "in-process"])
 def test_weights_are_bit_identical(stacks, tmp_path):
     job = script(tmp_path, TRAINING)
     recorded = record(tmp_path, job, options=["--stacks", stacks])
@@ -67,7 +67,7 @@ def test_weights_are_bit_identical(stacks, tmp_path):
     assert recorded.report["steps"] == 100
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", [variant("cpu"), "cuda"])
 def test_compile_script_lazy_subclass_pickle_profiler_and_chdir(device, tmp_path):
     gpus = int(device == "cuda")
     plain = call(*on_gpus(gpus), sys.executable, JOBS / "features.py", device, cwd=tmp_path)
@@ -78,7 +78,7 @@ def test_compile_script_lazy_subclass_pickle_profiler_and_chdir(device, tmp_path
     assert not [warning for warning in recorded.report["warnings"] if "turned itself off" in warning]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", [variant("cpu"), "cuda"])
 def test_identities_frames_warnings_and_calls_of_the_jobs_code_are_unchanged(device, tmp_path):
     gpus = int(device == "cuda")
     plain = call(*on_gpus(gpus), sys.executable, JOBS / "bystander.py", device, cwd=tmp_path)

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import JOBS, TORCHRUN, causes, functions, record, script
+from support import JOBS, TORCHRUN, causes, functions, record, script, variant
 
 from gpuflow.record import schema
 from gpuflow.record.reader import Run
@@ -23,11 +23,20 @@ LAUNCHERS = {
     "fsdp2": TORCHRUN,
 }
 WITHOUT_LOADER = ("no_loader", "inference_without_loader")
+EASILY_BLAMED = ("endless", "background_thread", "no_loader", "inference", "validation", "cuda_graph", "fsdp2")
 ONE_SLOW_RANK = ("spawn", "fsdp", "fsdp2")
 
 
-@pytest.mark.parametrize("state", ["healthy", "starved"])
-@pytest.mark.parametrize("shape", [*ALONE, *LAUNCHERS])
+@pytest.mark.parametrize(
+    ("shape", "state"),
+    [
+        *((shape, "starved") for shape in (*ALONE, *LAUNCHERS)),
+        *(
+            (shape, "healthy") if shape in EASILY_BLAMED else variant(shape, "healthy")
+            for shape in (*ALONE, *LAUNCHERS)
+        ),
+    ],
+)
 def test_loop(shape, state, tmp_path):
     ranks = 2 if shape in LAUNCHERS else 1
     report = record(tmp_path, *LAUNCHERS.get(shape, []), JOBS / "loops.py", shape, state, gpus=ranks).report
@@ -89,7 +98,7 @@ def test_two_cpu_ranks_over_gloo(tmp_path):
     assert "No GPU was used" in report["model"]["answer"]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "spawn", variant("forkserver")])
 def test_workers_are_timed_under_each_start_method(method, tmp_path):
     job = """
         import sys, time, torch

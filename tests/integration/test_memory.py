@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import call, causes, functions, record, script
+from support import call, causes, functions, record, script, variant
 
 MIB = 1 << 20
 LOOP = """
@@ -69,7 +69,7 @@ def test_the_peak_is_split_and_the_users_counter_is_left_alone(tmp_path):
     assert memory["findings"] == []
 
 
-@pytest.mark.parametrize("where", ["host", "workers"])
+@pytest.mark.parametrize("where", [variant("host"), "workers"])
 def test_a_leak_in_ram(where, tmp_path):
     job = f"""
         import time, torch

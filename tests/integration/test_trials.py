@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import JOBS, WORKLOADS, answer, call, causes, gpuflow, on_gpus, script
+from support import JOBS, WORKLOADS, answer, call, causes, gpuflow, on_gpus, script, variant
 
 FAST_GPU = {"SIMGPU_TFLOPS": "200"}
 
@@ -32,7 +32,7 @@ def test_a_trial_that_fails_shows_why(tmp_path):
     assert "no such column" in result.stderr
 
 
-@pytest.mark.parametrize(("model", "size", "batch"), [("resnet", 224, "16"), ("transformer", 256, "{batch}")])
+@pytest.mark.parametrize(("model", "size", "batch"), [("resnet", 224, "16"), variant("transformer", 256, "{batch}")])
 def test_fit_predicts_the_peak_and_finds_the_largest_batch(model, size, batch, tmp_path):
     def run(batch):
         return call(
@@ -175,7 +175,7 @@ def test_fit_does_not_confirm_a_batch_that_was_never_formed(tmp_path):
     assert fit["largest"] == pytest.approx((8 << 30) / one_sample, rel=0.4)
 
 
-@pytest.mark.parametrize("platform", [{"SIMGPU_SPILL_GIB": "64"}, {"SIMGPU_UNIFIED_MEMORY": "1"}], ids=str)
+@pytest.mark.parametrize("platform", [{"SIMGPU_SPILL_GIB": "64"}, variant({"SIMGPU_UNIFIED_MEMORY": "1"})], ids=str)
 def test_fit_stays_on_a_card_whose_driver_never_refuses_memory(platform, tmp_path):
     job = """
         import torch

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import score
-from support import ENV, GPUFLOW, WORKLOADS, answer, call, functions, on_gpus
+from support import ENV, GPUFLOW, WORKLOADS, answer, call, functions, on_gpus, variant
 from truth import kernel_share
 
 LABELS = {
@@ -21,6 +21,10 @@ NOT_COMPARABLE = (
     "teacher_on_another_gpu",
     "neighbour_in_another_container",
 )
+VARIANTS = (
+    "no_workers", "no_dataloader", "kernels_inside_the_fetch", "item_on_a_busy_gpu", "steps_of_varying_length",
+    "ddp_oscillating_109m", "ddp_waits_in_forward", "pandas_rows", "thread_pool_in_each_worker",
+)  # fmt: skip
 
 
 def run_case(folder, name, *before):
@@ -36,10 +40,11 @@ def needs_every_core(label):
     return "cores" in label or "gpus" in label or label.get("cause") in busy
 
 
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=[pytest.mark.alone] * needs_every_core(label)) for name, (_, label) in LABELS.items()],
-)
+def marks_of(name):
+    return [pytest.mark.alone] * needs_every_core(LABELS[name][1]) + [pytest.mark.variant] * (name in VARIANTS)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in LABELS])
 def test_workload(name, tmp_path):
     label = LABELS[name][1]
     result, report, truth = run_case(tmp_path, name)
@@ -58,7 +63,7 @@ def test_workload(name, tmp_path):
         assert "GPU memory grows by 32.0 MiB a step, and will run out" in result.stderr
 
 
-@pytest.mark.parametrize("name", ["busy_gpu", "sync_inside_forward"])
+@pytest.mark.parametrize("name", [variant("busy_gpu"), "sync_inside_forward"])
 def test_adds_no_sync_context_or_kernel(name, tmp_path):
     script, label = LABELS[name]
     score.launch(script, name, label, truth=tmp_path / "plain.json", env=ENV)
@@ -70,7 +75,7 @@ def test_adds_no_sync_context_or_kernel(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "culprit"), [("costly_transform", "elastic_warp"), ("blocking_logger", "upload_metrics")]
+    ("name", "culprit"), [("costly_transform", "elastic_warp"), variant("blocking_logger", "upload_metrics")]
 )
 def test_names_the_line_when_ptrace_is_refused(name, culprit, tmp_path):
     _, report, _ = run_case(tmp_path, name, sys.executable, str(WORKLOADS / "no_ptrace.py"))

@@ -8,7 +8,7 @@ import pytest
 from nbclient import NotebookClient
 from pasting import apply_edits
 from PIL import Image
-from support import JOBS, answer, record, script
+from support import JOBS, answer, record, script, variant
 
 ENVIRONMENT = {"USE_HUB_KERNELS": "NO", "HF_HUB_OFFLINE": "1", "KERAS_BACKEND": "torch", "YOLO_OFFLINE": "true"}
 
@@ -151,7 +151,7 @@ SMALL = {"epochs": 1, "batch": 4, "imgsz": 64, "plots": False, "amp": False, "nb
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("entry", ["api", "command"])
+@pytest.mark.parametrize("entry", ["api", variant("command")])
 def test_ultralytics_on_a_cpu_is_told_to_cache_since_it_ignores_workers(entry, photos, tmp_path):
     settings = {**SMALL, "data": str(photos / "data.yaml"), "project": str(tmp_path)}
     command = ["yolo", "train", "model=yolo11n.yaml", *(f"{name}={value}" for name, value in settings.items())]

@@ -7,12 +7,12 @@ import sysconfig
 import zipfile
 
 import pytest
-from support import ROOT, call
+from support import ROOT, call, variant
 
 BUILD_INPUTS = ("gpuflow", "dashboards", "docs", "pyproject.toml", "README.md")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", variant("git")])
 def test_the_installed_demo(source, tmp_path):
     clone, home = tmp_path / "clone", tmp_path / "home"
     clone.mkdir()

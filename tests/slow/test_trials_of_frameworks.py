@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import JOBS, answer, call, gpuflow, script
+from support import JOBS, answer, call, gpuflow, script, variant
 
 
 @pytest.fixture(scope="module", params=["hf_trainer_saves.py", "lightning_saves.py"])
@@ -20,7 +20,7 @@ def saving_job(request, tmp_path_factory):
 @pytest.mark.parametrize("kind", ["", "stop-before-write"])
 @pytest.mark.parametrize(
     "trial",
-    [["tune", "--trials", "2", "--rounds", "2"], ["fit"], ["rehearse", "--batches", "1000"]],
+    [variant(["tune", "--trials", "2", "--rounds", "2"]), ["fit"], ["rehearse", "--batches", "1000"]],
     ids=lambda trial: trial[0],
 )
 def test_a_trial_leaves_every_file_as_it_was(trial, kind, saving_job, tmp_path):
