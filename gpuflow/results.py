@@ -370,14 +370,14 @@ class RunInfo(Struct, kw_only=True):
 
 class Report(Struct, kw_only=True):
     schema: int = 1
-    verdict: Verdict = "inconclusive"
-    headline: str = ""
+    verdict: Verdict = "inconclusive"  # a class followed by "-bound", or "inconclusive"
+    headline: str = ""  # the verdict as a sentence
     reason: str | None = None  # why the verdict is inconclusive
-    steps: int = 0
+    steps: int = 0  # updates of the weights, or batches in a job that never trains
     step_ms: float | None = None  # the mean of the training steps after warm-up
-    breakdown: Breakdown = field(default_factory=Breakdown)
+    breakdown: Breakdown = field(default_factory=Breakdown)  # the share of the time in each class
     straggler_rank: int | None = None  # the rank that the others wait for
-    straggler_doing: str | None = None
+    straggler_doing: str | None = None  # what that rank does meanwhile
     findings: list[Finding] = []  # about waiting; a healthy job has none
     hints: list[str] = []
     memory: Memory = field(default_factory=Memory)
@@ -386,15 +386,15 @@ class Report(Struct, kw_only=True):
     samples_per_second: float | None = None
     step_classes: dict[str, int] = {}  # how many steps had each verdict
     phases_ms: dict[str, float] = {}  # the mean time of each phase of a step, on the device's clock
-    startup_seconds: float | None = None
-    warmup_steps: int | None = None
-    skipped_steps: int | None = None
+    startup_seconds: float | None = None  # from the start of the job to the end of warm-up
+    warmup_steps: int | None = None  # early slow steps, which the verdict leaves out
+    skipped_steps: int | None = None  # those in which a gradient scaler left the weights as they were
     training: Stretch | None = None
     evaluation: Stretch | None = None
     copies: Copies | None = None
     loaders: list[Loader] = []
     lines: list[Line] = []  # those that lose most time
-    patterns: list[Pattern] = []
+    patterns: list[Pattern] = []  # what recurs or changes over the run
     hang: Hang | None = None
     ranks: list[Rank] = []
     devices: list[Device] = []
@@ -402,7 +402,7 @@ class Report(Struct, kw_only=True):
     overhead: float | None = None  # the share of the steps' time that gpuflow's probes took
     warnings: list[str] = []  # what to know before trusting the figures
     run: RunInfo
-    stages: list[Stage] = []
+    stages: list[Stage] = []  # the parts of the job's whole time
     tokens_per_second: float | None = None
     trace: Trace | None = None  # only for an imported trace
     efficiency: Efficiency = field(default_factory=Efficiency)

@@ -46,6 +46,7 @@ class Roots:
 
     def __init__(self, libraries: Iterable[str] = (), sources: Iterable[str] = ()) -> None:
         self.libraries, self.sources = sorted(set(libraries)), sorted(set(sources))
+        self._libraries, self._sources = _prefixes(self.libraries), _prefixes(self.sources)
         self.is_user_file = functools.lru_cache(maxsize=4096)(self._judge)
 
     def _judge(self, file: str) -> bool:
@@ -53,14 +54,18 @@ class Roots:
         if is_own_file(file) or _GENERATED.match(path):
             return False
         by_shape = (_INSTALLED if self.libraries else _USUAL_LIBRARY).finditer(path)
-        library = max([_depth(path, self.libraries), *(match.end() - 1 for match in by_shape)])
-        return _depth(path, self.sources) >= library
+        library = max([_depth(path, self._libraries), *(match.end() - 1 for match in by_shape)])
+        return _depth(path, self._sources) >= library
 
 
-def _depth(path: str, roots: list[str]) -> int:
+def _prefixes(roots: list[str]) -> list[str]:
+    """The longest first. A job that imports a framework has thousands of files to judge."""
+    return sorted((f"{_slashed(root).rstrip('/')}/" for root in roots), key=len, reverse=True)
+
+
+def _depth(path: str, prefixes: list[str]) -> int:
     """The length of the longest root that holds this path, or -1."""
-    folders = (_slashed(root).rstrip("/") for root in roots)
-    return max((len(folder) for folder in folders if f"{path}/".startswith(f"{folder}/")), default=-1)
+    return len(next(filter(f"{path}/".startswith, prefixes), "")) - 1
 
 
 @functools.lru_cache(maxsize=4096)

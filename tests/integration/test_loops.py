@@ -146,6 +146,7 @@ def test_workers_are_timed_under_each_start_method(method, tmp_path):
     assert rows["slowest_samples"][0]["index"] == 57
 
 
+@pytest.mark.variant
 def test_a_library_call_is_shown_beneath_the_line(tmp_path):
     demo = script(tmp_path, (JOBS.parents[1] / "gpuflow/demo/train.py").read_text())
     report = record(tmp_path, demo, tmp_path / "photos").report

@@ -21,7 +21,9 @@ def test_tune_finds_the_workers_and_shows_predicted_beside_measured(tmp_path):
 
 
 def test_tune_leaves_an_iterable_datasets_workers_alone(tmp_path):
-    result = gpuflow("tune", "--yes", "--seconds", 1, WORKLOADS / "more_cases.py", "slow_stream", cwd=tmp_path, gpus=1)
+    result = gpuflow(
+        "tune", "--yes", "--seconds", 1, "--rounds", 2, WORKLOADS / "more_cases.py", "slow_stream", cwd=tmp_path, gpus=1
+    )
     assert "num_workers" not in result.stdout
     assert "The dataset is iterable" in result.stdout
 
@@ -51,6 +53,7 @@ def test_fit_predicts_the_peak_and_finds_the_largest_batch(model, size, batch, t
     assert all(point["samples_per_second"] for point in fit["points"] if point["fits"])
 
 
+@pytest.mark.variant
 def test_fit_takes_the_batch_of_the_training_loader(tmp_path):
     job = """
         import torch
@@ -76,6 +79,7 @@ CONVOLUTIONS = """
 """
 
 
+@pytest.mark.variant
 def test_fit_starts_from_a_batch_that_dies_and_shows_a_smaller_image(tmp_path):
     options = ["--yes", "--batch", 32, "--size", 512]
     fit = answer("fit", *options, script(tmp_path, CONVOLUTIONS), "{batch}", "{size}", cwd=tmp_path, gpus=1)

@@ -35,6 +35,7 @@ def test_hugging_face(tmp_path):
     assert (finding["framework"], finding["gain_basis"]) == ("transformers", "replayed")
 
 
+@pytest.mark.variant
 def test_hugging_face_from_the_command_line(tmp_path):
     options = ["--output_dir", "out", "--num_train_epochs", "1", "--save_strategy", "no"]
     report = before_and_after(tmp_path, shutil.copy(JOBS / "hugging_face.py", tmp_path), *options)

@@ -11,7 +11,7 @@ from itertools import islice
 
 from gpuflow.probes.core import notebook
 from gpuflow.probes.core.definitions import parsed
-from gpuflow.probes.core.objects import attributes
+from gpuflow.probes.core.objects import field
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.origins.callers import Caller
 from gpuflow.record.frames import RawFrame
@@ -34,7 +34,7 @@ class Sources:
 
     @functools.cached_property
     def _known_files(self) -> list[str]:
-        modules = (attributes(module).get("__file__") for module in list(sys.modules.values()))
+        modules = (field(module, "__file__") for module in list(sys.modules.values()))
         imported = [file for file in modules if type(file) is str and file.endswith(".py") and is_user_file(file)]
         running = [caller.code.co_filename for caller in self.callers]
         return list(dict.fromkeys([*self.cells, *running, *imported[:MOST_FILES]]))
