@@ -153,10 +153,13 @@ def slow_getitem(facts: data.SlowGetitem, costs: Costs, context: Context) -> Wor
 @loader_words.register
 def slow_collate(facts: data.SlowCollate, costs: Costs, context: Context) -> Words:
     where = f" in {context.culprit}" if context.spot and context.spot.stack else ""
-    return Words(
-        f"Collating takes {units.duration(facts.seconds)} a batch{where}.",
-        fixes=["Build the batch with whole-tensor operations, keep samples small (uint8), or pad on the GPU."],
-    )
+    fixes = ["Build the batch with whole-tensor operations, keep samples small (uint8), or pad on the GPU."]
+    if facts.tokenises:
+        fixes = [
+            "It tokenises each batch. Tokenise all texts once before training, or cut long texts down first.",
+            "`gpuflow help tokenise-once` prints the code.",
+        ]
+    return Words(f"Collating takes {units.duration(facts.seconds)} a batch{where}.", fixes=fixes)
 
 
 @loader_words.register

@@ -153,6 +153,19 @@ def test_the_recipe_fits_the_hot_spot(tmp_path, monkeypatch, library, function, 
     assert [f"help {recipe}`" in fix for fix in finding.fixes if "prints the code" in fix] == [True] * bool(recipe)
 
 
+@pytest.mark.parametrize(("function", "advice"), [("_encode_plus", "Tokenise all"), ("pad", "whole-tensor")])
+def test_a_collator_that_tokenises_is_told_to_do_that_once(tmp_path, monkeypatch, function, advice):
+    library = ("/lib/site-packages/transformers/tokenization_utils_base.py", 1, function)
+    monkeypatch.setattr(
+        synthetic,
+        "IN_FETCH",
+        [library, ("/lib/site-packages/lib/data_collator.py", 3, "__call__"), *synthetic.IN_FETCH[1:]],
+    )
+    run = write_run(tmp_path / "run", data=0.05, data_cpu_share=1.0, batch={"load": 1e-4, "collate": 0.05})
+    finding = next(one for one in load_report(run).findings if one.cause == "slow-collate")
+    assert advice in finding.fixes[0]
+
+
 def test_losses_are_held_to_the_spread_of_two_baselines():
     chance, curve = np.random.default_rng(0), 2 * np.exp(-np.arange(40) / 15)
     first, second, third = ((curve + chance.normal(0, 0.03, 40)).tolist() for _ in range(3))

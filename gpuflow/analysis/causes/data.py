@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpuflow.analysis.causes.feeding import Loading, Starved, is_collating, loader_cause
-from gpuflow.analysis.causes.recipes import Recipe, recipe_for
+from gpuflow.analysis.causes.recipes import Recipe, recipe_for, work_of
 from gpuflow.analysis.causes.registry import Diagnoses, cause
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, changes_of
 from gpuflow.analysis.evidence import Evidence
@@ -26,6 +26,7 @@ from gpuflow.analysis.thresholds import (
     MOSTLY_CPU,
     MUCH_TO_GAIN,
     NOTICEABLE,
+    RECIPE_MATTERS,
     SAMPLER_MATTERS,
     SETTINGS_SUFFICE,
     SMALLEST_LINE,
@@ -128,13 +129,17 @@ def slow_getitem(loader: Starved) -> Diagnoses:
 
 class SlowCollate(NamedTuple):
     seconds: float
+    tokenises: bool
 
 
 @loader_cause
 def slow_collate(loader: Starved) -> Diagnoses:
     seconds, without = loader.record.mean("collate"), replace(loader.recorded, collate=0.0)
     if seconds >= COLLATE_MATTERS * loader.record.mean("wall") and not loader.row_by_row and loader.helps(without):
-        yield loader.diagnose("slow-collate", SlowCollate(seconds), without, loader.collate_culprit)
+        collating = {stack: weight for stack, weight in loader.stacks.items() if is_collating(stack)}
+        tokenising = sum(weight for stack, weight in collating.items() if work_of(stack) == "tokenising")
+        facts = SlowCollate(seconds, tokenises=tokenising > RECIPE_MATTERS * sum(collating.values()))
+        yield loader.diagnose("slow-collate", facts, without, loader.collate_culprit)
 
 
 class SlowSampler(NamedTuple):

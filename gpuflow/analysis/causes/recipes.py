@@ -25,7 +25,7 @@ from gpuflow.record.frames import module_of
 _WORK = {
     "decoding": (r"PIL\.(ImageFile|\w+Plugin)\.|PIL\.Image\.open|torchvision\.io\.|pil_loader", r"\bim(read|decode)\("),
     "resizing": (r"\.(resize|resize_image|resized_crop|thumbnail|convert)$", r"\bresize\("),
-    "padding": (r"tokeniz.*\._?pad$|\.data_collator\.", r"\.pad\("),
+    "padding": (r"tokeniz.*\._?pad$|\.data_collator\.pad", r"\.pad\("),
     "tokenising": (r"tokeniz|tiktoken|sentencepiece", r"(?i)tokeni[sz]"),
     "augmenting": (r"^(torchvision\.transforms|albumentations|kornia|timm\.data)\.", r"\bcv2\.(warp|remap)"),
     "reading": (r"\.(load|read_bytes|read_text|open)$", r"\b(open|load|fromfile)\(|\.read\w*\("),
