@@ -21,14 +21,15 @@ NOT_COMPARABLE = (
     "teacher_on_another_gpu",
     "neighbour_in_another_container",
 )
-# Healthy, but the GPU waits a little in each step, which a busy core would stretch into a finding.
+# The GPU waits a little in each step, which a busy core would stretch into a finding or a wrong share.
 WAIT_FOR_THE_HOST = (
     "sync_inside_forward", "unseen_sync_inside_forward", "teacher_on_another_gpu", "evaluation_without_a_loader",
-    "kernels_between_steps", "loading_hidden_behind_the_gpu",
+    "kernels_between_steps", "loading_hidden_behind_the_gpu", "waits_inside_the_copy", "at_its_normal_power_cap",
+    "sampler_scans_the_dataset", "evaluation_that_keeps_the_gpu_waiting",
 )  # fmt: skip
 VARIANTS = (
     "no_workers", "no_dataloader", "kernels_inside_the_fetch", "item_on_a_busy_gpu", "steps_of_varying_length",
-    "ddp_oscillating_109m", "ddp_waits_in_forward", "pandas_rows", "thread_pool_in_each_worker",
+    "waits_inside_the_copy", "ddp_oscillating_109m", "ddp_waits_in_forward", "pandas_rows", "thread_pool_in_each_worker",
 )  # fmt: skip
 
 
