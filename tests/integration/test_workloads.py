@@ -29,7 +29,8 @@ WAIT_FOR_THE_HOST = (
 )  # fmt: skip
 VARIANTS = (
     "no_workers", "no_dataloader", "kernels_inside_the_fetch", "item_on_a_busy_gpu", "steps_of_varying_length",
-    "waits_inside_the_copy", "ddp_oscillating_109m", "ddp_waits_in_forward", "pandas_rows", "thread_pool_in_each_worker",
+    "waits_inside_the_copy", "ddp_oscillating_109m", "ddp_waits_in_forward", "pandas_rows",
+    "thread_pool_in_each_worker",
 )  # fmt: skip
 
 
