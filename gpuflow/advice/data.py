@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from gpuflow import units
-from gpuflow.advice.recipes import with_recipe
+from gpuflow.advice.recipes import where_to_find, with_recipe
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import data
 from gpuflow.analysis.causes.feeding import Costs, Loading
@@ -157,7 +157,7 @@ def slow_collate(facts: data.SlowCollate, costs: Costs, context: Context) -> Wor
     if facts.tokenises:
         fixes = [
             "It tokenises each batch. Tokenise all texts once before training, or cut long texts down first.",
-            "`gpuflow help tokenise-once` prints the code.",
+            where_to_find("tokenise-once"),
         ]
     return Words(f"Collating takes {units.duration(facts.seconds)} a batch{where}.", fixes=fixes)
 

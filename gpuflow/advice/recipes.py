@@ -37,10 +37,14 @@ _RECIPES = {  # the fix, and its side effect
 STORED_OVER_USED = 8 / 7  # as 256 pixels are for a crop of 224
 
 
+def where_to_find(name: str) -> str:
+    return f"`gpuflow help {name}` prints the code."
+
+
 def with_recipe(words: Words, recipe: Recipe) -> Words:
     fix, side_effect = _RECIPES[recipe.name]
     fix = fix.format(stored=round(recipe.side * STORED_OVER_USED), bytes=units.size(recipe.bytes))
-    words.fixes = [fix, f"`gpuflow help {recipe.name}` prints the code."]
+    words.fixes = [fix, where_to_find(recipe.name)]
     words.side_effects.append(side_effect)
     words.evidence.append(
         f"The gain is for this fix, which takes away {recipe.saved:.0%} of the time to load a sample."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.analysis.steps.detail import MODEL_PHASES, Segments, exposed_transfer, segments_of
-from gpuflow.analysis.steps.tracks import Track, TrackTables
+from gpuflow.analysis.steps.tracks import Track
 from gpuflow.record import schema
 from gpuflow.record.reader import Array, Rows, Window
 from gpuflow.record.schema import Phase
@@ -32,10 +32,10 @@ class Span(NamedTuple):
 
 
 class Lanes:
-    def __init__(self, track: Track, tables: TrackTables | None = None) -> None:
+    def __init__(self, track: Track) -> None:
         self.track = track
-        self.steps = tables.steps if tables else track.source.read(schema.STEPS).where(slice(len(track.end)))
-        self._marks = tables.marks if tables else track.source.read(schema.MARKS)
+        self.steps = track.source.read(schema.STEPS).where(slice(len(track.end)))
+        self._marks = track.source.read(schema.MARKS)
 
     def rows_in(self, window: Window) -> slice:
         """The host runs ahead of the device, so a step may be in the window by either clock."""
