@@ -4,7 +4,7 @@ import ast
 import shlex
 from pathlib import Path
 
-from gpuflow.advice.statements import AFTER, AROUND
+from gpuflow.advice.statements import AFTER, AROUND, AT_THE_START
 
 
 def apply_edits(finding, command):
@@ -16,6 +16,8 @@ def apply_edits(finding, command):
     for edit in finding["edits"]:
         if edit["kind"] == "command":
             command = [*command, *shlex.split(edit["paste"])]
+        if edit["where"] == AT_THE_START:
+            next(iter(trees.values())).body[:0] = _new(f"import torch\n{edit['paste']}")
         for frame in edit["at"]:
             change = _add_statements if edit["where"] in (AFTER, AROUND) else _set_arguments
             change(trees[frame["file"]], frame["line"], edit["paste"])

@@ -49,10 +49,12 @@ def write_run(
     host_function="log_metrics",
     command=("python", "train.py"),
     status=0,
+    cpu_threads=None,
+    batch_bytes=1 << 20,
 ):
     """`data` is the wait for a batch. `workers` never rest, unless `batch` gives other columns for their batches.
 
-    `clock_skew` is added to each further node's clock.
+    `clock_skew` is added to each further node's clock. With `cpu_threads`, the model runs on the CPU.
     """
     folder = create_run(folder, command)
     numbers = np.arange(steps)
@@ -80,6 +82,7 @@ def write_run(
             load = workers * duration if workers else own["data"]
             own["batch"] = {"load": load, "cpu": data_cpu_share * load, "queued": data_queued_share * load}
             own["batch"] |= batch or {}
+            own |= {"threads": cpu_threads, "bytes": batch_bytes}
             _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated, workers)
             _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_function)
         if status is not None:
@@ -106,17 +109,20 @@ def _start_node(folder, name, offset, machine):
 def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed, allocated, workers):
     writer, numbers = Writer(str(folder), schema.PROCESSES, f"{node}-{rank}"), np.arange(len(ends))
     writer.event("process", time=0, host=node, pid=1000 + rank, wall_offset=offset, torch="2.14.1")
-    writer.event("identity", time=0, rank=rank, world_size=ranks, backend="nccl" if ranks > 1 else None)
-    writer.event("binding", time=0, kind="cuda", name="Test GPU", uuid=f"{rank:08x}", memory=8 * GIB)
+    backend, threads = "nccl" if ranks > 1 else None, own["threads"]
+    writer.event("identity", time=0, rank=rank, world_size=ranks, backend=backend, threads=threads)
+    if not threads:
+        writer.event("binding", time=0, kind="cuda", name="Test GPU", uuid=f"{rank:08x}", memory=8 * GIB)
     sizes = {"parameter_bytes": 4 * 10**7, "gradient_bytes": 4 * 10**7, "optimizer_bytes": 8 * 10**7}
-    writer.event("model", time=0, name="Net", parameters=10**7, device="cuda", **sizes)
+    writer.event("model", time=0, name="Net", parameters=10**7, device="cpu" if threads else "cuda", **sizes)
     site = writer.stack_id([("/project/train.py", 20, "main")])
     settings = {"batch_size": 32, "start_method": "fork", "num_workers": workers}
     writer.event("loader", time=0, id=0, site=site, type="DataLoader", **settings)
-    writer.event("batch", time=0, loader=0, bytes=1 << 20, tensors=1, other_leaves=0, shapes=["float32[32, 8192]"])
+    writer.event("batch", time=0, loader=0, bytes=own["bytes"], tensors=1, other_leaves=0, shapes=["float32[32, 8192]"])
     flags = np.zeros(len(ends), np.uint8)
     flags[detailed] = StepFlag.DETAILED
-    step = {"duration": duration, "data": own["data"], "fetch_at": own["host"], "cpu": own["host"], "flags": flags}
+    cpu = duration if threads else own["host"]
+    step = {"duration": duration, "data": own["data"], "fetch_at": own["host"], "cpu": cpu, "flags": flags}
     append_rows(writer, schema.STEPS, time=ends, step=numbers, count=1, fetches=1, backward=2 * LAUNCH, **step)
     append_rows(writer, schema.LAGS, step=numbers, lag=0)
     began = ends - duration + own["host"]
@@ -140,7 +146,7 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
         (Phase.END, total, total),
     ]
     phase = np.tile([mark[0] for mark in marks], len(detailed))
-    at, done = (np.stack([mark[column] for mark in marks], axis=1).ravel() for column in (1, 2))
+    at, done = (np.stack([mark[column] for mark in marks], axis=1).ravel() for column in (2 if threads else 1, 2))
     copy = {"bytes": (phase == Phase.COPY) << 20, "flags": (phase == Phase.COPY) * MarkFlag.PINNED}
     lag = np.maximum(done - at, 0)
     append_rows(writer, schema.MARKS, step=np.repeat(detailed, len(marks)), at=at, lag=lag, phase=phase, **copy)
@@ -160,7 +166,8 @@ def _write_samples(node, rank, own, duration, ends, utilisation, allocated, host
     used = (allocated(np.searchsorted(ends, times)) + 1.3 * GIB) * (times >= STARTUP)
     append_rows(node, schema.DEVICES, time=times, used=used, power=250, temperature=60, clock=1000, device=index)
     append_rows(node, schema.DEVICE_PROCESSES, time=times[used > 0], used=used[used > 0], pid=pid, device=index)
-    append_rows(node, schema.USAGE, time=times, cpu=times, resident=GIB, private=np.nan, threads=8, pid=pid)
+    cpu = times * (own["threads"] or 1)
+    append_rows(node, schema.USAGE, time=times, cpu=cpu, resident=GIB, private=np.nan, threads=8, pid=pid)
     if not index:
         append_rows(node, schema.HOST, time=times, cpu=0.3, ram_available=400 * GIB)
 

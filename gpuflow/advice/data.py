@@ -7,12 +7,13 @@ from typing import Any
 
 from gpuflow import units
 from gpuflow.advice.recipes import where_to_find, with_recipe
+from gpuflow.advice.statements import AT_THE_START
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import data
 from gpuflow.analysis.causes.feeding import Costs, Loading
 from gpuflow.analysis.predict.replay import HyperThreads
 from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE
-from gpuflow.results import SlowSample
+from gpuflow.results import Edit, SlowSample
 
 SAMPLES_LISTED = 5
 SIDE_EFFECTS = {
@@ -60,10 +61,17 @@ def loading(facts: Loading[Any], context: Context) -> Words:
         words.evidence.append(
             f"gpuflow's replay of this loader misses the recorded time by {facts.model_error:.0%}, so {outcome}."
         )
-    if facts.crowds_the_model:
+    if facts.fewer_threads:
+        call = f"torch.set_num_threads({facts.fewer_threads})"
+        words.edits += [Edit(paste=call, kind="code", where=AT_THE_START)] * bool(context.workers)
         words.evidence.append(
-            "The model runs on the CPU, where its threads will compete with the workers. If the gain is small, leave "
-            "the workers some cores with torch.set_num_threads()."
+            f"The model runs on the CPU, so {call} leaves the workers their cores. The gain is for both changes. "
+            "With workers alone, the job may get slower."
+        )
+    elif facts.crowds_the_model:
+        words.evidence.append(
+            "The model runs on the CPU, where its threads will compete with the workers. The job may gain nothing, "
+            "so check the change with `gpuflow compare`."
         )
     if facts.hyper_threads:
         words.evidence.append(hyper_thread_caveat(facts.hyper_threads))

@@ -20,6 +20,7 @@ scaler.unscale_(optimizer)  # before any clipping of gradients
 scaler.step(optimizer)
 scaler.update()"""
 AFTER, AROUND = "the code just after the statement", "the forward pass and the loss, by indenting them under this line"
+AT_THE_START = "the script just below `import torch`"
 
 
 def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> Iterator[Edit]:

@@ -165,6 +165,7 @@ MINOR_PART = 1 / 20  # of a batch: a smaller cost is not worth a task in the mod
 FORK_SECONDS, WORKER_SETUP_SECONDS = 0.012, 0.02
 HANDOVER_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 1.5e-3
 SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
+MAPPING_RATE = 2.5e9  # the receiver faults in each page of a batch's shared memory, and later frees it
 RECEIVER_SHARE = 0.5  # of an exchange with a worker, in which the two sides take turns
 
 # Host time

@@ -153,6 +153,28 @@ def test_a_gain_that_needs_hyper_threads_may_be_that_of_the_physical_cores(physi
         assert answer.note in analysis.report.findings[0].evidence
 
 
+@pytest.mark.parametrize(("cores", "threads", "kept"), [(2, 2, 1), (8, 8, 4), (16, 4, None)])
+def test_a_model_on_the_cpu_gives_up_the_threads_whose_cores_the_workers_need(cores, threads, kept, tmp_path):
+    """On two cores, for example, a step of 0.1 + 0.025 s becomes the longer of 0.1 s and twice 0.025 s."""
+    job = {"data": 0.1 * (cores > 2) + 0.1, "data_cpu_share": 1.0, "compute": 0.025, "cpu_threads": threads}
+    analysis = advise(write_run(tmp_path, machine={"cores": cores, "machine_cores": cores}, **job))
+    finding = next(one for one in analysis.report.findings if one.cause == "too-few-workers")
+    assert [edit.paste for edit in finding.edits[1:]] == [f"torch.set_num_threads({kept})"] * bool(kept)
+    if kept:
+        assert what_if(analysis, finding.settings).speedup_range[0] < finding.speedup_range[0]
+    if cores == 8:
+        assert finding.predicted_speedup == pytest.approx(0.225 / 0.05, rel=0.1)
+
+
+def test_workers_make_the_loop_pay_for_mapping_a_large_batch(tmp_path):
+    def gain(size):
+        run = write_run(tmp_path / str(size), data=0.4, compute=0.001, host=0.02, batch_bytes=size)
+        return what_if(advise(run), {"num_workers": 64}).predicted_speedup
+
+    assert gain(MIB) == pytest.approx(0.421 / 0.0215, rel=0.05)
+    assert gain(50 * MIB) == pytest.approx(0.421 / (0.0215 + 0.02), rel=0.1)
+
+
 def test_a_periodic_stall_is_no_slowdown(tmp_path):
     report = report_of(tmp_path, steps=1200, compute=0.005, host=lambda rank, step: 0.15 * (step % 150 == 0))
     assert [pattern.kind for pattern in report.patterns] == ["oscillation"]

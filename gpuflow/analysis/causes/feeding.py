@@ -73,6 +73,7 @@ class Loading(Generic[Facts]):
     predicted: bool = True
     hyper_threads: HyperThreads | None = None
     crowds_the_model: bool = False
+    fewer_threads: int | None = None  # for a model on the CPU. The gain rests on this too.
 
 
 class Starved:
@@ -98,6 +99,15 @@ class Starved:
         return self.replay.gain(scenario) >= by
 
     def more_workers(self, base: Scenario) -> Scenario:
+        plain = self._best_workers(base)
+        if not self.evidence.model_uses_a_pool:
+            return plain
+        roomy = self._best_workers(replace(base, makes_room=True))
+        # Crowding is the less certain of the two, so a tie goes to making room.
+        as_good = self.replay.gain(roomy) >= max(WORTHWHILE, CLOSE_ENOUGH * self.replay.gain(plain))
+        return roomy if as_good and self.replay.fewer_threads(roomy) else plain
+
+    def _best_workers(self, base: Scenario) -> Scenario:
         """More workers take longer to restart each epoch, so keeping them is part of the same advice."""
         lasting = replace(base, persistent=base.persistent or self.record.can_set("persistent_workers"))
         useful = WORKERS_FOR_EACH_CORE * base.cores / max(self.record.cpu_share or 0, LEAST_LEFT)
@@ -210,6 +220,7 @@ class Starved:
         scenario, replay, record = self._alone_if_enough(scenario), self.replay, self.record
         loading = Loading(facts, self.costs, hyper_threads=replay.hyper_threads(scenario))
         loading.crowds_the_model = replay.crowds_the_model(scenario)
+        loading.fewer_threads = replay.fewer_threads(scenario)
         partners = record.partners if scenario.together else []
         if partners:
             loading.loaders, loading.gain_alone = len(partners) + 1, replay.gain(replace(scenario, together=False))

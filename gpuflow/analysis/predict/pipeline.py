@@ -64,8 +64,11 @@ class _Machine:
         heapq.heappush(self._sleeping, (self.now + delay, next(self._order), task))
 
     def spinning(self, threads: float) -> float:
-        """The factor on the CPU time of threads that spin until all of them have finished an operation."""
-        return min(max(1.0, (self._load + threads) / self._cores), MOST_SPINNING) if threads > 1 else 1.0
+        """The factor on the CPU time of threads that spin until all of them have finished an operation.
+
+        One thread that must share its core holds up all the others, however many they are.
+        """
+        return MOST_SPINNING if threads > 1 and self._load + threads > self._cores + 1 / 2 else 1.0
 
     def run(self) -> None:
         sleeping, running = self._sleeping, self._running

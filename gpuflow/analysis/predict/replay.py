@@ -24,6 +24,7 @@ from gpuflow.analysis.thresholds import (
     HOPELESS_ERROR,
     LARGE_CHANGE,
     LEAST_DOUBT,
+    MAPPING_RATE,
     MOST_CROWDING,
     PINNING_RATE,
     RECEIVER_SHARE,
@@ -62,6 +63,7 @@ class Scenario:
     transfer: float = 1.0
     worker_threads: float = 1.0
     without_tail: bool = False
+    makes_room: bool = False  # a model on the CPU gives up the threads whose cores further workers need
     together: bool = True  # a changed setting also applies to the loader's partners
 
     @property
@@ -102,6 +104,7 @@ class Replay:
         self.loaders, self.local_ranks, self._uses_pool = loaders, local_ranks, uses_pool
         self._physical_share = min(1.0, (physical_cores or cores) / cores)
         self.recorded, track = _as_recorded(loaders[0].info, cores), loaders[0].tables.track
+        self._threads = 1.0 if track.binding else float(min(track.identity.threads or 1, cores))
         self._windows = choose_windows(loaders[0], min(len(usable_rows(loader)) for loader in loaders))
         self._tapes = [[cut_tape(loader, window, uses_pool) for loader in loaders] for window in self._windows]
         self._share = float(track.totals(loaders[0].steady).sum() / max(track.totals().sum(), 1e-12))
@@ -142,7 +145,7 @@ class Replay:
         affected = min(1.0, abs(1 - 1 / speedup) / LARGE_CHANGE)
         doubt = LEAST_DOUBT + (doubt - LEAST_DOUBT) * affected if scenario != self.recorded else 0.0
         low = speedup * min(1 / (1 + DOWNSIDE * doubt), self._kept_without_hyper_threads(scenario))
-        if self.crowds_the_model(scenario):
+        if self.crowds_the_model(scenario) and not self.fewer_threads(scenario):
             shares = self.loaders[0].tables.track.totals()
             low = min(low, 1 / (1 / speedup + min(MOST_CROWDING, CROWDED_MODEL * shares[COMPUTE] / shares.sum())))
         return Prediction(speedup, low, speedup * (1 + doubt), max(0.0, 1 - new_floor / seconds))
@@ -174,9 +177,16 @@ class Replay:
 
     def crowds_the_model(self, scenario: Scenario) -> bool:
         """Whether further workers take cores from the threads that run a model on the CPU."""
-        busy_workers = scenario.workers * (self.loaders[0].cpu_share or 0)
-        threads, cores = self.loaders[0].tables.track.identity.threads or 1, scenario.cores / self.local_ranks
-        return self._uses_pool and scenario.workers > self.recorded.workers and busy_workers + threads > cores + 1 / 2
+        further = scenario.workers > self.recorded.workers
+        return self._uses_pool and further and self._threads > self._cores_left(scenario) + 1 / 2
+
+    def fewer_threads(self, scenario: Scenario) -> int | None:
+        """The threads that a model on the CPU keeps, if it gives some up."""
+        left = max(1, int(self._cores_left(scenario) + 1 / 2))
+        return left if scenario.makes_room and self.crowds_the_model(scenario) and left < self._threads else None
+
+    def _cores_left(self, scenario: Scenario) -> float:
+        return scenario.cores / self.local_ranks - scenario.workers * (self.loaders[0].cpu_share or 0)
 
     def _fills_the_cores(self, scenario: Scenario) -> bool:
         busy_workers = scenario.workers * self.local_ranks * (self.loaders[0].cpu_share or 0)
@@ -197,9 +207,11 @@ class Replay:
         total = floor = sustained = 0.0
         layouts = [self._layout(loader, scenario) for loader in self.loaders]
         cores = scenario.cores * len(self.loaders) / self.local_ranks
+        # At worst, the model's work was shared perfectly between its threads.
+        pool = self._uses_pool * self._threads / (self.fewer_threads(scenario) or self._threads)
         for window, tapes in zip(self._windows, self._tapes):
             ranks = [
-                (layout, _steps(tape, scenario, self._uses_pool), self._batches(loader, tape.batches, scenario))
+                (layout, _steps(tape, scenario, pool), self._batches(loader, tape.batches, scenario))
                 for layout, loader, tape in zip(layouts, self.loaders, tapes)
             ]
             companions = [
@@ -243,7 +255,10 @@ class Replay:
             _restart(loader, scenario.workers) if scenario.workers and not scenario.persistent else (0.0, 0.0)
         )
         sampler = (loader.per_batch("sampler") or 0.0) * scenario.sampler
-        loop_cost, pin_cost = (sampler, pin * scenario.handover + receive) if pinning else (sampler + receive, 0.0)
+        # A run with workers has this in its steps, or in its pinning, already.
+        mapping = batch.bytes / MAPPING_RATE if batch and scenario.workers and not recorded.workers else 0.0
+        taking = receive + mapping * scenario.handover
+        loop_cost, pin_cost = (sampler, pin * scenario.handover + taking) if pinning else (sampler + taking, 0.0)
         waiting = receive * (1 - RECEIVER_SHARE)
         return pipeline.Layout(
             workers=scenario.workers,
@@ -255,7 +270,7 @@ class Replay:
             pin_load=1 - waiting / pin_cost if waiting and pinning else 1.0,
             restart_block=block,
             restart_delay=delay,
-            threads=1.0 if track.binding else float(min(track.identity.threads or 1, recorded.cores)),
+            threads=self.fewer_threads(scenario) or self._threads,
         )
 
     def _batches(self, loader: LoaderRecord, costs: dict[str, Array], scenario: Scenario) -> list[pipeline.Batch]:
@@ -287,20 +302,23 @@ def _as_recorded(info: events.Loader, cores: float) -> Scenario:
     return Scenario(info.num_workers, prefetch, info.persistent_workers, info.pin_memory, in_order, cores)
 
 
-def _steps(tape: Tape, scenario: Scenario, uses_pool: bool) -> list[pipeline.Step]:
+def _steps(tape: Tape, scenario: Scenario, pool: float) -> list[pipeline.Step]:
+    """`pool` is the factor on the time in which torch's threads run the model, and 0 if they do not."""
     busy = tape.compute / scenario.gpu_speed + tape.transfer * scenario.transfer + tape.communication
     saved = tape.compute + tape.transfer + tape.communication - busy
     work = np.maximum(busy + tape.host, tape.host_cpu + tape.host_wait)
     slack = np.maximum(tape.slack, RUN_AHEAD * work) if tape.runs_ahead else np.maximum(tape.slack - saved, 0)
+    in_pool = np.minimum(tape.host_cpu, busy)
+    added = in_pool * max(pool - 1, 0)
     columns = (
         tape.fetches,
-        work,
-        busy if tape.runs_ahead else work,
-        tape.host_cpu,
+        work + added,
+        (busy if tape.runs_ahead else work) + added,
+        tape.host_cpu + added,
         tape.host_wait,
         slack,
         tape.new_epoch,
-        np.minimum(tape.host_cpu, busy) * uses_pool,
+        in_pool * pool,
     )
     return list(map(pipeline.Step, *(column.tolist() for column in columns)))
 
