@@ -62,7 +62,7 @@ def time_axis(window: tuple[float, float], **settings: Any) -> dict[str, Any]:
     return axis(
         "Time since the job started",
         range=list(window),
-        fixedrange=False,
+        selectable=True,  # read by assets/ranges.js, not by Plotly
         ticksuffix=" s",
         hoverformat=",.3f",
         spikecolor=GREY,

@@ -21,7 +21,7 @@ from gpuflow.analysis.over_time.timeline import Timeline
 from gpuflow.analysis.steps.tracks import Track
 from gpuflow.analysis.tuning import TUNE_FILE, Tuning
 from gpuflow.record.excerpt import Excerpt
-from gpuflow.record.reader import Window
+from gpuflow.record.reader import Source, Window
 from gpuflow.results import Report
 
 Stored = TypeVar("Stored")
@@ -57,6 +57,10 @@ class Snapshot:
     def tuning(self) -> Tuning | None:
         return _stored(self._run.folder / TUNE_FILE, Tuning)
 
+    @functools.cached_property
+    def _telling(self) -> list[Source]:
+        return telling_processes(self._run, self._division.worst_first())
+
     def within(self, window: Window | None) -> AdvisedRun:
         if window is None:
             return self.analysis
@@ -72,7 +76,7 @@ class Snapshot:
         around = self._division.within(self._widened(window))
         if around.cohort and around.cohort[0].count.sum() > ROWS_FOR_FIGURES * most_steps(1):
             return advise_from(telling_excerpt(self._run, around, window), around)
-        return advise_from(Excerpt(self._run, window, window, telling_processes(self._run, around)))
+        return advise_from(Excerpt(self._run, window, window, telling_processes(self._run, around.worst_first())))
 
     def close_up(self, window: Window, rank: int | None = None) -> CloseUp:
         """With the lanes of this rank, or of the one with most stalls."""
@@ -85,13 +89,13 @@ class Snapshot:
                 self._lanes = Lanes(track)
             return CloseUp(self.timeline, self._lanes if track else None)
         reference, stretch = track or self._division.cohort[0], self._widened(window)
-        rows, everyone = reference.rows_in(stretch), telling_processes(self._run, self._division)
+        rows, everyone = reference.rows_in(stretch), self._telling
         complete = len(everyone) == len(self._run.processes)
         enough = ROWS_FOR_ALL_RANKS if complete else ROWS_FOR_SOME_RANKS
         if rows.stop - rows.start >= enough or reference.count[rows].sum() > most_steps(len(everyone)):
             return CloseUp(self.timeline, None)
         if not complete:
-            everyone = telling_processes(self._run, self._division.within(stretch), [reference.source])
+            everyone = telling_processes(self._run, self._division.most_stalled(stretch), [reference.source])
         excerpt = Excerpt(self._run, stretch, stretch, everyone)
         tracks, gpus = measure_tracks(excerpt)
         timeline = Timeline(Division(tracks), readings_of(excerpt, gpus, tracks), self.report.run, False)

@@ -39,7 +39,8 @@ def html_report(analysis: AdvisedRun) -> str:
 <style>{_read(_ASSETS / "style.css")}</style><script>{_read(_ASSETS / "buttons.js")}</script></head>
 <body>{as_html(tag("div", "page", bar, top, tag("div", "cards", *cards)))}
 <script type="application/json" id="figures">{data}</script>
-<script>{_read(PLOTLY_JS)}</script><script>{_read(_ASSETS / "figures.js")}{_DRAW}</script></body></html>
+<script>{_read(PLOTLY_JS)}</script><script>{_read(_ASSETS / "ranges.js")}</script>
+<script>{_read(_ASSETS / "figures.js")}{_DRAW}</script></body></html>
 """
 
 

@@ -116,12 +116,14 @@ def _gauges(gauges: Gauges, window: Window, scale: float, hover: str) -> list[di
 
 def _ranks(timeline: Timeline, view: StepView) -> Strip:
     count, kinds = len(timeline.bands), len(CLASSES)
-    names = np.array([*CLASSES, ""])[np.nan_to_num(view.classes, nan=kinds).astype(int)]
+    codes = np.nan_to_num(view.classes, nan=kinds).astype(int)
+    changed = np.r_[True, np.diff(codes).any(axis=0)]  # equal columns become one, which is drawn much sooner
+    names = np.array([*CLASSES, ""])[codes[:, changed]]
     trace = {
         "type": "heatmap",
-        "x": np.round(view.edges, 6),
+        "x": np.round(view.edges[np.r_[changed, True]], 6),
         "y": [band.label for band in timeline.bands],
-        "z": numbers(view.classes),
+        "z": numbers(view.classes[:, changed]),
         "text": names.tolist(),
         "zmin": -0.5,
         "zmax": kinds - 0.5,

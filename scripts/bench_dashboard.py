@@ -40,7 +40,7 @@ PLOT = "#timeline-figure"
 # Notes when each figure has been painted.
 RECORDER = """
 window.bench = {drawn: [], released: 0};
-addEventListener("mouseup", () => (bench.released = performance.now()), true);
+addEventListener("pointerup", () => (bench.released = performance.now()), true);
 const hook = setInterval(() => {
   if (!window.Plotly) return;
   clearInterval(hook);

@@ -19,11 +19,12 @@
     const width = plot.clientWidth;
     if (!width || (!waiting.delete(plot) && plot.layout.width === width)) return;
     const narrow = width < NARROW;
-    const first = !plot.layout;
     const { data, layout, config } = structuredClone(figure); // Plotly writes into a figure, and this one is Dash's
-    Plotly.react(plot, data, { ...layout, ...(narrow ? forPhone(layout) : {}), width }, config);
+    const ownDrag = layout.xaxis?.selectable ? { dragmode: false } : {}; // see ranges.js
+    Plotly.react(plot, data, { ...layout, ...ownDrag, ...(narrow ? forPhone(layout) : {}), width }, config);
+    plot.classList.toggle("selectable", Boolean(layout.xaxis?.selectable));
     listKey(plot, narrow ? figure.key : []);
-    if (first) plot.on("plotly_relayout", (change) => report(plot, change));
+    plot.dispatchEvent(new Event("drawn", { bubbles: true }));
   }
 
   // Legends would cover the chart, and wide margins would leave no room for it.
@@ -47,12 +48,6 @@
         return entry;
       }),
     );
-  }
-
-  function report(plot, change) {
-    if (!Object.keys(change).some((key) => key.startsWith("xaxis."))) return;
-    const range = change["xaxis.autorange"] ? null : [...plot.layout.xaxis.range];
-    plot.dispatchEvent(new CustomEvent("zoom", { bubbles: true, detail: range }));
   }
 
   function show(plot, figure) {

@@ -4,7 +4,7 @@
   const PATIENCE_MS = 20000; // the server answers within 10 s, so a tunnel that is silent for this long is dead
   const RETRY_MS = 2000;
   const OLD_SECONDS = 6;
-  const HEADER_DELAY_MS = 250; // after a zoom, so that the figure is not kept waiting for the range's verdict
+  const HEADER_DELAY_MS = 600; // after a zoom, the range's verdict is asked for once the figure is drawn, or this late
   const page = Math.random().toString(36).slice(2);
   const choices = { window: null };
   const link = { version: 0, checked: Date.now(), live: false, lost: false, ended: false };
@@ -12,6 +12,7 @@
   let tab = "timeline";
   let serial = 0;
   let poll = null;
+  let headerHeld = null;
 
   const byId = (id) => document.getElementById(id);
   const set = (id, props) => window.dash_clientside.set_props(id, props);
@@ -24,7 +25,13 @@
   }
 
   const askTab = () => (tab === "explain" ? request(tab, { log: choices.log }, 1) : request(tab, { ...choices, log: null }));
-  const askHeader = () => request("header", { window: choices.window });
+  const askHeader = () => headerHeld || request("header", { window: choices.window });
+
+  function releaseHeader() {
+    clearTimeout(headerHeld);
+    headerHeld = null;
+    askHeader();
+  }
 
   // The address keeps the tab and the range. The cookie has the token, so screenshots need not.
   function remember() {
@@ -55,10 +62,11 @@
     choices.window = range && range.map((moment) => Number(moment.toFixed(digits + 2)));
     document.body.classList.toggle("zoomed", Boolean(range));
     if (range) byId("selection").textContent = `${range[0].toFixed(digits)} s to ${range[1].toFixed(digits)} s`;
-    delete asked[tab]; // Plotly has moved its axis, even if the range is the same
+    delete asked[tab]; // the mark of a selection stays until a figure is drawn, even if the range is the same
     remember();
     askTab();
-    setTimeout(askHeader, HEADER_DELAY_MS);
+    clearTimeout(headerHeld);
+    headerHeld = setTimeout(releaseHeader, HEADER_DELAY_MS);
   }
 
   function showLink() {
@@ -121,7 +129,11 @@
       askTab();
       askHeader();
     });
-    document.addEventListener("zoom", ({ detail }) => select(detail));
+    document.addEventListener("zoom", (event) => {
+      if (!link.lost && !link.ended) event.preventDefault();
+      select(event.detail);
+    });
+    document.addEventListener("drawn", () => setTimeout(releaseHeader));
     document.addEventListener("click", ({ target }) => {
       if (target.matches(".opener")) open(target.value);
       if (target.id === "whole-run") select(null);

@@ -361,6 +361,12 @@ def test_the_html_report_opens_offline(page, tmp_path):
     for figure, text in (("timeline", "GPU utilisation"), ("flame", HOSTILE), ("device-memory", "live tensors")):
         expect(page.locator(f"#{figure}-figure")).to_contain_text(text)
     expect(page.locator(".document").last).to_contain_text("Where the time goes")
+    start, end = shown_range(page)
+    page.locator(PLOT).scroll_into_view_if_needed()
+    drag(page, 0.75, 0.25)
+    assert shown_range(page) == pytest.approx([start + (end - start) * part for part in (0.25, 0.75)], rel=0.01)
+    page.locator(f"{PLOT} .nsewdrag").first.dblclick(force=True)
+    assert shown_range(page)[1] >= end
     light = page.evaluate("getComputedStyle(document.body).backgroundColor")
     page.click("#theme")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") != light

@@ -333,3 +333,11 @@ def test_only_a_watched_run_is_read_again_and_a_deleted_one_is_kept(tmp_path, mo
 def test_ctrl_c_is_no_failure(tmp_path, status, failed):
     page = header_text(Latest(snapshot=Snapshot(advise(write_run(tmp_path / "run", status=status)))))
     assert ("The job failed" in page) == failed
+
+
+def test_the_ranks_strip_has_one_cell_for_each_stretch_with_one_cause(tmp_path):
+    run = write_run(tmp_path, 2, data=lambda rank, steps: np.where(steps < 100, 0.02, 1e-4))
+    figure = fill("timeline", Snapshot(advise(run)))["timeline"].figure
+    cells = next(trace for trace in figure["data"] if trace["type"] == "heatmap")
+    assert cells["text"] == [["data", "compute"]] * 2
+    assert cells["x"][1:] == pytest.approx([3 + 100 * 0.0302, 3 + 100 * 0.0405], abs=0.02)

@@ -18,7 +18,7 @@ MOST_PROCESSES = 16
 MOST_ROWS, MOST_ROWS_OF_A_PROCESS, LONGEST_STRETCH = 64_000, 32_000, 4 * 3600.0
 
 
-def telling_processes(run: Run, division: Division, also: Iterable[Source] = ()) -> list[Source]:
+def telling_processes(run: Run, worst_first: list[Track], also: Iterable[Source] = ()) -> list[Source]:
     """Of a large job, only the first to fail and those on the host of the rank with most stalls."""
     if len(run.processes) <= MOST_PROCESSES:
         return run.processes
@@ -29,7 +29,7 @@ def telling_processes(run: Run, division: Division, also: Iterable[Source] = ())
         if event
     ]
     failed = [run.processes[min(failures)[1]]] if failures else []
-    ranked = [track.source for track in division.worst_first()] or run.processes
+    ranked = [track.source for track in worst_first] or run.processes
     beside = [source for source in ranked if source.host == ranked[0].host]
     chosen = {source.folder for source in [*also, *failed, *beside][:MOST_PROCESSES]}
     chosen |= {source.folder for source in ranked[:2]}  # a wait for another rank shows only beside that rank
@@ -42,7 +42,7 @@ def most_steps(processes: int) -> int:
 
 def telling_excerpt(run: Run, division: Division, span: Window | None) -> Excerpt:
     """`division` has the steps of the span, or of the whole run."""
-    processes, stretch = telling_processes(run, division), span or ALL_TIME
+    processes, stretch = telling_processes(run, division.worst_first()), span or ALL_TIME
     last_step = max((float(track.end[-1]) for track in division.tracks), default=0.0)
     end = min(run_info(run).seconds, stretch[1])
     if end > max(last_step, stretch[0]) + LONGEST_STRETCH:  # as in a long hang, or a job that gpuflow attached to

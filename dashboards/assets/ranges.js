@@ -1,0 +1,54 @@
+// Dragging across a time axis selects a range. Plotly's own zoom would first redraw the old figure, which takes as
+// long as drawing the new one that the server is about to send.
+(() => {
+  const SHORTEST_DRAG = 6; // pixels
+  const band = Object.assign(document.createElement("div"), { className: "band" });
+  let drag = null;
+
+  const plotAt = (target) => {
+    const plot = target.closest(".figure");
+    return plot?.layout?.xaxis?.selectable && target.matches(".nsewdrag") ? plot : null;
+  };
+
+  // A page that has no server to ask leaves the event alone, and then the figure at hand is stretched.
+  function select(plot, range) {
+    if (!plot.dispatchEvent(new CustomEvent("zoom", { bubbles: true, cancelable: true, detail: range }))) return;
+    band.remove();
+    Plotly.relayout(plot, range ? { "xaxis.range": range } : { "xaxis.autorange": true });
+  }
+
+  function ends({ clientX }) {
+    const { left, right } = drag.area;
+    return [drag.from, Math.min(Math.max(clientX, left), right)].sort((one, other) => one - other);
+  }
+
+  document.addEventListener("pointerdown", (event) => {
+    const plot = event.button === 0 && plotAt(event.target);
+    if (!plot) return;
+    event.preventDefault(); // or Plotly covers the page, and no double click arrives
+    drag = { plot, from: event.clientX, area: event.target.getBoundingClientRect(), range: [...plot.layout.xaxis.range] };
+  });
+
+  document.addEventListener("pointermove", (event) => {
+    if (!drag) return;
+    const [from, to] = ends(event);
+    const { t: top, b: bottom } = drag.plot.layout.margin;
+    const left = from - drag.plot.getBoundingClientRect().left;
+    Object.assign(band.style, { left: `${left}px`, width: `${to - from}px`, top: `${top}px`, bottom: `${bottom}px` });
+    if (band.parentNode !== drag.plot) drag.plot.append(band);
+  });
+
+  function release(event) {
+    if (!drag) return;
+    const [from, to] = ends(event);
+    const { plot, area, range } = drag;
+    const moment = (x) => range[0] + ((x - area.left) / area.width) * (range[1] - range[0]);
+    drag = null;
+    if (event.type === "pointerup" && to - from >= SHORTEST_DRAG) select(plot, [moment(from), moment(to)]);
+    else band.remove();
+  }
+
+  for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, release);
+  document.addEventListener("dblclick", ({ target }) => plotAt(target) && select(plotAt(target), null));
+  document.addEventListener("drawn", () => drag || band.remove());
+})();
