@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered
-from gpuflow.advice.statements import edits_in_torch
+from gpuflow.advice.statements import AFTER, edits_in_torch
 from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, Origin, Place, Places
 from gpuflow.record.events import Flag
 from gpuflow.results import Edit
@@ -96,7 +96,7 @@ def _in_code(framework: Framework, origin: Origin, of_trainer: bool, arguments: 
         return Edit(paste="\n".join(lines), kind="file", where=place.name)
     if place.kind == "attributes" and place.at:
         lines = [f"{place.name}.{one.name} = {one.value!r}" for one in arguments]
-        return Edit(paste="\n".join(lines), kind="code", where="the code just after the statement", at=[place.at])
+        return Edit(paste="\n".join(lines), kind="code", where=AFTER, at=[place.at])
     if place.at is None:
         where = f"the arguments of {place.name or framework.title}, whose line gpuflow could not find"
         return Edit(paste=text, kind="code", where=where)

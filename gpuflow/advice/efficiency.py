@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpuflow import units
+from gpuflow.advice.statements import THE_ATTENTION
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import efficiency
 from gpuflow.analysis.diagnosis import Knob
@@ -41,7 +42,7 @@ _ATTENTION_EDITS = {
     "MultiheadAttention": ("need_weights=False", "each call of nn.MultiheadAttention"),
     "own": (
         "torch.nn.functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)",
-        "the two products and the softmax between them, which this replaces",
+        THE_ATTENTION,
     ),
 }
 TRY_THEM = "`gpuflow tune --numerics -- COMMAND` tries such changes on your script, and measures what each gains."

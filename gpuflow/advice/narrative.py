@@ -49,17 +49,17 @@ _NO_VERDICT = {
     "no binding": "The record is damaged: its events.jsonl no longer says which GPU the job used.",
     "no input": "The wait for input could not be timed, so it cannot be told from compute.",
     "some ranks": "Only some of the ranks were read here, and they wait for the others. Select a wider range.",
-    "no detail": "No step could be measured in detail, so compute cannot be told from other work. Run for longer.",
 }
 
 
-def reason(doubt: Doubt) -> str:
+def reason(doubt: Doubt, failed: bool) -> str:
+    remedy = "The job failed early, so fix its error first." if failed else "Run for longer."
     match doubt.kind:
+        case "no detail":
+            return f"No step could be measured in detail, so compute cannot be told from other work. {remedy}"
         case "few steps":
-            return (
-                f"Only {units.plural(doubt.steps, 'step')} came after warm-up, and a verdict needs {FEWEST_STEPS}. "
-                "Run for longer."
-            )
+            steps = f"Only {units.plural(doubt.steps, 'step')}" if doubt.steps else "No step"
+            return f"{steps} came after warm-up, and a verdict needs {FEWEST_STEPS}. {remedy}"
         case "short range":
             ends = f"Only {units.plural(doubt.steps, 'step ends', 'steps end')}" if doubt.steps else "No step ends"
             return f"{ends} in this range, and a verdict needs {FEWEST_STEPS}. Select a wider one."
@@ -76,7 +76,7 @@ def reason(doubt: Doubt) -> str:
         case "own probes":
             return (
                 f"The steps lasted only {units.duration(doubt.seconds)}, of which gpuflow's own measuring took "
-                f"{doubt.share:.0%}. Run for longer."
+                f"{doubt.share:.0%}. {remedy}"
             )
         case "probe off":
             return f"gpuflow's {doubt.probe} timer turned itself off, so that time cannot be told from Python code."

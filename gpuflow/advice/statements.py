@@ -20,18 +20,29 @@ scaler.unscale_(optimizer)  # before any clipping of gradients
 scaler.step(optimizer)
 scaler.update()"""
 AFTER, AROUND = "the code just after the statement", "the forward pass and the loss, by indenting them under this line"
-AT_THE_START = "the script just below `import torch`"
+AT_THE_START, BEFORE_TRAINING = "the script, just below `import torch`", "the script, before training"
+BEFORE_THE_MODEL = "the script, before the model is built"
+THE_UPDATE = "loss.backward() and optimizer.step(), which these replace"
+THE_ATTENTION = "the two products and the softmax between them, which this replaces"
+# How to say such an edit: a first word, the place, and the word that leads to the text. The others set arguments.
+INSTRUCTIONS = {
+    AFTER: ("After", "the statement", "add"),
+    AROUND: ("Indent", "the forward pass and the loss", "under"),
+    THE_UPDATE: ("Replace", "loss.backward() and optimizer.step()", "with"),
+    THE_ATTENTION: ("Replace", "the two products and the softmax between them", "with"),
+    **{place: ("In", place, "add") for place in (AT_THE_START, BEFORE_TRAINING, BEFORE_THE_MODEL)},
+}
 
 
 def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> Iterator[Edit]:
     if own := [framework.statements[knob] for knob in knobs if knob in framework.statements]:
-        yield Edit(paste="\n".join(own), kind="code", where="the script, before the model is built")
+        yield Edit(paste="\n".join(own), kind="code", where=BEFORE_THE_MODEL)
     knobs = [knob for knob in knobs if knob not in framework.statements]
     for knob in (knob for knob in knobs if knob in (Knob.BFLOAT16, Knob.FLOAT16)):
         block = f'with torch.autocast("{places.device}", dtype=torch.{knob.value}):'
         yield Edit(paste=block, kind="code", where=AROUND, at=[places.forward] if places.forward else [])
         if knob is Knob.FLOAT16:
-            yield Edit(paste=_SCALER, kind="code", where="loss.backward() and optimizer.step(), which these replace")
+            yield Edit(paste=_SCALER, kind="code", where=THE_UPDATE)
     if Knob.FUSED_OPTIMIZER in knobs:
         at = [places.optimizer] if places.optimizer else []
         yield Edit(paste="fused=True", kind="code", where=f"the call of {places.optimizer_name}", at=at)
@@ -40,4 +51,4 @@ def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> I
     model = places.model if named else "model"
     if texts := [_STATEMENTS[knob].format(model=model) for knob in knobs if knob in _STATEMENTS]:
         at = [places.optimizer] if places.optimizer and named else []
-        yield Edit(paste="\n".join(texts), kind="code", where=AFTER if at else "the script, before training", at=at)
+        yield Edit(paste="\n".join(texts), kind="code", where=AFTER if at else BEFORE_TRAINING, at=at)

@@ -46,7 +46,7 @@ class Session:
         self.detail = DetailSwitch(self.process, ForwardProbe(self.process, self.model), WaitProbe(self.process))
         self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
         self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
-        self.efficiency = EfficiencyProbe(self.process)
+        self.efficiency = EfficiencyProbe(self.process, self.model)
         self.detail.forwards.on_model_begins.append(self.efficiency.forward_begins)
         self.training = TrainingProbe(self.process, self.detail, self.efficiency)
         self.trial: Trial | None = None

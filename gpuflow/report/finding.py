@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from gpuflow import units
 from gpuflow.advice.narrative import efficiency_comes_first, memory_comes_first
+from gpuflow.advice.statements import INSTRUCTIONS
 from gpuflow.report import phrases
 from gpuflow.results import Basis, Edit, Finding, Report
 
@@ -59,8 +60,10 @@ def rows_of(finding: Finding) -> list[Row]:
 
 def edit_rows(edits: Sequence[Edit]) -> Iterator[Row]:
     for edit in edits:
-        yield Row("where", "Change", ", at ".join(filter(None, [edit.where, phrases.locations(edit.at)])))
-        yield Row("paste", "add" if edit.kind == "command" else "set" if edit.where else "to", edit.paste)
+        usual = "Change", edit.where, "add" if edit.kind == "command" else "set" if edit.where else "to"
+        first, place, last = INSTRUCTIONS.get(edit.where, usual)
+        yield Row("where", first, ", at ".join(filter(None, [place, phrases.locations(edit.at)])))
+        yield Row("paste", last, edit.paste)
 
 
 def badge_of(finding: Finding) -> Badge | None:
@@ -72,7 +75,7 @@ def badge_of(finding: Finding) -> Badge | None:
 
 def _ratio(speedup: float, basis: Basis | None) -> str:
     """A rule of thumb gets fewer digits, so that it does not look like a measurement."""
-    return units.ratio(speedup, 1 if basis == "assumed" else 2)
+    return units.ratio(speedup, 1 if basis == "assumed" and round(speedup, 1) != 1 else 2)
 
 
 def _range(finding: Finding) -> str:

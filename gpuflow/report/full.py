@@ -41,7 +41,8 @@ def _opening(report: Report) -> Iterator[Block]:
         f"Command: {phrases.command_line(run)}",
         f"Run: {units.duration(run.seconds)}, {phrases.ending(run)}" + (f" ({run.error})" if run.error else ""),
         report.steps
-        and f"Steps: {report.steps:,}, {milliseconds(report.step_ms)} each"
+        and f"Steps: {report.steps:,}"
+        + (f", {milliseconds(report.step_ms)} each" if report.step_ms else "")
         + (f", {report.samples_per_second:,.0f} samples a second" if report.samples_per_second else "")
         + (f", {report.tokens_per_second:,.0f} tokens a second" if report.tokens_per_second else ""),
         (device := phrases.device_line(report)) and f"Device: {device}",
@@ -82,9 +83,8 @@ def row_blocks(rows: Iterable[Row]) -> Iterator[Block]:
             yield Code([row.text if row.role == "line" else f"  {row.label} {row.text}" for row in group])
         elif form == "edit":
             for where, paste in zip(group[::2], group[1::2]):
-                yield Paragraph(
-                    f"{where.label} {where.text}{' to' if paste.label == 'to' else f', and {paste.label}'}:"
-                )
+                joint = " " if paste.label == "to" else ", and " if where.label == "Change" else ", "
+                yield Paragraph(f"{where.label} {where.text}{joint}{paste.label}:")
                 yield Code(paste.text.split("\n"), to_paste=True)
         else:
             yield Items([row.text if row.role == "evidence" else f"{row.label}: {row.text}" for row in group])

@@ -111,3 +111,16 @@ def test_advice_names_no_part_of_the_model_and_nothing_that_would_fail(tmp_path)
     pastes = {finding["cause"]: finding["paste"] for finding in run.report["efficiency"]["findings"]}
     assert (pastes["not-compiled"], pastes["eager-attention"]) == ("model.compile()", "need_weights=False")
     assert '"fused":null' in next(run.folder.glob("processes/*/events.jsonl")).read_text()
+
+
+@pytest.mark.parametrize(("kind", "flops"), [("averaged", 2 * 4 * 16 * (2 * 8 + 3 * 2)), ("teaching", None)])
+def test_a_copy_inside_the_model_is_not_counted_unless_it_runs(kind, flops, tmp_path):
+    report = record(tmp_path, JOBS / "with_a_copy.py", kind, gpus=1).report
+    assert report["model"]["parameters"] == 9 * 16 + 17 * 2
+    assert report["efficiency"]["flops_per_step"] == flops
+
+
+def test_autocast_goes_around_the_pass_that_trains_and_not_one_that_samples(tmp_path):
+    run = record(tmp_path, JOBS / "sampling_first.py", gpus=1)
+    finding = next(one for one in run.report["efficiency"]["findings"] if one["cause"] == "full-precision")
+    assert finding["change_at"]["source"].startswith("loss = ")

@@ -175,6 +175,11 @@ def test_workers_make_the_loop_pay_for_mapping_a_large_batch(tmp_path):
     assert gain(50 * MIB) == pytest.approx(0.421 / (0.0215 + 0.02), rel=0.1)
 
 
+@pytest.mark.parametrize(("status", "remedy"), [(0, "Run for longer."), (1, "fix its error first.")])
+def test_too_few_steps_call_for_a_longer_run_only_if_the_job_did_not_fail(status, remedy, tmp_path):
+    assert report_of(tmp_path, steps=3, status=status).headline.endswith(remedy)
+
+
 def test_a_periodic_stall_is_no_slowdown(tmp_path):
     report = report_of(tmp_path, steps=1200, compute=0.005, host=lambda rank, step: 0.15 * (step % 150 == 0))
     assert [pattern.kind for pattern in report.patterns] == ["oscillation"]

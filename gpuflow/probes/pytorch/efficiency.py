@@ -16,7 +16,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.origins.statements import attention_line, optimizer_call
 from gpuflow.probes.pytorch.flops import Work
-from gpuflow.probes.pytorch.model import modules_of, own_parameters, uses_tf32
+from gpuflow.probes.pytorch.model import ModelProbe, modules_of, own_parameters, uses_tf32
 from gpuflow.probes.pytorch.tensors import is_plain_tensor, leaves, unseen
 from gpuflow.record.frames import RawFrame
 from gpuflow.record.schema import StepKind
@@ -32,8 +32,8 @@ _LOOK_UPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 class EfficiencyProbe:
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, process: Process, model: ModelProbe) -> None:
+        self._process, self._model = process, model
         self.reset()
 
     def reset(self) -> None:
@@ -43,7 +43,9 @@ class EfficiencyProbe:
         self._steps = self._passes = self._counted_passes = 0
         self._totals: Counter[Any] = Counter()
         self._weights: dict[int, int] = {}  # of each outermost module that ran in this step
+        self._copied = 0  # those among them that are in a model's copy of itself
         self._sites: dict[str, Any] = {}
+        self._awaits_backward = True  # until then, a later forward pass may be the one that trains
         self._layout: bool | None = None
         self._of_main: set[int] = set()  # the ids of its parameters
         self._sparse = False
@@ -52,29 +54,33 @@ class EfficiencyProbe:
         """A detailed one."""
         if self._kind == self._process.tracker.strongest_kind <= StepKind.BACKWARD and perf_counter() >= self._due:
             self._work, self._cost, self._weights = Work(), 0.0, {}
-            self._passes = self._counted_passes = 0
+            self._passes = self._counted_passes = self._copied = 0
 
     @guarded("FLOP")
     def forward_begins(self, module: Any, is_main: bool) -> None:
-        if self._work is None or id(module) in self._weights:
+        if self._work is None:
+            return
+        if is_main and self._awaits_backward and torch.is_grad_enabled():
+            self._sites["forward_site"] = self._process.recorder.writer.stack_id(call_site())
+        if id(module) in self._weights:
             return
         started, modules = perf_counter(), modules_of(module)
         with unseen():
-            multiplying = (part for part in modules if not any(is_a(part, kind) for kind in _LOOK_UPS))
-            held = {id(one): one for part in multiplying for one in own_parameters(part)}
-            self._weights[id(module)] = sum(_TENSOR.numel(one) for one in held.values() if _TENSOR.dim(one) > 1)
-            if is_main and "forward_site" not in self._sites:
-                self._sites["forward_site"] = self._process.recorder.writer.stack_id(call_site())
+            weights, copy = _weights_of(modules), self._model.copy_in(module)
+            self._weights[id(module)] = sum(map(_TENSOR.numel, weights))
+            self._copied += sum(map(_TENSOR.numel, _weights_of([part for part in modules if id(part) in copy])))
+            if is_main and not self._of_main:
                 self._sites |= self._attention_in(modules)
                 self._of_main = {id(one) for part in modules for one in own_parameters(part)}
                 self._sparse = any(field(part, "sparse") is True for part in modules)
-                self._layout = _is_channels_last(list(held.values()))
+                self._layout = _is_channels_last(weights)
         self._spent(started)
 
     @guarded("FLOP")
     def backward_begins(self, roots: Any) -> None:
         if self._work is not None:
             self._passes += 1
+            self._awaits_backward = "forward_site" not in self._sites
             if self._cost < LONGEST_COUNT or not self._counted_passes:
                 started, self._counted_passes = perf_counter(), self._counted_passes + 1
                 with unseen():
@@ -96,8 +102,10 @@ class EfficiencyProbe:
             self._due = perf_counter() + self._cost / (EARLY_SHARE if self._steps < EARLY_COUNTS else LATER_SHARE)
             counts = [*work.flops.items(), ("operations", work.operations), ("score_bytes", work.score_bytes)]
             self._totals.update({key: count * self._passes // self._counted_passes for key, count in counts})
-            explained = work.weights >= EXPLAINED_WEIGHTS * sum(self._weights.values())
-            self._write(explained and not work.has_compiled_part, compiled)
+            in_use = sum(self._weights.values()) - (0 if self._model.a_copy_runs else self._copied)
+            self._totals["explained"] += work.weights >= EXPLAINED_WEIGHTS * in_use
+            # By most steps, since one that follows an evaluation also holds the modules that ran there.
+            self._write(2 * self._totals["explained"] > self._steps and not work.has_compiled_part, compiled)
 
     def _write(self, complete: bool, compiled: bool) -> None:
         writer, optimizer = self._process.recorder.writer, self._process.tracker.updates.lead()
@@ -126,6 +134,13 @@ class EfficiencyProbe:
         if any(kind.__module__.startswith("transformers.") for kind in kinds):
             return {"attention": "transformers"}
         return {"attention": "MultiheadAttention"} if torch.nn.MultiheadAttention in kinds else {}
+
+
+def _weights_of(modules: list[Any]) -> list[Any]:
+    """The parameters that are factors in a product."""
+    multiplying = (part for part in modules if not any(is_a(part, kind) for kind in _LOOK_UPS))
+    held = {id(one): one for part in multiplying for one in own_parameters(part)}
+    return [one for one in held.values() if _TENSOR.dim(one) > 1]
 
 
 def _attention_line_of(kind: type) -> RawFrame | None:

@@ -32,6 +32,7 @@ class ForwardProbe:
         self._patches = Patches()
         self.on = self._stays = self.wants_precision = False
         self.depth = 0
+        self.copy: frozenset[int] = frozenset()  # inside the module that is being trained now
 
     @guarded("forward")
     def install(self) -> None:
@@ -43,6 +44,8 @@ class ForwardProbe:
             if probe.depth:
                 marks = process.tracker.marks
                 marks.cost += CALL_COST
+                if id(self) in probe.copy:
+                    probe._model.a_copy_runs = True
                 if probe.wants_precision:
                     probe._read_precision()
                 if marks.open and perf_counter() >= marks.closer_due and marks.here():
@@ -121,6 +124,7 @@ class ForwardProbe:
         if not self.process.fetches.may_be_training_thread():
             return False
         is_model = self._model.saw_forward(module, args, kwargs)
+        self.copy = self._model.copy_in(module) if is_grad_enabled() else frozenset()
         for listener in self.on_model_begins if is_model else ():
             listener(module, self._model.is_main(module))
         self.depth = int(self.process.sink.forward_begins(is_model))

@@ -14,6 +14,7 @@ from gpuflow.probes.pytorch.tensors import describe, leaves, tensors_in, unseen
 from gpuflow.record.writer import Writer
 
 MAX_ROOTS = 64
+SEARCHED_FOR_A_COPY = 12  # modules, from the outermost inwards
 _TOKEN_DIMENSIONS = 2  # batch and sequence
 _TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
 
@@ -24,6 +25,7 @@ class _Root(NamedTuple):
     trained: bool
     size: int
     module: weakref.ref[Any]
+    copy: frozenset[int] = frozenset()  # the ids of the modules in its copy of itself, such as a moving average
 
 
 class ModelProbe:
@@ -31,7 +33,7 @@ class ModelProbe:
         self.reset()
 
     def reset(self) -> None:
-        self.has_optimizer = self.trains_in_eval_mode = False
+        self.has_optimizer = self.trains_in_eval_mode = self.a_copy_runs = False
         self._roots: dict[int, _Root] = {}
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._main: _Root | None = None
@@ -68,7 +70,9 @@ class ModelProbe:
         with unseen():
             parameters, trained = _parameters_of(module), set(map(id, self._trained()))
             size = sum(max(1, _count(parameter)) for parameter in parameters)
-        root = self._roots[id(module)] = _Root(not trained.isdisjoint(map(id, parameters)), size, weakref.ref(module))
+            is_trained = not trained.isdisjoint(map(id, parameters))
+            copy = _copy_inside(module, parameters, trained) if is_trained else []
+        root = self._roots[id(module)] = _Root(is_trained, size, weakref.ref(module), frozenset(map(id, copy)))
         if size and (self.main is None or (self._main and root[:2] > self._main[:2])):
             self._main = root
         return root
@@ -84,6 +88,9 @@ class ModelProbe:
     def read_precision(self) -> None:
         for device in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
             self._autocast[device] = torch.get_autocast_dtype(device)
+
+    def copy_in(self, module: Any) -> frozenset[int]:
+        return self._roots[id(module)].copy if id(module) in self._roots else frozenset()
 
     def has_parameters(self, module: Any) -> bool:
         return id(module) in self._roots and self._roots[id(module)].size > 0
@@ -122,7 +129,8 @@ class ModelProbe:
         roots = [root for root in self._roots.values() if root.trained]
         optimized = self._trained() if roots else []  # otherwise the optimizer holds copies in a higher precision
         roots = roots or list({(type(root.module()), root.size): root for root in self._roots.values()}.values())
-        return _distinct([*(one for root in roots for one in _parameters_of(root.module())), *optimized])
+        parts = (part for root in roots for part in modules_of(root.module()) if id(part) not in root.copy)
+        return _distinct([*(one for part in parts for one in own_parameters(part)), *optimized])
 
     def _describe(self) -> dict[str, Any] | None:
         if not (parameters := self._parameters()):
@@ -208,6 +216,18 @@ def own_parameters(module: Any) -> list[Any]:
 
 def _parameters_of(root: Any) -> list[Any]:
     return _distinct([one for module in modules_of(root) for one in own_parameters(module)])
+
+
+def _copy_inside(root: Any, parameters: list[Any], trained: set[int]) -> list[Any]:
+    """The modules of a part that no optimizer trains, and whose parameters have the sizes of all the others."""
+    sizes = Counter(map(_count, parameters))
+    if any(times % 2 for times in sizes.values()):
+        return []
+    for part in modules_of(root)[1:SEARCHED_FOR_A_COPY]:
+        own = _parameters_of(part)
+        if trained.isdisjoint(map(id, own)) and Counter(map(_count, own * 2)) == sizes:
+            return modules_of(part)
+    return []
 
 
 def _tensors_among(nest: Any) -> list[Any]:
