@@ -41,8 +41,11 @@ class Search:
         return not self.out_of_time
 
     def try_loaders(self, most: int) -> None:
+        feed = main_feed(self.baseline_run.evidence)
+        as_written = {"num_workers": feed.info.num_workers} if feed else {}
         for _ in range(most):
-            untried = (one for one in _loader_settings(self.fastest) if not self._attempts.has_tried(one))
+            changes = (one for one in _loader_settings(self.fastest) if one != as_written)
+            untried = (one for one in changes if not self._attempts.has_tried(one))
             if (settings := next(untried, None)) is None or not self._has_time():
                 return
             base, tried = self.fastest, self._attempts.start(settings)

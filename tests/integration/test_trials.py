@@ -15,7 +15,6 @@ def test_tune_finds_the_workers_and_shows_predicted_beside_measured(tmp_path):
     assert len(tuning["trials"]) <= 4
     assert tuning["settings"]["num_workers"] in (2, 3, 4)
     assert tuning["speedup_range"][1] > tuning["speedup"] > 1.5
-    assert any("pin_memory" in trial["settings"] for trial in tuning["trials"])
     assert tuning["trials"][1]["predicted_speedup"] == pytest.approx(tuning["trials"][1]["measured_speedup"], rel=0.3)
     assert any("random stream" in note for note in tuning["notes"])
 

@@ -9,6 +9,7 @@ from support import causes
 from synthetic import write_run
 
 from gpuflow import load_report
+from gpuflow.advice.advise import advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.analysis.diagnosis import Change, Knob, Origin, Place, Places
 from gpuflow.analysis.facts.peaks import peaks_of
@@ -203,6 +204,20 @@ def choices(truth, noise, searches):
 @pytest.mark.parametrize("noise", [0.01, 0.05, 0.3])
 def test_equal_settings_are_told_apart_in_under_one_search_of_twenty(noise):
     assert np.count_nonzero(list(choices(dict.fromkeys(range(4), 1.0), noise, 600))) < 30
+
+
+@pytest.mark.parametrize(("transfer", "last"), [(1e-4, {}), (0.002, {"pin_memory": True})])
+def test_pinning_is_tried_while_the_gpu_still_waits_and_the_script_as_written_only_once(transfer, last, tmp_path):
+    class Synthetic(Imagined):
+        def repeat(self, tried, confirming=False):
+            waits = {"workers": 2} if tried.settings else {"workers": 1, "data": 0.012}
+            tried.run = advise(write_run(tmp_path / str(len(self.all)), transfer=transfer, **waits))
+            tried.times.append(tried.run.report.step_ms)
+
+    Search(attempts := Synthetic({}, 0, None), 3).try_loaders(3)
+    tried = [one.settings for one in attempts.all]
+    assert {"num_workers": 1} not in tried
+    assert tried[1] | last in tried and any("pin_memory" in one for one in tried) == bool(last)
 
 
 def test_the_cheapest_of_the_settings_that_tie_is_chosen():
