@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from gpuflow import units
+from gpuflow.advice.narrative import was_stopped
 from gpuflow.advice.words import short_location
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
@@ -27,7 +28,7 @@ def run_line(report: Report) -> list[Element]:
         tag("code", "command", command, title=command),
         tag(
             "span",
-            "state" if phrases.was_stopped(run) else f"state {run.state}",
+            "state" if was_stopped(run) else f"state {run.state}",
             f"{state} · {units.duration(run.seconds)}",
         ),
     ]
@@ -75,7 +76,7 @@ def alert(title: str, text: str, level: str = "severe") -> Element:
 
 def _ending(report: Report) -> Iterator[Element]:
     run = report.run
-    if phrases.was_stopped(run):
+    if was_stopped(run):
         return
     if run.error or run.state == "failed":
         error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {phrases.ending(run)}."

@@ -80,9 +80,8 @@ class Reader:
         """Of the whole run, or of the part that has been `entered` so far."""
         known = self._last.analysis.evidence.overall if self._last else self._ledger.with_the_rest(run, [])[0]
         # The other ranks of a large job follow at the ledger's next entry.
-        telling = telling_processes(run, known.worst_first())
-        followed = [] if entered else [*dict.fromkeys([*telling, *self._ledger.lacks(run)])]
-        division, readings = self._ledger.with_the_rest(run, followed)
+        followed = [] if entered else [*telling_processes(run, known.worst_first()), *self._ledger.lacks(run)]
+        division, readings = self._ledger.with_the_rest(run, [*dict.fromkeys(followed)])
         return Snapshot(advise_from(telling_excerpt(run, division, entered), division, self._recent), readings)
 
 

@@ -70,7 +70,7 @@ def _report(analysis: Analysis) -> Report:
         holder.variable = holder_name(holder)
     report.patterns = [pattern_of(rhythm, on_gpu) for rhythm in analysis.patterns]
     report.hang = narrative.hang_of(analysis.hang) if analysis.hang else None
-    report.reason = narrative.reason(analysis.doubt, report.run.state == "failed") if analysis.doubt else None
+    report.reason = narrative.reason(analysis.doubt, report.run) if analysis.doubt else None
     report.straggler_doing = narrative.DOING.get(analysis.straggler_class or "")
     report.model.answer = narrative.model_answer(report.model)
     report.headline = narrative.headline(report, next(iter(analysis.diagnoses), None))

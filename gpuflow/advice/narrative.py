@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ from gpuflow.analysis.diagnosis import Diagnosis
 from gpuflow.analysis.facts.hang import Stopped
 from gpuflow.analysis.judgement import Caveats, Doubt
 from gpuflow.analysis.thresholds import FEWEST_STEPS, URGENT_LEAK
-from gpuflow.results import CLASSES, COMPUTE, Hang, ModelSize, Report
+from gpuflow.results import CLASSES, COMPUTE, Hang, ModelSize, Report, RunInfo
 
 RANKS_LISTED = 8
 WAITS_FOR = {
@@ -52,7 +53,13 @@ _NO_VERDICT = {
 }
 
 
-def reason(doubt: Doubt, failed: bool) -> str:
+def was_stopped(run: RunInfo) -> bool:
+    """Ctrl-C is how most recordings of a long job end, and is no failure."""
+    return run.error == "KeyboardInterrupt" or (run.exit_status == -signal.SIGINT and not run.error)
+
+
+def reason(doubt: Doubt, run: RunInfo) -> str:
+    failed = run.state == "failed" and not was_stopped(run)
     remedy = "The job failed early, so fix its error first." if failed else "Run for longer."
     match doubt.kind:
         case "no detail":

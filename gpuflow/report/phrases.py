@@ -8,6 +8,7 @@ import signal
 from collections.abc import Sequence
 
 from gpuflow import units
+from gpuflow.advice.narrative import was_stopped
 from gpuflow.advice.words import short_location
 from gpuflow.results import Efficiency, Frame, JobTime, Loader, Report, RunInfo
 
@@ -35,11 +36,6 @@ def frame_line(frame: Frame) -> str:
 
 def command_line(run: RunInfo) -> str:
     return shlex.join(run.command)
-
-
-def was_stopped(run: RunInfo) -> bool:
-    """Ctrl-C is how most recordings of a long job end, and is no failure."""
-    return run.error == "KeyboardInterrupt" or (run.exit_status == -signal.SIGINT and not run.error)
 
 
 def ending(run: RunInfo) -> str:

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from gpuflow import units
+from gpuflow.advice.narrative import was_stopped
 from gpuflow.report import phrases
 from gpuflow.report.document import WIDTH, wrap
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -89,7 +90,7 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
         yield "Hang     ", report.hang.summary
     if report.straggler_rank is not None:
         yield "Ranks    ", f"The others wait for rank {report.straggler_rank}, which is {report.straggler_doing}."
-    if report.run.error and not report.memory.findings and not phrases.was_stopped(report.run):
+    if report.run.error and not report.memory.findings and not was_stopped(report.run):
         yield "Error    ", report.run.error
     findings = report.memory.findings + report.findings + report.efficiency.findings
     if others := [finding.cause for finding in findings if finding is not shown]:

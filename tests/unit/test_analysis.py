@@ -155,7 +155,7 @@ def test_a_gain_that_needs_hyper_threads_may_be_that_of_the_physical_cores(physi
 
 @pytest.mark.parametrize(("cores", "threads", "kept"), [(2, 2, 1), (8, 8, 4), (16, 4, None)])
 def test_a_model_on_the_cpu_gives_up_the_threads_whose_cores_the_workers_need(cores, threads, kept, tmp_path):
-    """On two cores, for example, a step of 0.1 + 0.025 s becomes the longer of 0.1 s and twice 0.025 s."""
+    """On eight cores, a step of 0.2 + 0.025 s becomes 0.05 s: four workers load, and four threads compute."""
     job = {"data": 0.1 * (cores > 2) + 0.1, "data_cpu_share": 1.0, "compute": 0.025, "cpu_threads": threads}
     analysis = advise(write_run(tmp_path, machine={"cores": cores, "machine_cores": cores}, **job))
     finding = next(one for one in analysis.report.findings if one.cause == "too-few-workers")
@@ -175,7 +175,9 @@ def test_workers_make_the_loop_pay_for_mapping_a_large_batch(tmp_path):
     assert gain(50 * MIB) == pytest.approx(0.421 / (0.0215 + 0.02), rel=0.1)
 
 
-@pytest.mark.parametrize(("status", "remedy"), [(0, "Run for longer."), (1, "fix its error first.")])
+@pytest.mark.parametrize(
+    ("status", "remedy"), [(0, "Run for longer."), (-2, "Run for longer."), (1, "fix its error first.")]
+)
 def test_too_few_steps_call_for_a_longer_run_only_if_the_job_did_not_fail(status, remedy, tmp_path):
     assert report_of(tmp_path, steps=3, status=status).headline.endswith(remedy)
 
