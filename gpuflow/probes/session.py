@@ -113,6 +113,8 @@ class Session:
             self.detail.turn_off()
         if tracker.clock and (detailed or now >= self.allocator.due):
             self.allocator.step_ended(now)
+        elif self.trial and self.trial.measures_peaks:
+            self.allocator.read(schema.Phase.END)  # or this step's peak could fall to another stage
         if self.trial:
             self.trial.step_ended(now)
 

@@ -7,12 +7,12 @@ import shutil
 import numpy as np
 import pytest
 from support import GPUFLOW, call
-from synthetic import STARTUP, write_run
+from synthetic import GIB, STARTUP, append_rows, write_run
 
 import gpuflow
 from gpuflow.record import schema
 from gpuflow.record.reader import dtype_of
-from gpuflow.record.schema import Pause, StepKind
+from gpuflow.record.schema import Pause, Phase, StepKind
 from gpuflow.record.writer import Writer
 
 
@@ -48,6 +48,29 @@ def test_every_second_belongs_to_a_stage_and_each_large_one_has_a_finding(tmp_pa
     assert [stages[name].finding.cause for name in ("evaluation", "checkpoints")] == ["costly-stage", "checkpoint"]
     assert [finding.cause for finding in report.findings] == ["checkpoint"]
     assert report.findings[0].job.seconds == pytest.approx(report.run.seconds - 0.25, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "readings",  # step, phase, GiB held, GiB at the peak
+    [
+        pytest.param([(0, Phase.FORWARD, 1, 1), (1, Phase.FORWARD, 5, 5)], id="sanity check"),
+        pytest.param([(5, Phase.END, 1, 1), (6, Phase.FORWARD, 5, 5)], id="evaluation during the warm-up"),
+        pytest.param([(100, Phase.END, 1, 1), (101, Phase.END, 5, 5), (110, Phase.END, 1, 6)], id="unread steps"),
+    ],
+)
+def test_a_peak_of_evaluation_is_not_laid_to_training(readings, tmp_path):
+    folder = write_run(tmp_path, host=lambda rank, step: 1e-4 + 1.0 * (step == 10), machine={"mode": "trial"})
+    without_training(folder, np.r_[:3, 6:9, 100:105])
+    (folder / schema.PROCESSES / "node0-0" / schema.MEMORY.file).unlink()
+    training = [(20, Phase.END, 1, 1), (20, Phase.FORWARD, 2, 2), (20, Phase.END, 0.5, 1)]
+    step, phase, held, peak = np.array(sorted(readings + training, key=lambda reading: reading[0])).T
+    writer = writer_of(folder)
+    append_rows(
+        writer, schema.MEMORY, time=STARTUP + step, step=step, phase=phase, allocated=held * GIB, peak=peak * GIB
+    )
+    writer.flush()
+    peaks = {phase.phase: phase.peak for phase in gpuflow.load_report(folder).memory.phases}
+    assert peaks == {"forward": 2 * GIB, "between steps": GIB, "evaluation": 5 * GIB}
 
 
 def test_a_long_stage_before_training_decides_the_verdict(tmp_path):

@@ -11,7 +11,7 @@ from gpuflow.analysis.diagnosis import Origin
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.origins import origin_of
-from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.steps.tracks import MAIN, STARTUP
 from gpuflow.analysis.thresholds import FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD, NEW_PEAK, SMALLEST_CONTEXT
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
@@ -100,6 +100,10 @@ class DeviceMemory:
         evaluating = self.evaluating()
         # What was held before a step, such as an evaluation's leftovers, is not its forward's peak.
         raised[1:] &= (rows["phase"][1:] != Phase.FORWARD) | (peak[1:] > NEW_PEAK * rows.filled("allocated")[:-1])
+        # A reading after steps that were not read holds their peak too, which may be that of another phase.
+        apart = np.diff(rows["step"].astype(np.int64))
+        begins_step = (apart == 1) & (evaluating | (rows["phase"] != Phase.END))[1:]
+        raised[1:] &= (apart == 0) | begins_step | (evaluating[1:] & evaluating[:-1])
         # A step that never ended may have been the first of an evaluation.
         ended = rows["step"] <= self.source.last_row(schema.STEPS)["step"].sum()
         groups = [
@@ -125,8 +129,10 @@ class DeviceMemory:
         row = np.searchsorted(steps["step"], self.rows["step"])
         evaluates = steps["kind"] > StepKind.BACKWARD
         if self.track:  # a batch that is fetched ahead of the first step, or after the last, has such a row too
-            known = slice(len(self.track.role))
-            evaluates[known] &= (self.track.role > MAIN) & self.track.count[self.track.role > MAIN].any()
+            role, known = self.track.role, slice(len(self.track.role))
+            later, loader = evaluates[known] & (role != STARTUP) & (role != MAIN), steps["loader"][known]
+            sanity_check = (role == STARTUP) & np.isin(loader, loader[later])
+            evaluates[known] &= (later | sanity_check) & self.track.count[later].any()
         ended = evaluates[np.minimum(row, len(steps) - 1)]
         if self.evidence.run.whole is not self.evidence.run:  # it has readings beyond the steps that were read
             ended = np.where(self.rows["step"] < steps["step"][0], self.rows["evaluating"] > 0, ended)

@@ -36,7 +36,7 @@ class Trial:
         self._steps: int = fields.get("steps", 0)
         self._seconds: float = fields.get("seconds", 0.0)
         self._batches: int = fields.get("batches", 0)  # for each epoch; 0 leaves the loaders whole
-        self._peaks: bool = fields.get("peaks", False)
+        self.measures_peaks: bool = fields.get("peaks", False)
         self._inference_pending: bool = fields.get("inference", False)
         self._caps_memory: bool = fields.get("cap_memory", False)
         self._speedups = Speedups(fields["speedups"]) if "speedups" in fields else None
@@ -83,7 +83,7 @@ class Trial:
                 raise StopIteration
 
     def phase_read(self, device: int) -> None:
-        if self._peaks:  # the process is thrown away, and its counters with it
+        if self.measures_peaks:  # the process is thrown away, and its counters with it
             torch.cuda.reset_peak_memory_stats(device)
 
     @guarded("inference")
