@@ -65,7 +65,10 @@ def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
 
     def connect(request: str, names: Sequence[Property], fill: Callable[[Latest, Choices], Values]) -> None:
         def answer(sent: object) -> list[Any]:
-            values = fill(follower.latest, Choices(sent if isinstance(sent, dict) else {}, others))
+            choices = Choices(sent if isinstance(sent, dict) else {}, others)
+            if choices.is_zoom:
+                follower.zoomed()
+            values = fill(follower.latest, choices)
             if request != "header":
                 follower.shown.set()
             return [values[name] for name in names]

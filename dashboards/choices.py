@@ -51,6 +51,10 @@ class Choices:
                 return float(start), max(float(end), start + NARROWEST_WINDOW)
         return None
 
+    @property
+    def is_zoom(self) -> bool:
+        return self._sent.get("zoom") is True
+
     def number(self, name: str, title: str, least: float, most: float, whole: bool = False) -> float | None:
         """None for a box that is left empty."""
         if not (text := self.text(name).strip()):

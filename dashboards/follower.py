@@ -23,6 +23,7 @@ SPARE_CORES = 0.5
 PREVIEW_HEAD_START = 3.0  # seconds for which drawing the first preview may have the processor to itself
 FRESH_WAIT, OTHER_MACHINES_WAIT = 2.0, 3.0
 RETRY_AFTER = 10  # times as long as a failed reading took
+GIVING_WAY, LONGEST_GIVING_WAY = 6, 2.5  # times an update's cost, and seconds, that it waits while someone zooms
 FIRST_VERDICT = 120.0  # seconds in which it is looked for at the full rate
 
 
@@ -35,7 +36,7 @@ class Follower:
         self.ended = False  # the job has, and the latest snapshot is the last
         self._changed, self._ending = threading.Condition(), threading.Event()
         self._watchers = self._rounds = 0
-        self._due = 0.0
+        self._due = self._zoomed = 0.0
         self._reader: Reader | None = None
         threading.Thread(target=self._follow, name="gpuflow-follower", daemon=True).start()
 
@@ -53,6 +54,10 @@ class Follower:
         finally:
             with self._changed:
                 self._watchers -= 1
+
+    def zoomed(self) -> None:
+        """One zoom is usually followed by another, which an update of a large run would slow down."""
+        self._zoomed = time.monotonic()
 
     def newer_than(self, version: int, timeout: float) -> Latest:
         with self._changed:
@@ -93,6 +98,8 @@ class Follower:
                 self._rounds, self._due, self.ended = self._rounds + 1, began + period, last
                 self._changed.notify_all()
             self._ending.wait(max(period / 4, self._due - time.monotonic()))
+            if time.monotonic() < self._zoomed + (pause := min(LONGEST_GIVING_WAY, GIVING_WAY * cost)):
+                self._ending.wait(pause)
             with self._changed:
                 self._changed.wait_for(lambda: self._watchers or self.ended)
 

@@ -23,6 +23,8 @@ GREY, GRID = "#8590A2", "rgba(133,144,162,0.18)"
 CLASS_COLOURS = (ORANGE, SKY, GREEN, PINK, BLUE)
 LINE_COLOURS = ("#6E7BF2", RED, SKY, GREY, PINK, ORANGE, GREEN, BLUE)
 FONT = "Inter, system-ui, -apple-system, 'Segoe UI', sans-serif"
+LEGEND = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
+LEGEND |= {"uirevision": "kept", "bgcolor": "rgba(0,0,0,0)"}
 CONFIG = {"displayModeBar": False, "showSendToCloud": False, "showTips": False, "doubleClick": "autosize"}
 
 
@@ -81,17 +83,17 @@ def figure(traces: list[dict[str, Any]], height: int, **layout: Any) -> Figure:
         "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": FONT, "size": 12, "color": GREY},
         "hoverlabel": {"bgcolor": "#1C2330", "bordercolor": "#3A4456", "font": {"color": "#F2F4F8"}, "namelength": -1},
-        "legend": legend(1),
+        "legend": LEGEND,
     }
     # A narrow page has no room for legends inside the figure, and lists these beneath it: see assets/figures.js.
+    return {"data": traces, "layout": shared | layout, "config": CONFIG, "key": key(traces)}
+
+
+def key(traces: list[dict[str, Any]]) -> list[tuple[str, str, str]]:
+    """The text, the colour and the traces' own name for each entry of a legend."""
     named = (trace for trace in traces if trace.get("name") and trace.get("showlegend", True))
-    key = {html.unescape(one["name"]): (one.get("marker") or one["line"])["color"] for one in named}
-    return {"data": traces, "layout": shared | layout, "config": CONFIG, "key": list(key.items())}
-
-
-def legend(height: float) -> dict[str, Any]:
-    place = {"orientation": "h", "x": 1, "xanchor": "right", "y": height, "yanchor": "bottom"}
-    return place | {"traceorder": "normal", "uirevision": "kept", "bgcolor": "rgba(0,0,0,0)"}
+    colours = {one["name"]: (one.get("marker") or one["line"])["color"] for one in named}
+    return [(html.unescape(name), colour, name) for name, colour in colours.items()]
 
 
 def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, hover: str, **style: Any) -> dict[str, Any]:

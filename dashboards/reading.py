@@ -15,7 +15,7 @@ from gpuflow.record.excerpt import ALL_TIME, Excerpt
 from gpuflow.record.reader import Run, Window
 from gpuflow.results import RunInfo
 
-from .snapshots import Snapshot
+from .snapshots import LastRange, Past, Snapshot
 
 # Up to these a run is analysed whole. A live one is read again and again, so its limits are lower.
 ROWS_OF_A_LIVE_RUN, ROWS_OF_AN_ENDED_RUN = 60_000, 1_000_000
@@ -32,6 +32,7 @@ class Reader:
         self._run: Run | None = None
         self._ledger = Ledger()
         self._last: Snapshot | None = None
+        self._last_range = LastRange()  # it holds until the ledger's next entry
         self._sizes_at_its_end: list[int] | None = None
 
     def snapshots(self) -> Iterator[Snapshot]:
@@ -43,7 +44,7 @@ class Reader:
         run = Run(self.folder, earlier=self._run)
         rows = {source.folder: source.rows_in(schema.STEPS) for source in run.processes}
         if not self._run or self._run.started != run.started or self._ledger.holds_more_than(rows):
-            self._ledger, self._last = Ledger(), None
+            self._ledger, self._last, self._last_range = Ledger(), None, LastRange()
         self._run, info = run, run_info(run)
         ended = info.state != "running"
         sizes = _file_sizes(self.folder) if ended else None
@@ -66,6 +67,7 @@ class Reader:
         interval = 0 if self._ledger.lacks(run) else SECONDS_OF_ENTRY_FOR_A_PROCESS * len(run.processes)
         if not ended and until - self._ledger.until < max(SHORTEST_ENTRY, interval):
             return
+        self._last_range = LastRange()
         preview = None if self._last else _preview(run)
         if preview:
             yield preview
@@ -82,7 +84,14 @@ class Reader:
         # The other ranks of a large job follow at the ledger's next entry.
         followed = [] if entered else [*telling_processes(run, known.worst_first()), *self._ledger.lacks(run)]
         division, readings = self._ledger.with_the_rest(run, [*dict.fromkeys(followed)])
-        return Snapshot(advise_from(telling_excerpt(run, division, entered), division, self._recent), readings)
+        analysis = advise_from(telling_excerpt(run, division, entered), division, self._recent)
+        return Snapshot(analysis, readings, past=None if entered else self._past(run, analysis.report.run))
+
+    def _past(self, run: Run, info: RunInfo) -> Past | None:
+        if info.state != "running":
+            return None
+        all_ranks_until = self._ledger.until if len(run.processes) > MOST_PROCESSES else None
+        return Past(info.seconds - UNSETTLED, all_ranks_until, self._last_range)
 
 
 def _is_small(run: Run, rows: int, ended: bool) -> bool:

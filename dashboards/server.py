@@ -6,6 +6,7 @@ import contextlib
 import gc
 import os
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,6 +29,7 @@ from .plotting import PLOTLY_JS
 
 HEARTBEAT = 5.0  # only a write shows that a browser has left
 SCRAPE_TIMEOUT = 60.0
+TURN = 0.0003  # seconds. An answer waits this long for an analysis in another thread, after each read of a file.
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -52,6 +54,7 @@ def serve(
     for name in [name for name in os.environ if name.startswith("DASH_")]:
         del os.environ[name]  # they are meant for the user's own Dash apps, and would move or add routes
     gc.freeze()  # so that collecting after each analysis does not walk the libraries
+    sys.setswitchinterval(TURN)
     app = create_server(run, token, compare, hosts=hosts, in_notebook=in_notebook)
     host, port = listener.getsockname()[:2]
     server = make_server(host, port, app, threaded=True, request_handler=_QuietHandler, fd=listener.fileno())

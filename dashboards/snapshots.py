@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,14 +14,14 @@ import numpy as np
 from gpuflow.advice.advise import AdvisedRun, advise_from
 from gpuflow.analysis.division import Division, measure_tracks
 from gpuflow.analysis.memory.sizing import FIT_FILE, Fit
-from gpuflow.analysis.over_time.choosing import most_steps, telling_excerpt, telling_processes
+from gpuflow.analysis.over_time.choosing import MOST_PROCESSES, most_steps, telling_excerpt, telling_processes
 from gpuflow.analysis.over_time.lanes import Lanes
 from gpuflow.analysis.over_time.readings import Readings, readings_of
 from gpuflow.analysis.over_time.timeline import Timeline
 from gpuflow.analysis.steps.tracks import Track
 from gpuflow.analysis.tuning import TUNE_FILE, Tuning
-from gpuflow.record.excerpt import Excerpt
-from gpuflow.record.reader import Source, Window
+from gpuflow.record.excerpt import ALL_TIME, Excerpt
+from gpuflow.record.reader import Window
 from gpuflow.results import Report
 
 Stored = TypeVar("Stored")
@@ -36,8 +36,32 @@ class CloseUp:
     ranks_shown: int | None = None  # if they are not all
 
 
+@dataclass
+class LastRange:
+    """What was worked out for the range that was last asked for."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)  # the header and a tab ask at the same time
+    analysis: tuple[Window, AdvisedRun] | None = None
+    close_up: tuple[tuple[Window, int | None], CloseUp] | None = None
+
+
+@dataclass(frozen=True)
+class Past:
+    """The part of a large live run that later snapshots will show alike. They share its last range."""
+
+    ends: float = ALL_TIME[0]
+    all_ranks_until: float | None = None  # after which only some ranks have been read
+    last_range: LastRange = field(default_factory=LastRange)
+
+
 class Snapshot:
-    def __init__(self, analysis: AdvisedRun, readings: Readings | None = None, read: float | None = None) -> None:
+    def __init__(
+        self,
+        analysis: AdvisedRun,
+        readings: Readings | None = None,
+        read: float | None = None,
+        past: Past | None = None,
+    ) -> None:
         """`read` is the share of a large run that has been read, while this shows only its last stretch."""
         evidence = analysis.evidence
         self.analysis, self.report, self.read = analysis, analysis.report, read
@@ -45,8 +69,7 @@ class Snapshot:
         self._folded = any(track.worst is not None for track in self._division.tracks)
         readings = readings_of(evidence.run, evidence.gpus, evidence.tracks) if readings is None else readings
         self.timeline = Timeline(self._division, readings, self.report.run, self.report.hang is not None)
-        self._lock = threading.Lock()  # the header and a tab ask for one range at the same time
-        self._range: tuple[Window, AdvisedRun] | None = None
+        self.past, self._last_range = past or Past(), LastRange()
         self._lanes: Lanes | None = None
 
     @functools.cached_property
@@ -57,17 +80,20 @@ class Snapshot:
     def tuning(self) -> Tuning | None:
         return _stored(self._run.folder / TUNE_FILE, Tuning)
 
-    @functools.cached_property
-    def _telling(self) -> list[Source]:
-        return telling_processes(self._run, self._division.worst_first())
+    def _kept_for(self, window: Window) -> LastRange:
+        return self.past.last_range if window[1] <= self.past.ends and not self.report.hang else self._last_range
 
     def within(self, window: Window | None) -> AdvisedRun:
         if window is None:
             return self.analysis
-        with self._lock:
-            if self._range is None or self._range[0] != window:
-                self._range = window, self._analyse(window)
-            return self._range[1]
+        kept = self._kept_for(window)
+        with kept.lock:
+            if kept.analysis is None or kept.analysis[0] != window:
+                kept.analysis = window, self._analyse(window)
+            found = kept.analysis[1]
+        if kept is self._last_range:
+            return found
+        return replace(found, report=msgspec.structs.replace(found.report, run=self.report.run))  # whose clock runs on
 
     def _analyse(self, window: Window) -> AdvisedRun:
         cut = self._division.within(window)
@@ -89,18 +115,24 @@ class Snapshot:
                 self._lanes = Lanes(track)
             return CloseUp(self.timeline, self._lanes if track else None)
         reference, stretch = track or self._division.cohort[0], self._widened(window)
-        rows, everyone = reference.rows_in(stretch), self._telling
-        complete = len(everyone) == len(self._run.processes)
+        rows, everyone = reference.rows_in(stretch), self._run.processes
+        complete = len(everyone) <= MOST_PROCESSES
         enough = ROWS_FOR_ALL_RANKS if complete else ROWS_FOR_SOME_RANKS
-        if rows.stop - rows.start >= enough or reference.count[rows].sum() > most_steps(len(everyone)):
+        too_many = reference.count[rows].sum() > most_steps(min(len(everyone), MOST_PROCESSES))
+        if rows.stop - rows.start >= enough or too_many:
             return CloseUp(self.timeline, None)
+        kept = self._kept_for(stretch)
+        if (known := kept.close_up) and known[0] == (window, rank):
+            return known[1]
         if not complete:
             everyone = telling_processes(self._run, self._division.most_stalled(stretch), [reference.source])
         excerpt = Excerpt(self._run, stretch, stretch, everyone)
         tracks, gpus = measure_tracks(excerpt)
         timeline = Timeline(Division(tracks), readings_of(excerpt, gpus, tracks), self.report.run, False)
         own = next((one for one in tracks if track and one.source.folder == track.source.folder), None)
-        return CloseUp(timeline, Lanes(own) if own else None, None if complete else len(tracks))
+        found = CloseUp(timeline, Lanes(own) if own else None, None if complete else len(tracks))
+        kept.close_up = (window, rank), found
+        return found
 
     @property
     def has_every_rank(self) -> bool:

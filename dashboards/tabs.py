@@ -9,6 +9,7 @@ from gpuflow.advice.data import sample_list
 from gpuflow.advice.questions import compare
 from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
 from gpuflow.errors import GpuflowError
+from gpuflow.record.reader import Window
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Heading, Items, Table
 from gpuflow.report.full import MAX_ROWS, efficiency_blocks, memory_blocks, report_blocks
@@ -38,15 +39,17 @@ def _timeline(snapshot: Snapshot, choices: Choices) -> Contents:
         captions.append(str(error))
     close_up = snapshot.close_up(window, rank)
     figure = timeline_figure(close_up.timeline, snapshot.report, window, close_up.lanes)
-    caption = " ".join([*captions, *_some_ranks(snapshot, close_up)])
+    caption = " ".join([*captions, *_some_ranks(snapshot, close_up, window)])
     return {"timeline": figure_or_else(figure, caption, "Nothing has been sampled yet.")}
 
 
-def _some_ranks(snapshot: Snapshot, close_up: CloseUp) -> list[str]:
-    ranks = f"{close_up.ranks_shown} of the {len(snapshot.report.ranks):,} ranks"
-    return [f"This close, {ranks} are drawn: the one with most stalls, and its neighbours."] * bool(
-        close_up.ranks_shown
-    )
+def _some_ranks(snapshot: Snapshot, close_up: CloseUp, window: Window) -> list[str]:
+    if close_up.ranks_shown:
+        ranks = f"{close_up.ranks_shown} of the {len(snapshot.report.ranks):,} ranks"
+        return [f"This close, {ranks} are drawn: the one with most stalls, and its neighbours."]
+    if (until := snapshot.past.all_ranks_until) and until < window[1]:
+        return [f"After {until:,.0f} s, only the ranks with most stalls have been read. The others will follow."]
+    return []
 
 
 def _lost_time(snapshot: Snapshot, choices: Choices) -> Contents:
@@ -71,7 +74,7 @@ def _ranks(snapshot: Snapshot, choices: Choices) -> Contents:
     close_up = snapshot.close_up(window)
     figure = summary_figures.stall_figure(close_up.timeline, window)
     caption = "What each rank lost by itself, without its waits for the others. A cell shows its worst step."
-    caption = " ".join([caption, *_some_ranks(snapshot, close_up)])
+    caption = " ".join([caption, *_some_ranks(snapshot, close_up, window)])
     contents = {"stalls": figure_or_else(figure, caption, "There are no steady steps in this range.")}
     if report.ranks:
         worst = sorted(report.ranks, key=lambda rank: -(rank.others_wait_for_it or 0))[:MAX_ROWS]

@@ -20,6 +20,7 @@ from .plotting import CLASS_COLOURS, GREY, LINE_COLOURS, RED, Figure, axis, fade
 
 MOST_STEPS_IN_LANES, MOST_SPANS, MOST_WORKER_LANES = 80, 1500, 16
 TITLE_HEIGHT, TOP, BOTTOM = 36, 30, 46  # pixels
+UNMEASURED: dict[str, Any] = {"automargin": False, "ticklabeloverflow": "allow"}  # measuring labels is slow
 
 
 @dataclass
@@ -48,31 +49,28 @@ def range_figure(timeline: Timeline, report: Report, window: Window) -> Figure |
 
 def _stacked(strips: list[Strip], timeline: Timeline, report: Report, window: Window) -> Figure:
     height = sum(strip.height + TITLE_HEIGHT for strip in strips) - TITLE_HEIGHT
-    layout: dict[str, Any] = {"annotations": []}
-    traces, top, suffix = [], height, ""
+    layout: dict[str, Any] = {}
+    traces, headings, top, suffix = [], [], height, ""
     for number, strip in enumerate(strips, 1):
         suffix = str(number) if number > 1 else ""
-        layout[f"yaxis{suffix}"] = axis(
-            domain=[(top - strip.height) / height, top / height], automargin=False, **strip.axis
-        )
-        layout[f"legend{suffix}"] = plotting.legend(top / height)
-        place = {"xref": "paper", "yref": "paper", "x": 0, "y": top / height, "xanchor": "left", "yanchor": "bottom"}
-        layout["annotations"].append({"text": f"<b>{strip.title}</b>", "showarrow": False, "yshift": 4, **place})
-        traces += [trace | {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"} for trace in strip.traces]
+        layout[f"yaxis{suffix}"] = axis(domain=[(top - strip.height) / height, top / height], **UNMEASURED | strip.axis)
+        headings.append({"title": strip.title, "above": TOP + height - top, "key": plotting.key(strip.traces)})
+        traces += [trace | {"yaxis": f"y{suffix}"} for trace in strip.traces]
         top -= strip.height + TITLE_HEIGHT
     has_lanes = any(trace["type"] == "bar" for trace in traces)
-    return plotting.figure(
+    figure = plotting.figure(
         traces,
         height + TOP + BOTTOM,
         xaxis=plotting.time_axis(window, anchor=f"y{suffix}", automargin=False),
         margin={"l": 104, "r": 12, "t": TOP, "b": BOTTOM, "autoexpand": False},  # or Plotly draws it several times
         hovermode="closest" if has_lanes else "x unified",
         barmode="overlay",
-        showlegend=True,
+        showlegend=False,
         shapes=list(_events(report, window)),
         meta={"slowest": timeline.around_slowest(window), "lanes": has_lanes},
         **layout,
     )
+    return figure | {"headings": headings}  # Plotly's own titles and legends are slow to draw, and can overlap
 
 
 def _events(report: Report, window: Window) -> Iterator[dict[str, Any]]:

@@ -34,19 +34,24 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from growing import Growing
 from synthetic import write_run
 
-ZOOMS, WATCH_SECONDS, PATIENCE_MS = 7, 30, 600_000
-HELD_STEPS, HELD_SECONDS = 8000, 110  # beyond the size asked for. They arrive while the page is open.
+DESCENTS, ZOOMS, WATCH_SECONDS, PATIENCE_MS = 5, 7, 30, 600_000
+HELD_STEPS, HELD_SECONDS = 12_000, 180  # beyond the size asked for. They arrive while the page is open.
 PLOT = "#timeline-figure"
 # Notes when each figure has been painted.
 RECORDER = """
-window.bench = {drawn: [], released: 0};
-addEventListener("pointerup", () => (bench.released = performance.now()), true);
+window.bench = {drawn: [], released: 0, zoomed: 0};
+addEventListener("pointerup", (event) => Object.assign(bench, {released: event.timeStamp, zoomed: 0}), true);
 const hook = setInterval(() => {
   if (!window.Plotly) return;
   clearInterval(hook);
   const react = Plotly.react;
   Plotly.react = (...given) => react(...given).then((result) => {
-    requestAnimationFrame(() => setTimeout(() => bench.drawn.push(performance.now())));
+    const selected = new URLSearchParams(location.hash.slice(1)).get("from");
+    const isSelected = selected !== null && Number(selected) === given[2].xaxis?.range[0];
+    requestAnimationFrame(() => setTimeout(() => {
+      bench.drawn.push(performance.now());
+      if (isSelected) bench.zoomed ||= performance.now();
+    }));
     return result;
   });
 }, 1);
@@ -81,14 +86,21 @@ def zoom(page: Page) -> tuple[float, float]:
     page.mouse.down()
     page.mouse.move(box["x"] + 0.6 * box["width"], box["y"] + 20, steps=3)
     page.wait_for_timeout(200)
-    page.evaluate("bench.drawn = []; bench.scope = document.querySelector('.scope')?.textContent")
+    page.evaluate("bench.scope = document.querySelector('.scope')?.textContent")
     page.mouse.up()
     judged = "document.querySelector('.scope')?.textContent !== bench.scope && performance.now() - bench.released"
     verdict = page.wait_for_function(f"() => {judged}", polling=50).json_value()
-    page.wait_for_function("() => bench.drawn.length", polling=50)
-    painted = page.evaluate("bench.drawn[0] - bench.released")
-    page.wait_for_timeout(700)
+    painted = page.wait_for_function("() => bench.zoomed && bench.zoomed - bench.released", polling=50).json_value()
+    page.wait_for_timeout(random.uniform(400, 1000))  # or zooms could fall into step with the live updates
     return painted, verdict
+
+
+def descend(page: Page) -> list[tuple[float, float]]:
+    """From the whole run down to single steps, and back."""
+    zooms = [zoom(page) for _ in range(ZOOMS)]
+    page.click("#whole-run")
+    page.wait_for_timeout(1000)
+    return zooms
 
 
 def measure(browser: Browser, run: Path) -> dict[str, float]:
@@ -114,7 +126,7 @@ def measure(browser: Browser, run: Path) -> dict[str, float]:
             page.wait_for_timeout(1000 * WATCH_SECONDS)
             updates = np.diff(page.evaluate("bench.drawn")) / 1e3
             share = (sum(process.cpu_times()[:2]) - cpu) / (time.perf_counter() - began)
-            zooms = [zoom(page) for _ in range(ZOOMS)]
+            zooms = [one for _ in range(DESCENTS) for one in descend(page)]
             resident = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0])
         finally:
             page.close()
@@ -124,6 +136,7 @@ def measure(browser: Browser, run: Path) -> dict[str, float]:
         "charts, s": round(charts, 2),
         "verdict of the whole run, s": round(verdict, 2),
         "zoom, median ms": round(statistics.median(ms for ms, _ in zooms)),
+        "zoom, 9 in 10 within ms": round(float(np.quantile([ms for ms, _ in zooms], 0.9))),
         "zoom, worst ms": round(max(ms for ms, _ in zooms)),
         "verdict of a range, median ms": round(statistics.median(ms for _, ms in zooms)),
         "between updates, median s": round(float(np.median(updates)), 2),

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import threading
 import time
 
@@ -57,6 +58,7 @@ class Growing:
         stop = threading.Event()
 
         def feed():
+            os.nice(19)  # of this thread alone, on Linux. It stands for the work of other machines.
             last = time.monotonic()
             while not stop.wait(every):
                 seconds, last = time.monotonic() - last, time.monotonic()

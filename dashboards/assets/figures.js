@@ -13,46 +13,69 @@
   // A figure can be drawn only once its card is shown, and so has a width.
   const sizes = new ResizeObserver((entries) => entries.forEach(({ target }) => paint(target)));
 
+  function element(tag, className, ...children) {
+    const made = Object.assign(document.createElement(tag), { className });
+    made.append(...children);
+    return made;
+  }
+
+  const hiddenIn = (plot) => (plot.hiddenNames ??= new Set());
+  const announce = (plot) => plot.dispatchEvent(new Event("drawn", { bubbles: true }));
+
   async function paint(plot) {
     await plotly;
     const figure = figures.get(plot);
     const width = plot.clientWidth;
-    if (!width || (!waiting.delete(plot) && plot.layout.width === width)) return;
+    if (!figure || !width || (!waiting.delete(plot) && plot.layout.width === width)) return;
     const narrow = width < NARROW;
     const { data, layout, config } = structuredClone(figure); // Plotly writes into a figure, and this one is Dash's
+    for (const trace of data) if (hiddenIn(plot).has(trace.name)) trace.visible = "legendonly";
     const ownDrag = layout.xaxis?.selectable ? { dragmode: false } : {}; // see ranges.js
     Plotly.react(plot, data, { ...layout, ...ownDrag, ...(narrow ? forPhone(layout) : {}), width }, config);
     plot.classList.toggle("selectable", Boolean(layout.xaxis?.selectable));
+    for (const heading of plot.querySelectorAll(":scope > .heading")) heading.remove();
+    plot.append(...(figure.headings ?? []).map((one) => headingOf(plot, one, narrow)));
     listKey(plot, narrow ? figure.key : []);
-    plot.dispatchEvent(new Event("drawn", { bubbles: true }));
+    announce(plot);
   }
 
   // Legends would cover the chart, and wide margins would leave no room for it.
-  function forPhone({ margin, meta, annotations = [] }) {
+  function forPhone({ margin, meta }) {
     const left = meta?.lanes ? margin.l : Math.min(margin.l, 62); // lanes have long names
-    return {
-      showlegend: false,
-      margin: { ...margin, l: left },
-      annotations: annotations.map((title) => ({ ...title, xshift: -left, font: { size: 11 } })),
-    };
+    return { showlegend: false, margin: { ...margin, l: left } };
   }
 
-  function listKey(plot, entries) {
-    if (!plot.nextElementSibling?.matches(".key")) plot.after(Object.assign(document.createElement("div"), { className: "key" }));
-    plot.nextElementSibling.replaceChildren(
-      ...entries.map(([name, colour]) => {
-        const entry = document.createElement("span");
-        const dot = Object.assign(document.createElement("i"), { className: "dot" });
-        dot.style.background = colour;
-        entry.append(dot, name);
-        return entry;
-      }),
-    );
+  function headingOf(plot, { title, above, key }, narrow) {
+    const legend = element("div", "key", ...entriesOf(plot, narrow ? [] : key));
+    const heading = element("div", "heading", element("b", "", title), legend);
+    Object.assign(heading.style, { top: `${above}px`, left: `${narrow ? 0 : plot.layout.margin.l}px` });
+    return heading;
+  }
+
+  function listKey(plot, key) {
+    if (!plot.nextElementSibling?.matches(".key")) plot.after(element("div", "key"));
+    plot.nextElementSibling.replaceChildren(...entriesOf(plot, key));
+  }
+
+  // A click hides a line, or shows it again.
+  function entriesOf(plot, key) {
+    return key.map(([text, colour, name]) => {
+      const entry = element("span", hiddenIn(plot).has(name) ? "entry off" : "entry", element("i", "dot"), text);
+      entry.firstChild.style.background = colour;
+      entry.onclick = () => {
+        if (!hiddenIn(plot).delete(name)) hiddenIn(plot).add(name);
+        waiting.add(plot);
+        paint(plot);
+      };
+      return entry;
+    });
   }
 
   function show(plot, figure) {
     plot.hidden = !figure;
-    if (!figure) return void listKey(plot, []);
+    if (!figure) return void (figures.delete(plot), listKey(plot, []));
+    // A live update changes nothing in a range that has passed.
+    if (!waiting.has(plot) && JSON.stringify(figure) === JSON.stringify(figures.get(plot))) return void announce(plot);
     figures.set(plot, figure);
     waiting.add(plot);
     sizes.observe(plot);

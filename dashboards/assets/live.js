@@ -5,6 +5,7 @@
   const RETRY_MS = 2000;
   const OLD_SECONDS = 6;
   const HEADER_DELAY_MS = 600; // after a zoom, the range's verdict is asked for once the figure is drawn, or this late
+  const PAINT_MS = 50; // that a drawn figure gets to reach the screen
   const page = Math.random().toString(36).slice(2);
   const choices = { window: null };
   const link = { version: 0, checked: Date.now(), live: false, lost: false, ended: false };
@@ -13,6 +14,7 @@
   let serial = 0;
   let poll = null;
   let headerHeld = null;
+  let dragging = false;
 
   const byId = (id) => document.getElementById(id);
   const set = (id, props) => window.dash_clientside.set_props(id, props);
@@ -21,11 +23,13 @@
     const key = JSON.stringify([sent, version]);
     if (link.lost || link.ended || !link.version || document.hidden || key === asked[part]) return;
     asked[part] = key;
-    set(`${part}-request`, { data: { ...sent, serial: ++serial } });
+    set(`${part}-request`, { data: { ...sent, serial: ++serial, zoom: Boolean(headerHeld && choices.window) } });
   }
 
   const askTab = () => (tab === "explain" ? request(tab, { log: choices.log }, 1) : request(tab, { ...choices, log: null }));
   const askHeader = () => headerHeld || request("header", { window: choices.window });
+
+  const askBoth = () => (askTab(), askHeader());
 
   function releaseHeader() {
     clearTimeout(headerHeld);
@@ -64,9 +68,9 @@
     if (range) byId("selection").textContent = `${range[0].toFixed(digits)} s to ${range[1].toFixed(digits)} s`;
     delete asked[tab]; // the mark of a selection stays until a figure is drawn, even if the range is the same
     remember();
-    askTab();
     clearTimeout(headerHeld);
     headerHeld = setTimeout(releaseHeader, HEADER_DELAY_MS);
+    askTab();
   }
 
   function showLink() {
@@ -94,8 +98,7 @@
         if (state.ended) await finish();
         if (link.lost) asked = {}; // answers may have been lost too
         Object.assign(link, state, { checked: Date.now() - 1000 * state.age, lost: false });
-        askTab();
-        askHeader();
+        if (!dragging) askBoth(); // or the range that is being chosen would wait for this update
       } catch {
         if (own.signal.aborted) continue;
         link.lost = true;
@@ -126,14 +129,14 @@
     addEventListener("hashchange", recall);
     document.addEventListener("visibilitychange", () => {
       poll.abort();
-      askTab();
-      askHeader();
+      askBoth();
     });
+    document.addEventListener("dragging", ({ detail }) => (dragging = detail) || askBoth());
     document.addEventListener("zoom", (event) => {
       if (!link.lost && !link.ended) event.preventDefault();
       select(event.detail);
     });
-    document.addEventListener("drawn", () => setTimeout(releaseHeader));
+    document.addEventListener("drawn", () => setTimeout(releaseHeader, PAINT_MS));
     document.addEventListener("click", ({ target }) => {
       if (target.matches(".opener")) open(target.value);
       if (target.id === "whole-run") select(null);

@@ -10,12 +10,19 @@
     return plot?.layout?.xaxis?.selectable && target.matches(".nsewdrag") ? plot : null;
   };
 
+  function removeBand() {
+    band.parentNode?.classList.remove("selecting");
+    band.remove();
+  }
+
   // A page that has no server to ask leaves the event alone, and then the figure at hand is stretched.
   function select(plot, range) {
     if (!plot.dispatchEvent(new CustomEvent("zoom", { bubbles: true, cancelable: true, detail: range }))) return;
-    band.remove();
+    removeBand();
     Plotly.relayout(plot, range ? { "xaxis.range": range } : { "xaxis.autorange": true });
   }
+
+  const tellDragging = () => document.dispatchEvent(new CustomEvent("dragging", { detail: Boolean(drag) }));
 
   function ends({ clientX }) {
     const { left, right } = drag.area;
@@ -27,15 +34,18 @@
     if (!plot) return;
     event.preventDefault(); // or Plotly covers the page, and no double click arrives
     drag = { plot, from: event.clientX, area: event.target.getBoundingClientRect(), range: [...plot.layout.xaxis.range] };
+    tellDragging();
   });
 
   document.addEventListener("pointermove", (event) => {
     if (!drag) return;
     const [from, to] = ends(event);
+    if (to - from < SHORTEST_DRAG && !band.parentNode) return;
     const { t: top, b: bottom } = drag.plot.layout.margin;
     const left = from - drag.plot.getBoundingClientRect().left;
     Object.assign(band.style, { left: `${left}px`, width: `${to - from}px`, top: `${top}px`, bottom: `${bottom}px` });
     if (band.parentNode !== drag.plot) drag.plot.append(band);
+    drag.plot.classList.add("selecting");
   });
 
   function release(event) {
@@ -45,10 +55,11 @@
     const moment = (x) => range[0] + ((x - area.left) / area.width) * (range[1] - range[0]);
     drag = null;
     if (event.type === "pointerup" && to - from >= SHORTEST_DRAG) select(plot, [moment(from), moment(to)]);
-    else band.remove();
+    else removeBand();
+    tellDragging();
   }
 
   for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, release);
   document.addEventListener("dblclick", ({ target }) => plotAt(target) && select(plotAt(target), null));
-  document.addEventListener("drawn", () => drag || band.remove());
+  document.addEventListener("drawn", () => drag || removeBand());
 })();

@@ -57,7 +57,9 @@ def device_line(report: Report) -> str:
         return f"{len(report.ranks)} x " * (len(report.ranks) > 1) + report.trace.gpu
     if not used:
         return units.plural(len(report.ranks), "GPU") if report.ranks else ""
-    return f"{len(used)} x {used[0].name or 'GPU'}" if len(used) > 1 else used[0].name or "1 GPU"
+    listed = {rank for device in used for rank in device.ranks}  # of a large run, the dashboard reads only some
+    count = len(used) + sum(rank.rank not in listed and rank.device != "CPU" for rank in report.ranks)
+    return f"{count:,} x {used[0].name or 'GPU'}" if count > 1 else used[0].name or "1 GPU"
 
 
 def efficiency_line(efficiency: Efficiency) -> str | None:

@@ -19,7 +19,7 @@ from gpuflow.record.reader import Array, Window
 from gpuflow.results import CLASSES, RunInfo
 
 BINS = 480
-MOST_BANDS, MOST_GAUGES = 32, 8
+MOST_BANDS, MOST_GAUGES, WORST_GAUGES = 32, 8, 3  # the last are shown where there are more
 
 
 @dataclass
@@ -133,7 +133,8 @@ class Timeline:
 
 def _worst(readings: Readings, kind: str, badness: Callable[[Array], float]) -> Gauges:
     sampled = {name: series for (its_kind, name), series in readings.items() if its_kind == kind}
-    worst = sorted(sampled, key=lambda name: -badness(sampled[name][1]))[:MOST_GAUGES]
+    shown = MOST_GAUGES if len(sampled) <= MOST_GAUGES else WORST_GAUGES
+    worst = sorted(sampled, key=lambda name: -badness(sampled[name][1]))[:shown]
     return Gauges([Gauge(name, *series) for name, series in sampled.items() if name in worst], len(sampled))
 
 

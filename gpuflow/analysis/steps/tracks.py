@@ -88,7 +88,7 @@ class Track:
 
     def rows_in(self, window: Window) -> slice:
         """Those that end in it."""
-        first, last = np.searchsorted(self.end, np.subtract(window, self.time_shift), "right").tolist()
+        first, last = self.end.searchsorted([moment - self.time_shift for moment in window], "right").tolist()
         return slice(first, last)
 
     @property
