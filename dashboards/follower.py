@@ -18,7 +18,7 @@ from .reading import Reader
 from .snapshots import Latest, Snapshot
 
 PERIOD, LONGEST_PERIOD = 2.0, 30.0
-SHARE_OF_BUSY_CORES = 0.007  # that watching may use, where the job leaves no core free
+SHARE_OF_BUSY_CORES = 0.004  # that watching may use, where the job leaves no core free
 SPARE_CORES = 0.5
 PREVIEW_HEAD_START = 3.0  # seconds for which drawing the first preview may have the processor to itself
 FRESH_WAIT, OTHER_MACHINES_WAIT = 2.0, 3.0

@@ -105,15 +105,18 @@ def create_server(
         age = time.monotonic() - follower.checked
         return _as_json({"version": latest.version, "age": age, "live": follower.is_live, "ended": follower.ended})
 
+    @server.before_request
+    def stay_until_answered() -> None:
+        if request.path in ("/final", "/_dash-update-component"):
+            pages.serving(request.args.get("page", ""))
+
+            @after_this_request  # even if it fails
+            def count_as_served(response: Response) -> Response:
+                response.call_on_close(pages.served)
+                return response
+
     @server.get("/final")
     def final() -> Response:
-        pages.serving(request.args.get("page", ""))
-
-        @after_this_request  # even if it fails
-        def count_as_served(response: Response) -> Response:
-            response.call_on_close(pages.served)
-            return response
-
         return _as_json(whole_page(follower.latest, others))
 
     @server.get("/plotly.min.js")

@@ -22,6 +22,7 @@ import tempfile
 import time
 import urllib.request
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -68,7 +69,13 @@ for x in torch.utils.data.DataLoader(Samples(), 32, num_workers=%d):
     model(x).sum().backward()
     optimizer.step()
 """
-TURN_SECONDS = 10
+TURN_SECONDS = 30  # several updates, since each turn of watching begins with one
+
+
+class Turn(NamedTuple):
+    step: float  # seconds
+    cores: float  # that the job used. Unlike a step's time, this does not follow the speed of a shared machine.
+    updates: int
 
 
 def make_run(folder: Path, ranks: int, steps: int) -> Path:
@@ -149,7 +156,7 @@ def measure(browser: Browser, run: Path) -> dict[str, float]:
 def cost_of_watching(browser: Browser, scratch: Path, rounds: int) -> dict[str, str]:
     """The browser is on another machine in real use. So it only records what a page asks, which is then repeated."""
     cores = len(os.sched_getaffinity(0))
-    (scratch / "train.py").write_text(WATCHED_JOB % cores)
+    (scratch / "train.py").write_text(WATCHED_JOB % (2 * cores))  # so that no core is ever idle
     command = [sys.executable, "-m", "gpuflow", "run", "-o", "run", "train.py"]
     with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as job:
         try:
@@ -164,9 +171,9 @@ def cost_of_watching(browser: Browser, scratch: Path, rounds: int) -> dict[str, 
             )
             page.goto(f"{address}?token={token}")
             page.wait_for_selector("#verdict:text('bound')", timeout=PATIENCE_MS)
-            page.close()
-            launcher = psutil.Process(job.pid)
-            server = next(one for one in launcher.children() if "gpuflow.dashboards" in one.cmdline())
+            browser.close()
+            trainer = next(one for one in psutil.Process(job.pid).children() if "train.py" in one.cmdline())
+            trainers, version = [trainer, *trainer.children()], 0
             steps = next((scratch / "run").glob(f"{schema.PROCESSES}/*/{schema.STEPS.file}"))
             time.sleep(TURN_SECONDS)
 
@@ -175,44 +182,45 @@ def cost_of_watching(browser: Browser, scratch: Path, rounds: int) -> dict[str, 
                 with urllib.request.urlopen(urllib.request.Request(address + path, body, headers)) as response:
                     return response.read()
 
-            def turn(watched: bool) -> tuple[float, float, int]:
-                first, began, cpu = (
-                    steps.stat().st_size // schema.STEPS.width,
-                    time.monotonic(),
-                    sum(server.cpu_times()[:2]),
-                )
-                version = updates = 0
+            def turn(watched: bool) -> Turn:
+                nonlocal version
+                first, began = steps.stat().st_size // schema.STEPS.width, time.monotonic()
+                before, updates = cpu_seconds(trainers), 0
                 while watched and time.monotonic() < began + TURN_SECONDS:
                     known, version = version, json.loads(fetch(f"state?visible=1&after={version}"))["version"]
                     updates += known != version
                     for body in asked.values() if known != version else ():
                         fetch("_dash-update-component", body)
                 time.sleep(0 if watched else TURN_SECONDS)
+                used, seconds = cpu_seconds(trainers) - before, time.monotonic() - began
                 durations = np.fromfile(steps, dtype_of(schema.STEPS))["duration"][first:]
-                return (
-                    float(durations.mean()),
-                    (sum(server.cpu_times()[:2]) - cpu) / (time.monotonic() - began),
-                    updates,
-                )
+                return Turn(float(durations.mean()), used / seconds, updates)
 
             orders = (random.sample((True, False), 2) for _ in range(rounds))
             turns = [{watched: turn(watched) for watched in order} for order in orders]
         finally:
             job.terminate()
-    slower = np.array([100 * (one[True][0] / one[False][0] - 1) for one in turns])
-    used = np.mean([one[True][1] + one[False][1] for one in turns])
     return {
-        "steps are slower by, %": f"{slower.mean():.1f} ± {2 * slower.std(ddof=1) / len(slower) ** 0.5:.1f}",
-        "server's share of all cores, %": f"{100 * used / cores:.2f}",
-        "updates in a turn": f"{np.mean([one[True][2] for one in turns]):.1f}",
+        "the job gets less CPU time by, %": interval([1 - one[True].cores / one[False].cores for one in turns]),
+        "steps are slower by, %": interval([one[True].step / one[False].step - 1 for one in turns]),
+        "updates in a turn": f"{np.mean([one[True].updates for one in turns]):.1f}",
     }
+
+
+def cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
+def interval(shares: list[float]) -> str:
+    percent = 100 * np.array(shares)
+    return f"{percent.mean():.2f} ± {2 * percent.std(ddof=1) / len(percent) ** 0.5:.2f}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sizes", nargs="*", default=["1x2000", "8x1000000", "1024x10000"], metavar="RANKSxSTEPS")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write the runs here, and reuse them next time")
-    parser.add_argument("--watching", type=int, nargs="?", const=12, metavar="ROUNDS")
+    parser.add_argument("--watching", type=int, nargs="?", const=8, metavar="ROUNDS")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))

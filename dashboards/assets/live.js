@@ -3,6 +3,7 @@
 (() => {
   const PATIENCE_MS = 20000; // the server answers within 10 s, so a tunnel that is silent for this long is dead
   const RETRY_MS = 2000;
+  const LAST_ANSWERS_MS = 2000; // the server waits 3 s for a page to ask for the final report
   const OLD_SECONDS = 6;
   const HEADER_DELAY_MS = 600; // after a zoom, the range's verdict is asked for once the figure is drawn, or this late
   const PAINT_MS = 50; // that a drawn figure gets to reach the screen
@@ -15,13 +16,15 @@
   let poll = null;
   let headerHeld = null;
   let dragging = false;
+  let finishing = false;
 
   const byId = (id) => document.getElementById(id);
+  const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
   const set = (id, props) => window.dash_clientside.set_props(id, props);
 
   function request(part, sent, version = link.version) {
     const key = JSON.stringify([sent, version]);
-    if (link.lost || link.ended || !link.version || document.hidden || key === asked[part]) return;
+    if (link.lost || link.ended || finishing || !link.version || document.hidden || key === asked[part]) return;
     asked[part] = key;
     set(`${part}-request`, { data: { ...sent, serial: ++serial, zoom: Boolean(headerHeld && choices.window) } });
   }
@@ -102,8 +105,9 @@
       } catch {
         if (own.signal.aborted) continue;
         link.lost = true;
+        finishing = false;
         showLink();
-        await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+        await sleep(RETRY_MS);
       }
       showLink();
     }
@@ -111,6 +115,14 @@
 
   // The server ends with the job, so it hands over every tab at once.
   async function finish() {
+    finishing = true;
+    // An answer that is still on its way would be cut off, or be drawn over the final report.
+    const deadline = Date.now() + LAST_ANSWERS_MS;
+    // Timers are held back in a hidden page, which has asked for nothing.
+    while (!document.hidden && Date.now() < deadline) {
+      await sleep(50);
+      if (!document.querySelector("._dash-loading-callback")) break;
+    }
     const parts = await get("final", {}, AbortSignal.timeout(3 * PATIENCE_MS));
     link.ended = true;
     choices.window = null;

@@ -23,6 +23,13 @@ from gpuflow.record.folders import create_run
 from gpuflow.results import Edit
 from gpuflow.units import parse_size
 
+SLOW_TUNNEL = """() => {
+  const direct = fetch;
+  window.fetch = async (url, options) => {
+    if (url.includes("_dash-update")) await new Promise((resolve) => setTimeout(resolve, 800));
+    return direct(url, options);
+  };
+}"""
 PLOT = "#timeline-figure"
 HOSTILE = "<img src=x><a href=x>crop</a>"
 ERROR = "RuntimeError: CUDA out of memory. Tried to allocate 90.00 GiB (GPU 0; 15.78 GiB total capacity)"
@@ -168,6 +175,7 @@ def test_a_live_run_from_its_start_to_its_crash(page, job, tmp_path):
     assert page.locator(".page img, .page a").count() == 0
 
     page.click("#open-timeline")
+    page.evaluate(SLOW_TUNNEL)  # so that the job ends while this zoom is unanswered
     drag(page, 0.2, 0.4)
     (tmp_path / "stop").touch()
     assert job.wait(120) == 1
@@ -312,13 +320,32 @@ def test_on_a_phone_nothing_covers_a_chart_or_overflows(page, tmp_path):
         page.goto(address)
         for tab, card, name in (("timeline", "timeline", "GPU 7"), ("memory", "device-memory", "live tensors")):
             page.click(f"#open-{tab}")
-            key, plot = page.locator(f"#{card}-card .key"), page.locator(f"#{card}-figure")
+            key, plot = page.locator(f"#{card}-figure + .key"), page.locator(f"#{card}-figure")
             expect(key).to_contain_text(name)
             assert key.bounding_box()["y"] >= plot.bounding_box()["y"] + plot.bounding_box()["height"]
             assert plot.locator(".legendtext").count() == 0
         page.click("#open-report")
         expect(page.locator("#report-card")).to_contain_text("Where the time goes")
         assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+def test_legends_keep_clear_of_titles_and_hide_a_line_through_a_zoom(page, tmp_path):
+    page.set_viewport_size({"width": 780, "height": 1400})
+    with served(write_run(tmp_path / "run", 16, data=0.02)) as address:
+        page.goto(address)
+        expect(page.locator(PLOT)).to_contain_text("node0 GPU 0")
+        headings = page.locator(f"{PLOT} .heading:has(.entry)").all()
+        boxes = [[heading.locator(part).bounding_box() for part in ("b", ".key")] for heading in headings]
+        assert len(boxes) >= 2 and all(title["x"] + title["width"] < legend["x"] for title, legend in boxes)
+        drawn = lambda: page.evaluate(f"document.querySelector('{PLOT}').data.at(-1).visible ?? true")  # noqa: E731
+        entry = page.locator(f"{PLOT} .entry", has_text="slowest step")
+        entry.click()
+        drag(page, 0.1, 0.9)
+        expect(page.locator(".verdict .scope")).to_be_visible()
+        expect(page.locator(f"{PLOT} .band")).to_have_count(0)
+        assert drawn() == "legendonly"
+        entry.click()
+        assert drawn() is True and page.errors == []
 
 
 def test_trials_efficiency_and_a_trace_are_shown_and_a_paste_is_copied(page, tmp_path):

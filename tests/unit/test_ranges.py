@@ -18,6 +18,7 @@ from gpuflow.analysis.steps.folding import folded
 from gpuflow.analysis.steps.tracks import EVALUATION, MAIN
 from gpuflow.record import schema
 from gpuflow.record.reader import Source, dtype_of
+from gpuflow.report.phrases import device_line
 
 
 def during(first, last, seconds, at_rank=0):
@@ -114,6 +115,7 @@ def test_a_run_read_piece_by_piece_has_the_figures_of_the_whole(tmp_path, everyt
     waits = [[rank.others_wait_for_it or 0 for rank in one.ranks] for one in (report, whole)]
     assert waits[0] == pytest.approx(waits[1], abs=0.01)
     assert report.findings[0].cause == whole.findings[0].cause
+    assert device_line(report) == device_line(whole) == f"{ranks} x " * (ranks > 1) + "Test GPU"
     assert report.memory.leaks[0].bytes_per_step == pytest.approx(5e5, rel=0.02)
 
 
@@ -134,6 +136,22 @@ def test_an_update_of_a_large_run_reads_no_more_when_the_run_is_longer(tmp_path,
         return cost
 
     assert bytes_of_an_update(400_000) < 2 * bytes_of_an_update(100_000)
+
+
+def test_a_range_that_has_passed_is_kept_across_updates_and_a_recent_one_is_not(tmp_path, everything_is_large):
+    growing = Growing(write_run(tmp_path / "run", 2, 8000, data=0.02, status=None), 100)
+    reader = Reader(growing.folder)
+    before = latest(reader)
+    passed, recent = (10.0, 11.0), (growing.now - 5, growing.now + 5)
+    close_up, report = before.close_up(passed), before.within(passed).report
+    steps = before.within(recent).report.steps
+    growing.grow(2)
+    after = latest(reader)
+    assert after.close_up(passed) is close_up and after.within(passed).report.loaders is report.loaders
+    assert after.within(passed).report.run == after.report.run != report.run
+    assert after.within(recent).report.steps == pytest.approx(steps + 66, abs=2)
+    growing.finish(status=1)
+    assert latest(reader).within(passed).report.loaders is not report.loaders
 
 
 def test_one_slow_step_of_a_folded_run_can_be_zoomed_to(tmp_path, everything_is_large):
