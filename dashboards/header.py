@@ -79,7 +79,8 @@ def _ending(report: Report) -> Iterator[Element]:
     if was_stopped(run):
         return
     if run.error or run.state == "failed":
-        error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {phrases.ending(run)}."
+        ending = phrases.ending(run).replace("killed", "was killed")
+        error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {ending}."
         yield alert("The job failed", error + (f" (at {short_location(run.error_at)})" if run.error_at else ""))
     elif run.state == "interrupted":
         yield alert("The record stops", "It has no end. The job may have been killed, or its machine lost.")

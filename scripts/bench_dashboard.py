@@ -231,6 +231,8 @@ def main() -> None:
             ranks, steps = map(int, size.split("x"))
             run = make_run((arguments.keep or Path(scratch)) / size, ranks, steps)
             growing = Growing(run, HELD_SECONDS)
+            os.sync()  # or the first view competes with the writing of gigabytes
+            growing.set_clock()
             try:
                 with growing.in_real_time(every=2):
                     print(json.dumps({"run": size, **measure(browser, run)}), flush=True)

@@ -28,9 +28,8 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
             # Workers are sampled now and then, so a short window may have to borrow from the whole run.
             stacks = record.stacks(window) or record.stacks() or {(): 1.0}
             # A dataset from a library has no line of the user's but the one that made its loader.
-            owned = {
-                stack + (() if lines.user_frames(stack) else record.site): weight for stack, weight in stacks.items()
-            }
+            made_at = tuple(frame for frame in record.site if frame.is_users)
+            owned = {stack + (() if lines.user_frames(stack) else made_at): weight for stack, weight in stacks.items()}
             loading.append(lines.rescaled({stack: weight for stack, weight in owned.items() if stack}, lost))
     host = evidence.host if window is None else HostLoss(evidence.host.tables, window)
     copies = evidence.copies

@@ -9,6 +9,7 @@ import time
 import msgspec
 import numpy as np
 import pytest
+import synthetic
 from gpuflow.dashboards import follower as following
 from gpuflow.dashboards.choices import Choices, OtherRuns
 from gpuflow.dashboards.follower import Follower
@@ -28,7 +29,9 @@ from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
 from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes
 from gpuflow.analysis.over_time.levels import Gauge
 from gpuflow.analysis.over_time.timeline import BINS, MOST_BANDS
+from gpuflow.record import schema
 from gpuflow.record.folders import create_run
+from gpuflow.record.writer import Writer
 from gpuflow.report.document import Table
 from gpuflow.report.parts import card_blocks, holder_blocks, loading_parts
 from gpuflow.results import CLASSES, COMPUTE, DATA, Holder, Memory, Transform
@@ -213,6 +216,20 @@ def test_the_flame_graph_follows_the_range(tmp_path):
         assert flame["labels"][np.argmax(flame["values"])].startswith(function)
 
 
+def test_loading_in_a_library_is_not_shown_as_the_creation_of_its_loader(tmp_path, monkeypatch):
+    dataset = ("/lib/site-packages/torchvision/datasets/fakedata.py", 50, "__getitem__")
+    monkeypatch.setattr(synthetic, "IN_FETCH", [dataset, *synthetic.IN_FETCH[1:]])
+    run = write_run(tmp_path / "run", data=0.02)
+    writer = Writer(str(run), schema.PROCESSES, "node0-0")
+    creating = ("/lib/site-packages/torch/utils/data/dataloader.py", 300, "__init__")
+    writer.stack_id([("/project/train.py", 20, "main")])  # the first number is taken
+    site = writer.stack_id([creating, ("/project/train.py", 20, "main")])
+    writer.event("loader", time=1, id=0, site=site, type="DataLoader", batch_size=32, num_workers=0)
+    writer.flush()
+    labels = fill("lost", Snapshot(advise(run)))["flame"].figure["data"][0]["labels"]
+    assert [label.rpartition(".")[2] for label in labels[2:5]] == ["py:20)", "fetch", "__getitem__"]
+
+
 def test_the_what_if_curve_answers_its_controls(snapshot):
     def curve(**sent):
         return traces(fill("what-if", snapshot, **sent)["workers"])["predicted"]["y"]
@@ -329,10 +346,12 @@ def test_only_a_watched_run_is_read_again_and_a_deleted_one_is_kept(tmp_path, mo
     assert last.snapshot is first.snapshot and "deleted" in header_text(last)
 
 
-@pytest.mark.parametrize(("status", "failed"), [(-2, False), (-9, True), (1, True)])
-def test_ctrl_c_is_no_failure(tmp_path, status, failed):
+@pytest.mark.parametrize(
+    ("status", "failure"), [(-2, ""), (-9, "It was killed by SIGKILL."), (1, "It failed with status 1.")]
+)
+def test_ctrl_c_is_no_failure(tmp_path, status, failure):
     page = header_text(Latest(snapshot=Snapshot(advise(write_run(tmp_path / "run", status=status)))))
-    assert ("The job failed" in page) == failed
+    assert ("The job failed" in page) == bool(failure) and failure in page
 
 
 def test_the_ranks_strip_has_one_cell_for_each_stretch_with_one_cause(tmp_path):
