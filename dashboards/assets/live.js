@@ -6,6 +6,7 @@
   const LAST_ANSWERS_MS = 2000; // the server waits 3 s for a page to ask for the final report
   const OLD_SECONDS = 6;
   const HEADER_DELAY_MS = 600; // after a zoom, the range's verdict is asked for once the figure is drawn, or this late
+  const LONGEST_DRAG_MS = 3000; // a frame may never hear of a release outside it
   const PAINT_MS = 50; // that a drawn figure gets to reach the screen
   const page = Math.random().toString(36).slice(2);
   const choices = { window: null };
@@ -15,7 +16,7 @@
   let serial = 0;
   let poll = null;
   let headerHeld = null;
-  let dragging = false;
+  let dragEnds = 0;
   let finishing = false;
 
   const byId = (id) => document.getElementById(id);
@@ -101,7 +102,7 @@
         if (state.ended) await finish();
         if (link.lost) asked = {}; // answers may have been lost too
         Object.assign(link, state, { checked: Date.now() - 1000 * state.age, lost: false });
-        if (!dragging) askBoth(); // or the range that is being chosen would wait for this update
+        if (Date.now() >= dragEnds) askBoth(); // or the range that is being chosen would wait for this update
       } catch {
         if (own.signal.aborted) continue;
         link.lost = true;
@@ -143,7 +144,10 @@
       poll.abort();
       askBoth();
     });
-    document.addEventListener("dragging", ({ detail }) => (dragging = detail) || askBoth());
+    document.addEventListener("dragging", ({ detail: begins }) => {
+      dragEnds = begins ? Date.now() + LONGEST_DRAG_MS : 0;
+      if (!begins) askBoth();
+    });
     document.addEventListener("zoom", (event) => {
       if (!link.lost && !link.ended) event.preventDefault();
       select(event.detail);
