@@ -1,6 +1,9 @@
 """The step tracker, on a clock that the test moves."""
 
+import json
 import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +82,54 @@ def job(tmp_path):
     safety.failed.clear()
     yield Job(tmp_path)
     assert not safety.failed
+
+
+def steps_of_another_thread(job, pool, optimizers):
+    """Runs a step with each optimizer there, and returns how many of the updates were timed."""
+
+    def step(optimizer):
+        if job.tracker.backward_begins():
+            job.tracker.backward_ends(True)
+        if not job.tracker.update_begins():
+            job.tracker.guests.updated(optimizer)
+            return False
+        job.tracker.update_ends(optimizer)
+        return True
+
+    return sum(pool.map(step, optimizers))
+
+
+def steps_of_guests(job):
+    job.tracker.guests.write(job.recorder.writer)
+    job.recorder.writer.flush()
+    return json.loads(Path(job.recorder.writer.folder, schema.EVENTS).read_text().splitlines()[-1])["steps"]
+
+
+@pytest.mark.parametrize("others", [1, 30])
+def test_no_thread_takes_the_place_of_one_that_is_in_its_update(others, job):
+    with ThreadPoolExecutor(1) as pool:
+        job.backward(1)
+        job.update(1, inside=lambda: steps_of_another_thread(job, pool, [Optimizer()] * others))
+    assert (job.tracker.training_steps, steps_of_guests(job)) == (2, others)  # the first ended with its backward pass
+
+
+def test_a_thread_takes_the_place_of_one_whose_update_raised_an_error(job):
+    job.train(3, unit=0.01)
+    job.fetch(0.03), job.backward(0.02), job.tracker.update_begins()
+    with ThreadPoolExecutor(1) as pool:
+        assert steps_of_another_thread(job, pool, [optimizer := Optimizer()] * 20) == 0
+        job.now += 60
+        assert steps_of_another_thread(job, pool, [optimizer] * 20) == 20
+
+
+@pytest.mark.parametrize(("order", "steps"), [("aaabbbccc", 9), ("ababab", 3)])
+def test_a_guest_counts_the_steps_of_each_new_optimizer_but_not_of_a_second_one(order, steps, job):
+    optimizers = {name: Optimizer() for name in order}
+    job.train(3)
+    with ThreadPoolExecutor(1) as pool:
+        job.fetch(1), job.backward(1)
+        steps_of_another_thread(job, pool, map(optimizers.get, order))
+    assert steps_of_guests(job) == steps
 
 
 def test_every_step_has_the_same_times_whether_or_not_it_is_detailed(job):

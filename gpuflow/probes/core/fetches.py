@@ -63,7 +63,7 @@ class Fetches:
     def begin(self, state: LoaderState) -> float:
         tracker = self._tracker
         if (tracker.thread != get_ident() or state.background) and not self._is_on_training_thread(state):
-            return NESTED if get_ident() in tracker.guests.leads else BACKGROUND
+            return NESTED if get_ident() in tracker.guests.threads else BACKGROUND
         if tracker.routine.times is not OFF:
             tracker.catch_up()
         if tracker.in_fetch:
@@ -104,7 +104,7 @@ class Fetches:
         tracker = self._tracker
         if tracker.thread is None and threading.main_thread().ident == get_ident():
             tracker.adopt_thread()
-        if tracker.thread != get_ident() and get_ident() not in tracker.guests.leads:
+        if tracker.thread != get_ident() and get_ident() not in tracker.guests.threads:
             self._runs_in_background(state)
         elif state.background == get_ident():  # the thread that fetched first turned out to be a loop itself
             state.background = None

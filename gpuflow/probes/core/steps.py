@@ -34,6 +34,7 @@ SPARE_FETCHES = 64  # beyond twice a loader's usual number, after which no updat
 MOST_PASSES = 4096  # backward passes, after which no unhooked update is taken to be coming
 _OPTIMIZER, _BACKWARD = StepKind.OPTIMIZER, StepKind.BACKWARD  # a global is quicker to find
 _NO_LOADER = LoaderState(NO_LOADER)
+ABANDONED = 10.0  # seconds, after which the timed thread's update must have raised an error
 SET_UP_STEPS = 2  # whose detail pays for one-off work, and so says nothing of its cost
 
 
@@ -100,21 +101,35 @@ class StepTracker:
                 self._framework.first_activity()
 
     def _is_guest(self) -> bool:
-        """For a thread that trains and is not the timed one. It takes that one's place, unless both are at work."""
-        guests, noted = self.guests, len(self.routine.times)
-        if self._framework.in_autograd():
-            return bool(guests.leads)
-        if get_ident() in guests.leads:
-            idle = self._now() - self.step_start > CHANGE * self.longest_steps[1]
-            if not guests.are_alone(self.step) or not idle or self.marks.in_backward:
-                return True
-            del guests.leads[get_ident()]
-            return False
-        in_routine = (FETCH if self.routine.loader else BACKWARD) < noted <= UPDATE_END
-        in_step = in_routine or self.marks.in_backward or self.in_fetch or self._passes or self._fed_by
-        if at_work := bool(self._trainer == self.thread and in_step):
+        """For a thread that trains. It takes the timed one's place, unless both are at work."""
+        guests, thread = self.guests, get_ident()
+        if self.thread != thread and self._framework.in_autograd():
+            return bool(guests.threads)
+        if (self.thread != thread and self._is_at_work()) or guests.timed.setdefault(0, thread) != thread:
             guests.admit()
-        return at_work
+            return True
+        if guests.threads:
+            guests.threads.pop(thread, None)
+        return False
+
+    def _is_at_work(self) -> bool:
+        """Whether the timed thread is, as another one asks."""
+        noted, waited = len(self.routine.times), self._now() - self.step_start
+        if get_ident() not in self.guests.threads:
+            in_routine = (FETCH if self.routine.loader else BACKWARD) < noted <= UPDATE_END
+            in_step = in_routine or self.marks.in_backward or self.in_fetch or self._passes or self._fed_by
+            return bool(self._trainer == self.thread and in_step)
+        if not self.guests.are_alone(self.step) or waited <= CHANGE * self.longest_steps[1] or self.marks.in_backward:
+            return True
+        if waited < ABANDONED:
+            return BACKWARD < noted <= UPDATE_END
+        self.guests.timed.clear()
+        return False
+
+    def _let_go(self) -> None:
+        """Outside a backward pass and an update, another thread may become the timed one."""
+        if not (self._updating or self.marks.in_backward) and self.guests.timed.get(0) == get_ident():
+            self.guests.timed.clear()
 
     def catch_up(self) -> None:
         """Ends the routine, and counts what it noted of this step as if each edge had been told."""
@@ -231,7 +246,8 @@ class StepTracker:
     def forward_begins(self, of_model: bool) -> bool:
         """A loss or a transform is not `of_model`. On a CPU its time is still compute, but it is no sign of a step."""
         if of_model:
-            self.adopt_thread()
+            if self.thread is None:
+                self.adopt_thread()
             self.flags |= StepFlag.GRAD_ON * self._framework.grad_enabled()
         if self.marks.open:
             self.marks.enter(Phase.FORWARD)
@@ -271,12 +287,13 @@ class StepTracker:
             self._end_step(StepKind.FORWARD)
 
     def backward_begins(self) -> bool:
-        if self.thread != get_ident() and self._is_guest():
+        if self._is_guest():
             return False
         if self.routine.times is not OFF:
             self.catch_up()
         marks = self.marks
         if marks.in_backward or self.capturing:
+            self._let_go()
             return False
         if self.thread != get_ident():
             self.adopt_thread()
@@ -304,15 +321,17 @@ class StepTracker:
                 self._updated()
             elif not self.updates.accumulates_unhooked or self._passes > MOST_PASSES:
                 self._work_ended(StepKind.BACKWARD)
+        self._let_go()
 
     def update_begins(self) -> bool:
-        if self.thread != get_ident() and self._is_guest():
+        if self._is_guest():
             return False
         if self.routine.times is not OFF:
             self.catch_up()
         if self.capturing or self.marks.in_backward:
             self._captured_update |= self.capturing
             self._updated_in_backward |= not self.capturing
+            self._let_go()
             return False
         if self.thread != get_ident():
             self.adopt_thread()
@@ -324,6 +343,7 @@ class StepTracker:
 
     def update_ends(self, optimizer: object) -> None:
         if self.routine.times is not OFF:
+            self.guests.timed.setdefault(0, get_ident())
             self.catch_up()
         self.optimizer += max(0.0, self._now() - self.backward - self.data - self._update_started)
         self._updating = False
@@ -336,6 +356,7 @@ class StepTracker:
             if repeats and self.step < self._quiet_until and self.rows.stride == 1:
                 self._changed_after = CHANGE * self._typical_duration
                 self.routine.times = [] if self.routine.loader else [self.step_start] * 2
+        self._let_go()
 
     def _is_routine(self, optimizer: object) -> bool:
         """Whether the step that is ending had one optimizer, one backward pass, and one batch or no loader."""

@@ -106,12 +106,14 @@ class TrainingProbe:
             if len(routine.times) == UPDATE and routine.optimizer == id(optimizer):
                 routine.times.append(perf_counter())
                 depth, thread = 1, get_ident()
-            elif (depth or process.tracker.guests.leads) and _inside_another_step(_getframe(1)):
-                depth += bool(depth) and thread == get_ident()
+            elif (depth or process.tracker.guests.threads) and _inside_another_step(_getframe(1)):
+                if thread == get_ident():
+                    depth += bool(depth)
             elif not process.dormant and process.sink.update_begins():
                 depth, thread = 1, get_ident()
             else:
-                depth *= thread != get_ident()
+                if thread == get_ident():
+                    depth = 0
                 process.tracker.guests.updated(optimizer)
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
