@@ -79,8 +79,7 @@ def _ending(report: Report) -> Iterator[Element]:
     if was_stopped(run):
         return
     if run.error or run.state == "failed":
-        ending = phrases.ending(run).replace("killed", "was killed")
-        error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else f"It {ending}."
+        error = textwrap.shorten(run.error, 170, placeholder="…") if run.error else phrases.failure(run)
         yield alert("The job failed", error + (f" (at {short_location(run.error_at)})" if run.error_at else ""))
     elif run.state == "interrupted":
         yield alert("The record stops", "It has no end. The job may have been killed, or its machine lost.")

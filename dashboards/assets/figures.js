@@ -8,7 +8,6 @@
   const NARROW = 700;
   const figures = new Map();
   const waiting = new Set();
-  let dragging = false;
 
   // A figure can be drawn only once its card is shown, and so has a width.
   const sizes = new ResizeObserver((entries) => entries.forEach(({ target }) => paint(target)));
@@ -79,12 +78,8 @@
     figures.set(plot, figure);
     waiting.add(plot);
     sizes.observe(plot);
-    if (!dragging) paint(plot);
+    paint(plot);
   }
-
-  // Drawing a live update would break off a selection that is being dragged.
-  document.addEventListener("pointerdown", ({ target }) => (dragging = Boolean(target.closest(".figure"))), true);
-  for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, () => (dragging = false), true);
 
   function draw() {
     for (const { prop_id, value } of window.dash_clientside.callback_context.triggered) {

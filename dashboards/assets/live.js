@@ -144,10 +144,17 @@
       poll.abort();
       askBoth();
     });
-    document.addEventListener("dragging", ({ detail: begins }) => {
-      dragEnds = begins ? Date.now() + LONGEST_DRAG_MS : 0;
-      if (!begins) askBoth();
+    document.addEventListener("pointerdown", ({ target }) => {
+      if (target.closest(".figure")) dragEnds = Date.now() + LONGEST_DRAG_MS;
     });
+    // On the window, so that a range which the drag selects is known by then.
+    for (const end of ["pointerup", "pointercancel"]) {
+      window.addEventListener(end, () => {
+        if (!dragEnds) return;
+        dragEnds = 0;
+        askBoth();
+      });
+    }
     document.addEventListener("zoom", (event) => {
       if (!link.lost && !link.ended) event.preventDefault();
       select(event.detail);

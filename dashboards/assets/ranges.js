@@ -22,8 +22,6 @@
     Plotly.relayout(plot, range ? { "xaxis.range": range } : { "xaxis.autorange": true });
   }
 
-  const tellDragging = () => document.dispatchEvent(new CustomEvent("dragging", { detail: Boolean(drag) }));
-
   function ends({ clientX }) {
     const { left, right } = drag.area;
     return [drag.from, Math.min(Math.max(clientX, left), right)].sort((one, other) => one - other);
@@ -34,7 +32,6 @@
     if (!plot) return;
     event.preventDefault(); // or Plotly covers the page, and no double click arrives
     drag = { plot, from: event.clientX, area: event.target.getBoundingClientRect(), range: [...plot.layout.xaxis.range] };
-    tellDragging();
   });
 
   document.addEventListener("pointermove", (event) => {
@@ -56,7 +53,6 @@
     drag = null;
     if (event.type === "pointerup" && to - from >= SHORTEST_DRAG) select(plot, [moment(from), moment(to)]);
     else removeBand();
-    tellDragging();
   }
 
   for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, release);

@@ -49,6 +49,11 @@ def ending(run: RunInfo) -> str:
     return "cut off, with no recorded end" if run.state == "interrupted" else run.state
 
 
+def failure(run: RunInfo) -> str:
+    """A sentence, for a job that left no error."""
+    return f"It was {ending(run)}." if (run.exit_status or 0) < 0 else f"It {ending(run)}."
+
+
 def device_line(report: Report) -> str:
     used = [device for device in report.devices if device.ranks]
     if report.gpu_used is False:
