@@ -4,6 +4,7 @@ Each step runs host code, fetches, copies, launches its kernels, and then waits 
 a number, or a function of (rank, array of step numbers).
 """
 
+import contextlib
 import json
 import time
 
@@ -51,10 +52,12 @@ def write_run(
     status=0,
     cpu_threads=None,
     batch_bytes=1 << 20,
+    host_calls=(),
 ):
     """`data` is the wait for a batch. `workers` never rest, unless `batch` gives other columns for their batches.
 
     `clock_skew` is added to each further node's clock. With `cpu_threads`, the model runs on the CPU.
+    `host_calls` are the frames beneath `host_function`.
     """
     folder = create_run(folder, command)
     numbers = np.arange(steps)
@@ -84,7 +87,8 @@ def write_run(
             own["batch"] |= batch or {}
             own |= {"threads": cpu_threads, "bytes": batch_bytes}
             _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated, workers)
-            _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_function)
+            host_stack = [*host_calls, ("/project/train.py", 9, host_function), LOOP]
+            _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_stack)
         if status is not None:
             node.event("exit", time=float(ends[-1]) + 1, status=status)
         node.flush()
@@ -97,6 +101,15 @@ def append_rows(writer, table, **columns):
         for name, values in columns.items():
             rows[name] = values
         writer.appender(table)(rows.tobytes())
+
+
+@contextlib.contextmanager
+def edited(folder, table):
+    """The rows of a run's only process, to be changed in place."""
+    (path,) = (folder / schema.PROCESSES).glob(f"*/{table.file}")
+    rows = np.fromfile(path, dtype_of(table))
+    yield rows
+    rows.tofile(path)
 
 
 def _start_node(folder, name, offset, machine):
@@ -153,7 +166,7 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     writer.flush()
 
 
-def _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_function):
+def _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_stack):
     index, pid = rank % RANKS_PER_NODE, 1000 + rank
     node.event("device", time=0, index=index, uuid=f"GPU-{rank:08x}", name="Test GPU", memory=8 * GIB, max_clock=1000)
     node.event("member", time=STARTUP, pid=pid, role="rank")
@@ -176,9 +189,7 @@ def _write_samples(node, rank, own, duration, ends, utilisation, allocated, host
     step = np.searchsorted(ends, times)
     into = times - (ends - duration)[step]
     in_host, in_fetch = into < own["host"][step], into < (own["host"] + own["data"])[step]
-    identities = np.where(
-        in_host, node.stack_id([("/project/train.py", 9, host_function), LOOP]), node.stack_id(IN_FETCH)
-    )
+    identities = np.where(in_host, node.stack_id(host_stack), node.stack_id(IN_FETCH))
     length = (ends[-1] - STARTUP) / len(times)
     append_rows(node, schema.STACKS, time=times[in_fetch], duration=length, pid=pid, stack=identities[in_fetch])
     node.flush()

@@ -47,6 +47,7 @@ class StepFlag:
 
 class MarkFlag:
     PINNED, BLOCKING, SIDE_STREAM, RESUMED = 1, 2, 4, 8
+    READ = 16  # a sync that launches no kernel, and waits for the training stream alone
 
 
 class Pause:

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import GIB, write_run
+from synthetic import GIB, edited, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.advice.questions import compare, what_if
 from gpuflow.errors import GpuflowError
 from gpuflow.growth import GrowthWatch
+from gpuflow.record.schema import MARKS, NO_LOADER, STEPS, MarkFlag, Phase
 
 MIB = 1 << 20
 
@@ -63,6 +64,25 @@ def test_nvml_that_disagrees_withholds_the_verdict(tmp_path):
 
 def test_kernels_that_only_nvml_saw_count_as_compute(tmp_path):
     assert report_of(tmp_path, steps=500, host=0.02, utilisation=0.97).verdict == "compute-bound"
+
+
+@pytest.mark.parametrize(("flags", "compute"), [(MarkFlag.READ, 0.33), (0, 0.98)])
+def test_a_late_return_from_a_read_is_idle_time_but_another_sync_may_wait_for_other_streams(flags, compute, tmp_path):
+    write_run(tmp_path, compute=0.03, utilisation=0.34 if flags else 1)
+    with edited(tmp_path, MARKS) as marks:
+        marks["lag"] = np.minimum(marks["lag"], 0.01)
+        marks["flags"][marks["phase"] == Phase.SYNC] = flags
+    assert advise(tmp_path).report.breakdown.compute == pytest.approx(compute, abs=0.02)
+
+
+def test_a_wait_on_a_queue_is_data_although_the_detailed_steps_were_held_up_elsewhere(tmp_path):
+    write_run(tmp_path, host=0.02, host_calls=[("/usr/lib/python3.11/queue.py", 171, "get")])
+    with edited(tmp_path, STEPS) as steps:
+        steps["loader"] = NO_LOADER
+    with edited(tmp_path, MARKS) as marks:
+        marks["phase"][(marks["phase"] == Phase.BETWEEN) & (marks["step"] % 3 > 0)] = Phase.BACKWARD
+    report = advise(tmp_path).report
+    assert (report.verdict, report.breakdown.data) == ("data-bound", pytest.approx(0.66, abs=0.02))
 
 
 def test_a_rare_stall_counts_although_no_detailed_step_saw_it(tmp_path):

@@ -43,7 +43,8 @@ def lost_to_the_gil(evidence: Evidence) -> float:
     )  # with autograd's and torch's threads
     if evidence.on_gpu:  # where a wait for the device may spin
         idle = tables.detail.idle[tables.steady_detail].sum(axis=0)
-        if idle[list(MODEL_PHASES)].sum() < LOST_IN_THE_MODEL * (idle.sum() - idle[schema.Phase.FETCH]):
+        in_torch = idle[[*MODEL_PHASES, schema.Phase.SYNC]].sum()
+        if in_torch < LOST_IN_THE_MODEL * (idle.sum() - idle[schema.Phase.FETCH]):
             return 0.0
         stalled, working = host, working - compute
     else:  # where the model's own wait passes for compute

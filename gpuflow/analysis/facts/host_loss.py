@@ -39,12 +39,10 @@ class PauseLoss:
 class HostLoss:
     """All figures are seconds over the steady state of one track, or over a window of it."""
 
-    def __init__(
-        self, tables: TrackTables, window: tuple[float, float] | None = None, with_queues: bool = False
-    ) -> None:
+    def __init__(self, tables: TrackTables, window: tuple[float, float] | None = None) -> None:
         self.tables, track = tables, tables.track
         self.has_feeder = any(info.background for info in tables.source.all(events.Loader))
-        self._queues_are_data = not with_queues and (self.has_feeder or track.queue_wait is not None)
+        self._queues_are_data = self.has_feeder or track.queue_wait is not None
         self._rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
         self._lost = np.where(self._rows, tables.own_host, 0)
         self.total = float(self._lost.sum())
@@ -147,15 +145,27 @@ class HostLoss:
             source, sites, segments.host[waits] / steps
         )
 
-    def _sampled(self, lost: Array) -> Weights:
-        """Stacks of the training thread, weighted by the time that was lost while each lasted."""
-        tables, duration = self.tables, self.tables.steps.filled("duration")
-        parts, seen, lost_by = [], [], self._lost_by(lost)
-        for source, times, lengths, identities in tables.stack_samples:
-            row = tables.rows_at(times)
-            inside = self._rows[row] & (times < tables.steps["time"][-1])
+    def waited_on_queues(self) -> float:
+        """With no earlier work left on the device. It goes by the stacks of all steps, as few steps are detailed."""
+        exposed = self._exposed(self._lost)
+        sampled = {stack: weight for stack, weight in self._during(exposed).items() if not _of_feeder(stack)}
+        seconds = lines.rescaled(sampled, float(exposed.sum()))
+        return sum(seconds[stack] for stack in seconds if lines.waits_on_a_queue(stack, self.has_feeder))
+
+    def _during(self, lost: Array) -> Weights:
+        """Stacks, weighted by the time that was lost while each lasted."""
+        parts, lost_by = [], self._lost_by(lost)
+        for source, times, lengths, identities in self.tables.stack_samples:
             exposed = np.interp(times + lengths, *lost_by) - np.interp(times, *lost_by)
             parts.append(lines.weigh(source, identities, np.maximum(exposed, 0)))
+        return lines.combined(parts)
+
+    def _sampled(self, lost: Array) -> Weights:
+        """The same for the training thread's own code, without the waits and pauses that are counted elsewhere."""
+        tables, duration = self.tables, self.tables.steps.filled("duration")
+        seen = []
+        for source, times, lengths, identities in tables.stack_samples:
+            inside = self._rows[tables.rows_at(times)] & (times < tables.steps["time"][-1])
             seen.append(lines.weigh(source, identities, lengths * inside))
         everything = {stack: weight for stack, weight in lines.combined(seen).items() if not _of_feeder(stack)}
         for stack in everything:
@@ -172,21 +182,24 @@ class HostLoss:
         }
         return {
             stack: weight * kept.get(stack[0], 1.0)
-            for stack, weight in lines.combined(parts).items()
+            for stack, weight in self._during(lost).items()
             if lines.phase_of(stack) != Phase.FETCH
             and not _of_feeder(stack)
             and not _is_pause(stack, paused)
             and not (self._queues_are_data and lines.waits_on_a_queue(stack, self.has_feeder))
         }
 
+    def _exposed(self, lost: Array) -> Array:
+        """The part of each row in which it can have lost that. It loses nothing while earlier work is still queued."""
+        duration, backlog = self.tables.steps.filled("duration"), np.r_[np.float32(0), self.tables.lag[:-1]]
+        return np.where(lost > 0, np.minimum(np.maximum(duration - backlog, lost), duration), 0)
+
     def _lost_by(self, lost: Array) -> tuple[Array, Array]:
-        """Host times, and the seconds lost until each. A step loses nothing while earlier work is still queued."""
-        ends, duration = self.tables.steps["time"], self.tables.steps.filled("duration")
-        rows = np.flatnonzero(lost)
+        """Host times, and the seconds lost until each."""
+        ends, rows = self.tables.steps["time"], np.flatnonzero(lost)
         if not len(rows):
             return np.zeros(1), np.zeros(1)
-        backlog = np.where(rows > 0, self.tables.lag[rows - 1], 0)
-        exposed = np.minimum(np.maximum(duration[rows] - backlog, lost[rows]), duration[rows])
+        exposed = self._exposed(lost)[rows]
         after = np.cumsum(lost[rows], dtype=np.float64)
         times = np.maximum.accumulate(np.column_stack((ends[rows] - exposed, ends[rows])).ravel())
         return times, np.column_stack((after - lost[rows], after)).ravel()

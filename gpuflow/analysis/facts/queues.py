@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables
 from gpuflow.analysis.thresholds import NOTICEABLE
@@ -22,9 +21,8 @@ def count_queue_waits_as_data(tracks: list[Track], totals: dict[Track, Array]) -
         fed = track.source.read(schema.STEPS)["loader"][: len(track.end)] != schema.NO_LOADER
         if not (track.role == MAIN).any() or fed[track.role == MAIN].any():
             continue
-        loss = HostLoss(TrackTables(track), with_queues=True)
-        waited = sum(seconds for stack, seconds in loss.code.items() if lines.waits_on_a_queue(stack, loss.has_feeder))
-        unexplained = loss.without_pauses * ~fed
+        loss = HostLoss(TrackTables(track))
+        waited, unexplained = loss.waited_on_queues(), loss.without_pauses * ~fed
         if waited > 0 and unexplained.sum() > 0:
             track.queue_wait = moved = unexplained * np.float32(min(1.0, waited / unexplained.sum()))
             track.seconds[HOST] = np.maximum(track.seconds[HOST] - moved, 0)

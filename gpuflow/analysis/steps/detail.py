@@ -93,7 +93,9 @@ def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
 
     transfer = exposed_transfer(segments)
     idle = np.where(phase == Phase.COLLECTIVE, 0, np.maximum(segments.open - transfer, 0))
-    idle = np.where(phase == Phase.SYNC, np.minimum(idle, SYNC_ROUND_TRIP + segments.own), idle)
+    # A read that outlasts the stream's work only shows a host that came back late, for want of a core or the GIL.
+    may_wait_elsewhere = (phase == Phase.SYNC) & ((segments.flags & MarkFlag.READ) == 0)
+    idle = np.where(may_wait_elsewhere, np.minimum(idle, SYNC_ROUND_TRIP + segments.own), idle)
     gaps = by_phase(segments.gap)
     if not on_gpu:
         idle = np.where(_is_model_work(segments, gaps), 0, idle)

@@ -29,6 +29,7 @@ LARGE_COPY = 256 << 10
 MAX_SUSPECT_COMPILES = 3
 MOST_CLASS_CHANGES = 50  # Python 3.13 stops caching look-ups on a class that has been changed 1,000 times
 _SYNC: Wait = (Phase.SYNC, 0, 0)
+_READ: Wait = (Phase.SYNC, MarkFlag.READ, 0)
 _WAITING = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC, Phase.COPY_WAIT)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _scriptable: list[StandIn] = []  # TorchScript knows them by id, so they must never be freed
@@ -106,7 +107,10 @@ class WaitProbe:
             return self._switch(self._on_tensors, owner, name, self._may_copy, copies[name])
 
         def switch_read(owner: type, name: str) -> MethodSwitch | None:
-            return self._switch(self._on_tensors, owner, name, _is_on_gpu, lambda *_: _SYNC)
+            launches = name == "nonzero"
+            return self._switch(
+                self._on_tensors, owner, name, _is_on_gpu, lambda tensor, *_: _SYNC if launches else self._read(tensor)
+            )
 
         process.patches.splice("syncs", syncing)
         process.patches.splice("stream waits", waiting)
@@ -194,8 +198,12 @@ class WaitProbe:
             size = size_of(source)
             if size >= LARGE_COPY and not self._on_side_stream():
                 return Phase.COPY_BACK, MarkFlag.BLOCKING * (not non_blocking), size
-            return None if non_blocking else _SYNC
+            return None if non_blocking else self._read(source)
         return None
+
+    def _read(self, tensor: Any) -> Wait:
+        clock = self.clock
+        return _READ if clock and tensor.get_device() == clock.device and clock.on_training_stream() else _SYNC
 
     def _upload(self, flags: int, size: int) -> Wait:
         if self._on_side_stream():
