@@ -196,6 +196,18 @@ def test_autograd_grad_is_compute_and_a_helper_process_is_not_the_job(tmp_path):
     assert "1 other process also ran" in report["warnings"][0]
 
 
+def test_the_gpu_is_idle_while_a_read_builds_its_list(tmp_path):
+    job = """
+        import torch
+        from harness import Samples, train
+        boxes = torch.zeros(60_000, 8, device="cuda")
+        train(torch.utils.data.DataLoader(Samples(24)), ms=3, after=lambda step, loss: boxes.tolist())
+    """
+    report = record(tmp_path, script(tmp_path, job), gpus=1).report
+    assert report["verdict"] == "host-bound"
+    assert report["breakdown"]["compute"] < 0.5
+
+
 def test_no_workers_are_pasted_for_a_dataset_that_uses_the_gpu(tmp_path):
     job = """
         import time, torch
