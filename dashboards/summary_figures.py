@@ -99,7 +99,7 @@ def trials_figure(tuning: Tuning) -> Figure:
     return plotting.figure(
         traces,
         90 + len(trials) * (14 + 16 * max(1, tallest)),
-        xaxis=axis("Speed, against the script as written", ticksuffix="x", rangemode="tozero"),
+        xaxis=axis("Speed-up", ticksuffix="x", rangemode="tozero"),
         yaxis=axis(tickvals=list(range(len(trials))), ticktext=names, range=[len(trials) - 0.5, -0.5]),
         shapes=[plotting.rule("x", 1, "")],
     )

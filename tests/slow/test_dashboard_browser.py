@@ -327,6 +327,14 @@ def test_on_a_phone_nothing_covers_a_chart_or_overflows(page, tmp_path):
         page.click("#open-report")
         expect(page.locator("#report-card")).to_contain_text("Where the time goes")
         assert page.evaluate("document.documentElement.scrollWidth") == 390
+        page.click("#open-explain")
+        page.fill(
+            "#log",
+            "CUDA out of memory. Tried to allocate 1.00 GiB (GPU 0; 16.00 GiB total capacity; "
+            "9.00 GiB already allocated; 0.50 GiB free; 15.00 GiB reserved in total by PyTorch)",
+        )
+        expect(page.locator("#explanation-card")).to_contain_text("expandable_segments")
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_legends_keep_clear_of_titles_and_hide_a_line_through_a_zoom(page, tmp_path):
