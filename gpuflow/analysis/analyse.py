@@ -156,8 +156,7 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
     report.gpu_used = evidence.on_gpu or bool(evidence.model and evidence.model.device == "gpu")
     report.skipped_steps = evidence.overall_track.skipped
     report.overhead = track.probe_seconds / evidence.seconds if evidence.steady_steps and evidence.seconds else None
-    gaps = tables.detail.gap[track.role[tables.detail.rows] == MAIN]
-    if len(gaps):
+    if len(gaps := tables.phase_seconds):
         report.phases_ms = {name: 1e3 * float(gap) for name, gap in zip(Phase.NAMES, gaps.mean(axis=0)) if gap}
     report.copies = evidence.copies.summary()
     report.loaders = [feed.record.summary(feed.lost_share) for feed in evidence.feeds]

@@ -135,8 +135,7 @@ def _blocks(analysis: Analysis) -> Array:
 
 
 def _phases(analysis: Analysis) -> dict[str, Array]:
-    tables = analysis.evidence.focus[0]
-    gaps = tables.detail.gap[tables.track.role[tables.detail.rows] == MAIN]
+    gaps = analysis.evidence.focus[0].phase_seconds
     return {name: 1e3 * gaps[:, phase] if len(gaps) else np.zeros(1) for phase, name in enumerate(Phase.NAMES)}
 
 

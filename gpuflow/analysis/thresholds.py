@@ -29,6 +29,8 @@ SLOW_START_OF_A_PART = 60.0  # where the job's length is not known, since it is 
 
 # Attribution
 DONORS_PER_BLOCK = 48  # detailed steps that give a block of steps stable proportions
+FIRST_DETAILED = 20  # steps, which all get detail, and so would outweigh the later ones in a mean
+LONG_RUN, ENOUGH_DETAILED = 200, 8  # steps, and later detailed ones, from which those first ones are left out
 REACH = 1.3  # how far beyond the longest detailed step its proportions still hold
 SYNC_ROUND_TRIP = 50e-6  # a sync that outlasts this, on a drained stream, waits for work on another stream
 RARE_STALL = 2  # times the usual step: no detailed step can speak for one so long

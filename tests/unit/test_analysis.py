@@ -92,6 +92,11 @@ def test_a_rare_stall_counts_although_no_detailed_step_saw_it(tmp_path):
     assert report.patterns[0].period_steps == 1000
 
 
+def test_the_phases_of_a_long_run_are_not_those_of_its_first_steps(tmp_path):
+    report = report_of(tmp_path, steps=400, data=lambda rank, step: np.where(step < 20, 0.06, 0.02))
+    assert report.phases_ms["fetch"] == pytest.approx(20)
+
+
 def test_slow_first_steps_are_warm_up(tmp_path):
     report = report_of(tmp_path, host=lambda rank, step: 1e-4 + 2.0 * (step < 3))
     assert (report.verdict, report.warmup_steps) == ("compute-bound", 3)

@@ -11,7 +11,10 @@ from gpuflow.analysis.steps import attribution
 from gpuflow.analysis.steps.detail import Detail, measure
 from gpuflow.analysis.steps.traced import measured_seconds
 from gpuflow.analysis.thresholds import (
+    ENOUGH_DETAILED,
     FEWEST_STEPS,
+    FIRST_DETAILED,
+    LONG_RUN,
     LONGEST_WARMUP,
     PROBE_COST_PER_STEP,
     RARE_STALL,
@@ -150,6 +153,15 @@ class TrackTables:
         loaders, named = {info.id: info for info in self.source.all(events.Loader)}, self.steps["loader"]
         if feeding := next((info for info in loaders.values() if info.background), None):
             self.steps.correct("loader", np.where(named == schema.NO_LOADER, np.uint16(feeding.id), named))
+
+    @property
+    def phase_seconds(self) -> Array:
+        """A row for each of the detailed steps that stand for training as a whole."""
+        main = self.track.role[self.detail.rows] == MAIN
+        later = main & (self.steps["step"][self.detail.rows] >= FIRST_DETAILED)
+        return np.asarray(
+            self.detail.gap[later if self.track.steps >= LONG_RUN and later.sum() >= ENOUGH_DETAILED else main]
+        )
 
     @functools.cached_property
     def stack_samples(self) -> list[tuple[Source, Array, Array, Array]]:
