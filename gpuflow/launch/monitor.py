@@ -177,7 +177,8 @@ class Monitor:
             with contextlib.suppress(OSError), open(os.path.join(self._node.folder, schema.SAMPLE_IN_PROCESS), "w"):
                 pass
             outcome = (
-                "Lines are sampled from inside the job, which is less exact"
+                "Lines are sampled from inside the job, so Python code that runs for under 10 ms at a time may be "
+                "blamed on the next line that uses a tensor or a file"
                 if probed
                 else "The report cannot name lines"
             )

@@ -83,9 +83,10 @@ def test_adds_no_sync_context_or_kernel(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "culprit"), [("costly_transform", "elastic_warp"), variant("blocking_logger", "upload_metrics")]
+    ("name", "culprit"), [("costly_collate", "pad_batch"), variant("blocking_logger", "upload_metrics")]
 )
 def test_names_the_line_when_ptrace_is_refused(name, culprit, tmp_path):
+    """The culprits run for much longer than the 5 ms that a sampler inside the job may wait for the GIL."""
     _, report, _ = run_case(tmp_path, name, sys.executable, str(WORKLOADS / "no_ptrace.py"))
     assert culprit in functions(report["findings"][0])[:2]
     assert report["run"]["stack_source"] == "in-process"
