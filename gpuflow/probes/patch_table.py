@@ -54,6 +54,7 @@ PATCHES = {
     "fetcher creation":    Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_DatasetKind.create_fetcher")),
     "making a batch":      Patch(SPLICE,  ALWAYS,         _in(_FETCHERS, "_MapDatasetFetcher.fetch")
                                                           + _in(_FETCHERS, "_IterableDatasetFetcher.fetch")),
+    "worker's number":     Patch(SPLICE,  ALWAYS,         ("torch.utils.data._utils.worker:get_worker_info",)),
     "transforms":          Patch(REPLACE, ONCE_NEEDED,    ("transforms",)),  # of a Compose, for one batch at a time
     "worker start":        Patch(SPLICE,  ALWAYS,         ("multiprocessing.process:BaseProcess.start",)),
     "receiving":           Patch(SPLICE,  ALWAYS,         ("multiprocessing.queues:Queue.get",)),

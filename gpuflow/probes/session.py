@@ -49,6 +49,7 @@ class Session:
         self.efficiency = EfficiencyProbe(self.process, self.model)
         self.detail.forwards.on_model_begins.append(self.efficiency.forward_begins)
         self.training = TrainingProbe(self.process, self.detail, self.efficiency)
+        self.training.on_update = self.model.update_begins
         self.trial: Trial | None = None
         if environment.TRIAL in settings:
             self.trial = Trial(self.process, self.model, self.allocator, self.detail.forwards)

@@ -202,6 +202,60 @@ class Batch(Event, tag="batch"):
     shapes: list[str]
     on_device: bool = False
     rows: Count | None = None  # the first dimension, if all its tensors share one
+    fingerprint: Count | None = None  # of the values in a rank's first batch
+
+
+class Dataset(Event, tag="dataset"):
+    """What a loader's dataset and collate_fn hold before their first batch. A path is a Python expression."""
+
+    loader: Count
+    complete: bool = True  # whether all that they hold was looked at
+    library: str = ""  # the package of the dataset's class
+    handles: list[tuple[str, str]] = []  # open files and connections, by path and type
+    on_gpu: str | None = None  # the path of a CUDA tensor
+    has_set_epoch: bool = False
+    takes_lists: bool = False  # of indices, for certain
+    plain_collate: bool = True  # torch's own loader, with its default collate_fn
+    worker_init: str | None = None  # the full name of the loader's worker_init_fn
+    shards: Count | None = None  # the files between which a library divides a stream
+    epoch_for_each_worker: bool = False  # each worker yields a set number of samples
+    collates: bool = True  # otherwise the dataset makes whole batches
+    sampler: str | None = None  # its class, where torch's own BatchSampler groups its indices
+    drop_last: bool = False
+    samples: Count | None = None  # that the sampler draws in an epoch
+    part: Count | None = None  # of the data that this rank's sampler draws from
+    changed_between_epochs: list[str] | None = None  # paths. None until a second epoch has begun
+    rebuilt: bool | None = None  # whether that epoch had another DataLoader
+
+
+class Generator(msgspec.Struct, frozen=True):
+    """A random generator of the dataset's own, or the transform that owns some."""
+
+    path: str | None
+    how: str  # to reseed it: a method that takes a seed, or the name of NumPy's bit generator
+    state: int | None = None  # a checksum from before the first batch, if the generator existed then
+
+
+class Habits(Event, tag="habits"):
+    """What one process was seen to do while it made a loader's batches, in one epoch."""
+
+    loader: Count
+    began: Seconds = 0.0  # that epoch
+    uses_cuda: bool = False
+    asks_for_worker: bool = False  # it calls get_worker_info()
+    divides: bool = False  # its samples between the workers
+    draws: bool = False  # any random number
+    generators: list[Generator] = []  # those that it draws from
+    changes: list[str] = []  # the paths of values that loading itself changes
+
+
+class Unchanging(Event, tag="unchanging"):
+    """The first transforms of a Compose, as far as they draw no random number."""
+
+    loader: Count
+    transforms: list[str]
+    bytes: Count  # of a sample after them
+    own_code: bool = False  # some of them are the user's
 
 
 class Worker(Event, tag="worker"):
@@ -232,6 +286,11 @@ class Model(Event, tag="model"):
     samples: Amount | None = None  # that a training forward pass takes, on average
     tokens: Amount | None = None
     asynchronous: bool = False  # its calls return before their work is done
+    may_pad: bool = False  # so `tokens` may count padding too
+    parallel: Literal["none", "ddp", "fsdp", "deepspeed", "split"] | None = None  # a split model shares each batch
+    compresses: bool | None = None  # its gradients, by a hook of DDP's
+    checkpointing: bool | None = None  # of activations
+    frozen_bytes: Count | None = None  # of the parameters
 
 
 class Compute(Event, tag="compute"):
@@ -272,6 +331,14 @@ class Holders(Event, tag="holders"):
     holders: list[Holder]
 
 
+class Footprint(msgspec.Struct):
+    """The bytes on the GPU that no batch size changes."""
+
+    parameters: Count
+    gradients: Count
+    optimizer_state: Count
+
+
 class OutOfMemory(Event, tag="oom"):
     step: Count
     site: Count
@@ -288,6 +355,10 @@ class OutOfMemory(Event, tag="oom"):
     batch_elements: Count | None = None
     largest_batch: list[str] = []
     largest_elements: Count | None = None
+    trains: bool | None = None  # whether a backward pass follows the line that failed
+    passes: Count | None = None  # backward ones, so far
+    footprint: Footprint | None = None
+    expandable: bool | None = None  # whether expandable_segments is on. None where it cannot be
     holders: list[Holder] = []
 
 
@@ -297,6 +368,9 @@ class Variable(msgspec.Struct):
     tensors: Count
     site: Count
     with_graph: bool = False
+    visible: Count | None = None  # the bytes that any variable can reach. A slice also holds the rest of its parent
+    unused: bool = False  # no code that may still run names it
+    copies_weights: bool = False  # as a loaded checkpoint does
 
 
 class Crash(Event, tag="crash"):
@@ -306,6 +380,7 @@ class Crash(Event, tag="crash"):
     variables: list[Variable] = []
     inputs: list[str] = []
     input_elements: Count = 0
+    footprint: Footprint | None = None
 
 
 class Stall(Event, tag="stall"):
@@ -360,5 +435,5 @@ class Trace(Event, tag="trace"):
 AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
-    | OtherLoops | Stage | Unreached | Trace | Compute | Measured
+    | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging
 )  # fmt: skip

@@ -71,6 +71,7 @@ BATCHES = Table(
     "batches", time="d", load="f", collate="f", cpu="f", other_cpu="f", queued="f", slowest="f", slowest_index="I",
     samples="I", loader="H", first="B",
 )  # fmt: skip
+TOKENS = Table("tokens", time="d", samples="I", real="I", positions="I", named="B", loader="H")
 EPOCHS = Table("epochs", time="d", duration="f", step="I", loader="H", ended="B")
 PAUSES = Table("pauses", time="d", duration="f", site="I", kind="B")
 MEMORY = Table(
@@ -104,6 +105,6 @@ COLLECTIVES = Table("collectives", step="I", duration="f", exposed="f")
 IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
 
 TABLES = (
-    STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU, UTILISATION,
-    DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
+    STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, TOKENS, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU,
+    UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
 )  # fmt: skip

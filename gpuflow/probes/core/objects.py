@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 NATIVE_FIELDS = (GetSetDescriptorType, MemberDescriptorType)
-_bases_of, _namespace_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))  # past any metaclass
+bases_of, namespace_of = (vars(type)[name].__get__ for name in ("__mro__", "__dict__"))  # past any metaclass
 
 
 def is_a(value: Any, *kinds: type) -> bool:
@@ -19,7 +19,7 @@ def is_a(value: Any, *kinds: type) -> bool:
 
 def class_attribute(kind: type, name: str, default: Any = None) -> Any:
     """As it is stored: a property stays a property."""
-    return next((names[name] for names in map(_namespace_of, _bases_of(kind)) if name in names), default)
+    return next((names[name] for names in map(namespace_of, bases_of(kind)) if name in names), default)
 
 
 def namespace(value: Any) -> dict[str, Any]:

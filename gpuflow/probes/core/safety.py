@@ -27,6 +27,7 @@ MEASUREMENTS = {
     "copy": "the time of copies to and from the GPU, and of syncs",
     "crash": "the error that ended the job",
     "CUDA graph": "the steps that run as CUDA graphs",
+    "dataset": "what the dataset does that workers or a cache would upset",
     "device clock": "the GPU's own timings",
     "epoch": "the start of each epoch, and the workers, of some kinds of loader",
     "evaluation": "the difference between training and evaluation without a loader",
@@ -65,6 +66,7 @@ MEASUREMENTS = {
     "trial": "the trial's early end",
     "unreached": "the stages that the rehearsal did not reach",
     "update": "the steps of an optimizer that is compiled or written by hand",
+    "work": "the count of samples and real tokens",
     "worker": "the time that workers spend on each batch",
 }
 

@@ -36,6 +36,7 @@ class AllocatorProbe:
         self.process = process
         self.on_read: Callable[[int], None] = lambda device: None
         self._watching_history = False
+        self.probing = False  # a trial's own extra pass is running, whose errors are not the job's
         self.reset()
 
     def reset(self) -> None:

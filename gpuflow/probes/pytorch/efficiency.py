@@ -17,7 +17,7 @@ from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.origins.statements import attention_line, optimizer_call
 from gpuflow.probes.pytorch.flops import Work
 from gpuflow.probes.pytorch.model import ModelProbe, modules_of, own_parameters, uses_tf32
-from gpuflow.probes.pytorch.tensors import is_plain_tensor, leaves, unseen
+from gpuflow.probes.pytorch.tensors import TENSOR, is_plain_tensor, leaves, unseen
 from gpuflow.record.frames import RawFrame
 from gpuflow.record.schema import StepKind
 
@@ -27,7 +27,6 @@ LONGEST_COUNT = 0.1  # seconds in one step, after which its further passes are t
 EXPLAINED_WEIGHTS = 0.9  # with less, part of the model is compiled, frozen, or inside a function of its own
 IMAGE_FILTER_DIMENSIONS = 4
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-_TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
 _LOOK_UPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
@@ -67,8 +66,8 @@ class EfficiencyProbe:
         started, modules = perf_counter(), modules_of(module)
         with unseen():
             weights, copy = _weights_of(modules), self._model.copy_in(module)
-            self._weights[id(module)] = sum(map(_TENSOR.numel, weights))
-            self._copied += sum(map(_TENSOR.numel, _weights_of([part for part in modules if id(part) in copy])))
+            self._weights[id(module)] = sum(map(TENSOR.numel, weights))
+            self._copied += sum(map(TENSOR.numel, _weights_of([part for part in modules if id(part) in copy])))
             if is_main and not self._of_main:
                 self._sites |= self._attention_in(modules)
                 self._of_main = {id(one) for part in modules for one in own_parameters(part)}
@@ -140,7 +139,7 @@ def _weights_of(modules: list[Any]) -> list[Any]:
     """The parameters that are factors in a product."""
     multiplying = (part for part in modules if not any(is_a(part, kind) for kind in _LOOK_UPS))
     held = {id(one): one for part in multiplying for one in own_parameters(part)}
-    return [one for one in held.values() if _TENSOR.dim(one) > 1]
+    return [one for one in held.values() if TENSOR.dim(one) > 1]
 
 
 def _attention_line_of(kind: type) -> RawFrame | None:

@@ -11,13 +11,15 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from gpuflow.probes.core.objects import class_attribute, field
+from gpuflow.probes.core.objects import attributes, class_attribute, field
 from gpuflow.probes.core.recorder import CpuClock, Recorder
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.pytorch import work
+from gpuflow.probes.pytorch.habits import Habits
 from gpuflow.probes.pytorch.lengths import length_of
 from gpuflow.probes.pytorch.samples import sample_name
 from gpuflow.probes.pytorch.transforms import TransformTimer
-from gpuflow.record.schema import BATCHES, NO_INDEX, UNKNOWN
+from gpuflow.record.schema import BATCHES, NO_INDEX, TOKENS, UNKNOWN
 
 SLOW_SAMPLE = 100e-6  # below this, finer timing would cost more than a hundredth of the work
 SLOW_BATCH = 2e-3
@@ -27,6 +29,7 @@ PRICE_OF_WATCHING, MOST_WATCHED = 100e-6, 20_000
 # Transforms are timed in every batch that is watched closely. Their totals are written for the job's first batches,
 # and then whenever the loader has grown a tenth older, within these bounds in seconds.
 BATCHES_WITH_TRANSFORMS, TRANSFORM_INTERVALS = 3, (0.5, 10.0)
+COUNTING_SHARE = 0.002  # of the time, for counting tokens. With a mask, that is enough for nearly every batch
 SAMPLES_NAMED = 10  # as many as a report lists
 _UNMEASURED: tuple[float, ...] = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
 _pack = BATCHES.pack
@@ -52,13 +55,18 @@ _SIZED = (list, _StampedIndices, tuple, range)
 class BatchTimer:
     """For one fetcher. A batch that follows quick ones gets only its times, and any other is watched."""
 
-    def __init__(self, fetcher: Any, recorder: Recorder, loader: int, in_worker: bool, time_transforms: bool) -> None:
-        self.watching = True
+    def __init__(
+        self, fetcher: Any, recorder: Recorder, loader: int, in_worker: bool, early: bool, habits: Habits | None
+    ) -> None:
+        self.watching, self.streams = True, "ended" in attributes(fetcher)
+        self.due = self._tokens_due = 0.0  # from then on, even a quick batch needs `made`
+        self._habits, self._looking = habits, False
         self.recorder, self.loader, self._in_worker = recorder, loader, in_worker
         self._append = recorder.writer.appender(BATCHES)
         self._collates = bool(fetcher.auto_collation)
         self._by_index = self._collates and _reads_one_index_at_a_time(fetcher.dataset)
         self._transforms = TransformTimer(fetcher.dataset)
+        self._judges_transforms = habits is not None
         self._clock: CpuClock | None = None
         self._process_cpu = process_time() - recorder.cpu_seconds
         self._count = 0  # of batches that were not quick
@@ -67,33 +75,41 @@ class BatchTimer:
         self._closely = 2  # batches whose samples are still to be timed
         self._timing_transforms = False
         self._slowest = [SLOW_SAMPLE] * SAMPLES_NAMED  # a heap
-        self._began = perf_counter() if time_transforms else -math.inf  # a later epoch's loader is old already
-        self._transforms_due = 0.0 if time_transforms else perf_counter() + TRANSFORM_INTERVALS[1]
+        self._began = perf_counter() if early else -math.inf  # a later epoch's loader is old already
+        self._transforms_due = 0.0 if early else perf_counter() + TRANSFORM_INTERVALS[1]
         self._timed_samples, self._timed_wall, self._timed_queued = 0, 0.0, 0.0
 
-    def watch(self, indices: Any) -> Any:
-        self._prepare()
+    def watch(self, fetcher: Any, indices: Any) -> Any:
+        self._prepare(fetcher)
         return _StampedIndices(indices) if self._closely and self._by_index and type(indices) is list else indices
 
     @guarded("batch")
-    def _prepare(self) -> None:
+    def _prepare(self, fetcher: Any) -> None:
         wanted = self._closely > 0 or perf_counter() >= self._transforms_due
-        self._timing_transforms = wanted and self._transforms.start()
+        if self._habits and perf_counter() >= self._habits.due:
+            self._looking = True
+            self._habits.batch_begins()
+        self._timing_transforms = wanted and self._transforms.start(fetcher.dataset, self._judges_transforms)
         self._clock = self._clock or CpuClock()
         self._clock.cpu()
         if not self._in_worker:  # between batches, the other threads work for the model
             self._process_cpu = process_time() - self.recorder.cpu_seconds
 
-    def made(self, fetcher: Any, indices: Any, started: float, loaded: float) -> None:
+    def made(self, fetcher: Any, indices: Any, started: float, loaded: float, batch: Any) -> None:
         """`loaded` is when collating began, or 0 if it never did."""
         now, measured = perf_counter(), _UNMEASURED
         if self._timing_transforms:
             self._transforms.stop()
+        samples = len(indices) if self._collates and type(indices) in _SIZED else self._samples_in(indices, batch) or 1
+        if self.watching and loaded:
+            measured = self._measure(fetcher, indices, samples, loaded - started, now - started) or measured
+        if self._habits and self._looking:
+            self._looking = False
+            self._habits.batch_ends(fetcher.dataset, field(fetcher, "collate_fn"))
         if not loaded:
             return
-        samples = 1 if not self._collates else len(indices) if type(indices) in _SIZED else _count_of(indices)
-        if self.watching:
-            measured = self._measure(fetcher, indices, samples, loaded - started, now - started) or measured
+        if now >= self._tokens_due:
+            self._tokens_due = self._count_tokens(batch, samples, started) or math.inf
         if self._count % self.recorder.stride == 0:
             self._append(
                 _pack(started, loaded - started, now - loaded, *measured, samples, self.loader, not self._count)
@@ -101,9 +117,28 @@ class BatchTimer:
         if loaded - started > SLOW_SAMPLE * samples and self._count:
             self._closely = min(MOST_WATCHED, self._closely + int((loaded - started) / PRICE_OF_WATCHING))
         self._count += 1
-        self.watching = self._closely > 0 or now - started > SLOW_BATCH
+        next_look = self._habits.due if self._habits else math.inf
+        self.watching = self._closely > 0 or now - started > SLOW_BATCH or now >= next_look
+        self.due = min(self._tokens_due, next_look)
         unwatched = self._collates and not self.watching
         self.quick = min(SLOW_BATCH, SLOW_SAMPLE * samples) * unwatched
+
+    @guarded("work")
+    def _samples_in(self, indices: Any, batch: Any) -> int | None:
+        """A batch sampler may yield anything. Without one, the dataset is given a list, or makes a batch by itself."""
+        if self._collates:
+            return length_of(indices)
+        return len(indices) if type(indices) is list and not self.streams else work.samples_in(batch)
+
+    @guarded("work")
+    def _count_tokens(self, batch: Any, samples: int, made: float) -> float | None:
+        """Returns when to count again, if this loader has tokens."""
+        started = perf_counter()
+        if (tokens := work.tokens_in(batch, samples)) is None:
+            return None
+        self.recorder.writer.row(TOKENS, made, samples, *tokens, self.loader)
+        now = perf_counter()
+        return now + (now - started) / COUNTING_SHARE * self.recorder.stride * (self._count >= BATCHES_WITH_TRANSFORMS)
 
     @guarded("batch")
     def _measure(self, fetcher: Any, indices: Any, samples: int, load: float, wall: float) -> tuple[float, ...]:
@@ -131,6 +166,10 @@ class BatchTimer:
 
     def _count_transforms(self, samples: int, wall: float, queued: float) -> None:
         self._timing_transforms = False
+        if self._judges_transforms:
+            self._judges_transforms = False
+            if fields := self._transforms.unchanging():
+                self.recorder.writer.event("unchanging", loader=self.loader, **fields)
         self._timed_samples += samples
         self._timed_wall += wall
         self._timed_queued += queued if queued > 0 else 0.0  # it may be unknown
@@ -151,11 +190,6 @@ class BatchTimer:
 
 def _pack_quick(started: float, loaded: float, now: float, samples: int, loader: int) -> bytes:
     return _pack(started, loaded - started, now - loaded, *_UNMEASURED, samples, loader, False)
-
-
-def _count_of(indices: Any) -> int:
-    """A batch sampler may yield anything."""
-    return length_of(indices) or 1
 
 
 def _reads_one_index_at_a_time(dataset: Any) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from itertools import islice
 from threading import get_ident
 from time import perf_counter
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,9 +24,10 @@ from torch.utils.data.dataloader import (
 
 from gpuflow.probes.core.fetches import LAST_DESCRIBED, NO_BATCH
 from gpuflow.probes.core.interfaces import LoaderState
-from gpuflow.probes.core.objects import ByIdentity, field
+from gpuflow.probes.core.objects import ByIdentity, field, is_a, namespace
 from gpuflow.probes.core.patches import subclass_hook
 from gpuflow.probes.core.process import Process
+from gpuflow.probes.core.reach import SCALARS, lineage, reach
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.core.routine import NOT_NOTED
 from gpuflow.probes.core.safety import guarded
@@ -33,7 +35,9 @@ from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.origins import origin
 from gpuflow.probes.origins.making import Making, find_making, observe_making
-from gpuflow.probes.pytorch import tensors
+from gpuflow.probes.pytorch import tensors, work
+from gpuflow.probes.pytorch.datasets import DatasetProbe
+from gpuflow.probes.pytorch.identity import in_process_group
 from gpuflow.probes.pytorch.loader_settings import batches_in, settings_of
 from gpuflow.probes.pytorch.overrides import Overrides
 from gpuflow.record.frames import RawFrame
@@ -58,6 +62,7 @@ class LoaderProbe:
         self.states: ByIdentity[LoaderState] = ByIdentity()  # of iterators
         self._created: ByIdentity[_Created] = ByIdentity()
         self._overriding: set[int] = set()
+        self._datasets = DatasetProbe(process)
 
     def install(self) -> None:
         self._hook_creation()
@@ -152,6 +157,7 @@ class LoaderProbe:
             fetches = process.fetches
             if getattr(fetches.starting, "loader", None) or (state := probe._state_of(self, loader)) is None:
                 return whole()
+            probe._datasets.epoch_begins(state, loader)
             fetches.starting.loader = state
             began, started = perf_counter(), fetches.begin(state)
             try:
@@ -209,15 +215,22 @@ class LoaderProbe:
 
     def _describe_batch(self, state: LoaderState, batch: Any) -> None:
         found = list(islice(tensors.leaves(batch), tensors.MAX_LEAVES))
-        plain = [leaf for leaf in found if tensors.is_plain_tensor(leaf)]
-        rows = {tensor.shape[0] for tensor in plain if tensor.ndim}
+        others = [leaf for leaf in found if not tensors.is_readable(leaf)]
+        # A batch may be an object, as a graph is, and a tensor may carry others, as MONAI's does.
+        objects = {str(n): leaf for n, leaf in enumerate(found) if type(leaf) not in SCALARS and namespace(leaf)}
+        inside = reach(objects, lambda one: is_a(one, FunctionType), tensors.MAX_LEAVES, tensors.MAX_LEAVES).found
+        found += [one.value for one in inside if not one.path.startswith("sys.modules")]
+        held = list({id(leaf): leaf for leaf in found if tensors.is_readable(leaf)}.values())
+        arrays = [leaf for leaf in others if lineage(leaf)[0] == ("numpy", "ndarray")]
+        rows = {shape[0] for shape in map(tensors.shape_of, held) if shape}
         self.process.recorder.writer.event(
             "batch",
             loader=state.id,
-            bytes=sum(map(tensors.size_of, plain)),
-            tensors=len(plain),
-            other_leaves=len(found) - len(plain),
-            shapes=tensors.describe(plain),
-            on_device=any(not tensor.is_cpu for tensor in plain),
+            bytes=sum(map(tensors.size_of, held)) + sum(array.nbytes for array in arrays),
+            tensors=len(held),
+            other_leaves=len(others),
+            shapes=tensors.describe(held),
+            on_device=not all(map(tensors.TENSOR.is_cpu.__get__, held)),
             rows=rows.pop() if len(rows) == 1 else None,
+            fingerprint=work.fingerprint(held) if state.fetched == 1 and in_process_group() else None,
         )

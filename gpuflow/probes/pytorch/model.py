@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 
 from gpuflow.probes.core.objects import NATIVE_FIELDS, class_attribute, field, is_a
+from gpuflow.probes.core.reach import lineage, names_in
 from gpuflow.probes.core.safety import guarded
-from gpuflow.probes.pytorch.tensors import describe, leaves, tensors_in, unseen
+from gpuflow.probes.pytorch.tensors import TENSOR, describe, is_readable, leaves, shape_of, tensors_in, unseen
+from gpuflow.probes.pytorch.work import are_ids
 from gpuflow.record.writer import Writer
 
 MAX_ROOTS = 64
 SEARCHED_FOR_A_COPY = 12  # modules, from the outermost inwards
-_TOKEN_DIMENSIONS = 2  # batch and sequence
-_TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
+_TABLE, _IMAGES = 2, 4  # dimensions, of which torch's own layers take the first for the batch
+_CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "activation_checkpointing", "use_checkpoint")
 
 
 class _Root(NamedTuple):
@@ -39,6 +42,8 @@ class ModelProbe:
         self._main: _Root | None = None
         self._inputs: tuple[int, list[str]] = (0, [])
         self._passes = self._samples = self._tokens = 0  # of the training forward passes that were seen
+        self._masked = self._rows_are_samples = False
+        self._updating: weakref.ref[Any] | None = None
         self._autocast: dict[str, Any] = {}  # by device, where it was on
         self._written: dict[str, Any] = {}
 
@@ -52,6 +57,10 @@ class ModelProbe:
         self.trains_in_eval_mode = self.in_eval_mode
         return is_new
 
+    def update_begins(self, optimizer: Any) -> None:
+        """An update that runs out of memory never ends, and its optimizer may be the job's first."""
+        self._updating = weakref.ref(optimizer)
+
     def saw_forward(self, module: Any, args: Any, kwargs: Any) -> bool:
         """Whether this outermost module has parameters, as a loss or a transform has not."""
         known = self._roots.get(id(module))
@@ -63,7 +72,7 @@ class ModelProbe:
             self._main = known
         if self.is_main(module):
             with unseen():
-                self._read_inputs(tensors_in((args, kwargs)))
+                self._read_inputs(tensors_in((kwargs.get("input_ids"), args, kwargs)), kwargs)
         return bool(known.size)
 
     def _add_root(self, module: Any) -> _Root:
@@ -77,13 +86,23 @@ class ModelProbe:
             self._main = root
         return root
 
-    def _read_inputs(self, inputs: list[Any]) -> None:
-        if (elements := sum(tensor.numel() for tensor in inputs)) > self._inputs[0]:
+    def _read_inputs(self, inputs: list[Any], kwargs: dict[str, Any]) -> None:
+        inputs = _distinct(inputs)
+        if (elements := sum(map(_count, inputs))) > self._inputs[0]:
             self._inputs = elements, describe(inputs)
-        if inputs and inputs[0].ndim and torch.is_grad_enabled():
-            are_tokens = inputs[0].dtype in (torch.int64, torch.int32) and inputs[0].ndim == _TOKEN_DIMENSIONS
-            self._passes, self._samples = self._passes + 1, self._samples + len(inputs[0])
-            self._tokens += inputs[0].numel() * are_tokens
+        if inputs and (shape := shape_of(inputs[0])) and torch.is_grad_enabled():
+            self._masked = any("mask" in name and is_readable(value) for name, value in kwargs.items())
+            self._masked |= any(TENSOR.dtype.__get__(one) is torch.bool for one in inputs)
+            is_usual = len(shape) >= _IMAGES or (len(shape) == _TABLE and not are_ids(inputs[0]))
+            agree = all(shape_of(one)[:1] in ((), shape[:1]) for one in inputs)
+            self._rows_are_samples = agree and (is_usual or "attention_mask" in kwargs)
+            self._passes, self._samples = self._passes + 1, self._samples + shape[0]
+            self._tokens += _count(inputs[0]) * are_ids(inputs[0])
+
+    def note_running(self, module: Any) -> None:
+        """For a job that dies in its first step, in which the probe for forward passes may have been off."""
+        if id(module) not in self._roots:
+            self._add_root(module)
 
     def read_precision(self) -> None:
         for device in filter(torch.is_autocast_enabled, ("cuda", "cpu")):
@@ -117,8 +136,24 @@ class ModelProbe:
             self._written = fields
             writer.event("model", **fields)
 
+    def _in_optimizers(self, name: str) -> list[Any]:
+        optimizers = _distinct([*self._optimizers.values(), self._updating and self._updating()])
+        return [one for each in optimizers for one in _tensors_among(field(each, name))]
+
     def _trained(self) -> list[Any]:
-        return [one for each in self._optimizers.values() for one in _tensors_among(field(each, "param_groups"))]
+        return self._in_optimizers("param_groups")
+
+    def footprint(self) -> dict[str, list[Any]]:
+        """The tensors that it has on a GPU just now."""
+        parameters = self._parameters()
+        modules = [part for root in self._roots.values() for part in modules_of(root.module())]
+        parts = {
+            "parameters": parameters + [one for part in modules for _, one in _members(part, "_buffers")],
+            "gradients": [TENSOR.grad.__get__(one) for one in parameters if TENSOR.is_leaf.__get__(one)],
+            "optimizer_state": self._in_optimizers("state"),
+        }
+        held = {name: _distinct(_tensors_among(part)) for name, part in parts.items()}
+        return {name: [one for one in part if _is_on(one, "cuda")] for name, part in held.items()}
 
     def _parameters(self) -> list[Any]:
         held = [one for root in self._roots.values() for one in _parameters_of(root.module())]
@@ -137,29 +172,56 @@ class ModelProbe:
             return None
         counted = self._counted() or parameters
         largest, optimized = max(counted, key=_count), set(map(id, self._trained()))
-        device = _TENSOR.device.__get__(largest).type
+        device = TENSOR.device.__get__(largest).type
         here = [parameter for parameter in parameters if _is_on(parameter, device)]
-        trained = [one for one in here if _TENSOR.requires_grad.__get__(one) and id(one) in optimized]
-        states = [one for optimizer in self._optimizers.values() for one in _tensors_among(field(optimizer, "state"))]
+        trained = [one for one in here if TENSOR.requires_grad.__get__(one) and id(one) in optimized]
+        states, modules = self._in_optimizers("state"), modules_of(self.main)
+        orders = {field(part, "batch_first") for part in modules if type(field(part, "batch_first")) is bool}
+        has_samples = self._passes and False not in orders and (self._rows_are_samples or True in orders)
+        pads = any(is_a(part, torch.nn.Embedding) and field(part, "padding_idx") is not None for part in modules)
         inner = main = self.main
         while wrapped := [part for name, part in _members(inner, "_modules") if name in ("module", "_orig_mod")]:
             inner = wrapped[0]
         return {
             "name": type(inner).__name__ if inner is not None else "model",
             "parameters": sum(map(_count, counted)),
-            "parameter_bytes": sum(map(_local_bytes, here)),
-            "gradient_bytes": sum(map(_local_bytes, trained)),
-            "optimizer_bytes": sum(_local_bytes(value) for value in states if _is_on(value, device)),
+            "parameter_bytes": sum(map(local_bytes, here)),
+            "gradient_bytes": sum(map(local_bytes, trained)),
+            "optimizer_bytes": sum(local_bytes(value) for value in states if _is_on(value, device)),
             "device": device,
             "anomaly_detection": torch.is_anomaly_enabled() or self._written.get("anomaly_detection", False),
             "cudnn_benchmark": bool(torch.backends.cudnn.benchmark),
             "find_unused_parameters": field(main, "find_unused_parameters") is True,
             "inputs": self._inputs[1],
             "input_elements": self._inputs[0],
-            "precision": _precision(self._autocast.get(device, _TENSOR.dtype.__get__(largest)), device),
-            "samples": self._samples / self._passes if self._passes else None,
+            "precision": _precision(self._autocast.get(device, TENSOR.dtype.__get__(largest)), device),
+            "samples": self._samples / self._passes if has_samples else None,
             "tokens": self._tokens / self._passes if self._tokens else None,
+            "may_pad": self._masked or pads,
+            "parallel": _parallelism(modules, parameters),
+            "compresses": bool(field(main, "_comm_hooks")),
+            "checkpointing": _checkpoints(modules),
+            "frozen_bytes": sum(local_bytes(one) for one in here if not TENSOR.requires_grad.__get__(one)),
         }
+
+
+def _parallelism(modules: list[Any], parameters: list[Any]) -> str:
+    names = {name for part in {type(one): one for one in modules}.values() for _, name in lineage(part)}
+    if names & {"FullyShardedDataParallel", "FSDPModule"}:
+        return "fsdp"
+    if any(type(one).__name__ == "DTensor" for one in parameters):
+        return "split"
+    return "ddp" if "DistributedDataParallel" in names else "deepspeed" if "DeepSpeedEngine" in names else "none"
+
+
+def _checkpoints(modules: list[Any]) -> bool | None:
+    """Whether it recomputes activations. None where its code calls for that under a condition that cannot be read."""
+    flags = [value for part in modules for name in _CHECKPOINTING_FLAGS if type(value := field(part, name)) is bool]
+    if any(flags) or any(type(part).__name__ == "CheckpointWrapper" for part in modules):
+        return True
+    forwards = (class_attribute(kind, "forward") for kind in set(map(type, modules)))
+    names = {name for one in forwards if type(one) is FunctionType for name in names_in(one.__code__)}
+    return None if not flags and names & {"checkpoint", "checkpoint_sequential"} else False
 
 
 def gpu_of(optimizer: Any) -> int | None:
@@ -171,7 +233,7 @@ def _fullest_gpu(parameters: list[Any]) -> int | None:
     held: Counter[int] = Counter()
     with unseen():
         for parameter in parameters:
-            if (device := _TENSOR.device.__get__(parameter)).type == "cuda":
+            if (device := TENSOR.device.__get__(parameter)).type == "cuda":
                 held[device.index] += _count(parameter)
     return held.most_common(1)[0][0] if held else None
 
@@ -235,15 +297,15 @@ def _tensors_among(nest: Any) -> list[Any]:
 
 
 def _is_on(tensor: Any, device: str) -> bool:
-    return bool(_TENSOR.device.__get__(tensor).type == device)
+    return bool(TENSOR.device.__get__(tensor).type == device)
 
 
 def _count(tensor: Any) -> int:
-    return int(_TENSOR.numel(tensor))
+    return int(TENSOR.numel(tensor))
 
 
-def _local_bytes(tensor: Any) -> int:
+def local_bytes(tensor: Any) -> int:
     """A sharded tensor counts for this rank's part."""
     slot = class_attribute(type(tensor), "_local_tensor")
     local = slot.__get__(tensor) if type(slot) in NATIVE_FIELDS else field(tensor, "_local_tensor", tensor)
-    return _count(local) * int(_TENSOR.element_size(local))
+    return _count(local) * int(TENSOR.element_size(local))

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from time import perf_counter
-from types import FrameType
 from typing import Any
 
 import torch
 
 from gpuflow.probes.core.endings import training_stack, write_crash
 from gpuflow.probes.core.process import Process
-from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import stack_of
-from gpuflow.probes.pytorch import tensors
+from gpuflow.probes.origins.liveness import trains_at
+from gpuflow.probes.pytorch import tensors, variables
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.identity import Identity
-from gpuflow.probes.pytorch.model import ModelProbe
+from gpuflow.probes.pytorch.model import ModelProbe, local_bytes
 from gpuflow.record.frames import is_own_file
 
 OOM_BURST, OOM_INTERVAL = 8, 1.0  # a job that searches for its batch size fails many times on purpose
-MAX_VARIABLES = 6
 
 
 class PostMortem:
@@ -45,6 +44,8 @@ class PostMortem:
     @guarded("out-of-memory")
     def _out_of_memory(self, device: int, requested: int, limit: int, free: int) -> None:
         process, tracker = self.process, self.process.tracker
+        if self._allocator.probing:
+            return
         self._ooms += 1
         if process.dormant or (self._ooms > OOM_BURST and perf_counter() - self._last_oom < OOM_INTERVAL):
             return
@@ -53,9 +54,19 @@ class PostMortem:
         process.start_recording()
         self._identity.describe_device(device)
         writer, loader = process.recorder.writer, tracker.last_loader
+        self._model.read_precision()
         self._model.write(writer)
         stats = torch._C._cuda_memoryStats(device)
         stack = training_stack(tracker) if tracker.marks.in_backward else stack_of(sys._getframe())
+        trains = trains_at(stack)
+        # A model may have been left in eval(), so its mode counts only where nothing shows that this line trains.
+        trains = True if trains is None and loader and loader.fetches_per_step and torch.is_grad_enabled() else trains
+        evaluating = (
+            (self._model.in_eval_mode and not self._model.trains_in_eval_mode and not tracker.backward)
+            or (tracker.in_evaluation and tracker.training_steps > 0)
+            or (tracker.expects_inference and not (torch.is_grad_enabled() or tracker.backward))
+        )
+        settings = " ".join(os.environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
         writer.event(
             "oom",
             step=tracker.step,
@@ -67,9 +78,11 @@ class PostMortem:
             allocated=stats["allocated_bytes"]["all"]["current"],
             reserved=stats["reserved_bytes"]["all"]["current"],
             grad_enabled=torch.is_grad_enabled(),
-            evaluating=(self._model.in_eval_mode and not self._model.trains_in_eval_mode and not tracker.backward)
-            or (tracker.in_evaluation and tracker.training_steps > 0)
-            or (tracker.expects_inference and not (torch.is_grad_enabled() or tracker.backward)),
+            evaluating=evaluating and not (trains and torch.is_grad_enabled()),
+            trains=trains,
+            passes=tracker.backwards_ended,
+            footprint=self._footprint(),
+            expandable="expandable_segments:True" in settings if sys.platform == "linux" else None,
             held_at_step_end=self._allocator.held_at_step_end,
             batch=[str(list(shape)) for shape in loader.shapes] if loader else [],
             batch_elements=loader.elements if loader else None,
@@ -78,6 +91,10 @@ class PostMortem:
             holders=self._allocator.holders(device) or [],
         )
         writer.flush()
+
+    def _footprint(self) -> dict[str, int]:
+        with tensors.unseen():
+            return {name: sum(map(local_bytes, held)) for name, held in self._model.footprint().items()}
 
     def crashed(self, error: BaseException) -> None:
         self.process.start_recording()
@@ -88,25 +105,14 @@ class PostMortem:
         """Only now is it safe to read the frames' variables: doing so earlier could keep tensors alive."""
         frames = list(traceback.walk_tb(error.__traceback__))
         calls = [frame.f_locals for frame, _ in frames if frame.f_code.co_name == "_call_impl"]
-        inputs = tensors.tensors_in((calls[0].get("args"), calls[0].get("kwargs"))) if calls else []
-        return {
-            "variables": self._variables(frames),
-            "inputs": tensors.describe(inputs),
-            "input_elements": sum(tensor.numel() for tensor in inputs),
-        }
-
-    def _variables(self, frames: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
-        """The user's variables that hold GPU tensors, largest first. A tensor counts for the outermost of them."""
-        seen: set[int] = set()
-        found: list[dict[str, Any]] = []
-        for frame, line in frames:
-            code = frame.f_code
-            for name, value in list(frame.f_locals.items()) if is_user_file(code.co_filename) else ():
-                held = [tensor for tensor in tensors.tensors_in(value) if tensor.is_cuda]
-                sizes = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in held}
-                if size := sum(sizes[address] for address in sizes.keys() - seen):
-                    seen |= sizes.keys()
-                    site = self.process.recorder.writer.stack_id([(code.co_filename, line, code.co_name)], vital=True)
-                    graph = any(tensor.grad_fn is not None for tensor in held)
-                    found.append({"name": name, "bytes": size, "tensors": len(held), "site": site, "with_graph": graph})
-        return sorted(found, key=lambda variable: -variable["bytes"])[:MAX_VARIABLES]
+        with tensors.unseen():
+            for call in calls[:1]:
+                self._model.note_running(call["self"])
+            inputs = tensors.tensors_in((calls[0].get("args"), calls[0].get("kwargs"))) if calls else []
+            of_model = [one for held in self._model.footprint().values() for one in held if tensors.is_readable(one)]
+            return {
+                "variables": variables.describe(self.process.recorder.writer, frames, of_model),
+                "inputs": tensors.describe(inputs),
+                "input_elements": sum(map(tensors.TENSOR.numel, inputs)),
+                "footprint": self._footprint(),
+            }

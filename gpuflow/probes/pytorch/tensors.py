@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gpuflow.probes.core.objects import field, is_a
+from gpuflow.probes.core.objects import class_attribute, field, is_a
 
 MAX_LEAVES = 5000
 MAX_SHAPES, QUICK_SHAPES = 6, 4
@@ -18,6 +18,10 @@ MAX_NESTING = 4
 
 # Inside this context, neither a tensor's subclass nor a torch function mode hears that the tensor is looked at.
 unseen = torch._C.DisableTorchFunction
+undispatched = torch._C._DisableTorchDispatch  # likewise for a dispatch mode, where looking takes an operator
+TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
+_PLAIN = (Tensor, torch.nn.Parameter)
+_USUAL_DISPATCH = class_attribute(Tensor, "__torch_dispatch__")
 
 
 def children(value: Any) -> Iterable[Any] | None:
@@ -42,25 +46,56 @@ def leaves(value: Any, depth: int = MAX_NESTING) -> Iterator[Any]:
 
 def is_plain_tensor(value: Any) -> bool:
     """Asking a subclass for its size would run its code."""
-    return type(value) in (Tensor, torch.nn.Parameter) and not value.is_nested and value.layout is torch.strided
+    return type(value) in _PLAIN and not value.is_nested and value.layout is torch.strided
 
 
-def tensors_in(value: Any) -> list[Any]:
-    return [leaf for leaf in islice(leaves(value), MAX_LEAVES) if is_plain_tensor(leaf)]
+def has_own_storage(value: Any) -> bool:
+    """A subclass that only adds Python methods has. One that wraps other tensors, or that is lazy, has not."""
+    if type(value) in _PLAIN:
+        return True
+    is_real = is_a(value, Tensor) and not is_a(value, torch.nn.parameter.UninitializedTensorMixin)
+    return is_real and class_attribute(type(value), "__torch_dispatch__") is _USUAL_DISPATCH
+
+
+def is_readable(value: Any) -> bool:
+    """Through the functions here, and inside `unseen`."""
+    return has_own_storage(value) and not TENSOR.is_nested.__get__(value) and is_strided(value)
+
+
+def is_strided(tensor: Any) -> bool:
+    return TENSOR.layout.__get__(tensor) is torch.strided
+
+
+def is_cuda(tensor: Any) -> bool:
+    return bool(TENSOR.is_cuda.__get__(tensor))
+
+
+def shape_of(tensor: Any) -> Any:
+    return TENSOR.size(tensor)
 
 
 def size_of(tensor: Any) -> int:
-    return int(tensor.numel() * tensor.element_size())
+    return int(TENSOR.numel(tensor) * TENSOR.element_size(tensor))
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return [leaf for leaf in islice(leaves(value), MAX_LEAVES) if is_readable(leaf)]
 
 
 def describe(tensors: list[Any]) -> list[str]:
-    return [f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in tensors[:MAX_SHAPES]]
+    dtypes = (str(TENSOR.dtype.__get__(tensor)).removeprefix("torch.") for tensor in tensors[:MAX_SHAPES])
+    return [f"{dtype}{list(shape_of(tensor))}" for dtype, tensor in zip(dtypes, tensors)]
 
 
 def quick_shapes(batch: Any) -> list[Any]:
     """The shapes of the first few top-level tensors. Cheap enough for every batch."""
     kind, shapes = type(batch), []
-    for item in (batch,) if kind is Tensor else islice(batch if kind is list else children(batch) or (), QUICK_SHAPES):
+    items = batch if kind is list else children(batch)
+    if items is None:  # torch_geometric keeps a batch's tensors in a store
+        items = children(field(field(batch, "_store"), "_mapping")) if kind is not Tensor else None
+    for item in (batch,) if items is None else islice(items, QUICK_SHAPES):
         if type(item) is Tensor and not item.is_nested:
             shapes.append(item.shape)
+        elif is_readable(item):
+            shapes.append(shape_of(item))
     return shapes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from sys import _getframe
 from threading import get_ident
 from time import perf_counter
@@ -19,7 +20,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.probes.pytorch.efficiency import EfficiencyProbe
-from gpuflow.probes.pytorch.tensors import unseen
+from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, unseen
 from gpuflow.probes.pytorch.weights import WeightWatch
 from gpuflow.record.schema import Phase
 
@@ -31,6 +32,7 @@ class TrainingProbe:
         self.process, self._detail, self._efficiency = process, detail, efficiency
         self._training_graphs: ByIdentity[bool] = ByIdentity()
         self.weights = WeightWatch()
+        self.on_update: Callable[[Any], None] = lambda optimizer: None  # as one begins, outside a routine
 
     def install(self) -> None:
         for install in (self._hook_backward, self._hook_optimizers, self._hook_scaler, self._hook_graphs):
@@ -92,11 +94,12 @@ class TrainingProbe:
             torch.autograd.Variable._execution_engine.queue_callback(lambda: marks.enter(Phase.COLLECTIVE))
 
         with unseen():
-            return loss.register_hook(queue) if type(loss) is torch.Tensor and loss.grad_fn is not None else None
+            has_graph = has_own_storage(loss) and TENSOR.grad_fn.__get__(loss) is not None
+            return torch.Tensor.register_hook(loss, queue) if has_graph else None
 
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:
-        process, routine = self.process, self.process.routine
+        probe, process, routine = self, self.process, self.process.routine
         depth = thread = 0  # of optimizer steps, counted from the one that is being timed on that thread
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -111,6 +114,7 @@ class TrainingProbe:
                     depth += bool(depth)
             elif not process.dormant and process.sink.update_begins():
                 depth, thread = 1, get_ident()
+                probe.on_update(optimizer)
             else:
                 if thread == get_ident():
                     depth = 0

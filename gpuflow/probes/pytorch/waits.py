@@ -17,7 +17,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.standins import MethodSwitch, StandIn
 from gpuflow.probes.pytorch.device_clock import CudaClock
-from gpuflow.probes.pytorch.tensors import size_of, unseen
+from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, is_cuda, is_strided, size_of, unseen
 from gpuflow.record.schema import MarkFlag, Phase
 
 Args = tuple[Any, ...]
@@ -31,7 +31,6 @@ MOST_CLASS_CHANGES = 50  # Python 3.13 stops caching look-ups on a class that ha
 _SYNC: Wait = (Phase.SYNC, 0, 0)
 _READ: Wait = (Phase.SYNC, MarkFlag.READ, 0)
 _WAITING = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC, Phase.COPY_WAIT)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _scriptable: list[StandIn] = []  # TorchScript knows them by id, so they must never be freed
 
 
@@ -148,7 +147,7 @@ class WaitProbe:
 
     def _may_copy(self, tensor: Any) -> bool:
         """Compiled code may hold a bound method across a graph break, and then checks what it is."""
-        return type(tensor) in _PLAIN and not (self.compiled and self._compiler_callback())
+        return has_own_storage(tensor) and not (self.compiled and self._compiler_callback())
 
     @guarded("copy")
     def _begins(self, classify: Classifier, called: Any, args: Args, kwargs: Kwargs) -> Callable[[], object] | None:
@@ -177,24 +176,24 @@ class WaitProbe:
         return self._move(tensor, "cpu", False)
 
     def _copy(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
-        if not args or type(args[0]) not in _PLAIN:
+        if not args or not has_own_storage(args[0]):
             return None
-        return self._move(args[0], tensor.device.type, _non_blocking(args, kwargs))
+        return self._move(args[0], _device_type(tensor), _non_blocking(args, kwargs))
 
     def _construct(self, _: Any, args: Args, kwargs: Kwargs) -> Wait | None:
         if not args or _device_type(kwargs.get("device")) != "cuda":
             return None
-        if type(args[0]) in _PLAIN:
+        if has_own_storage(args[0]):
             return self._move(args[0], "cuda", False)
         return self._upload(MarkFlag.BLOCKING, args[0].nbytes if type(args[0]).__module__ == "numpy" else 0)
 
     def _move(self, source: Any, target: str | None, non_blocking: bool) -> Wait | None:
-        if source.layout is not torch.strided:
+        if not is_strided(source):
             return None
-        if target == "cuda" and source.is_cpu:
-            flags = MarkFlag.PINNED * source.is_pinned() | MarkFlag.BLOCKING * (not non_blocking)
+        if target == "cuda" and TENSOR.is_cpu.__get__(source):
+            flags = MarkFlag.PINNED * TENSOR.is_pinned(source) | MarkFlag.BLOCKING * (not non_blocking)
             return self._upload(flags, size_of(source))
-        if target == "cpu" and source.is_cuda:
+        if target == "cpu" and is_cuda(source):
             size = size_of(source)
             if size >= LARGE_COPY and not self._on_side_stream():
                 return Phase.COPY_BACK, MarkFlag.BLOCKING * (not non_blocking), size
@@ -203,7 +202,7 @@ class WaitProbe:
 
     def _read(self, tensor: Any) -> Wait:
         clock = self.clock
-        return _READ if clock and tensor.get_device() == clock.device and clock.on_training_stream() else _SYNC
+        return _READ if clock and TENSOR.get_device(tensor) == clock.device and clock.on_training_stream() else _SYNC
 
     def _upload(self, flags: int, size: int) -> Wait:
         if self._on_side_stream():
@@ -233,7 +232,7 @@ class WaitProbe:
 
 def _is_on_gpu(tensor: Any) -> bool:
     with unseen():
-        return type(tensor) in _PLAIN and bool(tensor.is_cuda)
+        return has_own_storage(tensor) and is_cuda(tensor)
 
 
 def _non_blocking(args: Args, kwargs: Kwargs) -> bool:
@@ -244,8 +243,8 @@ def _non_blocking(args: Args, kwargs: Kwargs) -> bool:
 def _device_type(target: Any) -> str | None:
     if type(target) is str:
         return target.partition(":")[0]
-    if type(target) in _PLAIN:
-        target = target.device
+    if has_own_storage(target):
+        target = TENSOR.device.__get__(target)
     if type(target) is torch.device:
         return str(target.type)
     return "cuda" if type(target) is int else None

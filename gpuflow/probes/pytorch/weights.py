@@ -10,11 +10,10 @@ import torch
 
 from gpuflow.probes.core.objects import is_a
 from gpuflow.probes.core.safety import guarded
-from gpuflow.probes.pytorch.tensors import unseen
+from gpuflow.probes.pytorch.tensors import TENSOR, unseen
 
 MOST_NODES = 200  # of a graph: the last layer's weights are near the loss
 MOST_SEARCHES = 20
-_TENSOR = torch._C.TensorBase
 
 
 class WeightWatch:
@@ -30,10 +29,10 @@ class WeightWatch:
         if self._searches > MOST_SEARCHES or not is_a(loss, torch.Tensor):
             return
         with unseen():
-            nodes = [_TENSOR.grad_fn.__get__(loss)]
+            nodes = [TENSOR.grad_fn.__get__(loss)]
             for node in nodes:
                 if type(node) is torch._C._functions.AccumulateGrad and is_a(node.variable, torch.nn.Parameter):
-                    self.watched, self._version = weakref.ref(node.variable), _TENSOR._version.__get__(node.variable)
+                    self.watched, self._version = weakref.ref(node.variable), TENSOR._version.__get__(node.variable)
                     return
                 if node is not None and len(nodes) < MOST_NODES:
                     nodes += [following for following, _ in node.next_functions]
@@ -43,5 +42,5 @@ class WeightWatch:
         if (weight := self.watched()) is None:
             return False
         with unseen():
-            before, self._version = self._version, _TENSOR._version.__get__(weight)
+            before, self._version = self._version, TENSOR._version.__get__(weight)
         return bool(before != self._version)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from sys import _getframe
 from threading import current_thread, main_thread
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from torch.compiler import is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from gpuflow.probes.core.launcher import admit_tracer
@@ -17,10 +19,12 @@ from gpuflow.probes.core.recorder import Recorder, usable_cores
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import last, leading, whole
 from gpuflow.probes.pytorch.fetchers import BatchTimer
+from gpuflow.probes.pytorch.habits import Habits, watching
 from gpuflow.record import environment, schema
 
 TICKET = "_gpuflow_ticket"  # on a Process object, while it starts
-EPOCHS_WITH_TRANSFORMS = 3  # after these, transforms are timed only now and then
+EARLY_EPOCHS = 3  # after these, transforms are timed only now and then, and the dataset's habits are known
+WATCHED_WORKERS = 2  # enough to see whether workers draw the same random numbers
 
 
 class Ticket(NamedTuple):
@@ -35,6 +39,14 @@ class Ticket(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.arrive, tuple(self)
+
+
+class _Making(NamedTuple):
+    recorder: Recorder
+    loader: int
+    in_worker: bool
+    early: bool
+    habits: Habits | None = None
 
 
 class WorkerProbe:
@@ -63,34 +75,44 @@ class WorkerProbe:
                 probe.leaving = None
                 namespace(self).pop(TICKET, None)
 
-        def creating() -> Any:
-            fetcher = None
+        def creating(dataset: Any, collate_fn: Any) -> Any:
+            fetcher, making = None, probe._prepare(dataset, collate_fn)
             try:
                 return (fetcher := whole())
             finally:
-                if fetcher is not None:
-                    probe._time(fetcher)
+                watching.habits = None
+                if fetcher is not None and making:
+                    probe._time(fetcher, making)
+
+        def asking() -> Any:
+            if not is_dynamo_compiling() and (habits := getattr(watching, "habits", None)):
+                habits.asked_for_worker(_getframe(1))
+            return whole()
 
         def making(self: Any, possibly_batched_index: Any) -> Any:
             if (timer := timers.get(id(self))) is None:
                 return whole()
             if timer.watching:
-                possibly_batched_index = timer.watch(possibly_batched_index)
-            started, loaded = perf_counter(), 0.0
+                possibly_batched_index = timer.watch(self, possibly_batched_index)
+            started, loaded, batch = perf_counter(), 0.0, None
             try:
                 leading()
                 loaded = perf_counter()
-                return last()  # which collates
+                return (batch := last())  # which collates
             finally:
                 now, indices = perf_counter(), possibly_batched_index
-                if now - started < timer.quick and loaded and type(indices) is list and timer.recorder.stride == 1:
+                if timer.streams and vars(self).get("ended"):  # so this batch may be short
+                    indices = range(len(locals().get("data", ())))
+                is_quick = now - started < timer.quick and now < timer.due
+                if is_quick and loaded and type(indices) is list and timer.recorder.stride == 1:
                     timer.defer((started, loaded, now, len(indices), timer.loader))
                 else:
-                    timer.made(self, indices, started, loaded)
+                    timer.made(self, indices, started, loaded, batch)
 
         patches.splice("worker start", starting)
         patches.splice("fetcher creation", creating)
         patches.splice("making a batch", making)
+        guarded("dataset")(patches.splice)("worker's number", asking)
 
     @guarded("worker")
     def _issue_ticket(self, worker: Any) -> None:
@@ -103,20 +125,31 @@ class WorkerProbe:
 
     def _is_early(self, loader: int, fetchers_per_epoch: int = 1) -> bool:
         self._fetchers_made[loader] = made = self._fetchers_made.get(loader, 0) + 1
-        return made <= EPOCHS_WITH_TRANSFORMS * fetchers_per_epoch
+        return made <= EARLY_EPOCHS * fetchers_per_epoch
 
     @guarded("worker")
-    def _time(self, fetcher: Any) -> None:
-        ticket, process = self.ticket, self.process
+    def _prepare(self, dataset: Any, collate: Any) -> _Making | None:
+        """Before the fetcher is built, since that already calls the dataset's `__iter__`."""
+        ticket, process, number = self.ticket, self.process, 0
         if ticket and current_thread() is main_thread():
             if self.recorder is None:
-                self.recorder = self._start_recording(ticket)
-                self._dataset = id(fetcher.dataset)
-            if self._dataset == id(fetcher.dataset):  # a dataset may run a loader of its own
-                early = ticket.early_epoch and self._is_early(-1)
-                self._timers.note(fetcher, BatchTimer(fetcher, self.recorder, ticket.loader, True, early))
+                self.recorder, self._dataset = self._start_recording(ticket), id(dataset)
+            if self._dataset != id(dataset):  # a dataset may run a loader of its own
+                return None
+            making = _Making(self.recorder, ticket.loader, True, ticket.early_epoch and self._is_early(-1))
+            number = getattr(get_worker_info(), "id", 0)
         elif state := getattr(process.fetches.starting, "loader", None):
-            self._timers.note(fetcher, BatchTimer(fetcher, process.recorder, state.id, False, self._is_early(state.id)))
+            making = _Making(process.recorder, state.id, False, self._is_early(state.id))
+        else:
+            return None
+        if making.early and number < WATCHED_WORKERS:
+            watching.habits = guarded("dataset")(Habits)(making.recorder.writer, making.loader, dataset, collate)
+            return making._replace(habits=watching.habits)
+        return making
+
+    @guarded("worker")
+    def _time(self, fetcher: Any, making: _Making) -> None:
+        self._timers.note(fetcher, BatchTimer(fetcher, *making))
 
     def _start_recording(self, ticket: Ticket) -> Recorder:
         from multiprocessing.util import Finalize

@@ -95,7 +95,8 @@ class Trial:
         self._inference_pending = False
         before = self._allocator.read(Phase.FORWARD) or 0
         held = [*module.parameters(), *module.buffers(), *tensors.tensors_in((args, kwargs))]
-        resident = sum(tensors.size_of(tensor) for tensor in held if tensor.is_cuda)
+        with tensors.unseen():
+            resident = sum(map(tensors.size_of, filter(tensors.is_cuda, held)))
         ran = self._infer(module, args, kwargs)
         peak = resident + torch.cuda.max_memory_allocated(device) - before if ran else None
         self.phase_read(device)  # or this pass's peak would count as backward's
@@ -106,14 +107,14 @@ class Trial:
     def _infer(self, module: Any, args: Any, kwargs: Any) -> bool:
         """It fails when it does not fit beside the step's activations, or when eval mode takes other arguments."""
         modes = [(part, part.training) for part in module.modules()]
-        self._forwards.depth = 1
+        self._forwards.depth, self._allocator.probing = 1, True
         try:
             with torch.no_grad():
                 module.eval()(*args, **kwargs)
         except Exception:
             return False
         finally:
-            self._forwards.depth = 0
+            self._forwards.depth, self._allocator.probing = 0, False
             for part, training in modes:
                 part.training = training
         return True
