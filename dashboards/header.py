@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.advice.narrative import was_stopped
+from gpuflow.advice.narrative import title, was_stopped
 from gpuflow.advice.words import short_location
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
@@ -101,7 +101,7 @@ def _verdict(report: Report, window: tuple[float, float] | None) -> Element:
     waiting = report.verdict == "inconclusive" and report.run.state == "running" and not window
     colour = _COLOURS.get(report.verdict.removesuffix("-bound"))
     dot = tag("i", "dot", style={"background": colour}) if colour else None
-    verdict = tag("span", "", "no verdict yet" if waiting else report.verdict, id="verdict")
+    verdict = tag("span", "", "no verdict yet" if waiting else title(report), id="verdict")
     straggler = report.straggler_rank
     parts = [(f"{name} {units.percent(s)}", s, _COLOURS[name]) for name, s in report.breakdown.shares().items()]
     figures = {
@@ -126,8 +126,10 @@ def _verdict(report: Report, window: tuple[float, float] | None) -> Element:
 
 def _tuned(edits: list[Edit], speedup: float, spread: tuple[float, float] | None) -> Element:
     caption = "measured" + (f" ({' to '.join(map(units.ratio, spread))})" if spread else "")
-    title = tag("div", "", tag("div", "eyebrow", "best of the trials"), tag("h2", "", "This made the script fastest."))
-    lead = tag("div", "lead", title, _badge(Badge(units.ratio(speedup), caption, "measured")))
+    heading = tag(
+        "div", "", tag("div", "eyebrow", "best of the trials"), tag("h2", "", "This made the script fastest.")
+    )
+    lead = tag("div", "lead", heading, _badge(Badge(units.ratio(speedup), caption, "measured")))
     return tag("section", "card fix", lead, *map(_row, edit_rows(edits)))
 
 
@@ -145,8 +147,8 @@ def _first_fix(report: Report) -> Element | None:
         )
     cause, *rows = (row for row in rows_of(finding) if row.brief)
     kind = "why it died" if report.run.state == "failed" and finding in report.memory.findings else "first fix"
-    title = tag("div", "", tag("div", "eyebrow", f"{kind} · {finding.cause}"), tag("h2", "", cause.text))
-    return tag("section", "card fix", tag("div", "lead", title, _badge(badge_of(finding))), *map(_row, rows))
+    heading = tag("div", "", tag("div", "eyebrow", f"{kind} · {finding.cause}"), tag("h2", "", cause.text))
+    return tag("section", "card fix", tag("div", "lead", heading, _badge(badge_of(finding))), *map(_row, rows))
 
 
 def _badge(badge: Badge | None) -> Element | None:

@@ -82,6 +82,7 @@ class Finding(Struct, kw_only=True):
     ceiling_reason: str | None = None  # what would have to vanish for the ceiling
     framework: str | None = None
     job: JobTime | None = None  # the gain for the whole job, if it ran to its end
+    remedies: list[str] = []  # the names of those whose premises may hold, the best first. Empty where none is known
 
 
 class Stretch(Struct, kw_only=True):
@@ -242,6 +243,7 @@ class Holder(Struct, kw_only=True):
     variable: str | None = None
     with_graph: bool = False
     by_line: bool = False  # found by tracing allocations. The others are variables, found when the job died.
+    slice_bytes: int | None = None  # where it holds slices of larger tensors, and so all of those: the slices' own size
 
 
 class PhaseMemory(Struct, kw_only=True):
@@ -249,6 +251,7 @@ class PhaseMemory(Struct, kw_only=True):
     allocated: int
     reserved: int
     peak: int | None
+    ran_out: bool = False  # in this phase, whose figures are then those at the error
 
 
 class MemorySplit(Struct, kw_only=True):

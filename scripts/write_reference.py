@@ -15,6 +15,8 @@ import click
 
 import gpuflow
 from gpuflow import results
+from gpuflow.advice.frameworks import FRAMEWORKS
+from gpuflow.advice.remedies import GENERAL_VALUES, remedies_for
 from gpuflow.cli.main import app
 from gpuflow.report.view import ReportView, json_schema
 
@@ -85,9 +87,32 @@ keys, and keep the existing ones. [Reading a report](../report.md) explains what
         yield "\n".join(rows)
 
 
+def remedies(cause: str) -> Iterator[str]:
+    for remedy in remedies_for(cause):
+        own = [
+            f"With {FRAMEWORKS[name].title}: {text}" for name, text in remedy.texts.items() if text and not remedy.text
+        ]
+        effects = [effect.text for effect in remedy.effects if effect.changes_training]
+        recipe = [f"The recipe is [{remedy.name}](recipes.md#{remedy.name})."] * remedy.recipe
+        for text in [remedy.text] if remedy.text else own:
+            yield "- " + " ".join([text, *effects, *recipe]).format_map(GENERAL_VALUES).replace("__", "\\_\\_")
+
+
+def causes() -> str:
+    """Each entry keeps its description, and gets the list of its remedies anew."""
+
+    def entry(match: re.Match[str]) -> str:
+        described = re.sub(r"^- .*\n", "", match[2], flags=re.M).strip()
+        return f"### {match[1]}\n\n{described}\n\n" + "\n".join(remedies(match[1])) + "\n\n"
+
+    page = (DOCS / "fixes" / "causes.md").read_text(encoding="utf-8")
+    return re.sub(r"^### (\S+)\n(.*?)(?=^##|\Z)", entry, page, flags=re.M | re.S).rstrip()
+
+
 def pages() -> dict[Path, str]:
     parts = {"commands": commands(), "python": python(), "json": report_json()}
     written = {DOCS / "reference" / f"{name}.md": "\n\n".join([*texts, NOTICE]) for name, texts in parts.items()}
+    written[DOCS / "fixes" / "causes.md"] = causes()
     return {path: f"{text}\n" for path, text in (written | {DOCS / "report.schema.json": json_schema()}).items()}
 
 

@@ -132,6 +132,8 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     settings = {"batch_size": 32, "start_method": "fork", "num_workers": workers}
     writer.event("loader", time=0, id=0, site=site, type="DataLoader", **settings)
     writer.event("batch", time=0, loader=0, bytes=own["bytes"], tensors=1, other_leaves=0, shapes=["float32[32, 8192]"])
+    writer.event("dataset", time=0, loader=0, part=rank, changed_between_epochs=[])
+    writer.event("habits", time=0, loader=0)
     flags = np.zeros(len(ends), np.uint8)
     flags[detailed] = StepFlag.DETAILED
     cpu = duration if threads else own["host"]

@@ -48,24 +48,37 @@ def advise_on(names: Sequence[str | os.PathLike[str] | None], sources: Sequence[
     return run
 
 
+Worded = tuple[Diagnosis[Any], Finding]
+
+
+def _with_a_remedy_first(ranked: list[Worded]) -> list[Worded]:
+    """Among the findings about the first one's time, one that can be acted on leads."""
+    usable = (pair for pair in ranked if pair[1].remedies and set(pair[0].classes) & set(ranked[0][0].classes))
+    first = next(usable, None)
+    return sorted(ranked, key=lambda pair: pair is not first)
+
+
 def _report(analysis: Analysis) -> Report:
     report = plain(analysis.figures)  # a copy
     on_gpu = bool(report.gpu_used)
 
     def worded(diagnosis: Diagnosis[Any]) -> Finding:
-        finding = finding_of(diagnosis, on_gpu)
-        finding.job = job_time(analysis.evidence, report.run, finding.predicted_speedup, finding.speedup_range)
+        finding, once = finding_of(diagnosis, analysis.evidence), diagnosis.gain.once
+        finding.job = job_time(analysis.evidence, report.run, finding.predicted_speedup, finding.speedup_range, once)
         return finding
 
-    report.findings = list(map(worded, analysis.diagnoses))
+    ranked = _with_a_remedy_first([(diagnosis, worded(diagnosis)) for diagnosis in analysis.diagnoses])
+    report.findings = [finding for _, finding in ranked]
     report.efficiency.findings = [
-        worded(found)
+        finding
         for found in analysis.efficiency_diagnoses
-        if all(can_make(change.knob, found.origins) for change in found.changes)
+        if all(can_make(change.knob, found.origins) for change in found.changes) and (finding := worded(found)).remedies
     ]
     for stage in report.stages:
         stage.finding = worded(found) if (found := analysis.stage_diagnoses.get(stage.name)) else None
-    report.memory.findings = [finding_of(diagnosis, on_gpu) for diagnosis in analysis.memory_diagnoses]
+    report.memory.findings = [
+        finding_of(found, analysis.evidence, analysis.memory) for found in analysis.memory_diagnoses
+    ]
     for holder in report.memory.holders:
         holder.variable = holder_name(holder)
     report.patterns = [pattern_of(rhythm, on_gpu) for rhythm in analysis.patterns]
@@ -73,7 +86,7 @@ def _report(analysis: Analysis) -> Report:
     report.reason = narrative.reason(analysis.doubt, report.run) if analysis.doubt else None
     report.straggler_doing = narrative.DOING.get(analysis.straggler_class or "")
     report.model.answer = narrative.model_answer(report.model)
-    report.headline = narrative.headline(report, next(iter(analysis.diagnoses), None))
+    report.headline = narrative.headline(report, ranked[0][0] if ranked else None)
     if analysis.caveats.lost_steps and report.steps:
         report.headline += " That is from a damaged record, which lacks some of the steps."
     report.hints = list(narrative.hints(report, analysis.caveats))

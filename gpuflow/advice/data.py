@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import Any
 
 from gpuflow import units
-from gpuflow.advice.recipes import where_to_find, with_recipe
 from gpuflow.advice.statements import AT_THE_START
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import data
 from gpuflow.analysis.causes.feeding import Costs, Loading
 from gpuflow.analysis.predict.replay import HyperThreads
 from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE
+from gpuflow.analysis.thresholds import CORES_ARE_FULL, WORTHWHILE
 from gpuflow.results import Edit, SlowSample
 
 SAMPLES_LISTED = 5
-SIDE_EFFECTS = {
-    "num_workers": "Each worker has its own random stream and its own copy of the dataset, so augmentations differ.",
-    "persistent_workers": "Workers keep their random streams, and miss changes such as dataset.set_epoch().",
-    "prefetch_factor": "More batches wait in shared memory.",
-    "in_order": "Batches arrive in a different order on each run.",
-    "pin_memory": "Pinned batches use RAM that cannot be swapped.",
+STORED_OVER_USED = 8 / 7  # as 256 pixels are for a crop of 224
+_CACHES = {  # by the library of the dataset
+    "monai": "Build a monai.data.CacheDataset in place of the Dataset, with the same arguments. It stores their "
+    "result. "
+    "PersistentDataset does the same on disk.",
+    "torch_geometric": "Pass them as pre_transform, or apply them once to a list of the graphs, and keep the rest as "
+    "the transform.",
 }
-_GUARD = 'First put the script\'s own work under `if __name__ == "__main__":`, or worker processes will hang it.'
-_NOTEBOOK = "First move the dataset's class and any collate_fn to a .py file: workers here cannot import a notebook."
 
 
 def sample_list(samples: list[SlowSample]) -> str:
@@ -40,11 +40,7 @@ def hyper_thread_caveat(threads: HyperThreads) -> str:
 
 
 def limit_as_subject(limit: str) -> str:
-    return "The framework" if limit == "framework" else limit
-
-
-def limit_name(limit: str | None) -> str:
-    return "the framework's own cap" if limit == "framework" else limit or "the machine"
+    return {"framework": "The framework", "shards": "The dataset's count of shards"}.get(limit, limit)
 
 
 @words_for.register(Loading)
@@ -117,27 +113,6 @@ def too_few_workers(facts: data.TooFewWorkers, costs: Costs, context: Context) -
         words.evidence.append(
             "Workers mostly wait, so more workers than cores help, if the storage can serve them at once."
         )
-    if facts.needs_cuda:
-        words.fixes.append("First return CPU tensors, and move each batch in the loop: workers cannot use CUDA.")
-    sharding = (
-        f"Shard the dataset with torch.utils.data.get_worker_info(), then use {workers}. "
-        "Without sharding, every worker yields every sample."
-    )
-    words.fixes.append(sharding if facts.must_shard else f"Use {workers}.")
-    if first := facts.first_workers:
-        words.needed = [_NOTEBOOK] if first.in_notebook else [_GUARD] * first.needs_guard
-        words.fixes[:0] = words.needed
-        words.side_effects.append(
-            f"Here each worker is a new Python that imports torch. Allow up to {units.size(first.ram_each)} of RAM for "
-            "each, and a few seconds whenever they start."
-        )
-    return with_spawning(words, facts.spawning)
-
-
-def with_spawning(words: Words, spawning: data.Spawning | None) -> Words:
-    if spawning:
-        cost = "On a GPU, each worker process imports the script again in every epoch. That pays only in long epochs."
-        words.fixes, words.needed = [_GUARD] * spawning.needs_guard + [*words.fixes, cost], [cost]
     return words
 
 
@@ -146,36 +121,50 @@ def slow_getitem(facts: data.SlowGetitem, costs: Costs, context: Context) -> Wor
     where = f"{context.culprit} takes {facts.share:.0%} of each sample" if context.spot else "Loading samples is slow"
     if facts.cacheable:
         where = f"Reading and decoding files takes {facts.share:.0%} of each sample"
-    limit = "the cores are all busy" if facts.cpu_bound else f"{limit_name(facts.capped_by)} has no room"
-    workers = f" More workers cannot help: {limit}." if facts.cpu_bound or facts.capped_by else ""
-    if facts.workers_would_help or facts.workers_help_a_little:
-        workers = " More workers would help only a little." * facts.workers_help_a_little
-    fix = "Move the data to a local SSD or to RAM, or read it in larger pieces."
-    if facts.cpu_bound:
-        fix = "Do this work once and cache the result, make it cheaper, or move it to the GPU."
-    effects = ["The cache takes RAM, and time to fill before the first step."] * facts.cacheable
-    words = Words(f"{where}.{workers}", fixes=[fix], side_effects=effects)
-    return with_recipe(words, facts.recipe) if facts.recipe else words
+    words, dataset = Words(f"{where}."), context.case.loaders[0].dataset
+    if recipe := facts.recipe:
+        words.values = {"side": round(recipe.side * STORED_OVER_USED), "size": units.size(recipe.bytes)}
+        words.evidence.append(f"The gain is for the first fix, which takes away {recipe.saved:.0%} of a sample's time.")
+    if recipe and recipe.name == "cache-transforms" and dataset.unchanging and dataset.held:
+        words.summary = (
+            f"Transforms that draw no random numbers take {recipe.saved:.0%} of each sample, in every epoch."
+        )
+        words.values["transforms"] = ", ".join(dataset.unchanging.transforms)
+        words.values |= {"cache": _CACHES[library]} if (library := dataset.held.library) in _CACHES else {}
+    words.summary += _why_not_workers(facts)
+    return words
+
+
+def _why_not_workers(facts: data.SlowGetitem) -> str:
+    if facts.workers_gain is None:
+        return ""
+    if facts.workers_gain >= WORTHWHILE:
+        return " More workers would gain less."
+    if facts.capped_by:
+        return f" {limit_as_subject(facts.capped_by)} has no room for more workers."
+    is_full = facts.busy_cores is not None and facts.busy_cores >= CORES_ARE_FULL
+    return " More workers cannot help: the cores are all busy." if is_full else " More workers would not help."
+
+
+@loader_words.register
+def slow_first_batch(facts: data.SlowFirstBatch, costs: Costs, context: Context) -> Words:
+    return Words(
+        f"The first batch of each epoch takes {units.duration(facts.seconds)}, and a later one "
+        f"{units.duration(facts.usual)}{most_of_its_time(context)}",
+        [f"That is {facts.share:.0%} of all loading time. Those samples are no slower than the others."],
+    )
 
 
 @loader_words.register
 def slow_collate(facts: data.SlowCollate, costs: Costs, context: Context) -> Words:
     where = f" in {context.culprit}" if context.spot and context.spot.stack else ""
-    fixes = ["Build the batch with whole-tensor operations, keep samples small (uint8), or pad on the GPU."]
-    if facts.tokenises:
-        fixes = [
-            "It tokenises each batch. Tokenise all texts once before training, or cut long texts down first.",
-            where_to_find("tokenise-once"),
-        ]
-    return Words(f"Collating takes {units.duration(facts.seconds)} a batch{where}.", fixes=fixes)
+    return Words(f"Collating takes {units.duration(facts.seconds)} a batch{where}.")
 
 
 @loader_words.register
 def slow_sampler(facts: data.SlowSampler, costs: Costs, context: Context) -> Words:
     return Words(
-        f"The sampler takes {units.duration(facts.seconds)} a batch in the training process, "
-        f"where workers cannot help.",
-        fixes=["Draw an epoch's indices in one call, and yield plain ints, not tensors."],
+        f"The sampler takes {units.duration(facts.seconds)} a batch in the training process, where workers cannot help."
     )
 
 
@@ -186,17 +175,12 @@ def slow_samples(facts: data.SlowSamples, costs: Costs, context: Context) -> Wor
     return Words(
         f"A few slow samples take {facts.share:.0%} of all loading time, and hold up the batches behind them.",
         evidence=[f"Slowest {what}: {sample_list(slowest)}."] if slowest else [],
-        fixes=["Keep more batches ready, so that the loop goes on while a slow one is made."] * facts.by_settings
-        + ["Shrink, cache or drop the slow samples."],
     )
 
 
 @loader_words.register
 def collecting(facts: data.CollectingWhileLoading, costs: Costs, context: Context) -> Words:
-    return Words(
-        f"Python's garbage collector takes {facts.share:.0%} of loading time.",
-        fixes=["Call gc.freeze() after set-up, so that it skips the objects that exist by then."],
-    )
+    return Words(f"Python's garbage collector takes {facts.share:.0%} of loading time.")
 
 
 @loader_words.register
@@ -204,47 +188,37 @@ def worker_restart(facts: data.WorkerRestart, costs: Costs, context: Context) ->
     return Words(
         f"{_name(costs).capitalize()} starts new workers for every epoch, which takes {units.duration(facts.seconds)}.",
         evidence=[f"They started {units.plural(facts.starts, 'time')}, by {facts.start_method}."],
-        fixes=["Keep the workers alive. Build the loader and its iterator once, outside the loop."],
     )
 
 
 @loader_words.register
 def per_row_indexing(facts: data.PerRowIndexing, costs: Costs, context: Context) -> Words:
+    record = context.case.loaders[0]
+    held, line = record.dataset.held, record.created_at.source if record.created_at else ""
+    dataset = match[1] if (match := re.search(r"Loader\((?:dataset=)?([\w.]+)[,)]", line)) else "dataset"
+    known = held and held.sampler in ("RandomSampler", "SequentialSampler") and "sampler" not in line
+    sampler = f"{held.sampler}({dataset})" if held and known else "sampler"
+    batches = f"BatchSampler({sampler}, {record.batch_size or round(facts.rows)}, {bool(held and held.drop_last)})"
     return Words(
         f"Each batch is put together from {facts.rows:,.0f} separate look-ups in data that is already in memory.",
-        evidence=[f"A row takes {units.duration(facts.seconds_each)}."],
-        fixes=[
-            "Keep the data in tensors or NumPy arrays, and index a batch at once: slice them directly, or use "
-            "DataLoader(dataset, sampler=BatchSampler(RandomSampler(dataset), N, False), batch_size=None)."
-        ],
-        side_effects=["The dataset then gets a list of indices, and per-sample transforms must handle a batch."],
+        [f"A row takes {units.duration(facts.seconds_each)}."],
+        {"sampler": batches + ", where `sampler` is the one that it has now" * (not known)},
     )
 
 
 @loader_words.register
 def batch_handover(facts: data.BatchHandover, costs: Costs, context: Context) -> Words:
     parts = f"{units.plural(facts.tensors, 'tensor')} and {units.plural(facts.other_leaves, 'other object')}"
-    packing, shrinking = (
-        "Pack the batch into a few tensors in collate_fn.",
-        "Make the batch smaller in bytes, such as uint8 images.",
-    )
     return Words(
         f"Receiving and pinning a batch takes {units.duration(facts.seconds)} in the training process.",
         evidence=[f"A batch is {units.size(facts.bytes)} in {parts}."],
-        fixes=[packing if facts.many else shrinking],
     )
 
 
 @loader_words.register
 def cpu_limited(facts: data.CpuLimited, costs: Costs, context: Context) -> Words:
     limit = facts.limit or "the job's own CPU affinity"
-    return Words(
-        f"The job may use {costs.cores:g} of this machine's {facts.machine_cores} cores, because of {limit}.",
-        fixes=[
-            "Give it more cores (Slurm: --cpus-per-task, also on srun; Docker: --cpus), with "
-            f"{units.plural(facts.workers, 'worker')}. OMP_PROC_BIND and KMP_AFFINITY also narrow affinity."
-        ],
-    )
+    return Words(f"The job may use {costs.cores:g} of this machine's {facts.machine_cores} cores, because of {limit}.")
 
 
 def _crowding(share: float) -> str:
@@ -259,7 +233,6 @@ def worker_threads(facts: data.WorkerThreads, costs: Costs, context: Context) ->
             _crowding(facts.queued_share),
             f"Their other threads use {units.duration(facts.other_cpu)} of CPU a batch.",
         ],
-        fixes=["Call cv2.setNumThreads(0) in worker_init_fn, and set OMP_NUM_THREADS=1 and OPENBLAS_NUM_THREADS=1."],
     )
 
 
@@ -268,5 +241,4 @@ def too_many_workers(facts: data.TooManyWorkers, costs: Costs, context: Context)
     return Words(
         f"{facts.on_the_node} workers crowd the training loop off {units.plural(costs.cores, 'core')}.",
         evidence=[_crowding(facts.queued_share)],
-        fixes=[f"Use {units.plural(facts.wanted, 'worker')}."],
     )

@@ -14,7 +14,6 @@ def throttled(facts: device.Throttled, context: Context) -> Words:
         evidence=[
             f"{units.plural(facts.gpus_slowed, 'GPU')} slowed down. Memory-bound kernels gain less than the clock does."
         ],
-        fixes=["Check cooling and airflow, the power supply, and the limit in `nvidia-smi -q -d POWER`."],
     )
 
 
@@ -25,5 +24,4 @@ def gpu_shared(facts: device.GpuShared, context: Context) -> Words:
         evidence=[
             f"The GPU was {facts.busy_before:.0%} busy before this job used it, and another process stayed on it."
         ],
-        fixes=["Find it with nvidia-smi, or choose a free GPU with CUDA_VISIBLE_DEVICES."],
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -12,6 +13,8 @@ from gpuflow.advice.statements import AFTER, edits_in_torch
 from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, Origin, Place, Places
 from gpuflow.record.events import Flag
 from gpuflow.results import Edit
+
+_TAKES_SETTINGS = re.compile(r"(?i)loaders?(\.\w+)?\(|num_workers")
 
 
 def can_make(knob: Knob, origins: Sequence[Origin]) -> bool:
@@ -71,8 +74,8 @@ def _edits(framework: Framework, origin: Origin, arguments: list[Argument]) -> I
     yield from edits
 
 
-def _on_command_line(flag: Flag | None, value: float | str) -> str | None:
-    if flag is None:
+def _on_command_line(flag: Flag | None, value: float | str | None) -> str | None:
+    if flag is None or value is None:
         return None
     if flag.prefix:
         return flag.prefix + shlex.quote(str(value))
@@ -81,11 +84,18 @@ def _on_command_line(flag: Flag | None, value: float | str) -> str | None:
 
 def _in_code(framework: Framework, origin: Origin, of_trainer: bool, arguments: list[Argument]) -> Edit:
     text = ", ".join(
-        f"{one.name}={json.dumps(one.value) if isinstance(one.value, str) else one.value}" for one in arguments
+        f"{one.name}={json.dumps(one.value) if type(one.value) is str else one.value}" for one in arguments
     )
     place = origin.trainer if of_trainer else origin.place
     if not (of_trainer or framework.builds_loaders):
         at = place.at if place and place.name == "DataLoader" else origin.used_at
+        # Where a library builds the loader, the user's line may only start training, and take no such argument.
+        if origin.library or not (place and place.name == "DataLoader" and place.at):
+            if at and not _TAKES_SETTINGS.search(at.source):
+                where = f"the arguments of {origin.library}'s loader" if origin.library else "the loader's arguments"
+                return Edit(paste=text, kind="code", where=where)
+            if at and origin.library:
+                return Edit(paste=text, kind="code", where="the call that makes the loader", at=[at])
         return Edit(
             paste=f"DataLoader(..., {text})", kind="code", where="" if at else "the loader", at=[at] if at else []
         )

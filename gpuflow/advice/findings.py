@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from gpuflow import units
@@ -9,11 +10,18 @@ from gpuflow.advice import data, device, efficiency, host, memory, ranks, source
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
+from gpuflow.advice.offers import NO_FIX, Advice, advice_for
+from gpuflow.advice.remedies.settings import REMEDIES as SETTINGS
 from gpuflow.advice.words import Context, short_location, words_for
-from gpuflow.analysis.diagnosis import Diagnosis, Limit, Origin, Spot, changes_of
-from gpuflow.results import Edit, Finding
+from gpuflow.analysis import premises
+from gpuflow.analysis.diagnosis import Diagnosis, Gain, Knob, Limit, Origin, Spot, changes_of
+from gpuflow.analysis.evidence import Evidence, Feed
+from gpuflow.analysis.memory.usage import DeviceMemory
+from gpuflow.analysis.premises import Case
+from gpuflow.results import Edit, Finding, Settings
 
 __all__ = [
+    "advice_on_settings",
     "data",
     "device",
     "efficiency",
@@ -45,46 +53,42 @@ _CEILINGS: dict[Limit, str] = {
 }
 
 
-def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
-    gain, spot, origins = diagnosis.gain, diagnosis.spot, diagnosis.origins
+def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemory | None = None) -> Finding:
+    spot, origins = diagnosis.spot, diagnosis.origins
     framework = framework_of(origins[0])[0] if origins else PLAIN
-    inside = bool(origins) and _is_inside(framework, origins[0], spot)
-    context = Context(
-        diagnosis.cause,
-        "GPU" if on_gpu else "model",
-        spot,
-        diagnosis.rank,
-        diagnosis.settings.get("num_workers"),
-        framework.title if inside else None,
-    )
+    case = Case(evidence, diagnosis, device, bool(origins) and _is_inside(framework, origins[0], spot))
+    waiter = "GPU" if premises.on_gpu(case) or (evidence.model and evidence.model.device == "gpu") else "model"
+    context = Context(diagnosis.cause, waiter, spot, diagnosis.rank, case, framework.title if case.inside else None)
     words = words_for(diagnosis.facts, context)
-    edits, notes = edits_for([*changes_of(diagnosis.settings), *diagnosis.changes], origins, diagnosis.places)
-    edits += words.edits
-    fixes = words.fixes if words.is_general else framework.fixes_for(diagnosis.cause, words.fixes, inside)
+    advice = Advice(fixes=words.explained, changes=diagnosis.changes)
+    if not words.explained:
+        advice = advice_for(case, {"framework": framework.title, **_values(case), **words.values})
+    edits, notes = edits_for(advice.changes, origins, diagnosis.places)
+    edits += [*advice.edits, *words.edits * (advice.gains and not advice.later)]
+    notes = [*advice.notes, *notes]
     if framework is not PLAIN:  # a DataLoader's user needs no telling what its arguments are called
-        notes += [f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(diagnosis.later, origins)[0]]
-    if diagnosis.loaders_reached > 1:
-        words.evidence.append(
-            f"This one change reaches {diagnosis.loaders_reached} slow loaders, and the gain is for all."
-        )
+        notes += [f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(advice.later, origins)[0]]
+    if further := len(diagnosis.further_loaders):
+        words.evidence.append(f"This one change reaches {further + 1} slow loaders, and the gain is for all.")
     stack = spot.stack if spot else []
     if not stack and diagnosis.loader is not None:  # a library's dataset has no line but the one that led to its loader
         stack = diagnosis.loader_stack
     lines = next((edit.at for edit in edits if edit.at), [])
+    made = {change.knob.value for change in advice.changes}
+    gain = diagnosis.gain if advice.gains else Gain(ceiling=diagnosis.gain.ceiling, limit=diagnosis.gain.limit)
     finding = Finding(
         cause=diagnosis.cause,
         summary=words.summary,
         evidence=words.evidence,
-        fixes=[*fixes, *notes],
-        notes=[*(fix for fix in words.needed if fix in fixes), *notes],
-        settings=diagnosis.settings,
+        fixes=[*(advice.fixes or [NO_FIX]), *notes],
+        remedies=[offer.remedy.name for offer in advice.offers] or ["explained"] * bool(words.explained),
+        notes=notes,
+        settings={name: value for name, value in diagnosis.settings.items() if name in made},
         edits=edits,
         paste=edits[0].paste if edits else None,
-        change_at=lines[0] if lines else diagnosis.change_at,
+        change_at=lines[0] if lines else None if edits and edits[0].kind == "code" else diagnosis.change_at,
         also_change_at=lines[1:] or diagnosis.also_change_at,
-        side_effects=list(
-            dict.fromkeys([*map(data.SIDE_EFFECTS.__getitem__, diagnosis.settings), *words.side_effects])
-        ),
+        side_effects=advice.side_effects,
         predicted_speedup=gain.speedup,
         speedup_range=gain.range,
         gain_basis=gain.basis,
@@ -97,8 +101,25 @@ def finding_of(diagnosis: Diagnosis[Any], on_gpu: bool) -> Finding:
         loader=diagnosis.loader,
         framework=origins[0].framework if origins else None,
     )
-    finding.evidence += [_as_repeat(finding_of(repeat, on_gpu), finding) for repeat in diagnosis.repeats]
+    finding.evidence += [_as_repeat(finding_of(repeat, evidence, device), finding) for repeat in diagnosis.repeats]
     return finding
+
+
+def _values(case: Case) -> dict[str, str]:
+    wanted = {change.knob: change.value for change in (*changes_of(case.diagnosis.settings), *case.diagnosis.changes)}
+    values = {"workers": units.plural(wanted[Knob.WORKERS], "worker")} if Knob.WORKERS in wanted else {}
+    return values | {"batch": f"{wanted.get(Knob.BATCH, 2):g} times as many samples"}
+
+
+def advice_on_settings(evidence: Evidence, feed: Feed, settings: Settings) -> Advice:
+    """For settings that a user asked about, or that a trial found, and that no cause led to."""
+    now, origins = feed.info.num_workers, [record.origin for record in (feed.record, *feed.record.partners)]
+    case = Case(evidence, Diagnosis("", None, settings=settings, origins=origins, loader=feed.info.id))
+    wanted = settings.get("num_workers", now)
+    left_out = {"more-workers": wanted <= now, "fewer-workers": not 0 < wanted < now, "no-workers": wanted or not now}
+    left_out["lasting-workers"] = not settings.get("persistent_workers")
+    remedies = [replace(one, helps=()) for one in SETTINGS if not left_out.get(one.name)]
+    return advice_for(case, _values(case), remedies)
 
 
 def _is_inside(framework: Framework, origin: Origin, spot: Spot | None) -> bool:
@@ -119,6 +140,7 @@ def _as_repeat(repeat: Finding, first: Finding) -> str:
     """The same cause at another line or loader, as a part of the first one's evidence."""
     parts = [f"Also: {repeat.summary}"]
     parts += [f"For that, use {_in_a_sentence(edit)}." for edit in repeat.edits]
+    parts += [note for note in repeat.notes if note not in first.notes]
     if not repeat.edits:
         parts += [fix for fix in repeat.fixes[:1] if fix not in first.fixes]
     if repeat.predicted_speedup:

@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from gpuflow import units
 from gpuflow.advice.words import Context, Words, words_for
+from gpuflow.analysis import premises
 from gpuflow.analysis.memory import host, leaks, oom
 from gpuflow.explain import diagnose, explain_text, fixes_for
 from gpuflow.results import Holder
 
 PROCESSES_LISTED = 4
-_SMALLER_EVALUATION = [
-    "Lower the batch size of evaluation. That leaves training as it is.",
-    "Reduce each batch's outputs to metrics, or move them to the CPU, before the next batch.",
-    "Check the change with `gpuflow rehearse -- COMMAND`, which reaches evaluation early.",
-]
 
 
 @words_for.register
@@ -27,18 +23,28 @@ def fatal(facts: oom.Fatal, context: Context) -> Words:
         f"Live tensors held {units.size(error.allocated)}, "
         f"and the cache {units.size(error.reserved - error.allocated)} more.",
     ]
-    if isinstance(facts.own, oom.ByNumbers) and (split := facts.own.split):
+    if split := facts.split:
+        fixed = split.parameters + split.gradients + split.optimizer_state + facts.stale
+        stale = f", and {units.size(facts.stale)} that is no longer used" * bool(facts.stale)
         words.evidence.append(
-            f"Parameters take {units.size(split.parameters)}, gradients {units.size(split.gradients)}, optimizer state "
-            f"{units.size(split.optimizer_state)}, and activations and the rest "
-            f"{units.size(split.activations + split.batch)}."
+            f"{units.size(fixed)} does not depend on the batch: parameters {units.size(split.parameters)}, gradients "
+            f"{units.size(split.gradients)}, optimizer state {units.size(split.optimizer_state)}{stale}. Activations "
+            f"and the rest take {units.size(max(0, split.activations + split.batch - facts.stale))}."
         )
-    words.is_general = error.evaluating and context.cause != "leak"
-    if error.evaluating and context.cause == "capacity":
-        words.fixes = list(_SMALLER_EVALUATION)
-    elif context.cause == "capacity":
-        words.side_effects.append("A smaller batch changes training, unless gradients accumulate over as many samples.")
+        if context.cause == "capacity" and premises.activations_matter(context.case) is False:
+            words.summary += " What fills it does not grow with the batch, so a smaller batch would not help."
     return words
+
+
+@words_for.register
+def stale_tensors(facts: oom.StaleTensors, context: Context) -> Words:
+    name, size = facts.variable.name, units.size(facts.variable.bytes)
+    summary = f"The variable {name} holds {size} of the GPU's memory, which training does not need there."
+    if facts.is_slice:
+        kept = units.size(facts.variable.visible)
+        summary = f"The variable {name} is a slice of {kept}, which keeps all {size} of its parent on the GPU."
+    others = [f"With {', '.join(facts.others)}, that is {units.size(facts.bytes)} in all."] * bool(facts.others)
+    return Words(summary, others, {"variable": name})
 
 
 @words_for.register
@@ -47,29 +53,26 @@ def evaluation_with_grad(facts: oom.EvaluationWithGrad, context: Context) -> Wor
     return Words(
         "Evaluation ran with gradients on, so it kept the activations of its batches.",
         evidence=[*held, "`gpuflow rehearse` reaches evaluation in a minute."],
-        fixes=fixes_for(context.cause),
     )
 
 
 @words_for.register
 def costly_evaluation(facts: oom.CostlyEvaluation, context: Context) -> Words:
     summary = f"Evaluation runs with gradients on, and takes {units.size(facts.bytes)}: more than training."
-    return Words(summary, fixes=fixes_for(context.cause))
+    return Words(summary)
+
+
+@words_for.register
+def kept_in_evaluation(facts: oom.KeptInEvaluation, context: Context) -> Words:
+    return Words(f"Evaluation keeps {units.size(facts.bytes)} for each batch.")
 
 
 @words_for.register
 def spilled(facts: oom.Spilled, context: Context) -> Words:
-    fix = "Lower the batch size, and accumulate gradients. `gpuflow fit -- COMMAND` finds the largest that fits."
-    if facts.live <= facts.reserved - facts.bytes:
-        fix = (
-            "The live tensors would fit, and only torch's cache does not. Call "
-            "torch.cuda.set_per_process_memory_fraction(0.85) at the start, so that torch frees its cache in time."
-        )
     return Words(
         f"At least {units.size(facts.bytes)} of the job's GPU memory is in the host's RAM. The driver puts it there "
         "instead of failing, and kernels that use it run many times slower.",
         [f"torch reserved {units.size(facts.reserved)} on a card of {units.size(facts.total)}."],
-        [fix, 'To get an error instead, choose "Prefer No Sysmem Fallback" in the NVIDIA Control Panel.'],
     )
 
 
@@ -77,15 +80,14 @@ def spilled(facts: oom.Spilled, context: Context) -> Words:
 def input_spike(facts: oom.InputSpike, context: Context) -> Words:
     now, before = " ".join(facts.shapes), " ".join(facts.earlier_shapes)
     summary = f"This batch, {now}, is {facts.ratio:.1f} times the largest before it, {before}."
-    return Words(summary, fixes=fixes_for(context.cause))
+    return Words(summary)
 
 
 @words_for.register
 def stray_contexts(facts: oom.StrayContexts, context: Context) -> Words:
     return Words(
         f"{units.size(facts.bytes)} of this GPU is held by {units.plural(facts.ranks, 'other rank')} of the job, "
-        "which train on other GPUs.",
-        fixes=fixes_for(context.cause),
+        "which train on other GPUs."
     )
 
 
@@ -93,7 +95,7 @@ def stray_contexts(facts: oom.StrayContexts, context: Context) -> Words:
 def by_numbers(facts: oom.ByNumbers, context: Context) -> Words:
     largest = sorted(facts.numbers.other_processes, key=lambda process: -process.bytes)[:PROCESSES_LISTED]
     listed = [f"Process {process.pid} holds {units.size(process.bytes)}." for process in largest]
-    return Words(diagnose(facts.numbers).reason, listed, fixes_for(context.cause))
+    return Words(diagnose(facts.numbers).reason, listed)
 
 
 @words_for.register
@@ -115,31 +117,22 @@ def device_leak(facts: leaks.DeviceLeak, context: Context) -> Words:
         outlook = f", and will run out in about {leak.steps_left:,} steps ({units.duration(leak.seconds_left)})"
     during = " during evaluation" if facts.evaluating else ""
     summary = f"GPU memory grows by {units.size(leak.bytes_per_step)} a step{during}{outlook}."
-    return Words(summary, evidence, fixes_for("leak"))
+    return Words(summary, evidence)
 
 
 def holder_name(holder: Holder) -> str | None:
-    return holder.variable and holder.variable + " (with its autograd graph)" * holder.with_graph
+    cut = f" (slices of {units.size(holder.slice_bytes)}, which keep their parents)" * (holder.slice_bytes is not None)
+    return holder.variable and holder.variable + " (with its autograd graph)" * holder.with_graph + cut
 
 
 @words_for.register
 def host_leak(facts: leaks.HostLeak, context: Context) -> Words:
-    leak, who = facts.leak, "the training process"
-    fix = (
-        "Look for a list or dict that grows each step, such as outputs moved with .cpu(), "
-        "or a loss kept without .item()."
-    )
-    if leak.where == "workers":
-        who = "DataLoader workers"
-        fix = (
-            "Keep the dataset's lists in NumPy arrays or tensors: reading Python objects copies their pages into every "
-            "worker. Bound any cache in the dataset."
-        )
+    leak = facts.leak
+    who = "DataLoader workers" if leak.where == "workers" else "the training process"
     return Words(
         f"The RAM of {who} grows by {units.size(leak.bytes_per_second * 60)} a minute, "
         f"which fills it in about {units.duration(leak.seconds_left)}.",
         evidence=[f"One process grew by {units.size(leak.grown)}, to {units.size(leak.level)}."],
-        fixes=[fix],
     )
 
 
@@ -165,11 +158,10 @@ def death(facts: host.Death, context: Context) -> Words:
         evidence += (
             [f"The kernel's out-of-memory killer struck {units.plural(ram.kills, 'time')}."] if ram.kills else []
         )
-    # Those of the message's own library, where it names one.
-    fixes = explain_text(facts.error).fixes if facts.error and facts.stage else fixes_for(context.cause)
-    if facts.stage in ("evaluation", "prediction"):
+    if not facts.stage:
+        return Words(summary, evidence)
+    fixes = explain_text(facts.error).fixes if facts.error else fixes_for(context.cause)
+    if facts.stage != "training":
         smaller = f"Lower the batch size of {facts.stage}. That leaves training as it is."
         fixes = [smaller, *(fix for fix in fixes if "accumulat" not in fix and "Lower" not in fix)]
-    return Words(
-        f"In {facts.stage}: {summary}" if facts.stage else summary, evidence, fixes, is_general=bool(facts.stage)
-    )
+    return Words(f"In {facts.stage}: {summary}", evidence, explained=fixes)

@@ -124,6 +124,21 @@ def memory_comes_first(report: Report) -> bool:
     return bool(report.memory.findings) and (report.run.state == "failed" or soon or not report.findings)
 
 
+def died_of_memory(report: Report) -> bool:
+    """Then the error leads, and not the verdict on the job's speed."""
+    causes = {finding.cause for finding in report.memory.findings[:1]}
+    fatal = report.memory.oom is not None and report.memory.oom.fatal
+    return report.run.state == "failed" and bool(
+        fatal or causes - {"leak", "spilled-to-host", "stray-context", "eval-with-grad"}
+    )
+
+
+def title(report: Report) -> str:
+    if not died_of_memory(report):
+        return report.verdict
+    return "failed" if report.memory.findings[0].cause == "unknown" and not report.memory.oom else "out of memory"
+
+
 def efficiency_comes_first(report: Report) -> bool:
     """On a busy GPU, a small stall gives way to a change of the model's computing that gains more."""
     if report.verdict != "compute-bound" or not (faster := report.efficiency.findings):
@@ -235,14 +250,9 @@ def hints(report: Report, caveats: Caveats) -> Iterator[str]:
     if report.efficiency.findings:
         yield TRY_THEM
     elif report.verdict == "compute-bound" and report.gpu_used and not (report.findings or _spills(report)):
-        yield (
-            "More speed must come from the model: mixed precision, torch.compile, or a faster GPU. "
-            "Loader settings will gain nothing."
-        )
+        yield "Loader settings will gain nothing. More speed must come from the model, or from a faster GPU."
     if report.memory.caught_ooms:
         yield f"The script caught {units.plural(report.memory.caught_ooms, 'out-of-memory error')} and went on."
-    if caveats.unsharded_workers:
-        yield "Every worker of an iterable dataset yields every sample, unless the dataset shards by get_worker_info()."
     if caveats.cudnn_searches_again:
         yield "cudnn.benchmark is on and batch shapes vary, so cuDNN searches again for each new shape."
     if caveats.many_skipped_steps:
@@ -253,7 +263,14 @@ def hints(report: Report, caveats: Caveats) -> Iterator[str]:
 
 
 def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
-    """What the reader should know before trusting the figures."""
+    """What the reader should know before trusting the figures, and what spoils the job's own training."""
+    if caveats.unsharded_workers:
+        yield "The dataset never calls get_worker_info(), so each of its workers yields the same stream of samples."
+    if generator := caveats.repeated_draws:
+        yield (
+            f"The workers repeat the same random numbers, since each gets a copy of the generator in {generator}. "
+            "Reseed it in a worker_init_fn, or the augmentations repeat."
+        )
     if sampled := caveats.sampled:
         steps = f"the steps {units.between(*sampled.stretch)}" if sampled.stretch else "the steps"
         ranks = f" on {sampled.ranks} of {sampled.of_ranks:,} ranks" * (sampled.ranks < sampled.of_ranks)

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 from gpuflow.advice.advise import AdvisedRun
 from gpuflow.advice.data import hyper_thread_caveat, limit_as_subject
+from gpuflow.advice.findings import advice_on_settings
 from gpuflow.analysis import compare as comparing
+from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.whatif import Caveats, WhatIf, main_feed, predict
 from gpuflow.errors import GpuflowError
 from gpuflow.results import Settings
@@ -26,13 +28,23 @@ def what_if(run: AdvisedRun, settings: Settings, cores: float | None = None, gpu
     elif (settings or cores) and main_feed(run.evidence) is None:
         raise GpuflowError("This run has no DataLoader that can be replayed, so only --gpu-speed can be answered.")
     answer, caveats = predict(run, settings, cores, gpu_speed)
-    answer.note = " ".join(_notes(caveats)) or None
+    feed = main_feed(run.evidence)
+    answer.note = " ".join([*(cautions(run.evidence, feed, settings) if feed else ()), *_notes(caveats)]) or None
     if answer.predicted_speedup is None:
         answer.note = (
             f"gpuflow's replay misses the recorded time by {abs(answer.model_error or 0):.0%}, "
             "so it predicts nothing. Measure with `gpuflow tune`."
         )
     return answer
+
+
+def cautions(evidence: Evidence, feed: Feed, settings: Settings) -> list[str]:
+    """What must be done or checked before these settings are safe."""
+    advice = advice_on_settings(evidence, feed, settings)
+    notes = [*advice.fixes[:1] * bool(advice.later), *advice.notes]
+    if settings.get("persistent_workers") and (changed := feed.record.dataset.changed_between_epochs):
+        notes.append(f"The script changes {changed[0]} between epochs, which workers that are kept would not see.")
+    return notes + ["The report has that worker_init_fn."] * bool(advice.edits)
 
 
 def _why_not(run: AdvisedRun) -> str | None:
@@ -42,11 +54,7 @@ def _why_not(run: AdvisedRun) -> str | None:
 def _notes(caveats: Caveats) -> Iterator[str]:
     if caveats.assumes_cores:
         yield "A trace does not show the machine's cores, so this assumes a free one for each worker."
-    if caveats.must_shard:
-        yield "The dataset is iterable: this holds only if it shards its samples between workers."
-    elif caveats.needs_cuda:
-        yield "The loader returns GPU tensors, which workers cannot make. It must return CPU tensors first."
-    elif caveats.room:
+    if caveats.room:
         most, limit = caveats.room
         yield f"{limit_as_subject(limit)} has room for only {most} workers."
     if caveats.fixed:

@@ -22,6 +22,7 @@ scaler.update()"""
 AFTER, AROUND = "the code just after the statement", "the forward pass and the loss, by indenting them under this line"
 AT_THE_START, BEFORE_TRAINING = "the script, just below `import torch`", "the script, before training"
 BEFORE_THE_MODEL = "the script, before the model is built"
+IN_THE_LOADERS_FILE = "the file that builds the loader, below its imports"
 THE_UPDATE = "loss.backward() and optimizer.step(), which these replace"
 THE_ATTENTION = "the two products and the softmax between them, which this replaces"
 # How to say such an edit: a first word, the place, and the word that leads to the text. The others set arguments.
@@ -30,7 +31,7 @@ INSTRUCTIONS = {
     AROUND: ("Indent", "the forward pass and the loss", "under"),
     THE_UPDATE: ("Replace", "loss.backward() and optimizer.step()", "with"),
     THE_ATTENTION: ("Replace", "the two products and the softmax between them", "with"),
-    **{place: ("In", place, "add") for place in (AT_THE_START, BEFORE_TRAINING, BEFORE_THE_MODEL)},
+    **{place: ("In", place, "add") for place in (AT_THE_START, IN_THE_LOADERS_FILE, BEFORE_TRAINING, BEFORE_THE_MODEL)},
 }
 
 

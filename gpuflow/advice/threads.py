@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from gpuflow import units
-from gpuflow.advice.data import with_spawning
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import threads
 
 
 @words_for.register
 def pool_holds_the_gil(facts: threads.PoolHoldsTheGil, context: Context) -> Words:
-    words = Words(
+    return Words(
         f"The dataset's {units.plural(facts.threads, 'thread')} and the training loop take turns, "
         "since Python runs one thread at a time.",
-        evidence=[
-            f"Threads other than the loop's use {facts.cores_used:.1f} cores, and Python lets all threads use only one."
-        ],
-        fixes=["Load in processes, and not in threads."],
+        [f"Threads other than the loop's use {facts.cores_used:.1f} cores, and Python lets all threads use only one."],
     )
-    return with_spawning(words, facts.spawning)
 
 
 @words_for.register
@@ -31,11 +26,6 @@ def thread_holds_the_gil(facts: threads.ThreadHoldsTheGil, context: Context) -> 
             f"That costs about {units.percent(facts.share)} of the run.",
             f"Other Python threads use {facts.cores_used:.1f} cores, and the loop's own uses {facts.loop_cores:.1f}.",
         ],
-        fixes=[
-            "Move that thread's work to another process: a DataLoader worker if it makes batches, and otherwise a "
-            "multiprocessing.Process.",
-            "If it only polls for something, let it sleep or wait on an event in between.",
-        ],
     )
 
 
@@ -45,9 +35,5 @@ def torch_threads(facts: threads.TorchThreads, context: Context) -> Words:
         f"Torch splits each CPU operation between {facts.threads} threads, and this process has "
         f"{units.plural(facts.cores, 'core')} for them.",
         evidence=["An operation ends only when every one of its threads has had a core."],
-        fixes=[
-            f"Call torch.set_num_threads({facts.wanted}) at the start of the script, in place of any other such call. "
-            f"If there is none, OMP_NUM_THREADS={facts.wanted} does the same."
-        ],
-        is_general=True,
+        values={"threads": facts.wanted},
     )

@@ -34,12 +34,10 @@ def waits_for_loader(facts: traced.WaitsForLoader, context: Context) -> Words:
     evidence = [f"The GPU waits {facts.share:.0%} of the time for it. A batch takes {units.duration(facts.seconds)}."]
     if not facts.in_process:
         unknown = "A trace does not show how many workers there are, or what they do. `gpuflow run` does."
-        fix = "Raise num_workers if the machine has idle cores. Otherwise make each sample cheaper to load."
-        return Words("The loader's workers cannot keep up.", [*evidence, unknown], [fix])
+        return Words("The loader's workers cannot keep up.", [*evidence, unknown])
     return Words(
         f"The loader loads in the training process and cannot keep up{most_of_its_time(context)}",
         [*evidence, "The gain assumes a free core for each worker, which a trace does not show."],
-        [f"Use {units.plural(context.workers or 1, 'worker')}. An iterable dataset must be sharded first."],
     )
 
 
@@ -53,11 +51,6 @@ def short_kernels(facts: traced.ShortKernels, context: Context) -> Words:
             f"{each}, and the gap after it {units.duration(facts.gap_seconds)}.",
             "The prediction is for twice the batch size, in samples a second.",
         ],
-        fixes=[
-            "Use a larger batch.",
-            'Launch fewer kernels, with torch.compile(model, mode="reduce-overhead") or CUDA graphs.',
-        ],
-        side_effects=["A larger batch needs more memory, and may need another learning rate."],
     )
 
 
@@ -68,28 +61,20 @@ def long_gaps(facts: traced.LongGaps, context: Context) -> Words:
         where = f", most of all in {context.culprit}"
     elif top and top[0].share > SITE_STANDS_OUT * facts.share:
         where = f", mostly in {host_work_name(top[0])}"
-    fixes = ["Do that work less often, make it cheaper, or move it out of the loop."]
-    fixes += ["If it loads batches, move it to a DataLoader with workers."] * (not facts.has_loader)
     return Words(
         f"The GPU idles {facts.share:.0%} of the time while the host does other work{where}.",
         [f"{host_work_name(work)} takes {work.share:.0%} of the time." for work in top],
-        [*fixes, "Put `gpuflow run` in front of the command to see the exact line."],
     )
 
 
 @words_for.register
 def collectives(facts: traced.Collectives, context: Context) -> Words:
-    transport = "Check the transport with NCCL_DEBUG=INFO."
-    fewer = "Use a larger batch, or accumulate gradients with forward and backward both inside model.no_sync()."
     words = Words(
         f"Exchanges between ranks take {facts.share:.0%} of the time, with no computing to hide them.",
         ["Waits for a slower rank are not in that. The prediction is for half as many exchanges."],
-        [fewer if facts.trains else "Split the model over fewer GPUs, or use a larger batch.", transport],
-        side_effects=["Accumulating raises the effective batch size."] * facts.trains,
     )
     if not facts.all_ranks:
         words.evidence = ["Without every rank's trace, a slow link cannot be told from a wait for a slower rank."]
-        words.fixes.insert(0, "First import the traces of all ranks together, to see whether one is late.")
     return words
 
 

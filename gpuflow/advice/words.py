@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuflow.analysis.diagnosis import Spot
+from gpuflow.analysis.premises import Case
 from gpuflow.results import Edit, Frame
 
 
@@ -15,11 +16,11 @@ from gpuflow.results import Edit, Frame
 class Words:
     summary: str
     evidence: list[str] = field(default_factory=list)
-    fixes: list[str] = field(default_factory=list)
-    side_effects: list[str] = field(default_factory=list)
-    needed: list[str] = field(default_factory=list)  # fixes that the gain needs beside the arguments to paste
+    values: dict[str, object] = field(default_factory=dict)  # for the remedies' texts
     edits: list[Edit] = field(default_factory=list)  # that are the same in every framework
-    is_general: bool = False  # so a framework's own fixes for this cause do not apply
+    explained: list[str] = field(
+        default_factory=list
+    )  # the fixes of another library's error, whose text is their premise
 
 
 class Context(NamedTuple):
@@ -27,8 +28,12 @@ class Context(NamedTuple):
     device: str  # what waits: "GPU", or "model" where there is none
     spot: Spot | None
     rank: int | None
-    workers: int | None = None  # that the finding's settings ask for
+    case: Case
     inside: str | None = None  # the framework, where the user's line only hands the whole loop over to it
+
+    @property
+    def workers(self) -> int | None:
+        return self.case.diagnosis.settings.get("num_workers")
 
     @property
     def culprit(self) -> str:

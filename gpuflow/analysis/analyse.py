@@ -26,9 +26,10 @@ from gpuflow.analysis.stages import stages_of
 from gpuflow.analysis.steps.tracks import EVALUATION, MAIN, WARMUP, Track
 from gpuflow.analysis.steps.verdict import breakdown_of, classify, stretch_of, verdict_of
 from gpuflow.analysis.thresholds import CAUSES_LAST, CAUSES_LAST_OF_THE_RUN, SAME_SHARE
+from gpuflow.analysis.work import work_of
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run
-from gpuflow.record.schema import MarkFlag, Phase
+from gpuflow.record.schema import Phase
 from gpuflow.results import CLASSES, Rank, Report
 
 
@@ -164,28 +165,11 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
 
 
 def _describe_rates(evidence: Evidence, report: Report) -> None:
-    """From the loaders' batch sizes or, failing that, from what the model was given."""
-    track, model = evidence.track, evidence.model
-    fed = [feed.record for feed in evidence.feeds if not feed.record.evaluates]
-    samples = sum(float(one.fetched[track.role == MAIN].sum()) * (one.batch_size or 0) for one in fed)
-    if not samples and model and model.samples:
-        samples = model.samples * _passes_per_step(evidence) * evidence.steady_steps
-    if samples and (seconds := float(track.totals(track.role == MAIN).sum())):
-        whole = evidence.overall_track
-        if whole is not track and (steps := int(whole.count[whole.role == MAIN].sum())):
-            seconds = float(whole.totals(whole.role == MAIN).sum()) * evidence.steady_steps / steps
-        report.samples_per_second = len(evidence.overall.cohort) * samples / seconds
-        if model and model.tokens and model.samples:
-            report.tokens_per_second = report.samples_per_second * model.tokens / model.samples
-
-
-def _passes_per_step(evidence: Evidence) -> float:
-    """The forward passes that have a backward one, in a usual detailed step."""
-    tables = evidence.focus[0]
-    marks = tables.marks.where(np.isin(tables.marks["step"], tables.steps["step"][evidence.track.role == MAIN]))
-    begun = marks["flags"] & MarkFlag.RESUMED == 0
-    steps = [marks["step"][begun & (marks["phase"] == phase)] for phase in (Phase.FORWARD, Phase.BACKWARD)]
-    return min(float(np.median(np.unique(one, return_counts=True)[1])) if len(one) else 1.0 for one in steps)
+    work, whole = work_of(evidence), evidence.overall_track
+    if seconds := float(whole.totals(whole.role == MAIN).sum()):
+        steps_per_second = int(whole.count[whole.role == MAIN].sum()) / seconds
+        report.samples_per_second = work.samples and work.samples * steps_per_second
+        report.tokens_per_second = work.tokens and work.tokens * steps_per_second
 
 
 def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array, int]]) -> Rank:

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpuflow.analysis.analyse import Analysis
 from gpuflow.analysis.steps.tracks import MAIN
-from gpuflow.analysis.thresholds import COMPARED_BLOCKS, CONFIDENCE, OTHER_BATCH, RERUN_NOISE
+from gpuflow.analysis.thresholds import (
+    COMPARED_BLOCKS,
+    CONFIDENCE,
+    MOST_SLACK,
+    NOISE_OF_EPOCHS,
+    OTHER_BATCH,
+    RERUN_NOISE,
+    SAME_TOKENS,
+    TOKEN_ERRORS,
+)
+from gpuflow.analysis.work import Epoch, Work, work_of
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
 from gpuflow.results import CLASSES, Report, Verdict
@@ -31,7 +43,7 @@ class Comparison(Struct, kw_only=True):
     before: str
     after: str
     verdicts: tuple[Verdict, Verdict]
-    speedup: float  # of `job`
+    speedup: float | None  # of `job`. None where the work differs
     step: Change
     classes: list[Change]
     phases: list[Change]
@@ -44,21 +56,39 @@ class Comparison(Struct, kw_only=True):
     samples_per_second: tuple[float, float] | None = None  # that were trained on, over the time of `job`
     tokens_per_second: tuple[float, float] | None = None
 
+    same_work: bool | None = None  # whether an epoch has the same samples and real tokens
+    samples_per_epoch: tuple[float, float] | None = None
+    tokens_per_epoch: tuple[float, float] | None = None
+    batches_per_epoch: tuple[float, float] | None = None
+    epoch_seconds: tuple[float, float] | None = None  # of a usual whole one
+    timed_by: Literal["samples", "tokens"] = "samples"
+    repeats_draws: tuple[bool, bool] = (False, False)  # its workers repeat the same random augmentations
+
     def slower_by(self, percent: float) -> bool:
+        """A run that did other work cannot be shown to be fast enough."""
+        if self.same_work is False:
+            return True
         return self.job.significant and self.job.after_ms > self.job.before_ms * (1 + percent / 100)
 
 
 def compare(before: Analysis, after: Analysis) -> Comparison:
     reports = before.figures, after.figures
-    samples = _per_step(reports, [report.samples_per_second for report in reports])
-    tokens = _per_step(reports, [report.tokens_per_second for report in reports])
-    work = _if_different(tokens if tokens else samples)
+    first, second = work_of(before.evidence), work_of(after.evidence)
+    samples, tokens = _both(first.samples, second.samples), _both(first.tokens, second.tokens)
+    epochs = (first.epoch, second.epoch) if first.epoch and second.epoch else None
+    repeats = bool(before.caveats.repeated_draws), bool(after.caveats.repeated_draws)
+    same = False if repeats[0] != repeats[1] else _is_same_work(first, second, _shapes(before) == _shapes(after))
+    # Samples are all counted, and tokens only in some batches. But packing puts the same tokens into fewer samples.
+    by_samples = not tokens or (same and epochs and _same_samples(*epochs))
+    work = _if_different(samples if by_samples else tokens)
     scale = work[0] / work[1] if work else 1.0
     old, new = _blocks(before), scale * _blocks(after)
     floor = RERUN_NOISE * min(float(old.sum(axis=0).mean()), float(new.sum(axis=0).mean()))
     step = _change("step", old.sum(axis=0), new.sum(axis=0), floor)
     evaluation = _change("evaluation", _evaluation(before), scale * _evaluation(after), floor)
     job = _sum_of("job", step, evaluation)
+    if same and epochs and epochs[0].completed == epochs[1].completed > 0:
+        step, job = _settled(step), _settled(job)
 
     def per_second(amounts: Pair | None) -> Pair | None:
         return amounts and (1e3 * amounts[0] / job.before_ms, 1e3 * amounts[1] * scale / job.after_ms)
@@ -68,7 +98,14 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         before=before.figures.run.folder,
         after=after.figures.run.folder,
         verdicts=(before.figures.verdict, after.figures.verdict),
-        speedup=job.before_ms / max(job.after_ms, 1e-9),
+        speedup=None if same is False else job.before_ms / max(job.after_ms, 1e-9),
+        same_work=same,
+        timed_by="samples" if by_samples else "tokens",
+        samples_per_epoch=epochs and _both(*(epoch.samples for epoch in epochs)),
+        tokens_per_epoch=epochs and _both(*(epoch.tokens for epoch in epochs)),
+        batches_per_epoch=epochs and _both(*(epoch.batches for epoch in epochs)),
+        epoch_seconds=epochs and _both(*(epoch.seconds for epoch in epochs)),
+        repeats_draws=repeats,
         step=step,
         evaluation=evaluation,
         job=job,
@@ -100,9 +137,41 @@ def _changed_settings(before: Report, after: Report) -> Iterator[str]:
         yield from (f"{name}: {old[name]} to {value}" for name, value in new.items() if old.get(name, value) != value)
 
 
-def _per_step(reports: Sequence[Report], rates: list[float | None]) -> Pair | None:
-    first, second = ((rate or 0.0) * (report.step_ms or 0.0) / 1e3 for report, rate in zip(reports, rates))
-    return (first, second) if first and second else None
+def _both(first: float | None, second: float | None) -> Pair | None:
+    return (float(first), float(second)) if first and second else None
+
+
+def _is_same_work(first: Work, second: Work, same_shapes: bool) -> bool | None:
+    if not (first.epoch and second.epoch):
+        return None
+    samples = _same_samples(first.epoch, second.epoch)
+    if tokens := _both(first.epoch.tokens, second.epoch.tokens):
+        allowed = SAME_TOKENS + TOKEN_ERRORS * float(np.hypot(first.token_error, second.token_error))
+        agree = abs(tokens[1] / tokens[0] - 1) <= allowed
+        # Packing changes the samples and keeps the tokens, but only a close count of them can vouch for that.
+        return agree and (samples is not False or allowed <= MOST_SLACK or None)
+    if samples is None and same_shapes and (batches := _both(first.epoch.batches, second.epoch.batches)):
+        return abs(batches[0] - batches[1]) <= _slack(first.epoch, second.epoch, batches)
+    return samples
+
+
+def _same_samples(first: Epoch, second: Epoch) -> bool | None:
+    samples = _both(first.samples, second.samples)
+    return None if samples is None else abs(samples[0] - samples[1]) <= _slack(first, second, samples)
+
+
+def _slack(first: Epoch, second: Epoch, counts: Pair) -> float:
+    return min(max(first.slack, second.slack), MOST_SLACK * max(counts))
+
+
+def _shapes(analysis: Analysis) -> list[list[str]]:
+    return [loader.batch_shapes for loader in analysis.figures.loaders if loader.role == "main"]
+
+
+def _settled(change: Change) -> Change:
+    """Between runs of the same epochs, a stall that recurs in both is no noise, however uneven it makes their steps."""
+    noise = min(change.noise_ms, NOISE_OF_EPOCHS * min(change.before_ms, change.after_ms))
+    return replace(change, noise_ms=noise, significant=abs(change.after_ms - change.before_ms) > noise)
 
 
 def _if_different(amounts: Pair | None) -> Pair | None:

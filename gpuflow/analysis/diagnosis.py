@@ -38,6 +38,8 @@ class Knob(Enum):
     OFFLOAD_PREDICTIONS = "offload predictions"
     DETECT_ANOMALY = "detect anomaly"
     USE_GPU = "use GPU"
+    RESEED = "worker_init_fn"
+    NO_PREFETCH = "no prefetching"  # which a loader without workers refuses
     # These switches change how the model computes. The values are their names in a trial's settings.
     TF32 = "tf32"
     BFLOAT16 = "bfloat16"
@@ -117,6 +119,12 @@ class Gain:
     ceiling: float | None = None
     limit: Limit | None = None
     next_bottleneck: str | None = None
+    once: float = 0.0  # seconds that the change adds to each run, such as to fill a cache
+
+    @property
+    def is_sure(self) -> bool:
+        """A range that reaches down to 1, as it is printed, promises nothing."""
+        return self.range is None or round(self.range[0], 2) > 1
 
     def with_also(self, other: Gain) -> Gain:
         """For two predictions about separate parts of a run, whose savings add up."""
@@ -140,12 +148,11 @@ class Diagnosis(Generic[Facts]):
     also_change_at: list[Frame] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)  # DataLoader's arguments, on which the gain rests
     changes: list[Change] = field(default_factory=list)  # beside those
-    later: list[Change] = field(default_factory=list)  # that help only after other work, such as sharding
     origins: list[Origin] = field(default_factory=list)  # of each loader to change, the one that it is about first
     places: Places = field(default_factory=Places)
     rank: int | None = None
     loader: int | None = None
-    loaders_reached: int = 1  # by the one argument that takes its settings
+    further_loaders: list[int] = field(default_factory=list)  # that the one argument for its settings reaches too
     loader_stack: list[Frame] = field(default_factory=list)  # the user's frames that led to it
     repeats: list[Diagnosis[Any]] = field(default_factory=list)  # the same cause, at other lines or loaders
 

@@ -10,12 +10,13 @@ import numpy as np
 from gpuflow.analysis.division import Division, measure_tracks
 from gpuflow.analysis.facts.arithmetic import Arithmetic, arithmetic_of
 from gpuflow.analysis.facts.copies import CopyRecord
-from gpuflow.analysis.facts.devices import Gpu, largest
+from gpuflow.analysis.facts.devices import Gpu, largest, mean
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
 from gpuflow.analysis.facts.nodes import launcher_of, whole_node
 from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.facts.traces import Traces
+from gpuflow.analysis.predict.machine import Machine
 from gpuflow.analysis.predict.replay import Replay
 from gpuflow.analysis.steps.traced import earlier_seconds
 from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables
@@ -27,6 +28,7 @@ from gpuflow.analysis.thresholds import (
     HOLDS_THE_GIL,
     LEAST_LEFT,
     MOST_WORKERS,
+    OTHERS_MATTER,
     USABLE_RAM,
     USABLE_SHARED_MEMORY,
     WORKER_RAM_GUESS,
@@ -51,8 +53,7 @@ class Feed:
         if not self.record.replayable:
             return None
         evidence, records = self._evidence, [record for record in self.records if record.replayable]
-        physical_cores = evidence.node.physical_cores if evidence.node else None
-        return Replay(records, evidence.cores, evidence.local_ranks, physical_cores, evidence.model_uses_a_pool)
+        return Replay(records, evidence.machine, evidence.local_ranks, evidence.model_uses_a_pool)
 
     @property
     def shared_loss(self) -> float:
@@ -92,6 +93,8 @@ class Feed:
         }
         if self.record.origin.most_workers is not None:
             limits["framework"] = self.record.origin.most_workers
+        if (held := self.record.dataset.held) and held.shards:
+            limits["shards"] = max(1, held.shards // self._evidence.track.identity.world_size)
         if source := self._evidence.node_source:
             available, usage = source.read(schema.HOST)["ram_available"], source.read(schema.USAGE)
             pids = [worker.pid for maker in self.record.makers for worker in maker.all(events.Worker)]
@@ -201,6 +204,25 @@ class Evidence(Division):
         return float(
             min(filter(None, (own and own * self.local_ranks, self.node.cores if self.node else own)), default=1)
         )
+
+    @functools.cached_property
+    def busy_cores(self) -> float | None:
+        """Of the whole node, in the steady state."""
+        if not (self.node_source and self.node):
+            return None
+        rows, (start, end) = self.node_source.read(schema.HOST), self.track.steady_span
+        share = mean(rows["cpu"][(rows["time"] > start) & (rows["time"] <= end)][1:])
+        return None if share is None else share * self.node.machine_cores
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        workers = [feed.record for feed in self.feeds if feed.info.num_workers]
+        loading = sum(one.fetches * (one.mean("cpu") + one.mean("other_cpu")) for one in workers) / (self.seconds or 1)
+        taken = (self.busy_cores or 0.0) - self.local_ranks * (self.loop_cores + self.other_threads_cores + loading)
+        # Under a limit, other programs may be on other cores. Where all compete, a job gets about half at least.
+        shares_all = self.node is not None and self.cores >= self.node.machine_cores and taken > OTHERS_MATTER
+        timed = self.node_source.last(events.Calibration) if self.node_source else None
+        return Machine.of(self.cores, self.node, timed, min(taken, self.cores / 2) if shares_all else 0.0)
 
     @functools.cached_property
     def feeds(self) -> list[Feed]:

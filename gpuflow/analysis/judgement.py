@@ -80,7 +80,8 @@ class Sampled(NamedTuple):
 @dataclass
 class Caveats:
     sampled: Sampled | None = None
-    unsharded_workers: bool = False
+    unsharded_workers: bool = False  # so that each yields every sample
+    repeated_draws: str | None = None  # the generator whose numbers the workers repeat
     cudnn_searches_again: bool = False
     many_skipped_steps: bool = False
     nvml_problem: str | None = None
@@ -242,9 +243,11 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
     overridden = {name for source in run.processes for info in source.all(events.Loader) for name in info.overridden}
     confirmed = track.nvml_gap is not None
     size, recorded = track.identity.world_size, _recorded_ranks(evidence)
+    datasets = [feed.record.dataset for feed in evidence.feeds]
     return Caveats(
         sampled=_sampled(evidence),
-        unsharded_workers=any(feed.info.iterable and feed.info.num_workers > 1 for feed in evidence.feeds),
+        unsharded_workers=any(one.info.num_workers > 1 and one.divides_its_samples is False for one in datasets),
+        repeated_draws=next((one.generators[0].path or "dataset" for one in datasets if one.repeats_its_draws), None),
         cudnn_searches_again=benchmarks and len(np.unique(sizes)) > VARYING_SHAPES,
         many_skipped_steps=(figures.skipped_steps or 0) > MANY_SKIPPED_STEPS * figures.steps,
         nvml_problem=node.nvml_problem if node and evidence.on_gpu else None,

@@ -68,13 +68,13 @@ def _saves(track: Track) -> tuple[Array, float]:
 
 
 def job_time(
-    evidence: Evidence, info: RunInfo, speedup: float | None, spread: tuple[float, float] | None
+    evidence: Evidence, info: RunInfo, speedup: float | None, spread: tuple[float, float] | None, once: float = 0.0
 ) -> JobTime | None:
     """Start-up, and what follows the last step, stay as they were."""
     if not (speedup and spread and info.state == "finished") or evidence.traces or evidence.run.span:
         return None
     steady = min(info.seconds, evidence.seconds_of_attempts)
-    rest = info.seconds - steady
+    rest = info.seconds - steady + once
     seconds = rest + steady / speedup
     least, most = rest * (1 - START_DOUBT) + steady / spread[1], rest * (1 + START_DOUBT) + steady / spread[0]
     return JobTime(

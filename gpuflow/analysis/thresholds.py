@@ -144,6 +144,17 @@ CACHE_FITS = 0.5  # of the free RAM
 LEFT_IN_SHARDS = 0.2  # of the wait for a small file: most of it is for opening
 SMALL_FILE = MIB
 
+DRAFTING_AN_IMAGE = 150e-6  # to open a small JPEG and turn it into a tensor, whatever its size
+OPENING_MATTERS = 0.4  # of a stream's loading, in the first batch of each worker and epoch
+OPENING_OVER_USUAL = 4  # times a usual batch
+SMALL_IMAGE = 1024  # pixels: fewer are more likely features, which uint8 cannot hold
+
+# Batch sizes that are advised
+LARGEST_TRAINING_BATCH = 128  # for each GPU: beyond it, a change to the batch is a change to the recipe
+LARGEST_BATCH = 1024
+FEWEST_BATCHES_IN_AN_EPOCH = 20
+MEMORY_TO_FILL = 0.7  # of the card: batches vary, and the allocator cannot pack them perfectly
+
 # Predictions
 CLOSE_ENOUGH = 0.97  # of the best gain: a smaller setting that gets this near is preferred
 WORTH_A_SETTING = 1.04  # beyond the model's usual error
@@ -168,6 +179,11 @@ FORK_SECONDS, WORKER_SETUP_SECONDS = 0.012, 0.02
 HANDOVER_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 1.5e-3
 SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
 MAPPING_RATE = 2.5e9  # the receiver faults in each page of a batch's shared memory, and later frees it
+WITH_COLD_CACHES = 1.4  # times what the launcher's own loop took: in a job, other work comes between two handovers
+TAKING_TURNS = 1.03  # on the CPU time of workers that share their cores with the loop, and so lose their caches
+OTHERS_MATTER = 0.4  # cores that the job does not account for: gpuflow itself and the kernel use less
+# In a worker, torch has one thread. The others' CPU time in tensor code is part work, and part spinning for the next.
+POOL_WORKS, POOL_WORKS_AT_MOST = 0.2, 0.7
 RECEIVER_SHARE = 0.5  # of an exchange with a worker, in which the two sides take turns
 
 # Host time
@@ -239,6 +255,10 @@ MANY_SKIPPED_STEPS = 0.1  # a scaler skips a few while it finds its scale
 COMPARED_BLOCKS = 10  # means of blocks are nearly independent, as single steps are not
 CONFIDENCE = 2.26  # Student's t at 95%, for those blocks
 RERUN_NOISE = 0.02  # of a step: two runs differ by this much for reasons that neither can show
+NOISE_OF_EPOCHS = 0.1  # at most, between runs of the same epochs: what varies within one varies alike in the other
+FEWEST_COUNTED = 3  # batches, for a mean of their tokens and its error
+SAME_TOKENS, TOKEN_ERRORS = 0.02, 3  # counts agree within this share, and this many standard errors
+MOST_SLACK = 0.1  # of an epoch, that dropping its last batch may excuse
 OTHER_BATCH = 0.05  # beyond what a last short batch explains
 
 # Trials
@@ -255,6 +275,9 @@ SMALLEST_ON_DEVICE = 16 * MIB  # of growth: workspaces and small caches stay und
 SMALLEST_ON_HOST = 200 * MIB  # of growth: Python's own heap wanders by less
 KEPT_BLOCKS = 3  # from one line: one or two are just its latest outputs
 LEAK_MATTERS = 0.1  # of the memory in live tensors
+STALE_MATTERS = 0.1  # of the memory in live tensors
+SMALL_SLICE = 0.5  # of the memory that it holds
+BATCH_MATTERS = 0.15  # of the memory that was needed: with less, even a batch of 1 frees little
 LEAKING_TOGETHER = 30.0  # processes last seen this close in time were growing at once
 LAST_READINGS = 3  # that say which stage a leak ended in
 URGENT_LEAK = 24 * 3600.0  # left until it fills the memory: then it matters more than speed

@@ -16,9 +16,10 @@ from gpuflow.analysis.facts.copies import pinned_time_ratio
 from gpuflow.analysis.predict.replay import HyperThreads, Prediction
 from gpuflow.analysis.stages import job_time
 from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.steps.verdict import classify
 from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL, UNSEEN_LOADER_DOUBT
 from gpuflow.record import schema
-from gpuflow.results import COMPUTE, DATA, Basis, JobTime, Settings, plain
+from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, Basis, JobTime, Settings, plain
 
 
 class WhatIf(Struct, kw_only=True):
@@ -66,8 +67,6 @@ class Caveats(NamedTuple):
     """What a prediction holds only with, or in spite of."""
 
     assumes_cores: bool = False  # one for each worker
-    must_shard: bool = False
-    needs_cuda: bool = False
     room: tuple[int, str] | None = None  # for fewer workers than were asked for, and what limits them
     loaders: int = 1
     hyper_threads: HyperThreads | None = None
@@ -98,8 +97,6 @@ def predict(analysis: Analysis, settings: Settings, cores: float | None, gpu_spe
         prediction, answer.model_error = feed.replay.predict(scenario), feed.replay.error
         (most, limit), record = feed.most_workers, feed.record
         caveats = Caveats(
-            must_shard=scenario.workers != feed.info.num_workers and record.must_shard,
-            needs_cuda=bool(scenario.workers and not feed.info.num_workers and record.needs_cuda),
             room=(most, limit) if scenario.workers > most and limit else None,
             loaders=len(record.partners) + 1,
             hyper_threads=feed.replay.hyper_threads(scenario),
@@ -113,4 +110,14 @@ def predict(analysis: Analysis, settings: Settings, cores: float | None, gpu_spe
         answer.next_bottleneck = "data" if starved else evidence.next_bottleneck(DATA, evidence.ceiling(DATA))
         if not (feed or settings.get("num_workers")):  # the wait for data stays as it is
             answer.next_bottleneck = evidence.next_bottleneck(COMPUTE, prediction.speedup)
+        elif feed and gpu_speed != 1:
+            answer.next_bottleneck = _limit_on_another_gpu(evidence, prediction, gpu_speed)
     return plain(answer), caveats
+
+
+def _limit_on_another_gpu(evidence: Evidence, prediction: Prediction, gpu_speed: float) -> str:
+    """Host work that the GPU's own used to hide is whatever the other classes leave of the new time."""
+    left, total = evidence.shares.copy(), 1 / prediction.speedup
+    left[COMPUTE], left[DATA], left[HOST] = left[COMPUTE] / gpu_speed, prediction.data_share * total, 0.0
+    left[HOST] = max(0.0, total - left.sum())
+    return CLASSES[int(classify(left[:, None])[0])]

@@ -123,7 +123,8 @@ def compare(before: str, after: str, fail_if_slower: float | None, as_json: bool
     comparison = compare_runs(_analysis(before), _analysis(after))
     show(comparison, comparison_blocks(comparison), as_json)
     if fail_if_slower is not None and comparison.slower_by(fail_if_slower):
-        raise GpuflowError(f"B is more than {fail_if_slower:g}% slower than A.", 1)
+        slower = f"B is more than {fail_if_slower:g}% slower than A."
+        raise GpuflowError("A and B do not do the same work." if comparison.same_work is False else slower, 1)
 
 
 @click.command()

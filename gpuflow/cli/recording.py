@@ -206,16 +206,18 @@ def demo(no_dashboard: bool, port: int) -> None:
     command = [sys.executable, os.path.relpath(script), os.path.relpath(home / "photos")]
     say("First, the script as it is written.")
     status, before = _record(command, None, Options(), None if no_dashboard else port)
-    advice = next((finding for finding in before.findings if finding.settings), None) if before else None
-    if status or not before or not advice:
-        say(
-            "No loader setting would help on this machine, so there is no second run."
-            if not status
-            else "The demo's job failed."
-        )
+    usable = (one for one in before.findings if one.settings or "resize-once" in one.remedies) if before else iter(())
+    if status or not before or not (advice := next(usable, None)):
+        say("The demo's job failed." if status else "No change would help on this machine, so there is no second run.")
         sys.exit(1 if status else 0)
     print(file=sys.stderr)
-    say(f"Now the same script with {' '.join(f'--set {name}={value}' for name, value in advice.settings.items())}.")
+    if advice.settings:
+        say(f"Now the same script with {' '.join(f'--set {name}={value}' for name, value in advice.settings.items())}.")
+    else:
+        from gpuflow.demo.small_copies import save_small_copies
+
+        command[-1] = os.path.relpath(save_small_copies(home / "photos", home / "small"))
+        say(f"Now the same script on smaller copies of the photos, in {command[-1]}.")
     status, after = _record(command, None, Options(overrides=advice.settings), None if no_dashboard else port)
     if status or not (after and after.step_ms and before.step_ms):
         sys.exit(1)

@@ -54,7 +54,7 @@ def _larger_than_the_card(n: Numbers) -> Diagnosis | None:
 def _most_of_the_card(n: Numbers) -> Diagnosis | None:
     if not n.requested or not n.total or n.requested < HUGE_SHARE * n.total:
         return None
-    if _idle(n) >= n.requested:  # it would have fitted, had the cache been in one piece
+    if _idle(n) and _idle(n) >= _shortfall(n):  # it would have fitted, had the cache been in one piece
         return None
     return because(
         "single-huge-allocation",

@@ -101,6 +101,11 @@ def nccl_numbers(message: str) -> Numbers:
     return Numbers(requested=size_at(message, "^failedto[a-z]{1,20}?alloc(?:async)?@"))
 
 
+def vllm_numbers(message: str) -> Numbers:
+    match = re.search(rf"\({_FIGURE}/{_SIZE}\)onstartup", message)
+    return Numbers(free=_bytes(match[1], match[3]), total=_bytes(match[2], match[3])) if match else Numbers()
+
+
 def xla_request(message: str) -> Numbers:
     return Numbers(requested=size_at(message, r"^[a-z]+[\d.]+[a-z]+\(@\)", "^[a-z]+@"))
 

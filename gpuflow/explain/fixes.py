@@ -35,7 +35,7 @@ _PYTORCH = {
         "Do not rely on `del` or empty_cache(): neither frees a tensor that a list or a graph still refers to.",
     ],
     "eval-with-grad": [
-        "Wrap evaluation in `with torch.inference_mode():`. model.eval() alone still keeps every activation.",
+        "Wrap evaluation in `with torch.no_grad():`. model.eval() alone still keeps every activation.",
         "Reduce each batch's outputs to metrics, or move them to the CPU, before the next batch.",
         "Check the change with `gpuflow rehearse -- COMMAND`, which reaches evaluation early.",
     ],
@@ -44,9 +44,15 @@ _PYTORCH = {
         "`gpuflow fit -- COMMAND` finds the largest batch that fits.",
         "If earlier steps ran well, look for tensors kept across steps, or for evaluation without torch.no_grad(). "
         "`gpuflow run -- COMMAND` detects both.",
-        "Store less for backward: torch.autocast, activation checkpointing, smaller images or shorter sequences.",
-        "If a batch of 1 fails too, the weights and optimizer state are too large: "
+        "Store less for backward, with whichever of these you do not use yet: torch.autocast, "
+        "activation checkpointing, smaller images or shorter sequences.",
+        "If a batch of 1 fails too, check that no loaded checkpoint is still on the GPU. Otherwise the weights and "
+        "optimizer state are too large: "
         "use an 8-bit optimizer, train adapters only, or shard the model with FSDP.",
+    ],
+    "stale-tensors": [
+        'Load checkpoints with torch.load(path, map_location="cpu"), and `del` what the job is done with.',
+        "Keep a .clone() of a slice, since the slice itself keeps the whole tensor that it was cut from.",
     ],
     "input-spike": [
         "Cap the size of a sample: truncate long sequences, resize large images, or filter them out.",

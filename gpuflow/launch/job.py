@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,8 @@ from gpuflow.errors import GpuflowError
 from gpuflow.launch.command import NOT_EXECUTABLE
 from gpuflow.launch.node import Node
 from gpuflow.launch.signals import SignalRelay
+
+_UNHURRIED = (0, -signal.SIGINT, 128 + signal.SIGINT)  # after any other end, a scheduler may be waiting
 
 
 def run_job(command: Sequence[str], node: Node, say: Callable[[str], None], on_note: Callable[[str], None]) -> int:
@@ -27,7 +30,7 @@ def run_job(command: Sequence[str], node: Node, say: Callable[[str], None], on_n
     status = job.wait()
     relay.close()
     if monitor:
-        monitor.finish(status)
+        monitor.finish(status, calibrates=status in _UNHURRIED)
     return status
 
 

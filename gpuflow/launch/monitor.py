@@ -46,14 +46,21 @@ class Monitor:
         self._starting: set[int] = set()
         self._roles: set[str] = set()
         self._said: set[str] = set()
+        self._cores = 0.0
         self._eager_until = time.perf_counter() + EAGER_SECONDS
         self._thread.start()
 
-    def finish(self, status: int | None) -> None:
+    def finish(self, status: int | None, calibrates: bool = False) -> None:
         self._stop.set()
         self._thread.join(timeout=3)  # NVML can hang on a broken GPU
         times = os.times()
         self._writer.event("exit", status=status, own_cpu=times.user + times.system)
+        if calibrates and self._cores and any(self._node.run.glob(f"{schema.PROCESSES}/*/{schema.EPOCHS.file}")):
+            from gpuflow.samplers.calibration import (
+                calibrate,  # it imports NumPy, which a running job should not wait for
+            )
+
+            self._writer.event("calibration", **calibrate(self._cores))
         self._writer.flush()
         self._node.close()
 
@@ -94,6 +101,7 @@ class Monitor:
     def _prepare(self) -> None:
         limits, options = Limits(self._pid), self._node.options
         (cores, core_limit), shared = limits.cores(), shared_memory()
+        self._cores = cores
         self._gpus, self._host = GpuSampler(self._writer), HostSampler(self._writer, limits)
         self._writer.event(
             "node",

@@ -31,6 +31,15 @@ class Node(Event, tag="node"):
     cpus: list[Count] = []  # that affinity
 
 
+class Calibration(Event, tag="calibration"):
+    """What further workers would cost on this node, as timed once the job had ended."""
+
+    slowdown: Annotated[float, msgspec.Meta(ge=1, le=1e3)]  # of each core, while all are busy
+    exchange: Amount | None = None  # seconds of CPU to pass one descriptor on, both sides together
+    writing_rate: Amount | None = None  # bytes a second, into new shared memory
+    mapping_rate: Amount | None = None
+
+
 class Device(Event, tag="device"):
     index: Count
     uuid: str | None = None
@@ -435,5 +444,5 @@ class Trace(Event, tag="trace"):
 AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
-    | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging
+    | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
 )  # fmt: skip

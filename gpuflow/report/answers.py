@@ -39,6 +39,25 @@ def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
     yield Items([*facts, *filter(None, [answer.note])])
 
 
+def _outcome(comparison: Comparison) -> str:
+    if (speedup := comparison.speedup) is None:
+        return (
+            f"A and B do not do the same work, so their speeds cannot be compared. {' '.join(_other_work(comparison))}"
+        )
+    outcome = f"{units.ratio(speedup)} as fast as A" if speedup >= 1 else f"{1 / speedup - 1:.0%} slower than A"
+    return f"B is {outcome}." if comparison.job.significant else "A and B differ by no more than their noise."
+
+
+def _other_work(comparison: Comparison) -> Iterator[str]:
+    if len(set(comparison.repeats_draws)) > 1:
+        run = "AB"[comparison.repeats_draws[1]]
+        yield f"In {run}, the workers repeat the same random numbers, so it sees fewer distinct augmentations."
+    counts = {"samples": comparison.samples_per_epoch, "real tokens": comparison.tokens_per_epoch}
+    for unit, pair in (counts if any(counts.values()) else {"batches": comparison.batches_per_epoch}).items():
+        if pair and pair[0] != pair[1]:
+            yield f"An epoch has {pair[0]:,.0f} {unit} in A, and {pair[1]:,.0f} in B."
+
+
 def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     def row(change: Change) -> list[str]:
         difference = f"{change.after_ms - change.before_ms:+.2f} ± {change.noise_ms:.2f}"
@@ -50,13 +69,20 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
             "" if change.significant else "within noise",
         ]
 
-    speedup = comparison.speedup
-    outcome = f"{units.ratio(speedup)} as fast as A" if speedup >= 1 else f"{1 / speedup - 1:.0%} slower than A"
-    yield Paragraph(f"B is {outcome}." if comparison.job.significant else "A and B differ by no more than their noise.")
-    unit = "tokens" if comparison.tokens_per_second else "samples"
-    if work := comparison.tokens_per_step if unit == "tokens" else comparison.samples_per_step:
+    yield Paragraph(_outcome(comparison))
+    if comparison.same_work and (seconds := comparison.epoch_seconds):
         yield Paragraph(
-            f"A step has {work[0]:,.0f} {unit} in A and {work[1]:,.0f} in B. Both are timed for as many as A's."
+            "Both do the same work. An epoch takes {} in A, and {} in B.".format(*map(units.duration, seconds))
+        )
+    elif comparison.same_work is None:
+        counted = comparison.samples_per_second or comparison.tokens_per_second
+        unknown = "an epoch's samples" if counted else "their samples, so this is the time of a step, whatever it holds"
+        yield Paragraph(f"Check that they do the same work. gpuflow could not count {unknown}.")
+    unit = "tokens" if comparison.tokens_per_second else "samples"
+    if work := comparison.tokens_per_step if comparison.timed_by == "tokens" else comparison.samples_per_step:
+        yield Paragraph(
+            f"A step has {work[0]:,.0f} {comparison.timed_by} in A and {work[1]:,.0f} in B. "
+            "Both are timed for as many as A's."
         )
     if rates := comparison.tokens_per_second or comparison.samples_per_second:
         yield Paragraph(

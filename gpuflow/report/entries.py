@@ -7,7 +7,7 @@ import importlib.resources
 import re
 
 from gpuflow.errors import GpuflowError
-from gpuflow.report.document import Block, Code, Heading, Paragraph
+from gpuflow.report.document import Block, Code, Heading, Items, Paragraph
 
 _ENTRY = re.compile(r"^###? ([a-z][a-z\d-]+)\n(.*?)(?=^##|\Z)", re.MULTILINE | re.DOTALL)
 _LINK = re.compile(r"\[([^]]+)\]\([^)]+\)")
@@ -41,4 +41,7 @@ def entry_blocks(name: str | None) -> list[Block]:
 
 
 def _paragraphs(markdown: str) -> list[Block]:
-    return [Paragraph(" ".join(text.split())) for text in _LINK.sub(r"\1", markdown).split("\n\n") if text.strip()]
+    texts = (text.strip() for text in _LINK.sub(r"\1", markdown).replace("\\_", "_").split("\n\n") if text.strip())
+    return [
+        Items(text[2:].split("\n- ")) if text.startswith("- ") else Paragraph(" ".join(text.split())) for text in texts
+    ]

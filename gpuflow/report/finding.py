@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain, repeat
 from typing import Literal, NamedTuple
 
 from gpuflow import units
@@ -12,6 +13,7 @@ from gpuflow.report import phrases
 from gpuflow.results import Basis, Edit, Finding, Report
 
 CALLERS_SHOWN = 3
+WITH_THE_EDITS = ("copy-without-blocking",)  # remedies that the gain needs, and that have no text to paste
 Role = Literal[
     "cause", "line", "caller", "call", "where", "paste", "fix", "note", "gain", "job", "evidence", "side effect"
 ]
@@ -50,7 +52,8 @@ def rows_of(finding: Finding) -> list[Row]:
     rows += [Row("call", "calls", finding.library_call)] if finding.library_call else []
     rows += edit_rows(finding.edits)
     fixes = [fix for fix in finding.fixes if fix not in finding.notes]
-    rows += [Row("fix", "Fix", fix, not (number or finding.edits)) for number, fix in enumerate(fixes)]
+    needed = (name in WITH_THE_EDITS for name in chain(finding.remedies, repeat("")))
+    rows += [Row("fix", "Fix", fix, next(needed) or not (number or finding.edits)) for number, fix in enumerate(fixes)]
     rows += [Row("note", "Note", note) for note in finding.notes]
     rows += [Row("gain", "Gain", gain)] if (gain := _gain(finding)) else []
     rows += [Row("job", "Job", phrases.job_time(finding.job))] if finding.job else []

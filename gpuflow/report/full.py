@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from gpuflow import units
 from gpuflow.advice.data import SAMPLES_LISTED, sample_list
-from gpuflow.advice.narrative import efficiency_comes_first, memory_comes_first
+from gpuflow.advice.narrative import efficiency_comes_first, memory_comes_first, title
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -30,12 +30,12 @@ def report_blocks(report: Report) -> list[Block]:
 def brief_blocks(report: Report) -> list[Block]:
     finding = first_finding(report)
     rows = [row for row in rows_of(finding) if row.brief] if finding else []
-    return [Heading(f"gpuflow: {report.verdict}", 3), Paragraph(report.headline), *row_blocks(rows)]
+    return [Heading(f"gpuflow: {title(report)}", 3), Paragraph(report.headline), *row_blocks(rows)]
 
 
 def _opening(report: Report) -> Iterator[Block]:
     run = report.run
-    yield Heading(f"gpuflow: {report.verdict}", 1)
+    yield Heading(f"gpuflow: {title(report)}", 1)
     yield Paragraph(report.headline)
     facts = [
         f"Command: {phrases.command_line(run)}",
@@ -288,7 +288,8 @@ def memory_blocks(memory: Memory) -> Iterator[Block]:
         ]
         if split := memory.split:
             facts.append(
-                f"Of the peak: parameters {size(split.parameters)}, gradients {size(split.gradients)}, optimizer state "
+                f"{'When it ran out' if memory.oom and memory.oom.fatal else 'Of the peak'}: "
+                f"parameters {size(split.parameters)}, gradients {size(split.gradients)}, optimizer state "
                 f"{size(split.optimizer_state)}, batch {size(split.batch)}, "
                 f"activations and the rest {size(split.activations)}."
             )
@@ -299,7 +300,13 @@ def memory_blocks(memory: Memory) -> Iterator[Block]:
             )
         yield Items(facts)
     if memory.phases:
-        rows = [[phase.phase, size(phase.allocated), size(phase.reserved), size(phase.peak)] for phase in memory.phases]
+        rows = [
+            [
+                phase.phase + ", where it ran out" * phase.ran_out,
+                *map(size, (phase.allocated, phase.reserved, phase.peak)),
+            ]
+            for phase in memory.phases
+        ]
         yield Table(["phase", "live at its end", "reserved", "peak inside it"], rows)
     yield from card_blocks(memory)
     yield from holder_blocks(memory)

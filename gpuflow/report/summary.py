@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.advice.narrative import was_stopped
+from gpuflow.advice.narrative import died_of_memory, title, was_stopped
 from gpuflow.report import phrases
 from gpuflow.report.document import WIDTH, wrap
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -24,19 +24,25 @@ COLOURS = {
     "host": "indian_red",
     "communication": "steel_blue",
 }
-# By a row's role: its style, and the most lines that it may take.
-_STYLES = {"line": ("", 2), "caller": ("dim", 1), "call": ("dim", 1), "paste": ("bold", 3), "fix": ("bold", 3)}
+# By a row's role: its style, and the most lines that it may take. What the reader must do or know is never cut.
+_STYLES = {
+    "line": ("", 2),
+    "caller": ("dim", 1),
+    "call": ("dim", 1),
+    "cause": ("", None),
+    "fix": ("bold", None),
+    "note": ("", None),
+}
 
 
 def summary_lines(report: Report, block: str = "#") -> list[Styled]:
-    top = [*_verdict(report), *_bars(report, block)]
-    finding = first_finding(report)
-    advice = [("", ""), *_advice(finding, HEIGHT - 3 - len(top))] if finding else []
+    top, bars, finding = list(_verdict(report)), list(_bars(report, block)), first_finding(report)
+    advice = [("", ""), *_advice(finding, HEIGHT - 3 - len(top) - len(bars))] if finding else []
     extras = [[(line, "") for line in wrap(text, label)[:3]] for label, text in _extras(report, finding)]
     folder = shlex.quote(phrases.location(Frame(report.run.folder, 0, "")).removesuffix(":0"))
     full = f"Full report: gpuflow report {printable(folder)}"
     footer = [(full if len(full) <= WIDTH else f"Full report: gpuflow report ...{full[34 - WIDTH :]}", "dim")]
-    lines = [*[*top, *advice][: HEIGHT - 2], ("", "")]
+    lines = [*top, *bars * (len(top) + len(bars) + len(advice) <= HEIGHT - 2), *advice, ("", "")]
     for extra in extras:
         if len(lines) + len(extra) < HEIGHT:
             lines += extra
@@ -46,7 +52,7 @@ def summary_lines(report: Report, block: str = "#") -> list[Styled]:
 def _verdict(report: Report) -> Iterator[Styled]:
     colour = COLOURS.get(report.verdict.removesuffix("-bound"), "")
     yield from (
-        (line, f"bold {colour}") for line in wrap(f"{report.verdict.upper()}. {report.headline}", "gpuflow: ")[:4]
+        (line, f"bold {colour}") for line in wrap(f"{title(report).upper()}. {report.headline}", "gpuflow: ")[:4]
     )
     facts = [units.plural(report.steps, "step"), report.step_ms and f"{phrases.milliseconds(report.step_ms)} each"]
     facts = [
@@ -77,10 +83,11 @@ def _drawn(row: Row, cause: str) -> list[Styled]:
     style, most = _STYLES.get(row.role, ("", 3))
     label = f"{row.label if row.label.istitle() else f'  {row.label}':<9}"
     if row.role == "paste":  # never cut, or it would not be what the gain is for
-        texts = row.text.split("\n")
-        return [(line, style) for at, text in enumerate(texts) for line in wrap(text, " " * 9 if at else label)]
+        if len(texts := row.text.split("\n")) == 1:
+            return [(line, "bold") for line in wrap(row.text, label)]
+        return [((" " * 9 if at else label) + printable(text), "bold") for at, text in enumerate(texts)]  # nor wrapped
     lines = wrap(f"{row.text} [{cause}]" if row.role == "cause" else row.text, label)
-    if len(lines) > most:
+    if most and len(lines) > most:
         lines[most - 1] = lines[most - 1][: WIDTH - 3] + "..."
     return [(line, style) for line in lines[:most]]
 
@@ -107,9 +114,9 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
             "Stages   ",
             ", ".join(f"{one.name} {one.share:.0%}" + f" ({one.verdict})" * bool(one.verdict) for one in stages),
         )
-    if report.steps and not report.trace:
+    if report.steps and not (report.trace or died_of_memory(report)):
         yield "Model    ", f"Too small for this GPU? {report.model.answer}" if report.gpu_used else report.model.answer
-    if not (report.steps or report.trace):
+    if not (report.steps or report.trace or died_of_memory(report)):
         yield from (
             ("Busiest  ", f"{line.share:.0%} {phrases.frame_line(line.stack[0])}")
             for line in report.lines[:3]

@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -24,7 +25,7 @@ SHARED_BYTES, EXCHANGES = 4 * MIB, 8
 
 
 def calibrate(cores: float) -> dict[str, float]:
-    """The fields of the record's `Calibration`. It takes about a tenth of a second, once the job has ended."""
+    """The fields of the record's `Calibration`. It takes about 0.2 s, once the job has ended."""
     fields = {"slowdown": _slowdown(min(MOST_THREADS, int(cores)))}
     with contextlib.suppress(OSError):  # there is no /dev/shm, or it is full
         fields |= _handing_over()
@@ -33,7 +34,7 @@ def calibrate(cores: float) -> dict[str, float]:
 
 def _slowdown(threads: int) -> float:
     """How much more CPU time the same work takes while every core is busy. Cores share caches, memory and power."""
-    if threads <= 1:
+    if threads <= 1 or sys.platform == "win32":  # whose CPU clock is too coarse for this
         return 1.0
     values = np.random.default_rng(0).random(VALUES)
 
@@ -49,7 +50,7 @@ def _slowdown(threads: int) -> float:
     with ThreadPoolExecutor(threads) as pool:
 
         def seconds(count: int) -> float:
-            return statistics.mean(pool.map(work, [threading.Barrier(count)] * count)) or time.get_clock_info("thread_time").resolution
+            return max(statistics.mean(pool.map(work, [threading.Barrier(count)] * count)), 1e-9)
 
         return max(1.0, statistics.median(seconds(threads) / seconds(1) for _ in range(ROUNDS)))
 
@@ -73,7 +74,11 @@ def _handing_over() -> dict[str, float]:
             writing.append(_cpu_seconds(write))
             mapping.append(_cpu_seconds(read))
     with tempfile.TemporaryFile(dir=SHARED_MEMORY) as file:
-        sending = [_cpu_seconds(lambda: os.close(resource_sharer.DupFd(file.fileno()).detach())) for _ in range(EXCHANGES)]
+
+        def send() -> None:
+            os.close(resource_sharer.DupFd(file.fileno()).detach())
+
+        sending = [_cpu_seconds(send) for _ in range(EXCHANGES)]
         resource_sharer.stop()
     return {
         "writing_rate": SHARED_BYTES / statistics.median(writing),

@@ -8,15 +8,15 @@ import numpy as np
 from msgspec import Struct
 
 from gpuflow import units
-from gpuflow.advice.edits import edits_for
+from gpuflow.advice.findings import finding_of
 from gpuflow.advice.words import short_location
-from gpuflow.analysis.diagnosis import Change, Knob
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
 from gpuflow.analysis.evidence import Feed
 from gpuflow.analysis.facts import lines
+from gpuflow.analysis.memory import oom
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.explain import fixes_for
 from gpuflow.record import events
-from gpuflow.results import Finding, Frame, Memory
+from gpuflow.results import Frame, Memory
 from gpuflow.trials.runner import Outcome, Trials
 
 SMALLEST_GROWTH = 64 * units.KIB  # a batch: a kept metric or two is less
@@ -132,8 +132,9 @@ def _forecast(device: DeviceMemory, feed: Feed, result: Rehearsal) -> None:
         cause = "eval-with-grad" if with_grad else "leak"
         others = [finding for finding in memory.findings if finding.cause != cause]
         stack = [feed.record.created_at] if feed.record.created_at else []
-        edits, _ = edits_for([Change(Knob.OFFLOAD_PREDICTIONS, True)] * (not with_grad), [feed.record.origin])
-        finding = Finding(cause=cause, summary=result.summary, fixes=fixes_for(cause), stack=stack, edits=edits)
-        if edits:
-            finding.paste, finding.change_at = edits[0].paste, next(iter(edits[0].at), None)
+        changes = [Change(Knob.OFFLOAD_PREDICTIONS, True)] * (not with_grad)
+        facts = oom.KeptInEvaluation(int(growth))
+        found = Diagnosis(cause, facts, spot=Spot(stack), changes=changes, origins=[feed.record.origin])
+        finding = finding_of(found, device.evidence, device)
+        finding.summary = result.summary
         memory.findings = [finding, *others]

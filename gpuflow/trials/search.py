@@ -131,12 +131,15 @@ def _loader_settings(best: Tried) -> list[Settings]:
     info, record, workers = feed.info, feed.record, feed.info.num_workers
     switches = {
         "pin_memory": evidence.on_gpu and not (info.pin_memory or record.on_device),
-        "persistent_workers": workers and not info.persistent_workers and len(record.epoch_starts) > 1,
+        "persistent_workers": workers
+        and not info.persistent_workers
+        and len(record.epoch_starts) > 1
+        and record.may_keep_workers,
     }
     waits = 1 - evidence.shares[COMPUTE] > STILL_WAITING
     extras = {name: True for name, applies in switches.items() if applies and waits and record.can_set(name)}
     changes: list[Settings] = [together, dict(extras), *advice]
-    if not (info.iterable or record.on_device):
+    if record.dataset.takes_more_workers and not info.iterable:
         if evidence.shares[DATA] > STILL_WAITING and workers < feed.most_workers[0]:
             changes.append({"num_workers": workers + max(1, workers // ONE_MORE_FOR_EACH)})
         elif "num_workers" in settings and workers > 1:

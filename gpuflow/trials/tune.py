@@ -10,12 +10,14 @@ from pathlib import Path
 
 import msgspec
 
-from gpuflow.advice import data, efficiency
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.advice.edits import edits_for
+from gpuflow.advice.findings import advice_on_settings
+from gpuflow.advice.offers import Advice
 from gpuflow.advice.questions import what_if
+from gpuflow.advice.remedies.computing import SIDE_EFFECTS
 from gpuflow.analysis.causes.efficiency import with_flops
-from gpuflow.analysis.diagnosis import Knob, changes_of
+from gpuflow.analysis.diagnosis import Change, Knob, changes_of
 from gpuflow.analysis.evidence import Feed
 from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.tuning import TUNE_FILE, Attempt, Rejection, Tuning, describe
@@ -89,10 +91,14 @@ def _result(attempts: Attempts, search: Search, feed: Feed | None) -> Tuning:
     records = [feed.record, *feed.record.partners] if feed else [one.record for one in [evidence.training_feed] if one]
     baseline = search.baseline_run
     places = baseline.evidence.arithmetic.places if baseline.evidence.arithmetic else None
-    edits, cautions = edits_for(changes_of(best.settings), [record.origin for record in records], places)
+    advice = advice_on_settings(baseline.evidence, feed, loaders) if feed else Advice()
+    changes = changes_of(best.settings) + [Change(Knob.RESEED, True)] * bool(advice.edits)
+    changes += [Change(Knob.NO_PREFETCH, True)] * (loaders.get("num_workers") == 0)
+    edits, cautions = edits_for(changes, [record.origin for record in records], places)
+    edits, cautions = edits + advice.edits, [*advice.fixes[:1] * bool(advice.later), *advice.notes, *cautions]
     lines = next((edit.at for edit in edits if edit.at), attempts.sites)
-    effects = [data.SIDE_EFFECTS[name] for name in loaders]
-    effects += [f"{name}: {efficiency.SIDE_EFFECTS[Knob(name)]}" for name in best.settings if name not in loaders]
+    effects = advice.side_effects
+    effects += [f"{name}: {SIDE_EFFECTS[Knob(name)]}" for name in best.settings if name not in loaders]
     rejected = [Rejection(one.settings, one.rejected) for one in attempts.all if one.rejected]
     return Tuning(
         trials=[_attempt(one, search) for one in attempts.usable],
@@ -127,6 +133,8 @@ def _notes(search: Search, best: Tried, feed: Feed | None) -> Iterator[str]:
         yield "A trial cannot change the framework's own workers. `gpuflow run` predicts what they would gain."
     elif feed and feed.info.iterable:
         yield "The dataset is iterable, so its worker count was left alone: it decides which samples are seen."
+    elif feed and not feed.record.dataset.takes_more_workers:
+        yield "Workers are not safe with this dataset as it is, so none were tried. `gpuflow run` says what it needs."
     assert best.run
     yield from (f"No setting fixes this: {one.summary}" for one in best.run.report.findings[:1] if not one.settings)
     by_hand = [one for one in best.run.report.efficiency.findings if one.cause == "eager-attention"]

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from support import ROOT, record, script
 
-from gpuflow.advice.recipes import _RECIPES
+from gpuflow.advice.remedies import REMEDIES
 
 SECTIONS = dict(re.findall(r"^## (\S+)\n(.*?)(?=^## |\Z)", (ROOT / "docs/fixes/recipes.md").read_text(), re.M | re.S))
 
@@ -30,13 +30,15 @@ def test_every_recipe_runs(tmp_path, monkeypatch):
         vocab={word: n for n, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b"])}
     )
     given = {"root": tmp_path, "files": files, "device": "cpu", "tokenizer": tokenizer, "texts": ["a b", "b"]}
-    assert set(SECTIONS) == set(_RECIPES)
+    assert set(SECTIONS) == {remedy.name for remedy in REMEDIES if remedy.recipe}
     for name, text in SECTIONS.items():
         names[name] = {**given, "loader": [torch.zeros(2, 3, 32, 32, dtype=torch.uint8)]}
         for code in re.findall(r"```python\n(.*?)```", text, re.S):
             exec(code, names[name])
     assert (Image.open(Path("small", "0.jpg")).size, names["resize-once"]["image"].size) == ((341, 256), (400, 300))
     assert names["cache-in-ram"]["Cached"](files, torch.Tensor.float)[3].mean() > 50
+    prepared = names["cache-transforms"]["Prepared"]([torch.ones(1)], torch.neg, lambda x: x.mul_(2))
+    assert [prepared[0].item(), prepared[0].item()] == [-2, -2]
     assert names["decode-on-gpu"]["batch"].shape == (4, 3, 224, 224)
     assert names["augment-on-gpu"]["batch"].dtype == torch.float32
     assert names["tokenise-once"]["dataset"][0][0][:5].tolist() == [2, 5, 6, 3, 0]

@@ -36,7 +36,7 @@ def framework_of(origin: Origin) -> tuple[Framework, str | None]:
     if origin.library:
         return framework, (
             f"{origin.library} builds this loader, and gpuflow does not know its arguments, so these are DataLoader's "
-            "names. If it is your own code, name it with --source."
+            "names. Pass them where you set its batch size. If it is your own code, name it with --source."
         )
     if not (origin.place and origin.place.at):
         return framework, "gpuflow could not find the line that builds this loader. Change it wherever that is."

@@ -12,8 +12,12 @@ LOADER_KNOBS = (Knob.WORKERS, Knob.PIN, Knob.PERSISTENT, Knob.PREFETCH, Knob.IN_
 
 class Argument(NamedTuple):
     name: str
-    value: float | str
+    value: float | str | None
     of_trainer: bool = False  # it goes to what runs the loop, and not to what makes the loader
+
+
+class Name(str):
+    """A value that is typed without quotes."""
 
 
 class NotOffered(NamedTuple):
@@ -31,24 +35,17 @@ class Framework:
     title = "PyTorch"
     versions: tuple[int, ...] = ()  # the major ones whose arguments are known; none listed means any
     builds_loaders = False
-    # By cause, for a finding whose usual fixes would mean editing the framework's own loop. These replace them.
-    fixes: ClassVar[dict[str, list[str]]] = {}
-    # By cause, further ways that this framework has.
-    alternatives: ClassVar[dict[str, list[str]]] = {}
-    # What makes its own loop cheaper. Its user cannot move or skip that code.
-    lighter_loop = ""
     # Its own argument for a change to how the model computes. With None, its user cannot make that change.
     speedups: ClassVar[dict[Knob, Argument | None]] = {}
     statements: ClassVar[dict[Knob, str]] = {}  # that make such a change, before the model is built
 
-    def fixes_for(self, cause: str, usual: list[str], in_own_code: bool) -> list[str]:
-        if in_own_code and cause in ("slow-host-code", "host-sync", "garbage-collection"):
-            usual = [f"{self.title} does this itself, and has no argument for it. {self.lighter_loop}"]
-        return self.fixes.get(cause, usual) + self.alternatives.get(cause, [])
-
     def phrase(self, change: Change, origin: Origin) -> Phrase:
         if change.knob in LOADER_KNOBS:
             return [Argument(change.knob.value, change.value)]
+        if change.knob is Knob.RESEED:
+            return [Argument("worker_init_fn", Name("reseed"))]
+        if change.knob is Knob.NO_PREFETCH:
+            return [Argument("prefetch_factor", None)]
         if change.knob in (Knob.BATCH, Knob.EVALUATION_BATCH):
             return scaled("batch_size", change, origin)
         return []

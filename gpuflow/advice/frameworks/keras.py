@@ -15,23 +15,11 @@ class Keras(Framework):
     title = "Keras"
     versions = (3,)
     builds_loaders = True
-    lighter_loop = "The nearest are a larger batch, fewer metrics, and verbose=2 in model.fit()."
     speedups: ClassVar = dict.fromkeys((Knob.FUSED_OPTIMIZER, Knob.CHANNELS_LAST, Knob.COMPILE))
     statements: ClassVar = {
         Knob.BFLOAT16: 'keras.mixed_precision.set_global_policy("mixed_bfloat16")',
         Knob.FLOAT16: 'keras.mixed_precision.set_global_policy("mixed_float16")',
     }
-    fixes: ClassVar = {
-        "kernel-launch": ["Use a larger batch.", "Pass jit_compile=True to model.compile()."],
-        "pageable-copy": ["Keras has no argument that pins batches. Send fewer bytes: uint8, and a Rescaling layer."],
-        "checkpoint": ["Save less often, with save_freq= or save_best_only=True in ModelCheckpoint."],
-        "capacity": [
-            "Lower the batch size. gradient_accumulation_steps= in the optimizer keeps the effective batch.",
-            'Store less for backward with keras.mixed_precision.set_global_policy("mixed_float16").',
-        ],
-    }
-
-    alternatives: ClassVar = {"costly-stage": ["model.fit() takes validation_freq= and validation_steps=."]}
 
     def phrase(self, change: Change, origin: Origin) -> Phrase:
         knob = change.knob

@@ -7,42 +7,16 @@ from typing import ClassVar
 from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
 from gpuflow.analysis.diagnosis import Change, Knob, Origin
 
-_SMALLER_IMAGES = "A lower imgsz= makes each image cheaper, at some cost in accuracy."
-
 
 class Ultralytics(Framework):
     title = "Ultralytics"
     versions = (8,)
     builds_loaders = True
-    lighter_loop = (
-        "The nearest are a larger batch=, and plots=False, save=False or val=False for the work between epochs."
-    )
     speedups: ClassVar = {
         Knob.BFLOAT16: Argument("amp", True),  # which means float16 on every card
         Knob.FLOAT16: Argument("amp", True),
         Knob.COMPILE: Argument("compile", True),
         **dict.fromkeys((Knob.FUSED_OPTIMIZER, Knob.CHANNELS_LAST, Knob.CUDNN_BENCHMARK)),
-    }
-    fixes: ClassVar = {
-        "slow-getitem": [
-            f"{_SMALLER_IMAGES} So does mosaic=0, which loads one image for each sample and not four.",
-            'If cache="ram" is set and the images do not fit in RAM, Ultralytics drops it. Use cache="disk" then.',
-        ],
-        "cpu-oversubscribed": ["Use fewer workers=, and start the job with OMP_NUM_THREADS=1."],
-        "slow-collate": [_SMALLER_IMAGES],
-        "kernel-launch": ["Use a larger batch.", "Set compile=True."],
-        "checkpoint": ["Ultralytics saves after every epoch. With save=False it saves after the last one alone."],
-        "capacity": [
-            "Lower the batch. Ultralytics accumulates gradients up to nbs= samples, so the effective batch stays.",
-            "Or set batch=-1, and Ultralytics chooses a batch that fits.",
-            "A lower imgsz= cuts memory by its square, at some cost in accuracy.",
-        ],
-        "gradient-sync": ["Use a larger batch=, so that each exchange serves more samples."],
-        "model-on-cpu": ["Choose the GPU with device=0. If Ultralytics then finds none, run `gpuflow doctor`."],
-    }
-    alternatives: ClassVar = {
-        "costly-stage": ["With val=False, Ultralytics validates after the last epoch alone."],
-        "too-few-workers": [f'cache="ram" saves decoding each image again. {_SMALLER_IMAGES}'],
     }
 
     def phrase(self, change: Change, origin: Origin) -> Phrase:

@@ -10,7 +10,7 @@ from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.steps.verdict import classify
 from gpuflow.analysis.thresholds import NEAR_TIE, WORTHWHILE
-from gpuflow.results import COMPUTE
+from gpuflow.results import COMPUTE, DATA
 
 __all__ = ["data", "device", "find_causes", "host", "ranks", "sources", "stages", "threads", "traced", "transfer"]
 
@@ -29,6 +29,9 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
 
     found = [diagnosis for cause in (TRACE_CAUSES if evidence.traces else CAUSES) for diagnosis in cause(evidence)]
     worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
+    worthwhile = [one for one in worthwhile if one.gain.is_sure]
+    if verdict == DATA and not (evidence.traces or any(DATA in one.classes for one in worthwhile)):
+        worthwhile += data.unexplained(evidence)
     return one_for_each_cause(sorted(_joined(worthwhile), key=order))
 
 
@@ -42,5 +45,6 @@ def _joined(diagnoses: list[Diagnosis[Any]]) -> list[Diagnosis[Any]]:
             first.settings |= {
                 name: max(value, first.settings.get(name, value)) for name, value in one.settings.items()
             }
-            first.gain, first.loaders_reached = first.gain.with_also(one.gain), first.loaders_reached + 1
+            first.gain = first.gain.with_also(one.gain)
+            first.further_loaders += [one.loader or 0]
     return list(joined.values())

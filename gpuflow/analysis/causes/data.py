@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuflow.analysis.causes.feeding import Loading, Starved, is_collating, loader_cause
+from gpuflow.analysis.causes.feeding import Loading, Starved, is_collating, loader_cause, starved_loaders
 from gpuflow.analysis.causes.recipes import Recipe, recipe_for, work_of
 from gpuflow.analysis.causes.registry import Diagnoses, cause
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, changes_of
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
-from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.predict import search
 from gpuflow.analysis.thresholds import (
     COLLATE_MATTERS,
@@ -22,9 +21,9 @@ from gpuflow.analysis.thresholds import (
     LEFT_AFTER_BATCHING,
     LEFT_AFTER_PACKING,
     LOADING_MATTERS,
-    MANY_LEAVES,
     MOSTLY_CPU,
     MUCH_TO_GAIN,
+    NEAR_TIE,
     NOTICEABLE,
     RECIPE_MATTERS,
     SAMPLER_MATTERS,
@@ -37,32 +36,10 @@ from gpuflow.analysis.thresholds import (
 from gpuflow.results import COMPUTE, DATA, HOST, SlowSample
 
 
-class Spawning(NamedTuple):
-    """The framework starts worker processes by running the script again."""
-
-    needs_guard: bool
-
-
-def spawning_of(record: LoaderRecord) -> Spawning | None:
-    return Spawning(not record.origin.main_is_guarded) if record.pool_spawns else None
-
-
-class FirstWorkers(NamedTuple):
-    """They are not forked, so each is a new Python."""
-
-    needs_guard: bool
-    in_notebook: bool
-    ram_each: float
-
-
 class TooFewWorkers(NamedTuple):
     wanted: int
     capped_by: str | None  # what has no room for more
     mostly_waits: bool
-    must_shard: bool
-    needs_cuda: bool
-    spawning: Spawning | None
-    first_workers: FirstWorkers | None = None
 
 
 @loader_cause
@@ -72,59 +49,92 @@ def too_few_workers(loader: Starved) -> Diagnoses:
         return
     if loader.row_by_row and not loader.helps(best, WORKERS_HELP_TINY_ROWS):
         return
+    if loader.opening_share:  # each further worker would fill a buffer of its own, which the replay cannot know
+        return
     if record.can_set("prefetch_factor"):
         best = search.best_prefetch(loader.replay, best, loader.feed.most_in_flight)
     (most, limit), waits = loader.feed.most_workers, (record.cpu_share or 0) < MOSTLY_CPU
-    needs_cuda, spawning = record.needs_cuda and not info.num_workers, None if waits else spawning_of(record)
-    facts = TooFewWorkers(
-        best.workers, limit if best.workers >= most else None, waits, record.must_shard, needs_cuda, spawning
-    )
-    if not (info.num_workers or record.workers_are_the_frameworks) and record.new_workers_import_again:
-        first = FirstWorkers(not record.origin.main_is_guarded, record.origin.in_notebook, loader.feed.new_workers_ram)
-        facts = facts._replace(first_workers=first)
-    settable = not (record.must_shard or needs_cuda or (spawning and spawning.needs_guard))
-    changes = [Change(Knob.WORKER_PROCESSES, True)] * (not waits)
-    yield loader.diagnose("too-few-workers", facts, best, loader.culprit(), changes, settable)
+    facts = TooFewWorkers(best.workers, limit if best.workers >= most else None, waits)
+    changes = [Change(Knob.WORKER_PROCESSES, True)] * (not waits and record.workers_are_the_frameworks)
+    yield loader.diagnose("too-few-workers", facts, best, loader.culprit(), changes)
 
 
 class SlowGetitem(NamedTuple):
     share: float  # of each sample
-    cpu_bound: bool
+    workers_gain: float | None  # None where its user cannot have more
     capped_by: str | None  # what has no room for more workers
-    workers_help_a_little: bool
-    workers_would_help: bool  # if the framework let its user have them
-    cacheable: bool  # by the framework itself
+    busy_cores: float | None  # the share of them, where it is known
+    work: str | None = None  # what kind the costliest line does
+    cacheable: bool = False  # by the framework itself
     recipe: Recipe | None = None  # that the gain is for
+
+    @property
+    def recipe_name(self) -> str:
+        return self.recipe.name if self.recipe else ""
+
+
+def _slow_getitem(loader: Starved, share: float) -> SlowGetitem:
+    evidence, (most, limit), more = loader.evidence, loader.feed.most_workers, loader.with_workers
+    gain = loader.replay.gain(more) if loader.record.can_set("num_workers") else None
+    has_all = evidence.node is not None and evidence.cores >= evidence.node.machine_cores
+    busy = evidence.busy_cores / evidence.cores if has_all and evidence.busy_cores else None
+    return SlowGetitem(share, gain, limit if more.workers >= most else None, busy)
 
 
 @loader_cause
 def slow_getitem(loader: Starved) -> Diagnoses:
-    record = loader.record
-    explained = loader.heavy_tail or loader.row_by_row or loader.crowded_by_threads
+    record, saved = loader.record, loader.record.origin.cache_replaces
+    explained = loader.heavy_tail or loader.row_by_row or loader.crowded_by_threads or loader.opening_share
     if explained or record.mean("load") < LOADING_MATTERS * record.mean("wall"):
         return
-    if loader.helps(loader.with_workers, WORKERS_HELP if loader.ceiling > MUCH_TO_GAIN else WORTHWHILE):
-        return
     loading = {stack: weight for stack, weight in loader.stacks.items() if not is_collating(stack)}
+    recipe = None if saved else recipe_for(loader, loading)
+    if loader.surely_helps(loader.with_workers, WORKERS_HELP if loader.ceiling > MUCH_TO_GAIN else WORTHWHILE):
+        # A setting is the easier change, so only a recipe that was timed, and that gains clearly more, goes before it.
+        enough = NEAR_TIE * loader.replay.gain(loader.with_workers)
+        if not (recipe and recipe.measured and loader.helps(replace(loader.recorded, load=1 - recipe.saved), enough)):
+            return
     total, culprit, changes = sum(loading.values()), next(iter(lines.culprits(loading)), None), []
-    share, spot = (culprit.weight / total, culprit.spot) if culprit else (1.0, None)
-    saved = record.origin.cache_replaces
+    facts, spot = _slow_getitem(loader, culprit.weight / total if culprit else 1.0), culprit.spot if culprit else None
+    work = work_of(max(culprit.stacks, key=culprit.stacks.__getitem__)) if culprit else None
+    facts = facts._replace(recipe=recipe, work=work)
     reading = {stack: weight for stack, weight in loading.items() if any(frame.function in saved for frame in stack)}
     if reading and loader.helps(replace(loader.recorded, load=1 - sum(reading.values()) / total)):
-        share, spot, changes = sum(reading.values()) / total, lines.costliest(reading), [Change(Knob.CACHE, True)]
+        facts = facts._replace(share=sum(reading.values()) / total, cacheable=True)
+        spot, changes = lines.costliest(reading), [Change(Knob.CACHE, True)]
     more = loader.recorded if record.can_set("num_workers") else loader.more_workers(loader.recorded)
-    changes += changes_of(loader.replay.settings(more)) if loader.helps(more) else []
-    recipe = None if saved else recipe_for(loader, loading)
-    if loader.helps(scenario := replace(loader.recorded, load=1 - (recipe.saved if recipe else share))):
-        most, limit = loader.feed.most_workers
-        capped_by, a_little = limit if loader.with_workers.workers >= most else None, loader.helps(loader.with_workers)
-        cpu_bound = (record.cpu_share or 0) >= MOSTLY_CPU
-        cacheable = Change(Knob.CACHE, True) in changes
-        facts = SlowGetitem(share, cpu_bound, capped_by, a_little, loader.helps(more), cacheable, recipe)
+    changes += [Change(Knob.WORKERS, more.workers)] * loader.helps(more)  # to be told what it offers in their place
+    if loader.helps(scenario := replace(loader.recorded, load=1 - (recipe.saved if recipe else facts.share))):
         found = loader.diagnose("slow-getitem", facts, scenario, spot, changes)
         if recipe and recipe.measured and found.gain.basis:
-            found.gain = replace(found.gain, basis="replayed")
+            once = recipe.saved * record.mean("load") * (record.info.length or 0) * recipe.in_each_run
+            found.gain = replace(found.gain, basis="replayed", once=once)
         yield found
+
+
+def unexplained(evidence: Evidence) -> Diagnoses:
+    """For a job that waits for a loader in which no change is sure to help. The line is still worth knowing."""
+    for loader in starved_loaders(evidence)[:1]:
+        culprit = next(iter(lines.culprits(loader.stacks)), None)
+        facts = _slow_getitem(loader, culprit.weight / sum(loader.stacks.values()) if culprit else 1.0)
+        found = loader.diagnose("slow-getitem", facts, loader.recorded, culprit.spot if culprit else None)
+        yield replace(found, gain=Gain(ceiling=found.gain.ceiling, limit=found.gain.limit))
+
+
+class SlowFirstBatch(NamedTuple):
+    share: float  # of all loading time
+    seconds: float
+    usual: float
+
+
+@loader_cause
+def slow_first_batch(loader: Starved) -> Diagnoses:
+    """What a smaller buffer does not load first it loads later, beside the steps. So there is only a ceiling."""
+    if share := loader.opening_share:
+        wall, first = loader.record.batches["wall"], loader.record.batches["first"] > 0
+        facts = SlowFirstBatch(share, float(wall[first].mean()), float(wall[~first].mean()))
+        found = loader.diagnose("slow-first-batch", facts, loader.recorded, loader.culprit())
+        yield replace(found, gain=Gain(ceiling=found.gain.ceiling, limit=found.gain.limit))
 
 
 class SlowCollate(NamedTuple):
@@ -158,7 +168,6 @@ def slow_sampler(loader: Starved) -> Diagnoses:
 class SlowSamples(NamedTuple):
     share: float  # of all loading time
     slowest: list[SlowSample]
-    by_settings: bool
 
 
 @loader_cause
@@ -174,7 +183,7 @@ def slow_samples(loader: Starved) -> Diagnoses:
     if recorded.workers > 1 and loader.info.in_order and record.can_set("in_order"):
         best = search.if_it_helps(replay, best, replace(best, in_order=False))
     by_settings = replay.gain(best) - 1 >= SETTINGS_SUFFICE * (replay.gain(repaired) - 1)
-    facts = SlowSamples(loader.tail_share, record.slowest_samples(), by_settings)
+    facts = SlowSamples(loader.tail_share, record.slowest_samples())
     yield loader.diagnose(
         "slow-samples", facts, best if by_settings else repaired, loader.culprit(), changes_of(refused)
     )
@@ -182,6 +191,7 @@ def slow_samples(loader: Starved) -> Diagnoses:
 
 class CollectingWhileLoading(NamedTuple):
     share: float
+    kind: str = "collecting"
 
 
 @loader_cause
@@ -202,17 +212,22 @@ class WorkerRestart(NamedTuple):
 def worker_restart(evidence: Evidence) -> Diagnoses:
     """Training and evaluation restart theirs in turn, so one finding has the change and the gain of all."""
     found: list[Diagnosis[Loading[WorkerRestart]]] = []
+    keepable = [feed.info.id for feed in evidence.feeds if feed.record.dataset.stays_the_same is not False]
     for feed in sorted(evidence.feeds, key=lambda feed: -feed.lost_share):
         record = feed.record
         if feed.lost_share >= SMALLEST_LINE and feed.replay and record.restart and not feed.info.persistent_workers:
             loader, lasting = Starved(evidence, feed, feed.replay), replace(feed.replay.recorded, persistent=True)
             covered = any(one.loader == partner.info.id for one in found for partner in record.partners)
-            if not covered and loader.helps(lasting, FRUITLESS_GAIN):
+            if not (covered or loader.opening_share) and loader.helps(lasting, FRUITLESS_GAIN):
                 facts = WorkerRestart(sum(record.restart), len(record.epoch_starts), feed.info.start_method)
                 found.append(loader.diagnose("worker-restart", facts, lasting))
+    found = [one for one in found if one.loader in keepable] or found
     for first in found[:1]:
         for other in found[1:]:
-            first.origins, first.loaders_reached = [*first.origins, *other.origins], first.loaders_reached + 1
+            first.origins, first.further_loaders = (
+                [*first.origins, *other.origins],
+                [*first.further_loaders, other.loader or 0],
+            )
             if first.gain.speedup and other.gain.speedup:
                 first.gain = first.gain.with_also(other.gain)
         yield first
@@ -237,7 +252,6 @@ class BatchHandover(NamedTuple):
     bytes: int
     tensors: int
     other_leaves: int
-    many: bool
 
 
 @loader_cause
@@ -248,9 +262,14 @@ def batch_handover(loader: Starved) -> Diagnoses:
     seconds = (record.per_batch("receive") or 0.0) + (record.per_batch("pin") or 0.0)
     packed = replace(loader.recorded, handover=LEFT_AFTER_PACKING)
     if seconds >= HANDOVER_MATTERS * (record.per_batch("data") or 0.0) and loader.helps(packed):
-        many = batch.tensors + batch.other_leaves > MANY_LEAVES
-        facts = BatchHandover(seconds, batch.bytes, batch.tensors, batch.other_leaves, many)
-        yield loader.diagnose("batch-handover", facts, packed)
+        facts = BatchHandover(seconds, batch.bytes, batch.tensors, batch.other_leaves)
+        alone = replace(loader.recorded, workers=0, persistent=False)
+        gain, enough = loader.replay.gain(alone) - 1, SETTINGS_SUFFICE * (loader.replay.gain(packed) - 1)
+        can_do_without = record.can_set("num_workers") and record.dataset.works_without_workers is not False
+        if loader.info.num_workers and can_do_without and gain >= enough and loader.surely_helps(alone):
+            yield loader.diagnose("batch-handover", facts, alone, changes=[Change(Knob.NO_PREFETCH, True)])
+        else:
+            yield loader.diagnose("batch-handover", facts, packed)
 
 
 class CpuLimited(NamedTuple):
@@ -269,7 +288,8 @@ def cpu_limited(loader: Starved) -> Diagnoses:
         unlimited, WORKERS_HELP * loader.replay.gain(loader.with_workers)
     ):
         facts = CpuLimited(node.machine_cores, node.core_limit, unlimited.workers)
-        yield loader.diagnose("cpu-limited", facts, unlimited, loader.culprit(), settable=False)
+        found = loader.diagnose("cpu-limited", facts, unlimited, loader.culprit())
+        yield replace(found, change_at=None)
 
 
 class WorkerThreads(NamedTuple):

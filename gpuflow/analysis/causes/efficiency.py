@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuflow.analysis import thresholds as limits
+from gpuflow.analysis.causes.batch_size import growth_for
 from gpuflow.analysis.causes.registry import Diagnoses, diagnose, removing
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
 from gpuflow.analysis.evidence import Evidence
@@ -56,6 +57,7 @@ def find_inefficiencies(evidence: Evidence, report: Report) -> list[Diagnosis[An
     if not (arithmetic and evidence.on_gpu and evidence.shares[COMPUTE] >= limits.MOSTLY_COMPUTING):
         return []
     found = [one for one in _causes(evidence, arithmetic, report) if (one.gain.speedup or 0) >= limits.SMALL_GAIN]
+    found = [one for one in found if one.gain.is_sure]
     return sorted(found, key=lambda one: -(one.gain.speedup or 0))
 
 
@@ -82,7 +84,7 @@ def _causes(evidence: Evidence, arithmetic: Arithmetic, report: Report) -> Diagn
         yield found("eager-attention", facts, saved, compute.attention_site or compute.forward_site)
     used, each = (report.memory.peak_reserved or 0) / (report.memory.total or 1), seconds / (compute.operations or 1)
     if arithmetic.total and each < limits.BRIEF_OPERATION and 0 < used < limits.ROOM_FOR_MORE:
-        larger = Change(Knob.BATCH, 2)
+        larger = Change(Knob.BATCH, growth_for(evidence, 2 * limits.BRIEF_OPERATION / each))
         yield found("small-batch", SmallBatch(each, used), limits.SAVED_BY_A_LARGER_BATCH, compute.forward_site, larger)
 
 

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple
 import numpy as np
 
 from gpuflow.analysis.causes.registry import Diagnoses, cause
-from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Spot, changes_of
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Spot
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Stack
@@ -30,6 +30,8 @@ from gpuflow.analysis.thresholds import (
     LARGE_BATCH,
     LEAST_LEFT,
     NOTICEABLE,
+    OPENING_MATTERS,
+    OPENING_OVER_USUAL,
     ROWS_ARE_CPU,
     SLOW_BATCH,
     SMALL_ROW,
@@ -98,6 +100,9 @@ class Starved:
     def helps(self, scenario: Scenario, by: float = WORTHWHILE) -> bool:
         return self.replay.gain(scenario) >= by
 
+    def surely_helps(self, scenario: Scenario, by: float = WORTHWHILE) -> bool:
+        return self.helps(scenario, by) and self._gain(scenario, False).is_sure
+
     def more_workers(self, base: Scenario) -> Scenario:
         plain = self._best_workers(base)
         if not self.evidence.model_uses_a_pool:
@@ -109,7 +114,7 @@ class Starved:
 
     def _best_workers(self, base: Scenario) -> Scenario:
         """More workers take longer to restart each epoch, so keeping them is part of the same advice."""
-        lasting = replace(base, persistent=base.persistent or self.record.can_set("persistent_workers"))
+        lasting = replace(base, persistent=base.persistent or self.record.may_keep_workers)
         useful = WORKERS_FOR_EACH_CORE * base.cores / max(self.record.cpu_share or 0, LEAST_LEFT)
         most = min(self.feed.most_workers[0], math.ceil(useful))
         best = search.best_workers(self.replay, lasting, most, self.ceiling)
@@ -140,11 +145,24 @@ class Starved:
 
     @property
     def heavy_tail(self) -> bool:
-        return self.tail_share >= HEAVY_TAIL and not self.row_by_row
+        return self.tail_share >= HEAVY_TAIL and not (self.row_by_row or self.opening_share)
+
+    @functools.cached_property
+    def opening_share(self) -> float:
+        """Of a stream's loading, in the batch that opens each epoch, as when a shuffle buffer fills. Or else 0."""
+        batches = self.record.batches
+        wall, first = batches["cpu"] + batches["io"], batches["first"] > 0
+        if not (self.info.iterable and len(self.record.epoch_starts) > 1 and first.any() and not first.all()):
+            return 0.0
+        usual = float(wall[~first].mean())
+        share = float((wall[first] - usual).sum() / wall.sum())
+        return share if share >= OPENING_MATTERS and np.median(wall[first]) > OPENING_OVER_USUAL * usual else 0.0
 
     @functools.cached_property
     def row_by_row(self) -> bool:
-        samples = self.record.mean("samples")
+        samples, held = self.record.mean("samples"), self.record.dataset.held
+        if self.info.iterable or (held and not held.collates):
+            return False
         in_tables = sum(weight for stack, weight in self.stacks.items() if _indexes_a_table(stack))
         if in_tables > IN_TABLES * sum(self.stacks.values()) and samples > 1:
             return True
@@ -214,9 +232,8 @@ class Starved:
         scenario: Scenario,
         spot: Spot | None = None,
         changes: Sequence[Change] = (),
-        settable: bool = True,
     ) -> Diagnosis[Loading[Facts]]:
-        """The gain is for `scenario`. Its DataLoader settings are advised if they are `settable` with no other work."""
+        """The gain is for `scenario`. Its DataLoader settings are those that advice weighs."""
         scenario, replay, record = self._alone_if_enough(scenario), self.replay, self.record
         loading = Loading(facts, self.costs, hyper_threads=replay.hyper_threads(scenario))
         loading.crowds_the_model = replay.crowds_the_model(scenario)
@@ -226,7 +243,7 @@ class Starved:
             loading.loaders, loading.gain_alone = len(partners) + 1, replay.gain(replace(scenario, together=False))
         if abs(replay.error) > TRUSTED_ERROR:
             loading.model_error, loading.predicted = abs(replay.error), replay.usable
-        settings = replay.settings(scenario) if settable else {}
+        settings = replay.settings(scenario)
         return Diagnosis(
             name,
             loading,
@@ -235,8 +252,7 @@ class Starved:
             spot=spot,
             change_at=spot.stack[0] if spot and spot.stack and not settings else record.created_at,
             settings=settings,
-            changes=list(changes) if settable else [],
-            later=[] if settable else [*changes_of(replay.settings(scenario)), *changes],
+            changes=list(changes),
             origins=[one.origin for one in (record, *partners)],
             rank=self.evidence.rank,
             loader=self.info.id,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from gpuflow.analysis.causes import threads
+from gpuflow.analysis.causes.batch_size import growth_for
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
 from gpuflow.analysis.causes.transfer import syncs_are_stray_copies
 from gpuflow.analysis.diagnosis import Change, Gain, Knob, Spot
@@ -18,6 +19,7 @@ from gpuflow.analysis.thresholds import (
     CLEARLY_NOTICEABLE,
     DIFFUSE_DOUBT,
     ESTIMATED_DOUBT,
+    LEAST_LEFT,
     MANY_SYNCS,
     MODEL_MATTERS,
     NOTICEABLE,
@@ -78,11 +80,9 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
     share = evidence.host_share(sum(host.code_by_phase.values())) * scale
     if not named and share / 2 >= least:  # twice the batch halves the steps
         phase = Phase.NAMES[max(host.code_by_phase, key=host.code_by_phase.__getitem__)]
-        code, gain = (
-            SlowCode(share, phase, bool(ranked), _thread_busy(evidence)),
-            removing(evidence, HOST, share / 2, DIFFUSE_DOUBT),
-        )
-        yield diagnose(evidence, "slow-host-code", code, HOST, gain, ranked[0].spot if ranked else None)
+        code, factor = SlowCode(share, phase, bool(ranked), _thread_busy(evidence)), growth_for(evidence, share / least)
+        gain, spot = removing(evidence, HOST, share / 2, DIFFUSE_DOUBT), ranked[0].spot if ranked else None
+        yield diagnose(evidence, "slow-host-code", code, HOST, gain, spot, [Change(Knob.BATCH, factor)])
 
 
 def _in_model(culprit: lines.Culprit) -> bool:
@@ -108,9 +108,10 @@ def kernel_launch(evidence: Evidence) -> Diagnoses:
     share = evidence.host_share(host.launch) * _unsynced(evidence)
     if share >= NOTICEABLE and not _explained_otherwise(evidence):
         facts = KernelLaunch(sum(host.operations.values()), evidence.per_step(share), evidence.per_step(compute))
-        gain = removing(evidence, HOST, min(share, (share + compute) / 2), ESTIMATED_DOUBT)
+        factor = growth_for(evidence, (share + compute) / max(compute, LEAST_LEFT))
+        gain = removing(evidence, HOST, min(share, (share + compute) * (1 - 1 / factor)), ESTIMATED_DOUBT)
         spot = lines.costliest(host.launch_stacks)
-        yield diagnose(evidence, "kernel-launch", facts, HOST, gain, spot, [Change(Knob.BATCH, 2)])
+        yield diagnose(evidence, "kernel-launch", facts, HOST, gain, spot, [Change(Knob.BATCH, factor)])
 
 
 class HostSync(NamedTuple):
@@ -143,6 +144,10 @@ class Paused(NamedTuple):
     times: int
     seconds_each: float
     at_one_line: bool
+
+    @property
+    def recurs(self) -> bool:
+        return self.times > 1
 
 
 def _pause(evidence: Evidence, name: str, kind: PauseKind, pauses: Sequence[int], *changes: Change) -> Diagnoses:

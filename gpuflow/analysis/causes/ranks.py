@@ -34,7 +34,6 @@ class GradientSync(NamedTuple):
     compute: float
     gradient_bytes: int | None
     backend: str | None
-    finds_unused_parameters: bool
 
 
 @cause
@@ -45,9 +44,8 @@ def gradient_sync(evidence: Evidence) -> Diagnoses:
             share=share,
             waiting=evidence.per_step(share),
             compute=evidence.per_step(evidence.shares[COMPUTE]),
-            gradient_bytes=model.gradient_bytes if model else None,
+            gradient_bytes=(model.gradient_bytes or None) if model and model.parallel in (None, "ddp") else None,
             backend=evidence.track.identity.backend,
-            finds_unused_parameters=bool(model and model.find_unused_parameters),
         )
         gain = removing(evidence, COMMUNICATION, share / 2)
         yield diagnose(evidence, "gradient-sync", facts, COMMUNICATION, gain, changes=[Change(Knob.ACCUMULATION, 2)])

@@ -19,6 +19,10 @@ class SlowSource(NamedTuple):
     takes_workers: bool
     own_workers: int | None
 
+    @property
+    def has_a_pool(self) -> bool:
+        return self.own_workers is not None
+
 
 @cause
 def slow_source(evidence: Evidence) -> Diagnoses:
@@ -27,7 +31,7 @@ def slow_source(evidence: Evidence) -> Diagnoses:
             continue
         record, info, pooled = feed.record, feed.info, feed.record.origin.own_workers
         has_room = info.num_workers < evidence.cores or (record.cpu_share or 1) < MOSTLY_CPU
-        can_take = info.configurable and record.can_set("num_workers") and not (record.must_shard or record.needs_cuda)
+        can_take = info.configurable and record.can_set("num_workers")
         spot = lines.costliest(record.stacks() or evidence.threads.in_users_code)
         found = Diagnosis(
             "too-few-workers" if can_take and has_room else "slow-getitem",
@@ -44,9 +48,13 @@ def slow_source(evidence: Evidence) -> Diagnoses:
         if pooled is not None:
             wanted = 2 * pooled or math.ceil(1 / max(1 - feed.lost_share, 1 / (2 * evidence.cores)))
             found.changes = [Change(Knob.WORKERS, min(wanted, MOST_WORKERS))] * (pooled < MOST_WORKERS)
+        elif info.type == "ArrayData":  # Keras cuts each batch from the arrays, at a fixed cost
+            found.changes = [Change(Knob.BATCH, 2)]
         elif found.facts.takes_workers and (estimate := _workers_for(evidence, feed)):
             found.settings, found.change_at = {"num_workers": estimate[0]}, record.created_at
             found.gain = _saving(evidence, estimate[1])
+        elif found.facts.takes_workers:
+            found.changes = [Change(Knob.WORKERS, 2 * info.num_workers or 2)]
         yield found
 
 
@@ -72,6 +80,10 @@ def _workers_for(evidence: Evidence, feed: Feed) -> tuple[int, float] | None:
 class SlowProducer(NamedTuple):
     lost_share: float
     computes: bool | None  # None where it is no thread of this process
+
+    @property
+    def is_a_thread(self) -> bool:
+        return self.computes is not None
 
 
 @cause

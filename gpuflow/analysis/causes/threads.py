@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuflow.analysis.causes.data import Spawning, spawning_of
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob
 from gpuflow.analysis.evidence import Evidence
@@ -67,7 +66,6 @@ def explain_the_hosts_loss(evidence: Evidence) -> bool:
 class PoolHoldsTheGil(NamedTuple):
     threads: int
     cores_used: float
-    spawning: Spawning | None
 
 
 @cause
@@ -76,11 +74,10 @@ def pool_holds_the_gil(evidence: Evidence) -> Diagnoses:
     if feed := evidence.computing_pool:
         record = feed.record
         lost = float(evidence.shares[DATA] + evidence.shares[HOST]) if evidence.on_gpu else 1 - evidence.loop_cores
-        facts = PoolHoldsTheGil(record.origin.own_workers or 0, evidence.other_threads_cores, spawning_of(record))
+        facts = PoolHoldsTheGil(record.origin.own_workers or 0, evidence.other_threads_cores)
         gain = Gain(ceiling=1 / max(1 - lost, LEAST_LEFT), limit="loader")
         found = Diagnosis("gil-contention", facts, (DATA, HOST), gain, lines.costliest(evidence.threads.in_users_code))
-        needs_guard = facts.spawning and facts.spawning.needs_guard
-        (found.later if needs_guard else found.changes).append(Change(Knob.WORKER_PROCESSES, True))
+        found.changes.append(Change(Knob.WORKER_PROCESSES, True))
         yield replace(found, origins=[record.origin], loader=feed.info.id, loader_stack=lines.user_frames(record.site))
 
 

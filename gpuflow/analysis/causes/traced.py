@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuflow.analysis.causes import host, transfer
 from gpuflow.analysis.causes.registry import Diagnoses, diagnose, removing, trace_cause
-from gpuflow.analysis.diagnosis import Gain, Origin, Place
+from gpuflow.analysis.diagnosis import Change, Gain, Knob, Origin, Place
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.traces import Traces
@@ -89,7 +89,7 @@ def slow_copies(evidence: Evidence, traces: Traces) -> Diagnoses:
         found = diagnose(evidence, "pageable-copy", facts, TRANSFER, gain)
         yield replace(found, settings={"pin_memory": True}, origins=[_ANY_LOADER]) if fed else found
     elif share >= NOTICEABLE:
-        pinned = transfer.PinnedCopies(volume, volume.seconds > compute, False)
+        pinned = transfer.PinnedCopies(volume, volume.seconds > compute)
         name, saved = ("small-model", SAVED_BY_FEWER_BYTES) if pinned.outlast_compute else ("serial-copy", 1.0)
         yield diagnose(evidence, name, pinned, TRANSFER, removing(evidence, TRANSFER, share * saved, OVERLAP_DOUBT))
     if (share := traces.cost("download", *["copy_call"] * calls_download)) >= NOTICEABLE:
@@ -111,7 +111,15 @@ def short_kernels(evidence: Evidence, traces: Traces) -> Diagnoses:
         gaps = traces.per_step("launching") + traces.per_step("between_kernels")
         facts = ShortKernels(share, kernels * traces.has_steps, traces.per_step("compute") / kernels, gaps / kernels)
         gain = removing(evidence, HOST, min(share, (share + float(evidence.shares[COMPUTE])) / 2), PROFILER_DOUBT)
-        yield diagnose(evidence, "kernel-launch", facts, HOST, gain, lines.costliest(traces.stacks("launching")))
+        yield diagnose(
+            evidence,
+            "kernel-launch",
+            facts,
+            HOST,
+            gain,
+            lines.costliest(traces.stacks("launching")),
+            [Change(Knob.BATCH, 2)],
+        )
 
 
 @_registered
@@ -126,13 +134,13 @@ def syncs(evidence: Evidence, traces: Traces) -> Diagnoses:
 class LongGaps(NamedTuple):
     share: float
     host_work: list[Share]
-    has_loader: bool
+    in_model: bool = False  # the device would then have had kernels in the gap
 
 
 @_registered
 def long_gaps(evidence: Evidence, traces: Traces) -> Diagnoses:
     if (share := traces.cost("code", "driver")) >= NOTICEABLE:
-        facts = LongGaps(share, traces.host_work(), traces.first.loads_in_process is not None)
+        facts = LongGaps(share, traces.host_work())
         spot, gain = lines.costliest(traces.stacks("code", "driver")), removing(evidence, HOST, share, PROFILER_DOUBT)
         yield diagnose(evidence, "slow-host-code", facts, HOST, gain, spot)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+from gpuflow.analysis.causes.recipes import image_sides
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
 from gpuflow.analysis.diagnosis import Gain, Spot
 from gpuflow.analysis.evidence import Evidence
@@ -140,7 +141,6 @@ def slow_link(evidence: Evidence) -> Diagnoses:
 class PinnedCopies(NamedTuple):
     volume: Volume
     outlast_compute: bool
-    floats: bool
 
 
 @cause
@@ -149,9 +149,8 @@ def small_model(evidence: Evidence) -> Diagnoses:
     copies = record.pinned & (record.bytes >= SMALL_COPY)
     if (share := _share(evidence, copies)) < NOTICEABLE or _healthy_rate(evidence):
         return
-    batches = [feed.record.batch for feed in evidence.feeds if feed.record.batch]
-    floats = any("float32" in shape for batch in batches for shape in batch.shapes[:1])
-    facts = PinnedCopies(_volume(evidence, copies), share > float(evidence.shares[COMPUTE]), floats)
+    floats = any(image_sides(feed.record.batch, "float32") for feed in evidence.feeds)
+    facts = PinnedCopies(_volume(evidence, copies), share > float(evidence.shares[COMPUTE]))
     saved = (SAVED_BY_UINT8 if floats else SAVED_BY_FEWER_BYTES) if facts.outlast_compute else 1.0
     name, gain = (
         "small-model" if facts.outlast_compute else "serial-copy",

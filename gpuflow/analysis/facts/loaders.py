@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from gpuflow import results
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.cpu_time import likely_queued, without_ticks
+from gpuflow.analysis.facts.datasets import DatasetRecord
 from gpuflow.analysis.facts.lines import Weights
 from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.steps.side_fetches import own_part, waits_by_loader
@@ -34,6 +36,7 @@ from gpuflow.record.schema import Pause, Phase
 
 SLOWEST_LISTED, SLOWEST_SEARCHED = 10, 200  # one sample is slowest in each epoch, so many batches name the same
 MOST_LOADERS = 12
+_TENSOR_CODE = re.compile(r"torch(?!\.utils\.data\._utils\.fetch)|monai\.(networks|transforms)|kornia")
 _ROLES = {MAIN: "main", INFERENCE: "inference"}
 _COLUMNS = ("time", "load", "collate", "cpu", "other_cpu", "queued", "slowest", "slowest_index", "samples", "first")
 
@@ -66,6 +69,7 @@ class LoaderRecord:
         self.batch = next((b for b in reversed(self.source.all(events.Batch)) if b.loader == info.id), None)
         self.makers = [worker for worker in self.source.workers if worker.folder.name.startswith(f"{info.id}-")]
         self.makers = self.makers or [self.source]
+        self.dataset = DatasetRecord(info, self.source, self.makers, self.on_device)
 
     @functools.cached_property
     def role(self) -> int:
@@ -92,12 +96,8 @@ class LoaderRecord:
         return self.origin.own_workers is not None
 
     @property
-    def must_shard(self) -> bool:
-        return self.info.iterable and not self.workers_are_the_frameworks
-
-    @property
-    def needs_cuda(self) -> bool:
-        return self.on_device and not self.workers_are_the_frameworks
+    def may_keep_workers(self) -> bool:
+        return self.can_set("persistent_workers") and self.dataset.stays_the_same is not False
 
     @property
     def pool_spawns(self) -> bool:
@@ -124,6 +124,27 @@ class LoaderRecord:
         return (made_whole and self.batch and self.batch.rows) or self.mean("samples")
 
     @property
+    def counted_samples(self) -> float | None:
+        """In a mean batch, with the short ones. A dataset that makes whole batches without labels leaves it open."""
+        collates = self.info.batch_size or (self.dataset.held and self.dataset.held.collates)
+        counted = len(self.batches["time"]) and (collates or self.mean("samples") > 1)
+        return self.mean("samples") if counted else self.batch_size
+
+    @functools.cached_property
+    def whole_epochs(self) -> list[tuple[int, int, float]]:
+        """The batches, samples and seconds of each that was read to its end, and whose batches are all recorded."""
+        (starts, ends), made = self._epochs, self.batches["time"]
+        edges, found = np.r_[starts["time"], np.inf], []
+        missing = int(self.fetched.sum()) - len(made)  # a worker that is kept may be killed before it has written
+        for begin, end in itertools.pairwise(edges[:-1] if missing > 0 else edges):
+            rows = slice(*np.searchsorted(made, (begin, end)))
+            ended = ends["time"][(ends["time"] >= begin) & (ends["time"] < end)]
+            if (count := len(made[rows])) > max(missing, 0) and (len(ended) or count == self.info.length):
+                until = ended[0] if len(ended) else min(end, self.tables.steps["time"][self.rows][-1])
+                found.append((count, int(self.batches["samples"][rows].sum()), float(until - begin)))
+        return found
+
+    @property
     def largest_batch(self) -> int:
         """In samples. Where the dataset makes whole batches, only the shapes of a few tell."""
         described = [batch.rows or 0 for batch in self.source.all(events.Batch) if batch.loader == self.info.id]
@@ -137,7 +158,11 @@ class LoaderRecord:
     @functools.cached_property
     def partners(self) -> list[LoaderRecord]:
         """The companions that can be given the same settings as this loader."""
-        free = [one for one in (self, *self.companions) if one.replayable and not (one.info.iterable or one.on_device)]
+        free = [
+            one
+            for one in (self, *self.companions)
+            if one.replayable and one.dataset.takes_more_workers and not one.info.iterable
+        ]
         close = [one for one in free if min(self.shares_steps_with(one), one.shares_steps_with(self)) > FEEDS_EACH_STEP]
         return close[1:] if self in close else []
 
@@ -173,6 +198,7 @@ class LoaderRecord:
         batches["io"] = wall - batches["cpu"] - batches["queued"]
         helped = batches["helped"] = self._helpers_time(wall, batches["io"], np.nan_to_num(batches["other_cpu"]))
         batches["cpu"], batches["io"] = batches["cpu"] + helped, batches["io"] - helped
+        batches["pool"] = np.nan_to_num(batches["other_cpu"] - helped) * (not (self.info.num_workers or helped.any()))
         batches["other_cpu"] = (batches["other_cpu"] - helped) * bool(self.info.num_workers or helped.any())
         return batches
 
@@ -269,6 +295,14 @@ class LoaderRecord:
             elif not (self.info.configurable and len(self.batches["time"])) and lines.phase_of(stack) == Phase.FETCH:
                 loading[stack] += weight
         return loading
+
+    @functools.cached_property
+    def in_tensor_code(self) -> float:
+        """The share of loading in libraries that compute with torch, which shares large operations between threads."""
+        stacks = self.stacks()
+        inside = (weight for stack, weight in stacks.items() if _TENSOR_CODE.match(frames.module_of(stack[0].file)))
+        own = (weight for stack, weight in stacks.items() if re.search(r"\b(torch|F)\.", stack[0].source))
+        return (sum(inside) + sum(own)) / (sum(stacks.values()) or 1.0)
 
     def loop_stacks(self) -> Weights:
         """All that was sampled in the training process."""

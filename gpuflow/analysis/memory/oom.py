@@ -10,7 +10,15 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.memory.leaks import DeviceLeak
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.thresholds import EVALUATION_MARGIN, EVALUATION_OVER_TRAINING, LEAK_MATTERS, SPIKE, UNLIMITED
+from gpuflow.analysis.thresholds import (
+    BATCH_MATTERS,
+    EVALUATION_MARGIN,
+    EVALUATION_OVER_TRAINING,
+    LEAK_MATTERS,
+    SPIKE,
+    STALE_MATTERS,
+    UNLIMITED,
+)
 from gpuflow.explain import Numbers, ProcessMemory, diagnose
 from gpuflow.record import events
 from gpuflow.record.schema import Phase
@@ -34,18 +42,26 @@ class StrayContexts(NamedTuple):
     ranks: int
 
 
+class StaleTensors(NamedTuple):
+    bytes: int
+    variable: events.Variable
+    is_slice: bool
+    others: list[str]
+
+
 class ByNumbers(NamedTuple):
     numbers: Numbers
-    split: MemorySplit | None = None
 
 
 @dataclass
 class Fatal:
     """A cause's own facts, with those of the error."""
 
-    own: EvaluationWithGrad | InputSpike | StrayContexts | ByNumbers | DeviceLeak
+    own: EvaluationWithGrad | InputSpike | StrayContexts | StaleTensors | ByNumbers | DeviceLeak
     oom: OutOfMemory
     growth: DeviceLeak | None = None  # that this cause accounts for
+    split: MemorySplit | None = None
+    stale: int = 0
 
 
 def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak] | None) -> list[Diagnosis[Fatal]]:
@@ -57,7 +73,9 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     def found(cause: str, facts: Any) -> Diagnosis[Fatal]:
         rank = device.rank if len(device.evidence.run.processes) > 1 else None
         line = next(iter(told.stack), None)
-        return Diagnosis(cause, Fatal(facts, told), spot=Spot(told.stack), change_at=line, origins=origins, rank=rank)
+        split = memory.split if cause in ("capacity", "stale-tensors") else None
+        fatal = Fatal(facts, told, split=split, stale=sum(size for _, size in device.stale))
+        return Diagnosis(cause, fatal, spot=Spot(told.stack), change_at=line, origins=origins, rank=rank)
 
     history = []
     # A loop may turn gradients off for the model alone, and then die while it gathers the outputs.
@@ -71,13 +89,14 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     if spike := _spike(device):
         history.append(found("input-spike", spike))
     cause, facts = _by_numbers(device, oom)
-    verdict = found(
-        cause, facts._replace(split=memory.split) if isinstance(facts, ByNumbers) and cause == "capacity" else facts
-    )
+    verdict = found(cause, facts)
+    if not history and cause == "capacity" and (stale := _stale_tensors(device, oom)):
+        made = device.frames(stale.variable.site)
+        history.append(replace(found("stale-tensors", stale), spot=Spot(made), change_at=next(iter(made), None)))
     # One huge tensor in training is more often a mistake. In evaluation it is usually the batch's outputs.
     half_fits = cause == "single-huge-allocation" and oom.evaluating and oom.allocated + oom.requested / 2 < oom.total
-    if origins and (cause == "capacity" or half_fits):
-        verdict = replace(verdict, changes=_smaller_batches(oom.evaluating, origins[0].values["batch_size"]))
+    if cause == "capacity" or half_fits:
+        verdict = replace(verdict, changes=_smaller_batches(oom.evaluating))
     if cause in BY_SIZE_ALONE:
         verdict.changes += [Change(Knob.OFFLOAD_PREDICTIONS, True)] * oom.evaluating
         return history + [verdict] * (not history or cause == "fragmentation")
@@ -85,11 +104,33 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     return [*history, verdict] if mostly_ours else [verdict, *history]
 
 
-def _smaller_batches(evaluating: bool, batch_size: int | None) -> list[Change]:
-    halves = (batch_size or 0) > 1
+def _stale_tensors(device: DeviceMemory, oom: events.OutOfMemory) -> StaleTensors | None:
+    size = sum(size for _, size in device.stale)
+    if size < max(STALE_MATTERS * oom.allocated, oom.requested - oom.free - (oom.reserved - oom.allocated)):
+        return None
+    (first, most), *others = device.stale
+    named = [one.name for one, held in others if held >= STALE_MATTERS * most]
+    return StaleTensors(size, first, not (first.unused or first.copies_weights), named)
+
+
+def batch_matters(device: DeviceMemory) -> bool | None:
+    """Whether a smaller batch could have saved the job."""
+    if not (device.fatal and (oom := device.oom)):
+        return True
+    crash, phase = device.source.last(events.Crash), lines.phase_of(lines.stack_at(device.source, oom.site))
+    if phase == Phase.OPTIMIZER or (phase == Phase.BETWEEN and not (oom.step or oom.batch or device.model)):
+        return False  # the activations have been freed by then, or there were none yet
+    if not (held := device.footprint):
+        return True if oom.step or (crash and crash.inputs) or oom.batch else None
+    fixed = held.parameters + held.gradients + held.optimizer_state + sum(size for _, size in device.stale)
+    growing = oom.allocated - fixed + oom.requested * (phase != Phase.BACKWARD)  # there it may be for a gradient
+    return growing >= BATCH_MATTERS * (oom.allocated + oom.requested)
+
+
+def _smaller_batches(evaluating: bool) -> list[Change]:
     if evaluating:
-        return [Change(Knob.EVALUATION_BATCH, 1 / 2)] * halves
-    return [Change(Knob.BATCH, 1 / 2), Change(Knob.ACCUMULATION, 2)] * halves
+        return [Change(Knob.EVALUATION_BATCH, 1 / 2)]
+    return [Change(Knob.BATCH, 1 / 2), Change(Knob.ACCUMULATION, 2)]
 
 
 def _spike(device: DeviceMemory) -> InputSpike | None:
@@ -144,11 +185,21 @@ class CostlyEvaluation(NamedTuple):
     bytes: int
 
 
+class KeptInEvaluation(NamedTuple):
+    """So that the whole of it would not fit, by a rehearsal's forecast."""
+
+    bytes: int  # for each batch
+
+
 class Spilled(NamedTuple):
     bytes: int
     reserved: int
     live: int
     total: int
+
+    @property
+    def tensors_fit(self) -> bool:
+        return self.live <= self.reserved - self.bytes
 
 
 def risks(device: DeviceMemory, memory: Memory) -> Iterator[Diagnosis[Any]]:
@@ -156,8 +207,7 @@ def risks(device: DeviceMemory, memory: Memory) -> Iterator[Diagnosis[Any]]:
     if spilled := device.spilled():
         facts = Spilled(spilled, memory.peak_reserved or 0, memory.peak_allocated or 0, device.total or 0)
         found = Diagnosis("spilled-to-host", facts, origins=device.origins(False))
-        if found.origins and facts.live > facts.reserved - spilled:
-            found.changes = _smaller_batches(False, found.origins[0].values["batch_size"])
+        found.changes = _smaller_batches(False) * (not facts.tensors_fit)
         yield found
     others = device.neighbours(float(device.rows["time"][-1])) if len(device.rows) else None
     if strays := _stray_contexts(device, others or {}):

@@ -12,7 +12,13 @@ from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.origins import origin_of
 from gpuflow.analysis.steps.tracks import MAIN, STARTUP
-from gpuflow.analysis.thresholds import FEWEST_EVALUATION_STEPS, MOSTLY_WITH_GRAD, NEW_PEAK, SMALLEST_CONTEXT
+from gpuflow.analysis.thresholds import (
+    FEWEST_EVALUATION_STEPS,
+    MOSTLY_WITH_GRAD,
+    NEW_PEAK,
+    SMALL_SLICE,
+    SMALLEST_CONTEXT,
+)
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
 from gpuflow.record.schema import Phase, StepFlag, StepKind
@@ -34,6 +40,22 @@ class DeviceMemory:
     @property
     def fatal(self) -> bool:
         return is_fatal(self.source, self.info)
+
+    @property
+    def footprint(self) -> events.Footprint | None:
+        """As it was when the job died. In its first step, only the traceback may show the model."""
+        crash = self.source.last(events.Crash)
+        found = [one.footprint for one in (self.oom, crash) if one and one.footprint and one.footprint.parameters]
+        return found[0] if found and self.fatal else None
+
+    @functools.cached_property
+    def stale(self) -> list[tuple[events.Variable, int]]:
+        """The variables that held memory which the job had no use for when it died, and how much. Largest first."""
+        crash, found = self.source.last(events.Crash), []
+        for one in crash.variables if crash and self.fatal else ():
+            if one.unused or one.copies_weights or is_a_slice(one):
+                found.append((one, one.bytes - (0 if one.unused or one.copies_weights else one.visible or 0)))
+        return sorted(found, key=lambda pair: -pair[1])
 
     @functools.cached_property
     def own_pid(self) -> int | None:
@@ -151,11 +173,15 @@ class DeviceMemory:
         return bool(((seen & StepFlag.GRAD_ON) > 0).mean() > MOSTLY_WITH_GRAD)
 
     def split(self, peak: int) -> results.MemorySplit | None:
-        if not self.model or self.model.device != "cuda":
+        if held := self.footprint:
+            fixed = held.parameters, held.optimizer_state, held.gradients
+        elif self.model and self.model.device == "cuda":
+            fixed = self.model.parameter_bytes, self.model.optimizer_bytes, self.model.gradient_bytes
+        else:
             return None
         batch = max((batch.bytes for batch in self.source.all(events.Batch)), default=0)
         parts, left = [], peak
-        for size in (self.model.parameter_bytes, self.model.optimizer_bytes, self.model.gradient_bytes, batch):
+        for size in (*fixed, batch):
             parts.append(min(size, left))
             left -= parts[-1]
         return results.MemorySplit(
@@ -177,6 +203,7 @@ class DeviceMemory:
                     stack=self.frames(variable.site),
                     variable=variable.name,
                     with_graph=variable.with_graph,
+                    slice_bytes=variable.visible if is_a_slice(variable) else None,
                 )
             )
         return found
@@ -219,10 +246,14 @@ class DeviceMemory:
                 int(max(*peak, *allocated, 0)),
                 int(max(*top_reserved, *reserved, 0)),
             )
-            memory.split = self.split(memory.peak_allocated)
+            memory.split = self.split(died.allocated if died and self.footprint else memory.peak_allocated)
         others = self.neighbours(self.source.when(died) if died else float(rows["time"][-1]) if len(rows) else np.inf)
         memory.other_processes = None if others is None else sum(others.values())
         memory.outside_allocator = self.outside_allocator()
+        if died:  # NVML's last sample is older than the error, whose own figures must add up
+            elsewhere = max(0, died.total - died.free - died.reserved)
+            memory.other_processes = memory.other_processes and min(memory.other_processes, elsewhere)
+            memory.outside_allocator = elsewhere - (memory.other_processes or 0)
         if traced := self.source.last(events.Holders):
             held = rows.filled("allocated")[rows["time"] <= self.source.when(traced)][-1:].sum()
             memory.allocated_when_traced = int(held)
@@ -249,7 +280,26 @@ class DeviceMemory:
                 largest_earlier_batch=oom.largest_batch,
                 stack=lines.user_frames(stack),
             )
+            memory.phases = _with_the_death(memory.phases, memory.oom) if died else memory.phases
         return memory
+
+
+def is_a_slice(variable: events.Variable) -> bool:
+    return variable.visible is not None and variable.visible < SMALL_SLICE * variable.bytes
+
+
+def _with_the_death(phases: list[results.PhaseMemory], oom: results.OutOfMemory) -> list[results.PhaseMemory]:
+    """The phase that failed never ended, so no reading holds its peak."""
+    name = "evaluation" if oom.evaluating else oom.phase
+    earlier = next((phase for phase in phases if phase.phase == name), None)
+    last = results.PhaseMemory(
+        phase=name,
+        allocated=oom.allocated,
+        reserved=oom.reserved,
+        peak=max(oom.allocated, (earlier and earlier.peak) or 0),
+        ran_out=True,
+    )
+    return [last if phase is earlier else phase for phase in phases] + [last] * (earlier is None)
 
 
 def is_fatal(source: Source, info: results.RunInfo) -> bool:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuflow.analysis.facts.loaders import LoaderRecord, handover_of_contents
+from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.predict import pipeline
+from gpuflow.analysis.predict.machine import Machine
 from gpuflow.analysis.predict.tapes import LoaderTape, Tape, choose_windows, cut_tape, usable_rows
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
+    BUSY_THREADS,
     CROWDED_MODEL,
     DEFAULT_PREFETCH,
     DOUBT_ON_CPU,
@@ -20,15 +22,16 @@ from gpuflow.analysis.thresholds import (
     DOWNSIDE,
     FORK_SECONDS,
     HANDOVER_PER_BATCH,
-    HANDOVER_PER_TENSOR,
     HOPELESS_ERROR,
     LARGE_CHANGE,
     LEAST_DOUBT,
-    MAPPING_RATE,
     MOST_CROWDING,
     PINNING_RATE,
+    POOL_WORKS,
+    POOL_WORKS_AT_MOST,
     RECEIVER_SHARE,
     RUN_AHEAD,
+    TAKING_TURNS,
     TRIMMED_TAIL,
     TRUSTED_ERROR,
     WORKER_SETUP_SECONDS,
@@ -62,6 +65,7 @@ class Scenario:
     handover: float = 1.0
     transfer: float = 1.0
     worker_threads: float = 1.0
+    pool_works: float = POOL_WORKS  # of the time that torch's other threads spent on loading in the training process
     without_tail: bool = False
     makes_room: bool = False  # a model on the CPU gives up the threads whose cores further workers need
     together: bool = True  # a changed setting also applies to the loader's partners
@@ -94,15 +98,11 @@ class Replay:
     """One loader, on a few of the ranks that use it. Speed-ups are of the whole steady state."""
 
     def __init__(
-        self,
-        loaders: list[LoaderRecord],
-        cores: float,
-        local_ranks: int,
-        physical_cores: int | None = None,
-        uses_pool: bool = False,
+        self, loaders: list[LoaderRecord], machine: Machine, local_ranks: int, uses_pool: bool = False
     ) -> None:
-        self.loaders, self.local_ranks, self._uses_pool = loaders, local_ranks, uses_pool
-        self._physical_share = min(1.0, (physical_cores or cores) / cores)
+        self.loaders, self.local_ranks, self._uses_pool, self._machine = loaders, local_ranks, uses_pool, machine
+        cores = machine.cores
+        self._physical_share = min(1.0, (machine.physical_cores or cores) / cores)
         self.recorded, track = _as_recorded(loaders[0].info, cores), loaders[0].tables.track
         self._threads = 1.0 if track.binding else float(min(track.identity.threads or 1, cores))
         self._windows = choose_windows(loaders[0], min(len(usable_rows(loader)) for loader in loaders))
@@ -145,6 +145,8 @@ class Replay:
         affected = min(1.0, abs(1 - 1 / speedup) / LARGE_CHANGE)
         doubt = LEAST_DOUBT + (doubt - LEAST_DOUBT) * affected if scenario != self.recorded else 0.0
         low = speedup * min(1 / (1 + DOWNSIDE * doubt), self._kept_without_hyper_threads(scenario))
+        if scenario.workers and not self.recorded.workers and self._pool_share(self.loaders[0]):
+            low = min(low, speedup * self.gain(replace(scenario, pool_works=POOL_WORKS_AT_MOST)) / self.gain(scenario))
         if self.crowds_the_model(scenario) and not self.fewer_threads(scenario):
             shares = self.loaders[0].tables.track.totals()
             low = min(low, 1 / (1 / speedup + min(MOST_CROWDING, CROWDED_MODEL * shares[COMPUTE] / shares.sum())))
@@ -194,6 +196,8 @@ class Replay:
 
     def _kept_without_hyper_threads(self, scenario: Scenario) -> float:
         """Of the gain. What a second thread adds to a core depends on the code, and no record shows it."""
+        if self._physical_share == 1:
+            return 1.0
         before, after = (
             self._timing(replace(one, cores=one.cores * self._physical_share)).sustained
             for one in (self.recorded, scenario)
@@ -206,7 +210,7 @@ class Replay:
     def _simulate(self, scenario: Scenario) -> _Timing:
         total = floor = sustained = 0.0
         layouts = [self._layout(loader, scenario) for loader in self.loaders]
-        cores = scenario.cores * len(self.loaders) / self.local_ranks
+        cores = max(scenario.cores - self._machine.taken, scenario.cores / 2) * len(self.loaders) / self.local_ranks
         # At worst, the model's work was shared perfectly between its threads.
         pool = self._uses_pool * self._threads / (self.fewer_threads(scenario) or self._threads)
         for window, tapes in zip(self._windows, self._tapes):
@@ -246,7 +250,7 @@ class Replay:
         receive = (
             (loader.per_batch("receive") or 0.0)
             if recorded.workers
-            else HANDOVER_PER_TENSOR * (batch.tensors if batch else 1)
+            else self._machine.per_tensor / RECEIVER_SHARE * (batch.tensors if batch else 1)
         )
         pin = (loader.per_batch("pin") or 0.0) if recorded.pinned else (batch.bytes if batch else 0) / PINNING_RATE
         receive *= scenario.handover * (scenario.workers > 0)
@@ -256,7 +260,9 @@ class Replay:
         )
         sampler = (loader.per_batch("sampler") or 0.0) * scenario.sampler
         # A run with workers has this in its steps, or in its pinning, already.
-        mapping = batch.bytes / MAPPING_RATE if batch and scenario.workers and not recorded.workers else 0.0
+        mapping = (
+            batch.bytes / self._machine.mapping_rate if batch and scenario.workers and not recorded.workers else 0.0
+        )
         taking = receive + mapping * scenario.handover
         loop_cost, pin_cost = (sampler, pin * scenario.handover + taking) if pinning else (sampler + taking, 0.0)
         waiting = receive * (1 - RECEIVER_SHARE)
@@ -272,6 +278,16 @@ class Replay:
             restart_delay=delay,
             threads=self.fewer_threads(scenario) or self._threads,
         )
+
+    def _slowdown(self, loader: LoaderRecord, scenario: Scenario) -> float:
+        busy = self.local_ranks * max(1.0, scenario.workers * (loader.cpu_share or 0)) + self._machine.taken
+        # With fewer cores than the machine has, the scenario already stands for cores that share one.
+        return self._machine.slowdown_at(busy / scenario.cores) if scenario.cores >= self._machine.cores else 1.0
+
+    def _pool_share(self, loader: LoaderRecord) -> float:
+        """What torch's other threads may have done for loading, as a share of the loading thread's own CPU time."""
+        others = loader.mean("pool") / (loader.mean("cpu") or 1.0)
+        return others * loader.in_tensor_code if others > BUSY_THREADS else 0.0
 
     def _batches(self, loader: LoaderRecord, costs: dict[str, Array], scenario: Scenario) -> list[pipeline.Batch]:
         if not len(costs["wall"]):
@@ -293,7 +309,16 @@ class Replay:
             else:
                 io = np.maximum(io - in_turns, 0)
         elif scenario.workers:
-            cpu = cpu + HANDOVER_PER_BATCH + handover_of_contents(loader.batch)
+            batch, machine = loader.batch, self._machine
+            sending = machine.per_tensor * batch.tensors + batch.bytes / machine.writing_rate if batch else 0.0
+            cpu = cpu * (1 + scenario.pool_works * self._pool_share(loader))
+            cpu = cpu + HANDOVER_PER_BATCH + sending * scenario.handover
+            cpu = cpu * (TAKING_TURNS if self._fills_the_cores(scenario) else 1.0)
+        cpu = (
+            cpu
+            * self._slowdown(loader, scenario)
+            / self._slowdown(loader, _as_recorded(loader.info, self._machine.cores))
+        )
         return list(map(pipeline.Batch, cpu.tolist(), io.tolist(), other.tolist()))
 
 

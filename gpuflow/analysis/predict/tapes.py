@@ -112,7 +112,9 @@ def cut_tape(loader: LoaderRecord, window: Window, uses_pool: bool) -> Tape:
     detail, known = tables.detail, steady[tables.detail.rows]
     unblocked = detail.host[known][:, [Phase.BETWEEN, Phase.FORWARD, Phase.BACKWARD, Phase.OPTIMIZER]].sum(axis=1)
     usual = float(np.median(unblocked)) if known.any() else float(np.median(outside_fetch))
-    host_time = np.minimum(np.minimum(outside_fetch, usual + host), work)
+    # What a usual step loses to the host is a part of that, so only the rest of a step's loss comes on top.
+    usual_loss = min(usual, float(np.median(tables.own_host[detail.rows[known]] if known.any() else host)))
+    host_time = np.minimum(np.minimum(outside_fetch, np.maximum(usual + host - usual_loss, host)), work)
     # On a CPU, the model's threads also spin for about as long as one of them stands without a core.
     spins = MOST_SPINNING if uses_pool else 1.0
     crowded = np.minimum(queued * spins, (host if track.binding else work) * (1 - 1 / (2 * spins)))

@@ -56,6 +56,22 @@ _no_descriptor = always(
     "files: each shared tensor holds one for as long as it is kept.",
 )
 _shared = always("shared-memory", "Shared memory (/dev/shm), which carries batches from the workers, ran out.")
+_bus_error = always(
+    "shared-memory",
+    "A process died of a bus error. In training, that usually means that it wrote to shared memory while /dev/shm was "
+    "full. A mapped file that was cut short gives the same.",
+)
+# Python makes its locks and shared arrays in /dev/shm, so the traceback shows which file system was full.
+_IN_SHARED_MEMORY = re.compile(r"semlock|shmopen|sharedmemory|/dev/shm|newshared|sharefdcpu|sharefilenamecpu")
+
+
+def _no_space(message: Message) -> Diagnosis | None:
+    is_shared = _IN_SHARED_MEMORY.search(message.before[-200:]) or re.match(
+        r"nospaceleftondevice:/dev/shm", message.text
+    )
+    return _shared(message) if is_shared else None
+
+
 _worker_died = always(
     "unknown",
     "A worker died, and this message shows no sign of a memory shortage.",
@@ -71,6 +87,7 @@ _pin_thread = always(
 )
 
 _SHARED, _DIED, _FILES = "Shared memory full", "DataLoader worker died", "Too many open files"
+_BUS = "Bus error"
 _MAPPING, _OPEN = "Memory mapping refused", b"unabletoopensharedmemoryobject"
 _MODE = rb".{0,80}?inread(?:write|only)mode"
 
@@ -91,4 +108,8 @@ WORDINGS = (
     Wording(b")exitedunexpectedly", _DIED, _worker_died, severity="wrapper"),
     Wording(b"iskilledbysignal", _DIED, _worker_died, severity="wrapper", fragment=True),
     Wording(b"outofsharedmemory", _SHARED, _shared, fragment=True),
+    Wording(b"nospaceleftondevice", _SHARED, _no_space, fragment=True),
+    Wording(b"sigbus", _BUS, _bus_error, severity="suspect", fragment=True, lead=rb"signal7?\(?|signals\."),
+    Wording(b"buserror", _BUS, _bus_error, severity="suspect", fragment=True, then=rb"\(coredumped\)"),
+    Wording(b"buserror", _BUS, _bus_error, severity="suspect", fragment=True, lead=rb"signal7\(|pythonerror:"),
 )

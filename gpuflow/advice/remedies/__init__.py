@@ -1,0 +1,34 @@
+"""Every change that gpuflow can advise for a recorded job, with its premises. Of a cause's, the best comes first."""
+
+from __future__ import annotations
+
+from gpuflow.advice.remedies import computing, loading, loop, memory, settings
+from gpuflow.advice.remedies.base import Remedy
+
+REMEDIES = [
+    *loading.REMEDIES,
+    *settings.REMEDIES,
+    *loading.LATER,
+    *loop.REMEDIES,
+    *computing.REMEDIES,
+    *memory.REMEDIES,
+]
+# What a remedy says in the manual, where there is no run to take its values from.
+GENERAL_VALUES = {
+    "workers": "the number of workers that the report gives",
+    "threads": "N",
+    "side": "256",
+    "size": "the size that the report gives",
+    "transforms": "those that the report names",
+    "cache": "Store their result, and run only the rest in each epoch.",
+    "variable": "the variable",
+    "sampler": "BatchSampler(RandomSampler(dataset), 256, drop_last=False)",
+    "batch": "the size that the report gives",
+    "copy": "the copy",
+    "framework": "The framework",
+    "stage": "evaluation",
+}
+
+
+def remedies_for(cause: str) -> list[Remedy]:
+    return [remedy for remedy in REMEDIES if cause in remedy.causes]

@@ -1,0 +1,283 @@
+"""The remedies that make a batch cheaper to load."""
+
+from __future__ import annotations
+
+from gpuflow.advice.remedies.base import Effect, Remedy, Safe
+from gpuflow.analysis import premises as p
+from gpuflow.analysis.causes import data, sources, traced
+from gpuflow.analysis.diagnosis import Knob
+from gpuflow.analysis.premises import Premise
+
+_OF_A_SAMPLE, _SLOW_GETITEM = (data.SlowGetitem,), ("slow-getitem",)
+_PIXELS = Safe(
+    p.labels_are_not_in_pixels,
+    "If the labels are in pixels, as boxes, points and masks are, scale them with the images.",
+)
+_LESS_DETAIL = Effect("A small crop then has less detail than it had.", p.loading_draws, True)
+_FILLING = Effect("Filling the cache takes about one epoch of that work, so it pays from the second.")
+_NOT_RANDOM = Safe(
+    p.result_is_the_same_each_time,
+    "Check that this work draws no random numbers. If it does, storing its result would freeze the augmentation.",
+)
+
+
+def _recipe(
+    name: str, text: str, *helps: Premise, safe: tuple[Safe, ...] = (), effects: tuple[Effect, ...] = ()
+) -> Remedy:
+    helps = (p.fact("recipe_name", name), *helps)
+    return Remedy(name, _SLOW_GETITEM, text, helps, safe, effects, _OF_A_SAMPLE, gains=True, recipe=True)
+
+
+REMEDIES = [
+    _recipe(
+        "cache-transforms",
+        "The first transforms ({transforms}) give the same result in every epoch. {cache}",
+        p.samples_repeat,
+        safe=(
+            Safe(
+                p.transforms_are_a_librarys,
+                "gpuflow saw them draw no random numbers. Check that yours depend on nothing but the sample.",
+            ),
+            Safe(
+                p.cache_fits,
+                "Check that the results of all the samples fit in RAM.",
+                "They take {size}, which is too much for RAM. Store them on a local disk.",
+                comes_first=False,
+            ),
+        ),
+        effects=(_FILLING,),
+    ),
+    _recipe(
+        "resize-once",
+        "The images are far larger than the model needs. Save copies with a shorter side of {side} pixels, once. "
+        'For JPEG, image.draft("RGB", ({side}, {side})) just after Image.open() gives part of the gain.',
+        p.images_are_shrunk,
+        safe=(_PIXELS,),
+        effects=(_LESS_DETAIL,),
+    ),
+    _recipe(
+        "cache-in-ram",
+        "Decode every image once, before training, and keep them in RAM as uint8. At the size that the model gets, "
+        "they take {size} at most. Keep the random augmentations after the cache.",
+        p.samples_repeat,
+        p.images_are_shrunk,
+        p.cache_fits,
+        safe=(_PIXELS,),
+        effects=(_LESS_DETAIL, _FILLING),
+    ),
+    _recipe(
+        "decode-on-gpu",
+        "Return the bytes of the JPEG files, and decode a batch on the GPU with torchcodec.decoders.decode_jpeg.",
+        p.gpu_has_time,
+        p.files_are_jpeg,
+        effects=(Effect("The transforms must then run on the GPU too, and take some of its time."),),
+    ),
+    _recipe(
+        "augment-on-gpu",
+        "Return uint8 images, and run the augmentations on the GPU after the copy, with torchvision.transforms.v2.",
+        p.gpu_has_time,
+        p.transforms_run_on_tensors,
+        effects=(
+            Effect("Call them for each image: in one call, a whole batch gets the same random parameters.", None, True),
+        ),
+    ),
+    _recipe(
+        "tokenise-once",
+        "Tokenise all texts once, before training, and have the dataset return the stored ids.",
+        safe=(_NOT_RANDOM,),
+        effects=(Effect("The stored ids must be made again when the tokenizer changes."),),
+    ),
+    _recipe(
+        "shards",
+        "Pack the small files into a few large ones, so that reading a sample opens no file.",
+        p.loading_waits,
+        effects=(Effect("The packs must be made again when the data changes."),),
+    ),
+    Remedy(
+        "frameworks-cache",
+        _SLOW_GETITEM,
+        None,
+        (p.fact("cacheable"),),
+        effects=(Effect('The cache takes RAM, and time to fill. If the images do not fit, use cache="disk".'),),
+        about=_OF_A_SAMPLE,
+        knobs=(Knob.CACHE, Knob.WORKERS),
+        gains=True,
+        texts={"ultralytics": "Keep the decoded images in RAM."},
+    ),
+    Remedy(
+        "store-the-result",
+        _SLOW_GETITEM,
+        "Do this work once for each sample, save the results, and load those in every epoch and in later runs.",
+        (p.fact("recipe_name", ""), p.loading_computes, p.is_own_code),
+        (_NOT_RANDOM,),
+        (Effect("The results must be made again when the data or that code changes."),),
+        _OF_A_SAMPLE,
+        gains=True,
+    ),
+    Remedy(
+        "nearer-storage",
+        _SLOW_GETITEM,
+        "Loading mostly waits. Copy the data to a local SSD or to RAM before training.",
+        (p.fact("recipe_name", ""), p.loading_waits),
+        about=_OF_A_SAMPLE,
+        gains=True,
+    ),
+    Remedy(
+        "smaller-images",
+        ("slow-getitem", "slow-collate"),
+        None,
+        (p.loading_computes,),
+        effects=(Effect("A lower imgsz= costs some accuracy.", changes_training=True),),
+        about=(data.SlowGetitem, data.SlowCollate),
+        knobs=(Knob.WORKERS,),
+        texts={"ultralytics": "A lower imgsz= makes each image cheaper."},
+    ),
+    Remedy(
+        "parallel-pipeline",
+        _SLOW_GETITEM,
+        "Give each map() of the tf.data pipeline num_parallel_calls=tf.data.AUTOTUNE, and end it with "
+        ".prefetch(tf.data.AUTOTUNE).",
+        (p.fact("type", "tf.data.Dataset"),),
+        about=(sources.SlowSource,),
+    ),
+    Remedy(
+        "frameworks-pool",
+        _SLOW_GETITEM,
+        None,
+        (p.fact("has_a_pool"),),
+        about=(sources.SlowSource,),
+        knobs=(Knob.WORKERS,),
+        texts={"keras": "Give the dataset more workers, if there are cores for them or they mostly wait."},
+    ),
+    Remedy(
+        "use-a-loader",
+        _SLOW_GETITEM,
+        "Put the work of the thread that makes the batches in a Dataset, and read it through a DataLoader with "
+        "workers.",
+        (p.fact("is_a_thread"),),
+        about=(sources.SlowProducer,),
+    ),
+    Remedy(
+        "more-producers",
+        _SLOW_GETITEM,
+        "Run more of the threads or processes that make the batches, each on a part of the data.",
+        (p.fact("computes", False),),
+        about=(sources.SlowProducer,),
+    ),
+    Remedy(
+        "tokenise-before-collating",
+        ("slow-collate",),
+        "Tokenise all texts once before training, and only pad in collate_fn. `gpuflow help tokenise-once` has the "
+        "code.",
+        (p.fact("tokenises"),),
+        (_NOT_RANDOM,),
+        gains=True,
+    ),
+    Remedy(
+        "collate-whole-tensors",
+        ("slow-collate",),
+        "Build the batch with whole-tensor operations, and not with a Python loop over its items.",
+        (p.fact("tokenises", False), p.is_own_code),
+        gains=True,
+    ),
+    Remedy(
+        "draw-an-epoch-at-once",
+        ("slow-sampler",),
+        "Draw an epoch's indices in one call, and yield plain ints, not tensors.",
+        (p.is_own_code,),
+        effects=(Effect("The order of the samples may change.", changes_training=True),),
+        gains=True,
+    ),
+    Remedy(
+        "smaller-shuffle-buffer",
+        ("slow-first-batch",),
+        "If a shuffle buffer fills there, make it smaller, and shuffle the files or the stored samples in its place.",
+        (p.has_streams, p.loading_draws),
+        effects=(Effect("A smaller buffer mixes the samples less.", changes_training=True),),
+    ),
+    Remedy(
+        "one-pass-for-all-epochs",
+        ("slow-first-batch",),
+        "Let the stream go through its data again by itself, and count the epochs by steps, so that it starts only "
+        "once.",
+        (p.has_streams, p.samples_repeat),
+        effects=(Effect("Samples of two epochs then mix where they meet.", changes_training=True),),
+    ),
+    Remedy(
+        "index-whole-batches",
+        ("per-row-indexing",),
+        "Let the loader index a batch at once. Remove its batch_size, shuffle, sampler and drop_last, and pass "
+        "batch_size=None, sampler={sampler}. The samplers are in torch.utils.data.",
+        (p.collates_by_default,),
+        (
+            Safe(
+                p.dataset_takes_lists,
+                "__getitem__ then gets a list of indices. First keep the data in tensors or NumPy arrays, and check "
+                "that it returns a whole batch.",
+            ),
+        ),
+        gains=True,
+        texts=dict.fromkeys(("transformers", "ultralytics", "keras")),
+    ),
+    Remedy(
+        "fetch-whole-batches",
+        ("per-row-indexing",),
+        None,
+        (p.dataset_is_own_code,),
+        gains=True,
+        texts={"transformers": "Give the dataset a __getitems__(indices) method, which is then called once a batch."},
+    ),
+    Remedy(
+        "freeze-old-objects",
+        ("garbage-collection",),
+        "Call gc.freeze() after set-up, so that the collector skips the objects that exist by then.",
+        (p.fact("kind", "collecting"),),
+        gains=True,
+    ),
+    Remedy(
+        "more-cores",
+        ("cpu-limited",),
+        "Give it more cores (Slurm: --cpus-per-task, also on srun; Docker: --cpus), and then record it again for the "
+        "number of workers. OMP_PROC_BIND and KMP_AFFINITY also narrow affinity.",
+        (p.fact("machine_cores"),),
+        gains=True,
+    ),
+    Remedy(
+        "one-thread-for-each-worker",
+        ("cpu-oversubscribed",),
+        "Start the job with OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 and TOKENIZERS_PARALLELISM=false. If it uses "
+        "OpenCV, call cv2.setNumThreads(0) too.",
+        (p.has_workers,),
+        about=(data.WorkerThreads,),
+    ),
+    Remedy(
+        "record-the-loader",
+        ("too-few-workers",),
+        "Put `gpuflow run` in front of the command, to see what the workers do and whether more would help.",
+        (p.fact("in_process", False),),
+        about=(traced.WaitsForLoader,),
+    ),
+]
+LATER = [  # than a setting that gives the same
+    Remedy(
+        "mend-slow-samples",
+        ("slow-samples",),
+        "Look at the slow samples that the report lists. Shrink them, or store them in a form that loads faster.",
+        (p.slow_samples_are_known,),
+        gains=True,
+    ),
+    Remedy(
+        "pack-the-batch",
+        ("batch-handover",),
+        "Pack the batch into a few tensors in collate_fn, and take it apart in the loop.",
+        (p.batch_has_many_parts,),
+        gains=True,
+    ),
+    Remedy(
+        "send-uint8",
+        ("batch-handover", "small-model", "serial-copy", "pageable-copy"),
+        "Return images as uint8, and convert them on the device, if their values allow: a quarter of the bytes.",
+        (p.batch_has_float_images,),
+        gains=True,
+    ),
+]

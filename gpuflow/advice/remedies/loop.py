@@ -1,0 +1,407 @@
+"""The remedies for copies, for the training loop's own code, and for the time around it."""
+
+from __future__ import annotations
+
+from gpuflow.advice.remedies.base import Effect, Remedy, Safe
+from gpuflow.analysis import premises as p
+from gpuflow.analysis.causes import efficiency, host, ranks, sources, threads, traced, transfer
+from gpuflow.analysis.diagnosis import Knob
+
+_FRAMEWORKS_WITH_LOOPS = ("transformers", "lightning", "keras", "ultralytics")
+_SLOW_LOOP, _SLOW_CODE = ("slow-host-code", "host-sync", "garbage-collection"), ("slow-host-code",)
+_ITSELF = "{framework} does this itself, and has no argument for it. "
+_OF_THE_BATCH = (transfer.PageableCopy,)
+REMEDIES = [
+    Remedy(
+        "larger-batch",
+        ("kernel-launch", "small-batch", "slow-host-code", "slow-getitem"),
+        "Use a larger batch: {batch}.",
+        (p.batch_can_grow,),
+        effects=(
+            Effect("A larger batch changes training, and may need another learning rate.", p.trains, True),
+            Effect("A larger batch needs more memory. `gpuflow fit -- COMMAND` finds the largest that fits.", p.on_gpu),
+        ),
+        about=(host.KernelLaunch, host.SlowCode, traced.ShortKernels, efficiency.SmallBatch, sources.SlowSource),
+        knobs=(Knob.BATCH,),
+        needs_knob=True,
+        gains=True,
+    ),
+    Remedy(
+        "return-cpu-tensors",
+        ("pageable-copy",),
+        "Return CPU tensors from the loader, let it pin them, and copy each batch in the loop.",
+        (p.fact("loader", "returns GPU tensors"),),
+        about=_OF_THE_BATCH,
+        gains=True,
+    ),
+    Remedy(
+        "copy-before-converting",
+        ("pageable-copy",),
+        "The loader pins its batches, but this tensor is made afterwards. Copy first and convert on the GPU. A batch "
+        "class of your own needs a pin_memory() method.",
+        (p.fact("loader", "pins"), p.is_own_code),
+        about=_OF_THE_BATCH,
+        gains=True,
+    ),
+    Remedy(
+        "pinned-buffer",
+        ("pageable-copy",),
+        "Keep the data in a pinned buffer (tensor.pin_memory(), once), and copy from that.",
+        (p.fact("loader", "none"), p.is_own_code),
+        effects=(Effect("Pinned memory cannot be swapped."),),
+        about=_OF_THE_BATCH,
+        gains=True,
+    ),
+    Remedy(
+        "copy-without-blocking",
+        ("pageable-copy",),
+        "Pass non_blocking=True to {copy}.",
+        (p.fact("blocking"),),
+        about=_OF_THE_BATCH,
+        texts={
+            "transformers": 'Set accelerator_config={{"non_blocking": True}} in TrainingArguments.',
+            **dict.fromkeys(("lightning", "keras", "ultralytics")),
+        },
+    ),
+    Remedy(
+        "make-it-on-the-gpu",
+        ("pageable-copy",),
+        "Make that tensor on the GPU (device=x.device). If it is the same in every step, make it once, and keep it "
+        "with register_buffer().",
+        (p.is_own_code,),
+        about=(transfer.MadeOnHost,),
+        gains=True,
+    ),
+    Remedy(
+        "copy-ahead",
+        ("serial-copy", "small-model"),
+        "Copy the next batch on a second CUDA stream while this one computes.",
+        (p.fact("outlast_compute", False),),
+        effects=(Effect("One more batch is then in GPU memory."),),
+        gains=True,
+        texts=dict.fromkeys(_FRAMEWORKS_WITH_LOOPS),
+    ),
+    Remedy(
+        "dataset-on-the-gpu",
+        ("small-model",),
+        "Keep the whole dataset on the GPU, and index it there, without a loader's workers or pinning.",
+        (p.dataset_fits_on_the_gpu,),
+        (
+            Safe(
+                p.result_is_the_same_each_time, "Check that loading draws no random numbers, or move those to the GPU."
+            ),
+        ),
+        gains=True,
+    ),
+    Remedy(
+        "check-the-slot",
+        ("slow-link",),
+        "Check the slot, any riser, and lanes shared with other devices. Run on the GPU's own NUMA node.",
+        (p.fact("best"),),
+        gains=True,
+    ),
+    Remedy(
+        "copy-once",
+        ("many-small-copies",),
+        "Stack the pieces on the CPU, and copy once.",
+        (p.is_own_code,),
+        gains=True,
+    ),
+    Remedy(
+        "reduce-before-copying",
+        ("copy-to-host",),
+        "If you need only a summary of that tensor, compute it on the GPU, and copy the result alone.",
+        (p.is_own_code,),
+        gains=True,
+    ),
+    Remedy(
+        "whole-tensor-operations",
+        _SLOW_CODE,
+        "This is part of the model's own pass. Use whole-tensor operations in place of Python loops and NumPy. Compute "
+        "what is the same in every step once, and keep it with register_buffer().",
+        (p.fact("in_model"), p.is_own_code),
+        about=(host.SlowLine,),
+        gains=True,
+    ),
+    Remedy(
+        "tensors-on-the-gpu",
+        _SLOW_CODE,
+        "Make its tensors on the GPU (device=x.device).",
+        (p.fact("in_model"), p.is_own_code, p.on_gpu),
+        about=(host.SlowLine,),
+    ),
+    Remedy(
+        "do-it-less-often",
+        _SLOW_CODE,
+        "Do it less often, or beside the loop: in a background thread if it logs or saves, and in a DataLoader's "
+        "workers if it prepares the batch.",
+        (p.fact("in_model", False), p.is_own_code),
+        (Safe(p.only_reports, "Check that training does not depend on this work before you do it less often."),),
+        about=(host.SlowLine, traced.LongGaps),
+        gains=True,
+    ),
+    Remedy(
+        "record-the-line",
+        _SLOW_CODE,
+        "Put `gpuflow run` in front of the command to see the exact line.",
+        (p.fact("host_work"),),
+        about=(traced.LongGaps,),
+    ),
+    Remedy(
+        "read-values-later",
+        ("host-sync",),
+        "Keep the values on the GPU, and read them every so many steps. Remove every read: the wait moves to the "
+        "next one that is left.",
+        (p.is_own_code,),
+        effects=(Effect("Whatever depends on those values, such as a log or an early stop, comes later."),),
+        gains=True,
+    ),
+    Remedy(
+        "batches-without-blocking",
+        ("host-sync",),
+        "Copy pinned batches with non_blocking=True.",
+        (p.has_blocking_copies,),
+        texts=dict.fromkeys(_FRAMEWORKS_WITH_LOOPS),
+    ),
+    Remedy(
+        "frameworks-reads",
+        ("host-sync",),
+        None,
+        (p.is_in_the_frameworks_loop,),
+        texts={
+            "transformers": "In TrainingArguments, logging_nan_inf_filter=False removes a read of the loss in each "
+            "step.",
+            "lightning": "self.log(..., prog_bar=True) reads its value back in every step. Log it without prog_bar.",
+        },
+    ),
+    Remedy(
+        "lighter-loop",
+        _SLOW_LOOP,
+        None,
+        (p.is_in_the_frameworks_loop,),
+        about=(host.SlowLine, host.SlowCode, host.HostSync, host.Paused),
+        texts={
+            "transformers": _ITSELF + "The nearest is a larger logging_steps.",
+            "lightning": _ITSELF + "The nearest are the Trainer's log_every_n_steps and enable_progress_bar=False.",
+            "keras": _ITSELF + "The nearest are fewer metrics, and verbose=2 in model.fit().",
+            "ultralytics": _ITSELF + "The nearest is plots=False.",
+        },
+    ),
+    Remedy(
+        "save-less-often",
+        ("checkpoint",),
+        "Save less often, to a local disk, or in the background (torch.distributed.checkpoint.async_save).",
+        (p.fact("recurs"),),
+        effects=(Effect("If you save less often, a crash loses more work."),),
+        knobs=(Knob.SAVE_INTERVAL,),
+        gains=True,
+        texts={
+            "transformers": "Save less often, or set save_only_model=True in TrainingArguments if you never resume.",
+            "lightning": "Save less often, with every_n_train_steps= or every_n_epochs= in ModelCheckpoint. Or save "
+            "in the background, with Trainer(plugins=[AsyncCheckpointIO()]).",
+            "keras": "Save less often, with save_freq= or save_best_only=True in ModelCheckpoint.",
+            "ultralytics": "Ultralytics saves after every epoch. With save=False it saves after the last one alone.",
+        },
+    ),
+    Remedy(
+        "stop-collecting",
+        ("garbage-collection",),
+        "Remove gc.collect() and empty_cache() from the loop.",
+        (p.fact("kind", "collecting by call"), p.is_not_the_frameworks_loop),
+        effects=(Effect("Reserved memory may rise.", p.on_gpu),),
+        gains=True,
+    ),
+    Remedy(
+        "find-why-it-compiles",
+        ("recompilation",),
+        "See why with TORCH_LOGS=recompiles. If shapes change, use dynamic=True, or pad to a few fixed ones. If a "
+        "Python number changes, such as a learning rate, make it a tensor.",
+        (p.fact("recurs"),),
+        gains=True,
+    ),
+    Remedy(
+        "stop-detecting-anomalies",
+        ("anomaly-detection",),
+        "Remove torch.autograd.set_detect_anomaly(True).",
+        (p.trains,),
+        effects=(Effect("A NaN is no longer traced to its source."),),
+        knobs=(Knob.DETECT_ANOMALY,),
+        gains=True,
+        texts={"lightning": "Remove the Trainer's detect_anomaly=True, or torch.autograd.set_detect_anomaly(True)."},
+    ),
+    Remedy(
+        "move-the-model",
+        ("model-on-cpu",),
+        'Move the model and each batch with .to("cuda"). If torch finds no GPU, run `gpuflow doctor`.',
+        (p.fact("parameters"),),
+        knobs=(Knob.USE_GPU,),
+        texts={
+            "lightning": 'Give the Trainer accelerator="gpu". If it then finds none, run `gpuflow doctor`.',
+            "transformers": "Leave use_cpu off. If the Trainer then finds no GPU, run `gpuflow doctor`.",
+            "ultralytics": "Choose the GPU with device=0. If Ultralytics then finds none, run `gpuflow doctor`.",
+        },
+    ),
+    Remedy(
+        "another-process",
+        ("gil-contention",),
+        "Move that thread's work to another process: a DataLoader worker if it makes batches, and otherwise a "
+        "multiprocessing.Process. If it only polls for something, let it sleep in between.",
+        (p.is_own_code,),
+        about=(threads.ThreadHoldsTheGil,),
+        gains=True,
+    ),
+    Remedy(
+        "fewer-threads",
+        ("cpu-oversubscribed",),
+        "Call torch.set_num_threads({threads}) at the start of the script, in place of any other such call. If there "
+        "is none, OMP_NUM_THREADS={threads} does the same.",
+        (p.fact("threads"),),
+        about=(threads.TorchThreads,),
+    ),
+    Remedy(
+        "read-an-index",
+        ("slow-start",),
+        "If it reads every sample to learn its label or length, take those from a list or an index file.",
+        (p.fact("reads_samples"),),
+    ),
+    Remedy(
+        "save-for-later-runs",
+        ("slow-start",),
+        "If its result is the same in every run, save it to a file, and load that in later runs.",
+        (p.is_own_code,),
+        effects=(Effect("The file must be made again when the data changes."),),
+    ),
+    Remedy(
+        "save-the-features",
+        ("costly-stage",),
+        "If its result is the same in every run, save it to a file, and load that in later runs.",
+        (p.fact("before_training"),),
+    ),
+    Remedy(
+        "evaluate-less",
+        ("costly-stage",),
+        "Evaluate a quarter as often, or on a quarter of the samples.",
+        (p.fact("before_training", False), p.evaluates),
+        (
+            Safe(
+                p.stage_has_a_loader,
+                "Check that these passes only evaluate. If they collect experience to train on, they are needed.",
+            ),
+        ),
+        (Effect("Early stopping and the choice of the best checkpoint see less."),),
+        knobs=(Knob.EVALUATION_INTERVAL,),
+        gains=True,
+        texts={
+            "transformers": "Evaluate a quarter as often. With load_best_model_at_end=True, save_steps must be a "
+            "multiple of eval_steps.",
+            "lightning": "Evaluate less, with the Trainer's check_val_every_n_epoch=, val_check_interval= or "
+            "limit_val_batches=.",
+            "keras": "Evaluate less, with validation_freq= or validation_steps= in model.fit().",
+            "ultralytics": "With val=False, Ultralytics validates after the last epoch alone.",
+        },
+    ),
+    Remedy(
+        "lighter-stage",
+        ("costly-stage",),
+        "Use a larger batch for it, and compute its metrics once at the end, and not for each batch.",
+        (p.fact("stall", "host"),),
+    ),
+    Remedy(
+        "gather-once",
+        ("costly-stage",),
+        "Gather the ranks' results once at the end, and not for each batch.",
+        (p.fact("stall", "communication"),),
+    ),
+    Remedy(
+        "balance-the-batches",
+        ("uneven-work",),
+        "Balance the ranks' batches by tokens or pixels, and not by samples.",
+        (p.batches_differ_in_size,),
+        effects=(Effect("Grouping by length makes batches less random.", changes_training=True),),
+        gains=True,
+    ),
+    Remedy(
+        "check-the-slow-rank",
+        ("uneven-work",),
+        "See whether the slow rank runs code that the others do not, or has a slower or throttled GPU.",
+        (p.batches_are_alike,),
+        gains=True,
+    ),
+    Remedy(
+        "import-all-ranks",
+        ("gradient-sync",),
+        "First import the traces of all ranks together, to see whether one is late.",
+        (p.fact("all_ranks", False),),
+        about=(traced.Collectives,),
+    ),
+    Remedy(
+        "exchange-less-often",
+        ("gradient-sync",),
+        "Accumulate gradients over twice as many batches, with forward and backward inside model.no_sync() for all "
+        "but the last.",
+        (p.trains, p.uses_ddp),
+        effects=(Effect("That doubles the effective batch, which may need another learning rate.", None, True),),
+        knobs=(Knob.ACCUMULATION,),
+        gains=True,
+        texts={
+            **dict.fromkeys(("transformers", "lightning"), "Accumulate gradients over twice as many batches."),
+            "ultralytics": "Use a larger batch=, so that each exchange serves more samples.",
+        },
+    ),
+    Remedy(
+        "compress-gradients",
+        ("gradient-sync",),
+        "Halve the bytes with DDP's bf16_compress_hook.",
+        (p.trains, p.uses_ddp, p.sends_whole_gradients),
+        effects=(Effect("Compressed gradients keep 7 bits of mantissa."),),
+        gains=True,
+        texts={
+            "lightning": "Halve the bytes with DDPStrategy(ddp_comm_hook=bf16_compress_hook).",
+            **dict.fromkeys(("transformers", "ultralytics")),
+        },
+    ),
+    Remedy(
+        "stop-finding-unused",
+        ("gradient-sync",),
+        "Turn off find_unused_parameters.",
+        (p.looks_for_unused_parameters,),
+        (Safe(p.uses_every_parameter, "Check that every step uses every parameter. DDP raises an error otherwise."),),
+        about=(ranks.GradientSync,),
+        texts={"transformers": "Set ddp_find_unused_parameters=False in TrainingArguments."},
+    ),
+    Remedy(
+        "shard-in-half-precision",
+        ("gradient-sync",),
+        "Give FSDP a mixed-precision policy with bfloat16 parameters, which halves the bytes that it gathers.",
+        (p.uses_fsdp, p.runs_in_full_precision),
+        effects=(Effect("It changes the numerics: activations keep 7 bits of mantissa."),),
+        gains=True,
+    ),
+    Remedy(
+        "more-work-for-each-exchange",
+        ("gradient-sync",),
+        "Use a larger batch on each GPU. FSDP gathers the weights for every batch, so accumulating saves little.",
+        (p.uses_fsdp, p.batch_can_grow),
+        effects=(Effect("Accumulate over fewer batches to match, or the effective batch grows.", p.trains, True),),
+        gains=True,
+    ),
+    Remedy(
+        "check-the-transport",
+        ("gradient-sync",),
+        "Check with NCCL_DEBUG=INFO that NCCL uses the fastest link between the GPUs.",
+        (p.uses_nccl,),
+    ),
+    Remedy(
+        "check-the-cooling",
+        ("throttled",),
+        "Check cooling and airflow, the power supply, and the limit in `nvidia-smi -q -d POWER`.",
+        (p.fact("reasons"),),
+        gains=True,
+    ),
+    Remedy(
+        "choose-a-free-gpu",
+        ("gpu-shared",),
+        "Find it with nvidia-smi, or choose a free GPU with CUDA_VISIBLE_DEVICES.",
+        (p.fact("busy_before"),),
+    ),
+]

@@ -1,0 +1,285 @@
+"""The remedies for memory that leaks, or ran out. Where a log's text would show as much, the words are `explain`'s."""
+
+from __future__ import annotations
+
+from gpuflow.advice.remedies.base import Effect, Remedy, Safe
+from gpuflow.analysis import premises as p
+from gpuflow.analysis.diagnosis import Knob
+from gpuflow.analysis.memory import leaks, oom
+from gpuflow.analysis.premises import Premise
+from gpuflow.explain import fixes_for
+
+_FULL = ("capacity", "spilled-to-host")
+_LEAKS = (leaks.DeviceLeak, leaks.HostLeak)
+_FIT = "`gpuflow fit -- COMMAND` finds the largest that fits."
+
+
+def _as_explained(cause: str, *remedies: tuple[str, Premise] | None) -> list[Remedy]:
+    """A name and a premise for each of that cause's fixes, or None for one that a recorded job has no use for."""
+    pairs = zip(remedies, fixes_for(cause), strict=True)
+    return [Remedy(one[0], (cause,), text, (one[1],)) for one, text in pairs if one]
+
+
+REMEDIES = [
+    Remedy(
+        "copy-the-slices",
+        ("leak", "stale-tensors"),
+        "A slice keeps the whole tensor that it was cut from. Keep a copy of it, with .clone() or .cpu().",
+        (p.keeps_slices,),
+    ),
+    Remedy(
+        "offload-predictions",
+        ("leak", "capacity", "single-huge-allocation", "fragmentation", "unknown"),
+        None,
+        (p.evaluates,),
+        knobs=(Knob.OFFLOAD_PREDICTIONS,),
+        needs_knob=True,
+        texts={
+            "transformers": "The Trainer keeps every prediction on the GPU. Move them off it as it goes. "
+            "preprocess_logits_for_metrics= can shrink them first."
+        },
+    ),
+    Remedy("keep-numbers", ("leak",), fixes_for("leak")[0], (p.grows_on_the_gpu,), about=_LEAKS),
+    Remedy(
+        "detach-state",
+        ("leak",),
+        fixes_for("leak")[1],
+        (p.grows_on_the_gpu, p.keeps_a_graph),
+        effects=(Effect("Gradients no longer flow back into earlier steps through what is detached.", p.trains),),
+        about=_LEAKS,
+    ),
+    Remedy(
+        "find-the-list",
+        ("leak",),
+        "In RAM, look for a list or dict that grows each step, such as outputs moved with .cpu().",
+        (p.grows_in_the_loop,),
+        about=_LEAKS,
+    ),
+    Remedy(
+        "share-the-index",
+        ("leak",),
+        "In workers, keep the dataset's lists in NumPy arrays or tensors: reading Python objects copies their pages "
+        "into every worker. Bound any cache in the dataset.",
+        (p.grows_in_workers,),
+        about=_LEAKS,
+    ),
+    Remedy(
+        "gradients-off",
+        ("eval-with-grad",),
+        fixes_for("eval-with-grad")[0],
+        safe=(
+            Safe(p.no_backward_follows, "Check that no backward pass follows this line, or it would stop training."),
+        ),
+    ),
+    Remedy(
+        "delete-the-variable",
+        ("stale-tensors",),
+        "No later line uses {variable}. Add `del {variable}` after its last use.",
+        (p.variable_is_unused,),
+    ),
+    Remedy(
+        "weights-to-the-cpu",
+        ("stale-tensors",),
+        '{variable} holds a copy of the weights. Keep it on the CPU: pass map_location="cpu" to torch.load, or move '
+        "its tensors with .cpu().",
+        (p.variable_copies_weights,),
+    ),
+    Remedy(
+        "free-the-cache-in-time",
+        ("spilled-to-host",),
+        "The live tensors would fit, and only torch's cache does not. Call "
+        "torch.cuda.set_per_process_memory_fraction(0.85) at the start, so that torch frees its cache in time.",
+        (p.fact("tensors_fit"),),
+    ),
+    Remedy(
+        "smaller-evaluation-batch",
+        ("capacity", "single-huge-allocation"),
+        "Lower the batch size of evaluation. That leaves training as it is.",
+        (p.batch_matters,),
+        knobs=(Knob.EVALUATION_BATCH,),
+        needs_knob=True,
+    ),
+    Remedy(
+        "reduce-kept-outputs", ("leak",), fixes_for("eval-with-grad")[1], (p.evaluates,), about=(oom.KeptInEvaluation,)
+    ),
+    Remedy(
+        "reduce-the-outputs",
+        ("eval-with-grad", "capacity"),
+        fixes_for("eval-with-grad")[1],
+        (p.evaluates,),
+    ),
+    Remedy(
+        "smaller-batch",
+        _FULL,
+        f"Lower the batch size. {_FIT}",
+        (p.batch_matters,),
+        effects=(
+            Effect("A smaller batch changes training, unless gradients accumulate to make up for it.", p.trains, True),
+        ),
+        knobs=(Knob.BATCH,),
+        needs_knob=True,
+        texts={"ultralytics": "Lower the batch. Ultralytics accumulates gradients up to nbs= samples by itself."},
+    ),
+    Remedy(
+        "accumulate",
+        _FULL,
+        "With half the batch, accumulate gradients over two batches, which keeps the effective batch.",
+        (p.batch_matters, p.trains, p.does_not_accumulate),
+        knobs=(Knob.ACCUMULATION,),
+        needs_knob=True,
+        texts={"ultralytics": None, "keras": "With half the batch, give the optimizer gradient_accumulation_steps=2."},
+    ),
+    Remedy(
+        "accumulate-more",
+        _FULL,
+        "With half the batch, double the steps of accumulation, which keeps the effective batch.",
+        (p.batch_matters, p.is_known_to_accumulate),
+        knobs=(Knob.ACCUMULATION,),
+        needs_knob=True,
+    ),
+    Remedy(
+        "update-one-tensor-at-a-time",
+        ("capacity",),
+        "Pass foreach=False to the optimizer. It now updates all the weights at once, which takes a further copy of "
+        "them.",
+        (p.dies_in_the_optimizer,),
+    ),
+    Remedy(
+        "half-precision-activations",
+        ("capacity",),
+        "Store activations in half precision, with torch.autocast.",
+        (p.activations_matter, p.runs_in_full_precision),
+        effects=(Effect("Half precision changes the numerics. Check your validation metric."),),
+        texts={
+            "transformers": "Store activations in half precision, with bf16=True in TrainingArguments (fp16 on a T4).",
+            "lightning": 'Store activations in half precision, with Trainer(precision="bf16-mixed").',
+            "keras": 'Store activations in half precision, with keras.mixed_precision.set_global_policy("mixed_float16").',
+            "ultralytics": "Store activations in half precision, with amp=True.",
+        },
+    ),
+    Remedy(
+        "recompute-activations",
+        ("capacity",),
+        "Recompute activations in backward, with torch.utils.checkpoint.",
+        (p.activations_matter, p.dies_in_training, p.stores_all_activations),
+        effects=(Effect("Recomputing makes a step up to a third slower."),),
+        texts={
+            "transformers": "Recompute activations in backward, with gradient_checkpointing=True in TrainingArguments.",
+            **dict.fromkeys(("keras", "ultralytics")),
+        },
+    ),
+    Remedy(
+        "smaller-samples",
+        ("capacity",),
+        "Use shorter sequences or smaller images.",
+        (p.activations_matter, p.batch_is_one),
+        effects=(Effect("The model then sees less of each sample.", changes_training=True),),
+    ),
+    Remedy(
+        "shard-the-model",
+        ("capacity",),
+        "Shard the weights, gradients and optimizer state between the GPUs, with FSDP.",
+        (p.model_fills_the_card, p.has_several_ranks, p.uses_ddp),
+    ),
+    Remedy(
+        "smaller-optimizer",
+        ("capacity",),
+        "Use an optimizer that keeps less state, such as an 8-bit Adam.",
+        (p.model_fills_the_card, p.optimizer_has_state),
+        effects=(Effect("Another optimizer changes training.", changes_training=True),),
+    ),
+    Remedy(
+        "train-adapters",
+        ("capacity",),
+        "Train adapters or the last layers alone, which need few gradients and little optimizer state.",
+        (p.model_fills_the_card, p.dies_in_training, p.trains_all_weights),
+        effects=(Effect("Training fewer weights changes what the model can learn.", changes_training=True),),
+    ),
+    Remedy(
+        "half-precision-weights",
+        ("capacity",),
+        "Load the weights in half precision.",
+        (p.model_fills_the_card, p.runs_in_full_precision),
+        (
+            Safe(
+                p.never_trains, "Do that only for weights that do not train: small updates are lost in half precision."
+            ),
+        ),
+    ),
+    Remedy(
+        "ask-for-an-error",
+        ("spilled-to-host",),
+        'To get an error instead, choose "Prefer No Sysmem Fallback" in the NVIDIA Control Panel.',
+        (p.fact("bytes"),),
+        about=(oom.Spilled,),
+    ),
+    Remedy(
+        "cap-the-samples",
+        ("input-spike",),
+        fixes_for("input-spike")[0],
+        (p.shapes_vary,),
+        effects=(Effect("Training then sees less of the largest samples.", changes_training=True),),
+    ),
+    Remedy(
+        "batches-to-a-budget",
+        ("input-spike",),
+        fixes_for("input-spike")[1],
+        (p.shapes_vary, p.batch_matters),
+        effects=(Effect("Batches then differ in their number of samples.", changes_training=True),),
+    ),
+    *_as_explained(
+        "fragmentation",
+        ("expandable-segments", p.segments_can_expand),
+        ("limit-splitting", p.segments_are_fixed),
+        ("fixed-shapes", p.shapes_vary),
+        None,
+    ),
+    *_as_explained(
+        "other-process",
+        ("stop-the-other-process", p.another_process_holds_it),
+        ("another-gpu", p.another_process_holds_it),
+        ("curb-the-other-library", p.another_library_holds_it),
+    ),
+    *_as_explained(
+        "single-huge-allocation",
+        ("print-the-shapes", p.has_a_line),
+        ("work-in-pieces", p.has_a_line),
+        ("fused-attention", p.dies_in_attention),
+    ),
+    *_as_explained("memory-fraction-limit", ("raise-the-limit", p.is_limited), ("fit-the-limit", p.batch_matters)),
+    *_as_explained(
+        "stray-context",
+        ("choose-the-device-first", p.has_several_ranks),
+        ("load-to-the-cpu", p.has_several_ranks),
+        ("no-cuda-in-workers", p.has_workers),
+    ),
+    *_as_explained(
+        "host-ram",
+        ("fewer-batches-in-ram", p.has_workers),
+        ("load-on-demand", p.has_a_loader),
+        ("more-ram", p.fact("ram")),
+        None,
+    ),
+    *_as_explained(
+        "shared-memory",
+        ("larger-shared-memory", p.fact("shared")),
+        ("fewer-batches-in-flight", p.has_workers),
+        ("no-shared-memory", p.has_workers),
+    ),
+    *_as_explained(
+        "file-descriptors",
+        ("more-open-files", p.fact("error")),
+        ("copy-kept-tensors", p.has_workers),
+        ("share-by-file-system", p.has_workers),
+        ("fewer-shared-tensors", p.has_workers),
+        ("close-the-files", p.has_a_loader),
+    ),
+    *_as_explained(
+        "mapping-limit",
+        ("copy-mapped-tensors", p.has_workers),
+        ("fewer-mapped-tensors", p.has_workers),
+        ("more-mappings", p.fact("error")),
+        ("check-the-address-space", p.fact("error")),
+    ),
+    *_as_explained("unknown", None, ("watch-the-gpu", p.on_gpu), ("check-the-host", p.has_a_loader)),
+]

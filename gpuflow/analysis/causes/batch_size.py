@@ -1,0 +1,35 @@
+"""How much larger a batch may be advised to be. The whole change is given at once, so that the advice ends."""
+
+from __future__ import annotations
+
+import math
+
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.thresholds import (
+    FEWEST_BATCHES_IN_AN_EPOCH,
+    LARGEST_BATCH,
+    LARGEST_TRAINING_BATCH,
+    MEMORY_TO_FILL,
+)
+from gpuflow.record import schema
+
+
+def most_growth(evidence: Evidence) -> float | None:
+    """The factor that the GPU's memory, the epoch and training's own needs allow. None without a known batch size."""
+    feed, track, model = evidence.training_feed, evidence.track, evidence.model
+    size = (feed and feed.record.batch_size) or (model and model.samples)
+    limits = [(LARGEST_TRAINING_BATCH if track.trains else LARGEST_BATCH) / size] if size else []
+    if feed and feed.info.length:
+        limits.append(feed.info.length / FEWEST_BATCHES_IN_AN_EPOCH)
+    total = track.binding and track.binding.memory
+    if total and (peak := float(track.source.read(schema.MEMORY).filled("peak").max(initial=0))):
+        fixed = model.parameter_bytes + model.gradient_bytes + model.optimizer_bytes if model else 0
+        limits.append((MEMORY_TO_FILL * total - min(fixed, peak)) / max(peak - fixed, 1))
+    most = min(limits, default=math.inf)
+    return most if size or most / 2 < 1 else None
+
+
+def growth_for(evidence: Evidence, needed: float) -> int:
+    """A power of two, and at least 2. Kernels grow more slowly than their batch, so twice what is needed."""
+    allowed = min(2 * needed, most_growth(evidence) or 2)
+    return 1 << max(1, math.floor(math.log2(max(allowed, 1))))
