@@ -103,6 +103,26 @@ def append_rows(writer, table, **columns):
         writer.appender(table)(rows.tobytes())
 
 
+def add_epochs(folder, count):
+    """Divides the steps of each rank into so many whole epochs."""
+    for process in (folder / schema.PROCESSES).iterdir():
+        steps = np.fromfile(process / schema.STEPS.file, dtype_of(schema.STEPS))
+        writer = Writer(str(folder), schema.PROCESSES, process.name)
+        for part in np.array_split(steps, count):
+            writer.row(schema.EPOCHS, part["time"][0] - part["duration"][0] + 1e-6, 0, part["step"][0], 0, False)
+            writer.row(schema.EPOCHS, part["time"][-1] - 1e-6, 0, part["step"][-1], 0, True)
+        writer.flush()
+    return folder
+
+
+def tell(folder, kind, rank=0, **fields):
+    """Adds an event to a rank's record."""
+    writer = Writer(str(folder), schema.PROCESSES, f"node0-{rank}")
+    writer.event(kind, **{"time": 900, **fields})
+    writer.flush()
+    return folder
+
+
 @contextlib.contextmanager
 def edited(folder, table):
     """The rows of a run's only process, to be changed in place."""
@@ -184,7 +204,7 @@ def _write_samples(node, rank, own, duration, ends, utilisation, allocated, host
     cpu = times * (own["threads"] or 1)
     append_rows(node, schema.USAGE, time=times, cpu=cpu, resident=GIB, private=np.nan, threads=8, pid=pid)
     if not index:
-        append_rows(node, schema.HOST, time=times, cpu=0.3, ram_available=400 * GIB)
+        append_rows(node, schema.HOST, time=times, cpu=1 / 64, ram_available=400 * GIB)
 
     times = np.random.default_rng(rank).uniform(STARTUP, ends[-1], int(max(400, 2 * ends[-1])))
     times.sort()

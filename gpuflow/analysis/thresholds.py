@@ -211,7 +211,7 @@ CRAWLING_LINK = 0.35  # of the nominal rate: healthy servers whose GPUs share a 
 SHOWS_THE_LINK = 8 * MIB  # in a copy: on a fast link, the time of a smaller one is mostly the call's own
 NARROWED_LINK = 0.45  # of what the card could do: many healthy servers and laptops give it half of its lanes
 USUAL_PINNING_GAIN = 2.0  # where neither rate is known
-SAVED_BY_UINT8, SAVED_BY_FEWER_BYTES = 0.75, 0.5  # of a copy: a byte for a float32, and a half-size type otherwise
+SAVED_BY_UINT8 = 0.75  # of a copy: a byte for a float32
 SAVED_BY_STACKING = 0.9  # of many small copies: one larger copy is left
 
 # Efficiency. Gains are rules of thumb around published ones, until a trial measures them.

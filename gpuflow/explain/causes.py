@@ -54,7 +54,7 @@ def _larger_than_the_card(n: Numbers) -> Diagnosis | None:
 def _most_of_the_card(n: Numbers) -> Diagnosis | None:
     if not n.requested or not n.total or n.requested < HUGE_SHARE * n.total:
         return None
-    if _idle(n) and _idle(n) >= _shortfall(n):  # it would have fitted, had the cache been in one piece
+    if _fragmentation(n):  # it would have fitted, had the cache been in one piece
         return None
     return because(
         "single-huge-allocation",
@@ -142,8 +142,9 @@ def _fragmentation(n: Numbers) -> Diagnosis | None:
     idle = _idle(n)
     if not n.total or not n.requested:
         return None
-    # Idle memory that covers the request only together with the free memory is weaker evidence.
-    share = IDLE_SHARE if idle >= n.requested else 2 * IDLE_SHARE
+    # Idle memory that covers the request only together with the free memory is weaker evidence, unless the request
+    # is so large that little else can be in the way.
+    share = IDLE_SHARE if idle >= n.requested or n.requested >= HUGE_SHARE * n.total else 2 * IDLE_SHARE
     if idle < max(share * n.total, _shortfall(n)):
         return None
     return because(

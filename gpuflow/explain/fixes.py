@@ -35,7 +35,8 @@ _PYTORCH = {
         "Do not rely on `del` or empty_cache(): neither frees a tensor that a list or a graph still refers to.",
     ],
     "eval-with-grad": [
-        "Wrap evaluation in `with torch.no_grad():`. model.eval() alone still keeps every activation.",
+        "Wrap evaluation in `with torch.no_grad():` or inference_mode(). model.eval() alone still keeps every "
+        "activation.",
         "Reduce each batch's outputs to metrics, or move them to the CPU, before the next batch.",
         "Check the change with `gpuflow rehearse -- COMMAND`, which reaches evaluation early.",
     ],

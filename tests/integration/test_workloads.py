@@ -11,7 +11,7 @@ from truth import kernel_share
 
 LABELS = {
     name: (WORKLOADS / file, label)
-    for file in ("cases.py", "more_cases.py", "reported.py", "platforms.py")
+    for file in ("cases.py", "more_cases.py", "reported.py", "premises.py", "platforms.py")
     for name, label in json.loads(subprocess.check_output([sys.executable, WORKLOADS / file], env=ENV)).items()
 }
 # Another process's kernels, or none at all, leave nothing to compare.
@@ -25,7 +25,7 @@ NOT_COMPARABLE = (
 WAIT_FOR_THE_HOST = (
     "sync_inside_forward", "unseen_sync_inside_forward", "teacher_on_another_gpu", "evaluation_without_a_loader",
     "kernels_between_steps", "loading_hidden_behind_the_gpu", "waits_inside_the_copy", "at_its_normal_power_cap",
-    "sampler_scans_the_dataset", "evaluation_that_keeps_the_gpu_waiting",
+    "sampler_scans_the_dataset", "evaluation_that_keeps_the_gpu_waiting", "workers_slower_than_none",
 )  # fmt: skip
 VARIANTS = (
     "no_workers", "no_dataloader", "kernels_inside_the_fetch", "item_on_a_busy_gpu", "steps_of_varying_length",

@@ -52,17 +52,17 @@ def trainer(**fields):
         ),
         (
             [HALF, TWICE],
-            origin("lightning", "2.6", values={"batch_size": 8, "accumulate_grad_batches": 1}),
+            origin("lightning", "2.6", "DataLoader", values={"batch_size": 8, "accumulate_grad_batches": 1}),
             ["DataLoader(..., batch_size=4)", "accumulate_grad_batches=2"],
         ),
         (
             [WORKERS, PERSISTENT],
-            origin("pytorch", "2.4", flags={"num_workers": Flag("--jobs ")}),
+            origin("pytorch", "2.4", "DataLoader", flags={"num_workers": Flag("--jobs ")}),
             ["--jobs 4", "DataLoader(..., persistent_workers=True)"],
         ),
         (
             [Change(Knob.IN_ORDER, False)],
-            origin("pytorch", "2.6", flags={"in_order": Flag(on="--ordered")}),
+            origin("pytorch", "2.6", "DataLoader", flags={"in_order": Flag(on="--ordered")}),
             ["DataLoader(..., in_order=False)"],
         ),
     ],
@@ -98,7 +98,17 @@ def test_a_change_that_is_not_offered_names_the_nearest(change, of, nearest):
 )
 def test_what_is_not_known_falls_back_on_dataloader_and_says_so(of, said):
     (edit,), (note,) = edits_for([WORKERS], [of])
-    assert (edit.paste, said in note) == ("DataLoader(..., num_workers=4)", True)
+    assert ("num_workers=4" in edit.paste, said in note) == (True, True)
+    assert edit.at == []  # the line that led to the loader does not build it
+
+
+@pytest.mark.parametrize(
+    ("source", "takes_it"), [("learn.fit_one_cycle(3)", False), ("dls = block.dataloaders(path, bs=8)", True)]
+)
+def test_a_place_is_given_only_if_it_can_take_the_text(source, takes_it):
+    line = Frame("/project/train.py", 7, "main", source)
+    (edit,), _ = edits_for([WORKERS], [Origin(library="fastai", place=Place("DataLoader", at=line), used_at=line)])
+    assert (edit.paste, edit.at) == ("num_workers=4", [line] * takes_it)
 
 
 def test_a_call_that_unpacks_its_arguments_says_where_else_to_look():
@@ -160,7 +170,7 @@ def test_every_medium_shows_the_same_rows(tmp_path):
     [
         ({"data": 0.03}, "replayed", "About 3.", "if the GPU never waited for this loader"),
         ({"host": 0.03}, "assumed", "Perhaps 4.0x", "if the GPU never waited for Python code"),
-        ({"transfer": 0.03}, "assumed", "Perhaps 2.", "if copies took no time"),
+        ({"transfer": 0.03}, "assumed", "Perhaps 4.0x", "if copies took no time"),
     ],
 )
 def test_a_gain_shows_its_basis_and_a_ceiling_what_sets_it(costs, basis, shown, ceiling, tmp_path):

@@ -8,6 +8,7 @@ from synthetic import GIB, edited, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.advice.questions import compare, what_if
+from gpuflow.analysis.thresholds import TAKING_TURNS
 from gpuflow.errors import GpuflowError
 from gpuflow.growth import GrowthWatch
 from gpuflow.record.schema import MARKS, NO_LOADER, STEPS, MarkFlag, Phase
@@ -159,7 +160,9 @@ def test_advises_the_fewest_workers_that_keep_up(steps, tmp_path):
 @pytest.mark.parametrize("steps", [40, 72, 5000])
 def test_a_queue_that_fills_during_warm_up_is_no_gain(steps, tmp_path):
     analysis = advise(write_run(tmp_path, steps=steps, data=0.5, data_cpu_share=1.0, compute=0.001))
-    assert what_if(analysis, {"num_workers": 32}, cores=2).predicted_speedup == pytest.approx(2, rel=0.03)
+    assert what_if(analysis, {"num_workers": 32}, cores=2).predicted_speedup == pytest.approx(
+        2 / TAKING_TURNS, rel=0.03
+    )
     assert what_if(analysis, {"num_workers": 32}).predicted_speedup < 32.2
 
 

@@ -134,6 +134,7 @@ def test_changes_come_in_the_frameworks_own_terms(tmp_path, framework, version, 
     ("library", "function", "cpu", "each", "length", "recipe"),
     [
         ("PIL/ImageFile.py", "load", 1.0, 0.02, 10, "resize-once"),
+        ("PIL/ImageFile.py", "load", 1.0, 0.02, 10, "decode-on-gpu"),  # they are cropped, so every pixel counts
         ("PIL/ImageFile.py", "load", 1.0, 0.002, 10, "cache-in-ram"),
         ("PIL/ImageFile.py", "load", 1.0, 0.002, 10**6, "decode-on-gpu"),
         ("torchvision/transforms/v2/_color.py", "transform", 1.0, 0.02, 10, "augment-on-gpu"),
@@ -144,17 +145,20 @@ def test_changes_come_in_the_frameworks_own_terms(tmp_path, framework, version, 
     ],
 )
 def test_the_recipe_fits_the_hot_spot(tmp_path, monkeypatch, library, function, cpu, each, length, recipe):
-    monkeypatch.setattr(synthetic, "IN_FETCH", [(f"/lib/site-packages/{library}", 1, function), *synthetic.IN_FETCH])
+    frames = [(f"/lib/site-packages/{library}", 1, function)]
+    frames += [("/lib/site-packages/PIL/Image.py", 2, "resize")] * (recipe in ("resize-once", "cache-in-ram"))
+    monkeypatch.setattr(synthetic, "IN_FETCH", [*frames, *synthetic.IN_FETCH])
     machine = {"cores": 1, "machine_cores": 1, "shm": 1 << 20}
     run = write_run(tmp_path / "run", steps=60, data=32 * each, data_cpu_share=cpu, compute=0.002, machine=machine)
     loader = {"id": 0, "site": 0, "type": "DataLoader", "batch_size": 32, "start_method": "fork", "length": length}
     batch = {"loader": 0, "bytes": 32 * 3 * 224**2, "tensors": 1, "other_leaves": 0}
     add_events(run, loader=loader, batch=batch | {"shapes": ["uint8[32, 3, 224, 224]"]})
+    synthetic.add_epochs(run, 2)
     finding = next(one for one in load_report(run).findings if one.cause == "slow-getitem")
     assert [f"help {recipe}`" in fix for fix in finding.fixes if "prints the code" in fix] == [True] * bool(recipe)
 
 
-@pytest.mark.parametrize(("function", "advice"), [("_encode_plus", "Tokenise all"), ("pad", "whole-tensor")])
+@pytest.mark.parametrize(("function", "advice"), [("_encode_plus", "Tokenise all"), ("pad", "knows no fix")])
 def test_a_collator_that_tokenises_is_told_to_do_that_once(tmp_path, monkeypatch, function, advice):
     library = ("/lib/site-packages/transformers/tokenization_utils_base.py", 1, function)
     monkeypatch.setattr(

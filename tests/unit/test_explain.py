@@ -273,9 +273,14 @@ def test_causes_follow_from_the_numbers(changes, cause, evidence):
     assert diagnosis.fixes
 
 
-@pytest.mark.parametrize(("reserved", "cause"), [(15 * GIB, "fragmentation"), (3 * GIB, "single-huge-allocation")])
+@pytest.mark.parametrize(
+    ("reserved", "cause"),
+    [(15, "fragmentation"), (13, "fragmentation"), (3, "fragmentation"), (4, "single-huge-allocation")],
+)
 def test_a_large_request_that_the_cache_would_cover_is_fragmentation(reserved, cause):
-    numbers = Numbers(requested=13 * GIB, total=16 * GIB, free=15 * GIB - reserved, allocated=GIB, reserved=reserved)
+    live = 1 if cause == "fragmentation" else reserved
+    sizes = {"requested": 13, "total": 16, "free": 15 - reserved, "allocated": live, "reserved": reserved}
+    numbers = Numbers(**{name: size * GIB for name, size in sizes.items()})
     assert diagnose(numbers).cause == cause
 
 

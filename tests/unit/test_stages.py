@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from support import GPUFLOW, call
-from synthetic import GIB, STARTUP, append_rows, write_run
+from synthetic import GIB, STARTUP, append_rows, tell, write_run
 
 import gpuflow
 from gpuflow.record import schema
@@ -18,13 +18,6 @@ from gpuflow.record.writer import Writer
 
 def writer_of(folder, rank=0):
     return Writer(str(folder), schema.PROCESSES, f"node0-{rank}")
-
-
-def tell(folder, kind, rank=0, **fields):
-    writer = writer_of(folder, rank)
-    writer.event(kind, **{"time": 900, **fields})
-    writer.flush()
-    return folder
 
 
 def without_training(folder, rows, loader=1):

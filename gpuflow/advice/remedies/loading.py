@@ -14,6 +14,7 @@ _PIXELS = Safe(
     "If the labels are in pixels, as boxes, points and masks are, scale them with the images.",
 )
 _LESS_DETAIL = Effect("A small crop then has less detail than it had.", p.loading_draws, True)
+_UINT8 = "Return images as uint8, and convert them on the device, if their values allow: a quarter of the bytes."
 _FILLING = Effect("Filling the cache takes about one epoch of that work, so it pays from the second.")
 _NOT_RANDOM = Safe(
     p.result_is_the_same_each_time,
@@ -273,11 +274,6 @@ LATER = [  # than a setting that gives the same
         (p.batch_has_many_parts,),
         gains=True,
     ),
-    Remedy(
-        "send-uint8",
-        ("batch-handover", "small-model", "serial-copy", "pageable-copy"),
-        "Return images as uint8, and convert them on the device, if their values allow: a quarter of the bytes.",
-        (p.batch_has_float_images,),
-        gains=True,
-    ),
+    Remedy("send-uint8", ("batch-handover", "small-model"), _UINT8, (p.batch_has_float_images,), gains=True),
+    Remedy("copy-fewer-bytes", ("serial-copy", "pageable-copy"), _UINT8, (p.batch_has_float_images,)),
 ]

@@ -204,6 +204,13 @@ REMEDIES = [
         },
     ),
     Remedy(
+        "save-in-the-background",
+        ("checkpoint",),
+        "Save to a local disk, or in the background (torch.distributed.checkpoint.async_save).",
+        (p.fact("recurs", False), p.is_not_the_frameworks_loop),
+        gains=True,
+    ),
+    Remedy(
         "stop-collecting",
         ("garbage-collection",),
         "Remove gc.collect() and empty_cache() from the loop.",
@@ -383,6 +390,13 @@ REMEDIES = [
         "Use a larger batch on each GPU. FSDP gathers the weights for every batch, so accumulating saves little.",
         (p.uses_fsdp, p.batch_can_grow),
         effects=(Effect("Accumulate over fewer batches to match, or the effective batch grows.", p.trains, True),),
+        gains=True,
+    ),
+    Remedy(
+        "split-less",
+        ("gradient-sync",),
+        "Split the model over fewer GPUs, or give it a larger batch.",
+        (p.never_trains,),
         gains=True,
     ),
     Remedy(

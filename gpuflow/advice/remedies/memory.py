@@ -153,7 +153,7 @@ REMEDIES = [
         texts={
             "transformers": "Store activations in half precision, with bf16=True in TrainingArguments (fp16 on a T4).",
             "lightning": 'Store activations in half precision, with Trainer(precision="bf16-mixed").',
-            "keras": 'Store activations in half precision, with keras.mixed_precision.set_global_policy("mixed_float16").',
+            "keras": 'Store activations in half precision, with the global policy "mixed_float16".',
             "ultralytics": "Store activations in half precision, with amp=True.",
         },
     ),

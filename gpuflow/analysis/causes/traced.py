@@ -25,8 +25,8 @@ from gpuflow.analysis.thresholds import (
     NOTICEABLE,
     OVERLAP_DOUBT,
     PROFILER_DOUBT,
-    SAVED_BY_FEWER_BYTES,
     SAVED_BY_STACKING,
+    SAVED_BY_UINT8,
     SMALL_COPY,
     SPARE_WORKERS,
     UNSEEN_LOADER_DOUBT,
@@ -90,7 +90,7 @@ def slow_copies(evidence: Evidence, traces: Traces) -> Diagnoses:
         yield replace(found, settings={"pin_memory": True}, origins=[_ANY_LOADER]) if fed else found
     elif share >= NOTICEABLE:
         pinned = transfer.PinnedCopies(volume, volume.seconds > compute)
-        name, saved = ("small-model", SAVED_BY_FEWER_BYTES) if pinned.outlast_compute else ("serial-copy", 1.0)
+        name, saved = ("small-model", SAVED_BY_UINT8) if pinned.outlast_compute else ("serial-copy", 1.0)
         yield diagnose(evidence, name, pinned, TRANSFER, removing(evidence, TRANSFER, share * saved, OVERLAP_DOUBT))
     if (share := traces.cost("download", *["copy_call"] * calls_download)) >= NOTICEABLE:
         back = transfer.CopyToHost(traces.per_step("downloaded"), evidence.per_step(share))

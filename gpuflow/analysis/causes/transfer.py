@@ -18,7 +18,6 @@ from gpuflow.analysis.thresholds import (
     NARROWED_LINK,
     NOTICEABLE,
     OVERLAP_DOUBT,
-    SAVED_BY_FEWER_BYTES,
     SAVED_BY_STACKING,
     SAVED_BY_UINT8,
     SHOWS_THE_LINK,
@@ -151,7 +150,7 @@ def small_model(evidence: Evidence) -> Diagnoses:
         return
     floats = any(image_sides(feed.record.batch, "float32") for feed in evidence.feeds)
     facts = PinnedCopies(_volume(evidence, copies), share > float(evidence.shares[COMPUTE]))
-    saved = (SAVED_BY_UINT8 if floats else SAVED_BY_FEWER_BYTES) if facts.outlast_compute else 1.0
+    saved = SAVED_BY_UINT8 if floats and facts.outlast_compute else 1.0
     name, gain = (
         "small-model" if facts.outlast_compute else "serial-copy",
         removing(evidence, TRANSFER, share * saved, OVERLAP_DOUBT),

@@ -20,6 +20,7 @@ class Machine:
     taken: float = 0.0  # cores that other programs kept busy
     slowdown: float | None = None  # of each core, while all are busy
     per_tensor: float = HANDOVER_PER_TENSOR  # seconds of CPU, on each side
+    receiving: float = HANDOVER_PER_TENSOR  # seconds that the receiver spends on each, with its wait for the sender
     writing_rate: float = SHARED_MEMORY_RATE
     mapping_rate: float = MAPPING_RATE
 
@@ -29,7 +30,8 @@ class Machine:
         if not (timed and timed.exchange and timed.writing_rate and timed.mapping_rate):
             return Machine(cores, physical, taken, timed.slowdown if timed else None)
         writing, mapping = (rate / WITH_COLD_CACHES for rate in (timed.writing_rate, timed.mapping_rate))
-        return Machine(cores, physical, taken, timed.slowdown, WITH_COLD_CACHES * timed.exchange / 2, writing, mapping)
+        exchange = WITH_COLD_CACHES * timed.exchange
+        return Machine(cores, physical, taken, timed.slowdown, exchange / 2, exchange, writing, mapping)
 
     def slowdown_at(self, busy: float) -> float:
         """With this share of the cores busy. Up to a half, each thread can have a physical core to itself."""

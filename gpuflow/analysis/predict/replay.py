@@ -210,7 +210,8 @@ class Replay:
     def _simulate(self, scenario: Scenario) -> _Timing:
         total = floor = sustained = 0.0
         layouts = [self._layout(loader, scenario) for loader in self.loaders]
-        cores = max(scenario.cores - self._machine.taken, scenario.cores / 2) * len(self.loaders) / self.local_ranks
+        taken = self._machine.taken * (scenario.cores == self._machine.cores)
+        cores = (scenario.cores - taken) * len(self.loaders) / self.local_ranks
         # At worst, the model's work was shared perfectly between its threads.
         pool = self._uses_pool * self._threads / (self.fewer_threads(scenario) or self._threads)
         for window, tapes in zip(self._windows, self._tapes):
@@ -250,7 +251,7 @@ class Replay:
         receive = (
             (loader.per_batch("receive") or 0.0)
             if recorded.workers
-            else self._machine.per_tensor / RECEIVER_SHARE * (batch.tensors if batch else 1)
+            else self._machine.receiving * (batch.tensors if batch else 1)
         )
         pin = (loader.per_batch("pin") or 0.0) if recorded.pinned else (batch.bytes if batch else 0) / PINNING_RATE
         receive *= scenario.handover * (scenario.workers > 0)
