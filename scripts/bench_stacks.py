@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import webdataset
 from benchmarking import GPUFLOW, ROOT, SIMULATOR, header, output_of, row
 from PIL import Image
 
@@ -24,6 +25,10 @@ STACKS = {  # the script, and whether it runs on the simulator
     "lightning": ("lightning_module.py", True),
     "lightning-cpu": ("lightning_module.py", False),
     "ultralytics": ("yolo.py", True),
+    "webdataset": ("tar_shards.py", True),
+    "albumentations": ("albumentations_job.py", True),
+    "monai": ("volumes.py", True),
+    "torch-geometric": ("graphs.py", True),
 }
 
 
@@ -34,10 +39,14 @@ def make_photos(folder: Path) -> None:
         for number in range(count):
             (file := folder / part / str(number % 4) / f"{number}.jpg").parent.mkdir(parents=True, exist_ok=True)
             file.hardlink_to(folder / "photo.jpg")
+    with webdataset.ShardWriter(str(folder / "%02d.tar"), maxcount=60, verbose=0) as shards:
+        for number in range(480):
+            shards.write({"__key__": str(number), "jpg": (folder / "photo.jpg").read_bytes(), "cls": number % 4})
 
 
 def record(command: list[str], on_gpu: bool, photos: Path, run: Path) -> dict:
     env = {"PHOTOS": str(photos), "PHOTO_SIDE": "224" if on_gpu else "48", "PYTHONPATH": str(JOBS)}
+    env["NO_ALBUMENTATIONS_UPDATE"] = "1"
     env |= {"SIMGPU_TFLOPS": "30", "USE_HUB_KERNELS": "NO", "YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(run.parent)}
     output_of(
         *SIMULATOR * on_gpu, *GPUFLOW, "run", "--no-dashboard", "-o", run, "--", *command, cwd=run.parent, env=env

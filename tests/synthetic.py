@@ -25,7 +25,7 @@ LOADING = [
     ("/project/data.py", 12, "__getitem__"),
     ("/lib/site-packages/torch/utils/data/_utils/fetch.py", 50, "fetch"),
 ]
-IN_FETCH = [*LOADING, ("/lib/site-packages/torch/utils/data/dataloader.py", 700, "__next__"), LOOP]
+FETCHING = [("/lib/site-packages/torch/utils/data/dataloader.py", 700, "__next__"), LOOP]
 
 
 def write_run(
@@ -53,11 +53,15 @@ def write_run(
     cpu_threads=None,
     batch_bytes=1 << 20,
     host_calls=(),
+    loading=LOADING,
+    blocking=False,
+    has_loader=True,
+    shared_batches=False,
 ):
     """`data` is the wait for a batch. `workers` never rest, unless `batch` gives other columns for their batches.
 
     `clock_skew` is added to each further node's clock. With `cpu_threads`, the model runs on the CPU.
-    `host_calls` are the frames beneath `host_function`.
+    `host_calls` are the frames beneath `host_function`, and `loading` those that make a batch.
     """
     folder = create_run(folder, command)
     numbers = np.arange(steps)
@@ -85,7 +89,14 @@ def write_run(
             load = workers * duration if workers else own["data"]
             own["batch"] = {"load": load, "cpu": data_cpu_share * load, "queued": data_queued_share * load}
             own["batch"] |= batch or {}
-            own |= {"threads": cpu_threads, "bytes": batch_bytes}
+            own |= {
+                "threads": cpu_threads,
+                "bytes": batch_bytes,
+                "loading": loading,
+                "blocking": blocking,
+                "has_loader": has_loader,
+            }
+            own["part"] = 0 if shared_batches else rank
             _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated, workers)
             host_stack = [*host_calls, ("/project/train.py", 9, host_function), LOOP]
             _write_samples(node, rank, own, duration, ends, utilisation, allocated, host_stack)
@@ -115,7 +126,7 @@ def add_epochs(folder, count):
     return folder
 
 
-def tell(folder, kind, rank=0, **fields):
+def tell(folder, kind, /, rank=0, **fields):
     """Adds an event to a rank's record."""
     writer = Writer(str(folder), schema.PROCESSES, f"node0-{rank}")
     writer.event(kind, **{"time": 900, **fields})
@@ -150,9 +161,10 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     writer.event("model", time=0, name="Net", parameters=10**7, device="cpu" if threads else "cuda", **sizes)
     site = writer.stack_id([("/project/train.py", 20, "main")])
     settings = {"batch_size": 32, "start_method": "fork", "num_workers": workers}
-    writer.event("loader", time=0, id=0, site=site, type="DataLoader", **settings)
+    if own["has_loader"]:
+        writer.event("loader", time=0, id=0, site=site, type="DataLoader", **settings)
     writer.event("batch", time=0, loader=0, bytes=own["bytes"], tensors=1, other_leaves=0, shapes=["float32[32, 8192]"])
-    writer.event("dataset", time=0, loader=0, part=rank, changed_between_epochs=[])
+    writer.event("dataset", time=0, loader=0, part=own["part"], changed_between_epochs=[])
     writer.event("habits", time=0, loader=0)
     flags = np.zeros(len(ends), np.uint8)
     flags[detailed] = StepFlag.DETAILED
@@ -182,7 +194,8 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     ]
     phase = np.tile([mark[0] for mark in marks], len(detailed))
     at, done = (np.stack([mark[column] for mark in marks], axis=1).ravel() for column in (2 if threads else 1, 2))
-    copy = {"bytes": (phase == Phase.COPY) << 20, "flags": (phase == Phase.COPY) * MarkFlag.PINNED}
+    copying = MarkFlag.PINNED | MarkFlag.BLOCKING * own["blocking"]
+    copy = {"bytes": (phase == Phase.COPY) << 20, "flags": (phase == Phase.COPY) * copying}
     lag = np.maximum(done - at, 0)
     append_rows(writer, schema.MARKS, step=np.repeat(detailed, len(marks)), at=at, lag=lag, phase=phase, **copy)
     writer.flush()
@@ -211,7 +224,7 @@ def _write_samples(node, rank, own, duration, ends, utilisation, allocated, host
     step = np.searchsorted(ends, times)
     into = times - (ends - duration)[step]
     in_host, in_fetch = into < own["host"][step], into < (own["host"] + own["data"])[step]
-    identities = np.where(in_host, node.stack_id(host_stack), node.stack_id(IN_FETCH))
+    identities = np.where(in_host, node.stack_id(host_stack), node.stack_id([*own["loading"], *FETCHING]))
     length = (ends[-1] - STARTUP) / len(times)
     append_rows(node, schema.STACKS, time=times[in_fetch], duration=length, pid=pid, stack=identities[in_fetch])
     node.flush()

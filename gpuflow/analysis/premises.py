@@ -139,8 +139,7 @@ def accumulates(case: Case) -> bool | None:
     return passes_per_step(evidence) > 1 if evidence.cohort and evidence.steady_steps and not evidence.traces else None
 
 
-def does_not_accumulate(case: Case) -> bool:
-    """Where that is not known, the advice to begin it says the same to a job that has."""
+def is_not_known_to_accumulate(case: Case) -> bool:
     return not accumulates(case)
 
 

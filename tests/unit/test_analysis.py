@@ -11,7 +11,8 @@ from gpuflow.advice.questions import compare, what_if
 from gpuflow.analysis.thresholds import TAKING_TURNS
 from gpuflow.errors import GpuflowError
 from gpuflow.growth import GrowthWatch
-from gpuflow.record.schema import MARKS, NO_LOADER, STEPS, MarkFlag, Phase
+from gpuflow.record.schema import MARKS, NO_LOADER, NODES, STEPS, MarkFlag, Phase
+from gpuflow.record.writer import Writer
 
 MIB = 1 << 20
 
@@ -335,3 +336,30 @@ def test_stolen_time_on_full_cores_is_no_reason_for_more_workers(workers, cpu, q
 def test_a_workers_threads_are_blamed_only_for_what_they_can_delay(costs, batch, causes, tmp_path):
     report = report_of(tmp_path, workers=2, batch=batch, machine={"cores": 2, "machine_cores": 2}, **costs)
     assert [finding.cause for finding in report.findings] == causes
+
+
+def gain_from_workers(folder, calibration=None):
+    write_run(folder, data=0.04, data_cpu_share=1.0, compute=0.001, machine={"cores": 4, "machine_cores": 64})
+    if calibration:
+        node = Writer(str(folder), NODES, "node0")
+        node.event("calibration", time=900, **calibration)
+        node.flush()
+    return what_if(advise(folder), {"num_workers": 4}).predicted_speedup
+
+
+def test_cores_that_slow_each_other_down_lower_the_gain_from_workers(tmp_path):
+    apart, crowded = (gain_from_workers(tmp_path / str(slowdown), {"slowdown": slowdown}) for slowdown in (1, 1.5))
+    assert apart / crowded == pytest.approx(1.5, rel=0.05)
+
+
+def test_a_costly_handover_lowers_the_gain_from_workers(tmp_path):
+    rates = {"slowdown": 1, "exchange": 1e-4, "mapping_rate": 1e10}
+    quick, slow = (gain_from_workers(tmp_path / str(rate), {**rates, "writing_rate": rate}) for rate in (1e10, 1e8))
+    assert slow < 0.8 * quick
+
+
+def test_a_faster_gpu_leaves_the_other_waits_as_they_are(tmp_path):
+    run = advise(write_run(tmp_path / "run", host=0.01, compute=0.04))
+    twice, tenfold = (what_if(run, {}, gpu_speed=speed) for speed in (2, 10))
+    assert (twice.predicted_speedup, twice.next_bottleneck) == (pytest.approx(50 / 30, rel=0.03), "host")
+    assert tenfold.predicted_speedup == pytest.approx(50 / 14, rel=0.03)

@@ -216,10 +216,9 @@ def test_the_flame_graph_follows_the_range(tmp_path):
         assert flame["labels"][np.argmax(flame["values"])].startswith(function)
 
 
-def test_loading_in_a_library_is_not_shown_as_the_creation_of_its_loader(tmp_path, monkeypatch):
+def test_loading_in_a_library_is_not_shown_as_the_creation_of_its_loader(tmp_path):
     dataset = ("/lib/site-packages/torchvision/datasets/fakedata.py", 50, "__getitem__")
-    monkeypatch.setattr(synthetic, "IN_FETCH", [dataset, *synthetic.IN_FETCH[1:]])
-    run = write_run(tmp_path / "run", data=0.02)
+    run = write_run(tmp_path / "run", data=0.02, loading=[dataset, *synthetic.LOADING[1:]])
     writer = Writer(str(run), schema.PROCESSES, "node0-0")
     creating = ("/lib/site-packages/torch/utils/data/dataloader.py", 300, "__init__")
     writer.stack_id([("/project/train.py", 20, "main")])  # the first number is taken

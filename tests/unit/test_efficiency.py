@@ -144,12 +144,14 @@ def test_changes_come_in_the_frameworks_own_terms(tmp_path, framework, version, 
         ("scipy/ndimage/_filters.py", "correlate", 1.0, 0.02, 10, None),
     ],
 )
-def test_the_recipe_fits_the_hot_spot(tmp_path, monkeypatch, library, function, cpu, each, length, recipe):
+def test_the_recipe_fits_the_hot_spot(tmp_path, library, function, cpu, each, length, recipe):
     frames = [(f"/lib/site-packages/{library}", 1, function)]
     frames += [("/lib/site-packages/PIL/Image.py", 2, "resize")] * (recipe in ("resize-once", "cache-in-ram"))
-    monkeypatch.setattr(synthetic, "IN_FETCH", [*frames, *synthetic.IN_FETCH])
+    frames += synthetic.LOADING
     machine = {"cores": 1, "machine_cores": 1, "shm": 1 << 20}
-    run = write_run(tmp_path / "run", steps=60, data=32 * each, data_cpu_share=cpu, compute=0.002, machine=machine)
+    run = write_run(
+        tmp_path / "run", steps=60, data=32 * each, data_cpu_share=cpu, compute=0.002, machine=machine, loading=frames
+    )
     loader = {"id": 0, "site": 0, "type": "DataLoader", "batch_size": 32, "start_method": "fork", "length": length}
     batch = {"loader": 0, "bytes": 32 * 3 * 224**2, "tensors": 1, "other_leaves": 0}
     add_events(run, loader=loader, batch=batch | {"shapes": ["uint8[32, 3, 224, 224]"]})
@@ -159,14 +161,12 @@ def test_the_recipe_fits_the_hot_spot(tmp_path, monkeypatch, library, function, 
 
 
 @pytest.mark.parametrize(("function", "advice"), [("_encode_plus", "Tokenise all"), ("pad", "knows no fix")])
-def test_a_collator_that_tokenises_is_told_to_do_that_once(tmp_path, monkeypatch, function, advice):
+def test_a_collator_that_tokenises_is_told_to_do_that_once(tmp_path, function, advice):
     library = ("/lib/site-packages/transformers/tokenization_utils_base.py", 1, function)
-    monkeypatch.setattr(
-        synthetic,
-        "IN_FETCH",
-        [library, ("/lib/site-packages/lib/data_collator.py", 3, "__call__"), *synthetic.IN_FETCH[1:]],
+    frames = [library, ("/lib/site-packages/lib/data_collator.py", 3, "__call__"), *synthetic.LOADING[1:]]
+    run = write_run(
+        tmp_path / "run", data=0.05, data_cpu_share=1.0, batch={"load": 1e-4, "collate": 0.05}, loading=frames
     )
-    run = write_run(tmp_path / "run", data=0.05, data_cpu_share=1.0, batch={"load": 1e-4, "collate": 0.05})
     finding = next(one for one in load_report(run).findings if one.cause == "slow-collate")
     assert advice in finding.fixes[0]
 

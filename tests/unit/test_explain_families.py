@@ -111,6 +111,20 @@ CERTAIN = [
     ("RuntimeError: received 0 items of ancdata", FILES, None, "set_sharing_strategy"),
     (OPEN + ": Too many open files (24)", FILES, None, "ulimit -n"),
     (OPEN + ": No space left on device (28)", SHARED, None, "--shm-size"),
+    (
+        "    sl = self._semlock = _multiprocessing.SemLock(\nOSError: [Errno 28] No space left on device",
+        SHARED,
+        None,
+        "--shm-size",
+    ),
+    ("OSError: [Errno 28] No space left on device: '/dev/shm/joblib_folder_7'", SHARED, None, "--shm-size"),
+    (
+        "ValueError: Free memory on device (6.00/24.00 GiB) on startup is less than desired GPU memory utilization "
+        "(0.9, 21.60 GiB).",
+        "other-process",
+        None,
+        "gpu_memory_utilization to less than the share that is free, which is 0.25",
+    ),
     (MMAP.format(128, "/torch_71_82_64001"), "mapping-limit", 128, "max_map_count"),
     (MMAP.format(4096, "filename not specified"), "mapping-limit", 4096, "clone"),
     (MMAP.format(8 * GIB, "/torch_71_82_3"), HOST, 8 * GIB, "num_workers"),
@@ -122,6 +136,15 @@ SUSPECT = [
     (NATIVE + "-5 (PI_ERROR_OUT_OF_RESOURCES) -5 (PI_ERROR_OUT_OF_RESOURCES)", "unknown", None, "xpu-smi"),
     (NATIVE + "38 (UR_RESULT_ERROR_OUT_OF_HOST_MEMORY)", HOST, None, "RAM"),
     ("ncclUnhandledCudaError: Call to CUDA function failed.", "unknown", None, "NCCL_DEBUG"),
+    *(
+        (text, SHARED, None, "--shm-size")
+        for text in (
+            "job.sh: line 12:  4711 Bus error               (core dumped) python train.py",
+            "Fatal Python error: Bus error",
+            "  traceback : Signal 7 (SIGBUS) received by PID 77",
+            "CalledProcessError: Command '['python', 'train.py']' died with <Signals.SIGBUS: 7>.",
+        )
+    ),
     *(
         (f"RuntimeError: {text}", "unknown", None, "smaller batch")
         for text in (
@@ -241,6 +264,8 @@ ORDINARY = [
     SEGMENT + ", error: Permission denied (13)",
     NCCL + "fallocate: Failed to extend /dev/shm/nccl-aB3xYz to 4100 bytes, error: Interrupted system call (4)",
     "OSError: [Errno 28] No space left on device: posix_fallocate failed for /data/cache.bin",
+    "    torch.save(state, path)\nOSError: [Errno 28] No space left on device",
+    "signal.signal(signal.SIGBUS, handler)",
     OPEN + ": No such file or directory (2)",
     "RuntimeError: unable to mmap 4096 bytes from file </mnt/a.bin>: No such device (19)",
     "ImportError: libgomp.so.1: cannot allocate memory in static TLS block",

@@ -58,8 +58,8 @@ _no_descriptor = always(
 _shared = always("shared-memory", "Shared memory (/dev/shm), which carries batches from the workers, ran out.")
 _bus_error = always(
     "shared-memory",
-    "A process died of a bus error. In training, that usually means that it wrote to shared memory while /dev/shm was "
-    "full. A mapped file that was cut short gives the same.",
+    "A process died of a bus error. It may have written to shared memory while /dev/shm was full, which is the usual "
+    "cause in training. A mapped file that was cut short gives the same.",
 )
 # Python makes its locks and shared arrays in /dev/shm, so the traceback shows which file system was full.
 _IN_SHARED_MEMORY = re.compile(r"semlock|shmopen|sharedmemory|/dev/shm|newshared|sharefdcpu|sharefilenamecpu")
