@@ -25,6 +25,7 @@ from gpuflow.record.frames import module_of
 from gpuflow.results import COMPUTE
 
 _A_LIBRARYS_MODEL = re.compile(r"^(?!torch\.)\S+\.(forward|generate|fit\w*|train|learn)\b")
+_ARRAY_CODE = re.compile(r"(torch|numpy|scipy|random|collections|copy)\b")
 _REPORTS = re.compile(
     r"log|save|metric|plot|print|upload|eval|score|summary|visuali|report|wandb|histogram", re.IGNORECASE
 )
@@ -157,8 +158,8 @@ def runs_in_full_precision(case: Case) -> bool | None:
 
 
 def stores_all_activations(case: Case) -> bool | None:
-    stack = lines.stack_at(case.device.source, case.error.site) if case.device and case.error else ()
-    if any(module_of(frame.file) == "torch.utils.checkpoint" for frame in stack):
+    stacks = case.device.source.stacks.values() if case.device else ()
+    if any(module_of(file) == "torch.utils.checkpoint" for stack in stacks for file, *_ in stack):
         return False
     return _is_not(case.model.checkpointing) if case.model else None
 
@@ -191,6 +192,12 @@ def is_own_code(case: Case) -> bool | None:
     if not (spot := case.diagnosis.spot):
         return None
     return bool(spot.stack) and not (case.inside or _A_LIBRARYS_MODEL.search(spot.library_call or ""))
+
+
+def works_on_arrays(case: Case) -> bool | None:
+    """In the user's own code, and not in a call of a tokenizer, a decoder or the like, which they cannot rewrite."""
+    spot = case.diagnosis.spot
+    return is_own_code(case) and bool(spot and _ARRAY_CODE.match(spot.library_call or "torch"))
 
 
 def is_in_the_frameworks_loop(case: Case) -> bool:

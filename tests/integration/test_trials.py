@@ -16,7 +16,7 @@ def test_tune_finds_the_workers_and_shows_predicted_beside_measured(tmp_path):
     assert tuning["settings"]["num_workers"] in (2, 3, 4)
     assert tuning["speedup_range"][1] > tuning["speedup"] > 1.5
     assert tuning["trials"][1]["predicted_speedup"] == pytest.approx(tuning["trials"][1]["measured_speedup"], rel=0.3)
-    assert any("random stream" in note for note in tuning["notes"])
+    assert not any("random" in note for note in tuning["notes"])  # this dataset draws none
 
 
 def test_tune_leaves_an_iterable_datasets_workers_alone(tmp_path):

@@ -3,13 +3,14 @@
 import json
 import shutil
 import tarfile
+import textwrap
 
 import numpy as np
 import pytest
 import torch
 from pasting import apply_edits
 from PIL import Image
-from support import JOBS, answer, record
+from support import JOBS, answer, gpuflow, record
 
 pytestmark = pytest.mark.alone
 ENVIRONMENT = {"NO_ALBUMENTATIONS_UPDATE": "1"}
@@ -75,7 +76,14 @@ def test_monai_is_told_to_cache_before_it_is_given_workers(tmp_path):
     assert loader["batch_bytes"] >= 4 * 4 * 32**3
 
 
-def test_torch_geometric_keeps_its_own_batching(tmp_path):
-    finding, loader = follow_the_first_remedy(tmp_path, "torch_geometric")
+def test_torch_geometric_is_told_to_cache_and_keeps_its_own_batching(tmp_path):
+    def use_the_recipe(finding, job):
+        assert (finding["remedies"][0], "(AddRandomWalkPE)" in finding["fixes"][0]) == ("cache-transforms", True)
+        printed = gpuflow("help", "cache-transforms", cwd=tmp_path).stdout
+        recipe = textwrap.dedent(printed[printed.index("    import") :])
+        cached = "Prepared(Graphs(), steps.transforms[0], transforms.Compose(steps.transforms[1:]))"
+        job.write_text(recipe + job.read_text().replace("Graphs(transform=steps)", cached))
+
+    finding, loader = follow_the_first_remedy(tmp_path, "torch_geometric", use_the_recipe)
     assert "BatchSampler" not in " ".join(finding["fixes"])
     assert loader["batch_bytes"] > 8 * 2 * 2000 * 8

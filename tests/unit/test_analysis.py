@@ -363,3 +363,9 @@ def test_a_faster_gpu_leaves_the_other_waits_as_they_are(tmp_path):
     twice, tenfold = (what_if(run, {}, gpu_speed=speed) for speed in (2, 10))
     assert (twice.predicted_speedup, twice.next_bottleneck) == (pytest.approx(50 / 30, rel=0.03), "host")
     assert tenfold.predicted_speedup == pytest.approx(50 / 14, rel=0.03)
+
+
+def test_a_rare_reading_of_a_workers_other_threads_is_shared_by_the_batches_before_it(tmp_path):
+    read = np.where(np.arange(200) % 50 == 49, 1.0, np.nan)
+    run = advise(write_run(tmp_path / "run", workers=2, batch={"cpu": 1e-5 * read, "other_cpu": 0.1 * read}))
+    assert run.evidence.feeds[0].record.mean("other_cpu") == pytest.approx(0.002)

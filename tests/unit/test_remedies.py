@@ -136,6 +136,7 @@ JOBS = {
     p.has_yet_to(Knob.FUSED_OPTIMIZER): (on_card(8.0, fused=False), on_card(8.0, fused=True)),
     p.has_yet_to(Knob.COMPILE): (on_card(8.0, has_triton=True), on_card(8.0, has_triton=True, compiled=True)),
     p.is_own_code: (at(OWN_LINE), at(OWN_LINE, "transformers.models.bert.forward")),
+    p.works_on_arrays: (at(OWN_LINE, "numpy.lib.pad"), at(OWN_LINE, "librosa.feature.melspectrogram")),
     p.has_a_line: (at(OWN_LINE), at(None)),
     p.is_in_the_frameworks_loop: (INSIDE, PLAIN),
     p.is_not_the_frameworks_loop: (PLAIN, INSIDE),
@@ -278,6 +279,11 @@ UNSEEN = {"dataset": {"complete": False, "changed_between_epochs": None}}
 )
 def test_a_dataset_that_could_not_be_read_leaves_its_premises_unknown(premise, tmp_path):
     assert premise(case_of(tmp_path / "run", **UNSEEN)) is None
+
+
+def test_allocations_beside_a_loader_in_the_background_may_be_the_loops(tmp_path):
+    case = case_of(tmp_path / "run", loader={"background": True}, habits={"uses_cuda": True})
+    assert p.dataset_stays_off_the_gpu(case) is None
 
 
 def advised(folder, **told):

@@ -119,7 +119,7 @@ REMEDIES = [
         _SLOW_CODE,
         "This is part of the model's own pass. Use whole-tensor operations in place of Python loops and NumPy. Compute "
         "what is the same in every step once, and keep it with register_buffer().",
-        (p.fact("in_model"), p.is_own_code),
+        (p.fact("in_model"), p.works_on_arrays),
         about=(host.SlowLine,),
         gains=True,
     ),

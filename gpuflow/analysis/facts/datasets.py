@@ -33,8 +33,10 @@ class DatasetRecord:
     def stays_off_the_gpu(self) -> bool | None:
         if self.info.num_workers:
             return True
-        uses = self._on_device or any(one.uses_cuda for one in self.habits)
-        return self._unless_found(uses or (self.held and self.held.on_gpu))
+        allocates, holds = any(one.uses_cuda for one in self.habits), self.held and self.held.on_gpu
+        if allocates and self.info.background and not (self._on_device or holds):
+            return None  # allocations are counted for the whole process, and the loop makes its own meanwhile
+        return self._unless_found(allocates or self._on_device or holds)
 
     @property
     def holds_nothing_open(self) -> bool | None:

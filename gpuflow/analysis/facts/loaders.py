@@ -31,7 +31,7 @@ from gpuflow.analysis.thresholds import (
     UNREAD_CPU,
 )
 from gpuflow.record import events, frames, schema
-from gpuflow.record.reader import Array
+from gpuflow.record.reader import Array, Rows
 from gpuflow.record.schema import Pause, Phase
 
 SLOWEST_LISTED, SLOWEST_SEARCHED = 10, 200  # one sample is slowest in each epoch, so many batches name the same
@@ -185,6 +185,8 @@ class LoaderRecord:
         tables = [rows.where(rows["loader"] == self.info.id) for rows in tables]
         order = np.argsort(np.concatenate([rows["time"] for rows in tables]), kind="stable")
         batches = {name: np.concatenate([rows[name] for rows in tables])[order] for name in _COLUMNS}
+        if self.info.num_workers:
+            batches["other_cpu"] = np.concatenate([_since_last_reading(rows) for rows in tables])[order]
         for name in ("load", "collate", "slowest"):
             batches[name] = np.nan_to_num(batches[name])
         wall = batches["wall"] = batches["load"] + batches["collate"]
@@ -385,6 +387,15 @@ class LoaderRecord:
             framework_version=self.origin.version,
             core_wait_ms=ms(self.mean("queued"), made),
         )
+
+
+def _since_last_reading(rows: Rows) -> Array:
+    """A worker's reading of its other threads covers every batch since the one before it, and brief ones have none."""
+    read = np.flatnonzero(~np.isnan(rows["cpu"]))
+    each, counts = rows["other_cpu"].astype(float), np.diff(read, prepend=-1)
+    each[: counts.sum()] = np.repeat(each[read] / counts, counts)
+    each[counts.sum() :] = each[read[-1]] if len(read) else np.nan
+    return np.asarray(each)
 
 
 def handover_of_contents(batch: events.Batch | None) -> float:

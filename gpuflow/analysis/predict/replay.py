@@ -308,7 +308,7 @@ class Replay:
             if scenario.workers:
                 cpu, other = cpu + in_turns * scenario.handover, np.maximum(other - in_turns * scenario.handover, 0)
             else:
-                io = np.maximum(io - in_turns, 0)
+                io, other = np.maximum(io - in_turns, 0), other - in_turns * scenario.worker_threads * scenario.handover
         elif scenario.workers:
             batch, machine = loader.batch, self._machine
             sending = machine.per_tensor * batch.tensors + batch.bytes / machine.writing_rate if batch else 0.0

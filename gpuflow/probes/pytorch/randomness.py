@@ -12,7 +12,7 @@ import torch
 
 from gpuflow.probes.core.objects import bases_of, class_attribute, is_a
 from gpuflow.probes.core.reach import SCALARS, Reached, lineage
-from gpuflow.probes.pytorch.tensors import undispatched
+from gpuflow.probes.pytorch.tensors import undispatched, unseen
 
 # One call of these reseeds an object and all the transforms inside it.
 _RESEEDS = {"albumentations": "set_random_seed", "monai": "set_random_state"}
@@ -60,7 +60,7 @@ def state_of(generator: Any) -> int:
     if is_a(generator, random.Random):
         return hash(random.Random.getstate(generator)[1]) & 0xFFFFFFFF
     if is_a(generator, torch.Generator):
-        with undispatched():
+        with unseen(), undispatched():
             return zlib.crc32(bytes(torch.Generator.get_state(generator).tolist()))
     is_legacy = ("numpy", "RandomState") in lineage(generator)
     return zlib.crc32(pickle.dumps(_native(generator, "_bit_generator" if is_legacy else "bit_generator").state))

@@ -14,7 +14,7 @@ class Graphs(Dataset):
         return Data(number=index, **torch.load("graph.pt"))
 
 
-steps = transforms.Compose([transforms.RandomJitter(0.01), transforms.AddRandomWalkPE(16), transforms.Distance()])
+steps = transforms.Compose([transforms.AddRandomWalkPE(16), transforms.RandomJitter(0.01), transforms.Distance()])
 model = GINConv(torch.nn.Linear(3, 64)).cuda()
 optimizer, tally = torch.optim.SGD(model.parameters(), 0.01), Tally()
 loader = DataLoader(Graphs(transform=steps), 8, shuffle=True)
