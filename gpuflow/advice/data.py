@@ -185,8 +185,11 @@ def collecting(facts: data.CollectingWhileLoading, costs: Costs, context: Contex
 
 @loader_words.register
 def worker_restart(facts: data.WorkerRestart, costs: Costs, context: Context) -> Words:
+    changed = [path for one in context.case.loaders for path in one.dataset.changed_between_epochs]
+    why = f" Workers that were kept would miss the script's changes to {changed[0]}." if changed else ""
     return Words(
-        f"{_name(costs).capitalize()} starts new workers for every epoch, which takes {units.duration(facts.seconds)}.",
+        f"{_name(costs).capitalize()} starts new workers for every epoch, which takes "
+        f"{units.duration(facts.seconds)}.{why}",
         evidence=[f"They started {units.plural(facts.starts, 'time')}, by {facts.start_method}."],
     )
 

@@ -57,6 +57,14 @@ def evaluation_with_grad(facts: oom.EvaluationWithGrad, context: Context) -> Wor
 
 
 @words_for.register
+def needless_graph(facts: oom.NeedlessGraph, context: Context) -> Words:
+    return Words(
+        "A model that no optimizer trains ran with gradients on, so it kept its activations.",
+        ["That model is in eval mode, and its input needs no gradient."],
+    )
+
+
+@words_for.register
 def costly_evaluation(facts: oom.CostlyEvaluation, context: Context) -> Words:
     summary = f"Evaluation runs with gradients on, and takes {units.size(facts.bytes)}: more than training."
     return Words(summary)

@@ -271,6 +271,8 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
             f"The workers repeat the same random numbers, since each gets a copy of the generator in {generator}. "
             "Reseed it in a worker_init_fn, or the augmentations repeat."
         )
+    if queue := caveats.copied_queue:
+        yield f"Each worker empties its own copy of {queue}, so an epoch may repeat some samples and lose others."
     if sampled := caveats.sampled:
         steps = f"the steps {units.between(*sampled.stretch)}" if sampled.stretch else "the steps"
         ranks = f" on {sampled.ranks} of {sampled.of_ranks:,} ranks" * (sampled.ranks < sampled.of_ranks)

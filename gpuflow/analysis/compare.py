@@ -17,11 +17,12 @@ from gpuflow.analysis.thresholds import (
     MOST_SLACK,
     NOISE_OF_EPOCHS,
     OTHER_BATCH,
+    OTHER_IMAGES,
     RERUN_NOISE,
     SAME_TOKENS,
     TOKEN_ERRORS,
 )
-from gpuflow.analysis.work import Epoch, Work, work_of
+from gpuflow.analysis.work import Epoch, Trait, Work, work_of
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
 from gpuflow.results import CLASSES, Report, Verdict
@@ -62,7 +63,8 @@ class Comparison(Struct, kw_only=True):
     batches_per_epoch: tuple[float, float] | None = None
     epoch_seconds: tuple[float, float] | None = None  # of a usual whole one
     timed_by: Literal["samples", "tokens"] = "samples"
-    repeats_draws: tuple[bool, bool] = (False, False)  # its workers repeat the same random augmentations
+    only_in: dict[Trait, Literal["A", "B"]] = {}  # what is so of one run's loading, and not of the other's
+    values_per_sample: tuple[float, float] | None = None  # in the model's largest images, where they differ
 
     def slower_by(self, percent: float) -> bool:
         """A run that did other work cannot be shown to be fast enough."""
@@ -76,8 +78,13 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
     first, second = work_of(before.evidence), work_of(after.evidence)
     samples, tokens = _both(first.samples, second.samples), _both(first.tokens, second.tokens)
     epochs = (first.epoch, second.epoch) if first.epoch and second.epoch else None
-    repeats = bool(before.caveats.repeated_draws), bool(after.caveats.repeated_draws)
-    same = False if repeats[0] != repeats[1] else _is_same_work(first, second, _shapes(before) == _shapes(after))
+    traits, pixels = first.traits ^ second.traits, _both(first.pixels, second.pixels)
+    pixels = pixels if pixels and max(pixels) > OTHER_IMAGES * min(pixels) else None
+    same = _is_same_work(first, second, _shapes(before) == _shapes(after))
+    if pixels or traits - {"draws-nothing"}:
+        same = False
+    elif traits and same:  # the augmentations may be gone, or may have moved to the loop
+        same = None
     # Samples are all counted, and tokens only in some batches. But packing puts the same tokens into fewer samples.
     by_samples = not tokens or (same and epochs and _same_samples(*epochs))
     work = _if_different(samples if by_samples else tokens)
@@ -105,7 +112,8 @@ def compare(before: Analysis, after: Analysis) -> Comparison:
         tokens_per_epoch=epochs and _both(*(epoch.tokens for epoch in epochs)),
         batches_per_epoch=epochs and _both(*(epoch.batches for epoch in epochs)),
         epoch_seconds=epochs and _both(*(epoch.seconds for epoch in epochs)),
-        repeats_draws=repeats,
+        only_in={trait: "A" if trait in first.traits else "B" for trait in sorted(traits)},
+        values_per_sample=pixels,
         step=step,
         evaluation=evaluation,
         job=job,

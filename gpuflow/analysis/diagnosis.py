@@ -91,6 +91,7 @@ class Origin:
     role: str | None = None
     program: str = ""
     library: str | None = None
+    builder: str | None = None  # the module of that library that the user's line called
     place: Place | None = None
     trainer: Place | None = None
     used_at: Frame | None = None  # the user's line that led to the loader

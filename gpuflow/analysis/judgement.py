@@ -82,6 +82,7 @@ class Caveats:
     sampled: Sampled | None = None
     unsharded_workers: bool = False  # so that each yields every sample
     repeated_draws: str | None = None  # the generator whose numbers the workers repeat
+    copied_queue: str | None = None  # of which each worker empties a copy
     cudnn_searches_again: bool = False
     many_skipped_steps: bool = False
     nvml_problem: str | None = None
@@ -248,6 +249,7 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
         sampled=_sampled(evidence),
         unsharded_workers=any(one.info.num_workers > 1 and one.divides_its_samples is False for one in datasets),
         repeated_draws=next((one.generators[0].path or "dataset" for one in datasets if one.repeats_its_draws), None),
+        copied_queue=next((one.used_up for one in datasets if one.used_up and one.info.num_workers > 1), None),
         cudnn_searches_again=benchmarks and len(np.unique(sizes)) > VARYING_SHAPES,
         many_skipped_steps=(figures.skipped_steps or 0) > MANY_SKIPPED_STEPS * figures.steps,
         nvml_problem=node.nvml_problem if node and evidence.on_gpu else None,

@@ -13,7 +13,7 @@ from gpuflow.analysis.causes.batch_size import most_growth
 from gpuflow.analysis.causes.feeding import Loading
 from gpuflow.analysis.diagnosis import Diagnosis, Knob, Origin
 from gpuflow.analysis.evidence import Evidence, Feed
-from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts import lines, status
 from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.memory import oom
 from gpuflow.analysis.memory.usage import DeviceMemory, is_a_slice
@@ -26,6 +26,7 @@ from gpuflow.results import COMPUTE
 
 _A_LIBRARYS_MODEL = re.compile(r"^(?!torch\.)\S+\.(forward|generate|fit\w*|train|learn)\b")
 _ARRAY_CODE = re.compile(r"(torch|numpy|scipy|random|collections|copy)\b")
+_AUGMENTS = re.compile(r"rand|rng|aug|jitter|noise|shuffle|transforms?\b|Compose", re.IGNORECASE)
 _REPORTS = re.compile(
     r"log|save|metric|plot|print|upload|eval|score|summary|visuali|report|wandb|histogram", re.IGNORECASE
 )
@@ -223,9 +224,18 @@ def has_blocking_copies(case: Case) -> bool | None:
 dataset_stays_off_the_gpu = _of_dataset("stays_off_the_gpu")
 dataset_holds_nothing_open = _of_dataset("holds_nothing_open")
 dataset_keeps_no_state = _of_dataset("keeps_no_state")
-dataset_stays_the_same = _of_dataset("stays_the_same")
 dataset_works_without_workers = _of_dataset("works_without_workers")
 workers_draw_apart = _of_dataset("workers_draw_apart")
+
+
+def dataset_stays_the_same(case: Case) -> bool | None:
+    """A job that was stopped early might have changed it in a later epoch."""
+    seen = _of_dataset("stays_the_same")(case)
+    return None if seen and status.run_info(case.evidence.run).state != "finished" else seen
+
+
+def loader_can_be_kept(case: Case) -> bool:
+    return not any(one.is_rebuilt_by_a_library for one in case.loaders)
 
 
 def stream_divides_its_samples(case: Case) -> bool | None:
@@ -248,7 +258,10 @@ def result_is_the_same_each_time(case: Case) -> bool | None:
     """The line may be the one that draws, or another may."""
     if not (draws := loading_draws(case)):
         return _is_not(draws)
-    return False if getattr(case.facts, "work", None) == "augmenting" else None
+    if not ((spot := case.diagnosis.spot) and spot.stack):  # so it is all of loading that would be stored
+        return False
+    line = f"{spot.stack[0].function} {spot.stack[0].source} {spot.library_call}"
+    return False if getattr(case.facts, "work", None) == "augmenting" or _AUGMENTS.search(line) else None
 
 
 def transforms_are_a_librarys(case: Case) -> bool | None:
@@ -360,7 +373,11 @@ def batch_has_many_parts(case: Case) -> bool | None:
 
 
 def batch_has_float_images(case: Case) -> bool | None:
-    return bool(recipes.image_sides(case.batch, "float32")) and case.batch.bytes >= SMALL_COPY if case.batch else None
+    """In colour. One channel is as likely a spectrogram or a scan, whose values a byte cannot hold."""
+    if not (batch := case.batch):
+        return None
+    in_colour = any(re.search(r"^float32\[\d+, (3, \d+, \d+|\d+, \d+, 3)\]", shape) for shape in batch.shapes)
+    return in_colour and bool(recipes.image_sides(batch, "float32")) and batch.bytes >= SMALL_COPY
 
 
 def batch_is_on_the_cpu(case: Case) -> bool:
@@ -374,7 +391,8 @@ def dataset_fits_on_the_gpu(case: Case) -> bool | None:
 
 
 def slow_samples_are_known(case: Case) -> bool:
-    return bool(case.facts.slowest)
+    """Where the dataset refills a queue, the sample that finds it empty is no slower than the others."""
+    return bool(case.facts.slowest) and not any(one.dataset.used_up for one in case.loaders)
 
 
 def stage_has_a_loader(case: Case) -> bool | None:
@@ -461,6 +479,11 @@ def no_backward_follows(case: Case) -> bool | None:
     return _is_not(case.error.trains) if case.error else True
 
 
+def graph_is_needless(case: Case) -> bool | None:
+    crash = case.device.source.last(events.Crash) if case.device else None
+    return crash.needless_graph if crash else None
+
+
 def keeps_slices(case: Case) -> bool:
     return any(map(is_a_slice, (case.variables or [])[:1])) or bool(getattr(case.facts, "is_slice", False))
 
@@ -524,8 +547,8 @@ def batch_is_one(case: Case) -> bool:
     return case.origin.values.get("batch_size") == 1
 
 
-def has_a_line(case: Case) -> bool:
-    return bool(case.diagnosis.spot and case.diagnosis.spot.stack)
+def dies_in_own_code(case: Case) -> bool | None:
+    return oom.dies_in_own_code(case.device) if case.device and case.error else None
 
 
 def dies_in_attention(case: Case) -> bool:
@@ -547,7 +570,9 @@ def fact(name: str, value: object = True) -> Premise:
 
     def premise(case: Case) -> bool | None:
         found = getattr(case.facts, name)
-        return None if found is None else bool(found) == value if isinstance(value, bool) else bool(found == value)
+        if isinstance(value, str):  # None is then "none of the kinds that have a name"
+            return bool(found == value)
+        return None if found is None else bool(found) == value
 
     premise.__name__ = f"{name}={value}"
     return premise

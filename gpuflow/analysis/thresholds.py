@@ -144,6 +144,7 @@ CACHE_FITS = 0.5  # of the free RAM
 LEFT_IN_SHARDS = 0.2  # of the wait for a small file: most of it is for opening
 SMALL_FILE = MIB
 
+AUGMENTING_ON_GPU = 1.5e-3  # of the loop's own time for each image, to launch the kernels of a few transforms
 DRAFTING_AN_IMAGE = 150e-6  # to open a small JPEG and turn it into a tensor, whatever its size
 OPENING_MATTERS = 0.4  # of a stream's loading, in the first batch of each worker and epoch
 OPENING_OVER_USUAL = 4  # times a usual batch
@@ -180,6 +181,7 @@ HANDOVER_PER_TENSOR, HANDOVER_PER_BATCH = 0.3e-3, 1.5e-3
 SHARED_MEMORY_RATE, PINNING_RATE = 1.5e9, 5e9
 MAPPING_RATE = 2.5e9  # the receiver faults in each page of a batch's shared memory, and later frees it
 WITH_COLD_CACHES = 1.4  # times what the launcher's own loop took: in a job, other work comes between two handovers
+DOUBT_ON_OTHER_WORK = 0.1  # where loading gets cheaper: the share that goes is known from sampled stacks
 TAKING_TURNS = 1.03  # on the CPU time of workers that share their cores with the loop, and so lose their caches
 OTHERS_MATTER = 0.4  # cores that the job does not account for: gpuflow itself and the kernel use less
 # In a worker, torch has one thread. The others' CPU time in tensor code is part work, and part spinning for the next.
@@ -259,6 +261,7 @@ NOISE_OF_EPOCHS = 0.1  # at most, between runs of the same epochs: what varies w
 FEWEST_COUNTED = 3  # batches, for a mean of their tokens and its error
 SAME_TOKENS, TOKEN_ERRORS = 0.02, 3  # counts agree within this share, and this many standard errors
 MOST_SLACK = 0.1  # of an epoch, that dropping its last batch may excuse
+OTHER_IMAGES = 1.25  # times the values in the largest: padding and random scales make it vary by less
 OTHER_BATCH = 0.05  # beyond what a last short batch explains
 
 # Trials

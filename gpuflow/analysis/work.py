@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import math
+import re
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,6 +15,10 @@ from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.thresholds import FEWEST_COUNTED
 from gpuflow.record import events, schema
 from gpuflow.record.schema import MarkFlag, Phase
+
+# What a count of samples cannot show: workers repeat their random numbers; workers each empty a copy of one queue;
+# samples are drawn with replacement; loading draws no random numbers.
+Trait = Literal["repeats-draws", "copies-a-queue", "with-replacement", "draws-nothing"]
 
 
 class Epoch(NamedTuple):
@@ -30,15 +37,21 @@ class Work(NamedTuple):
     tokens: float | None = None
     token_error: float = 0.0  # the relative standard error, where only some batches were counted
     epoch: Epoch | None = None
+    traits: frozenset[Trait] = frozenset()
+    pixels: int | None = None  # of a sample, in the largest input that the model got
 
 
 def work_of(evidence: Evidence) -> Work:
     track, model, steps = evidence.track, evidence.model, evidence.steady_steps
     fed = [feed.record for feed in evidence.feeds if not feed.record.evaluates and feed.record.fetches]
+    fetched = {record: float(record.fetched[track.role == MAIN].sum()) for record in fed}
+    # A fetch that goes on to an inner loader is charged to that one, but its batch is the outer loader's.
+    if outer := next((one for one in fed if one.dataset.held and one.dataset.held.reads_a_loader), None):
+        fed, fetched = [outer], {outer: sum(fetched.values())}
     main = max(fed, key=lambda record: record.fetches, default=None)
     if not (steps and (ranks := _ranks_with_own_batches(evidence, main))):
         return Work()
-    batches = {record: ranks * float(record.fetched[track.role == MAIN].sum()) / steps for record in fed}
+    batches = {record: ranks * fetched[record] / steps for record in fed}
     embeds, passes = bool(model and model.tokens), ranks * passes_per_step(evidence)
     counted = {record: found for record in fed if (found := _tokens_in_a_batch(record, embeds))}
     sizes = {record: record.counted_samples for record in fed}
@@ -50,7 +63,24 @@ def work_of(evidence: Evidence) -> Work:
         tokens = passes * model.tokens
     error = max((error for _, error in counted.values()), default=0.0)
     epoch = _epoch_of(main, ranks, counted[main][0] if main in counted else None) if main else None
-    return Work(samples or None, tokens or None, error, epoch)
+    return Work(samples or None, tokens or None, error, epoch, frozenset(_traits(fed)), _pixels(model))
+
+
+def _traits(loaders: list[LoaderRecord]) -> Iterator[Trait]:
+    for dataset in (one.dataset for one in loaders):
+        found: dict[Trait, object] = {
+            "repeats-draws": dataset.repeats_its_draws,
+            "copies-a-queue": dataset.info.num_workers > 1 and dataset.used_up,
+            "with-replacement": dataset.held and dataset.held.with_replacement,
+            "draws-nothing": dataset.draws is False,
+        }
+        yield from filter(found.get, found)
+
+
+def _pixels(model: events.Model | None) -> int | None:
+    """Of images and volumes alone, since the other dimensions of a sequence are mostly padding."""
+    shape = re.search(r"\[\d+((?:, \d+){3,})\]", model.inputs[0]) if model and model.inputs else None
+    return math.prod(map(int, shape[1].split(",")[1:])) if shape else None
 
 
 def passes_per_step(evidence: Evidence) -> float:

@@ -222,6 +222,7 @@ class Dataset(Event, tag="dataset"):
     library: str = ""  # the package of the dataset's class
     handles: list[tuple[str, str]] = []  # open files and connections, by path and type
     on_gpu: str | None = None  # the path of a CUDA tensor
+    reads_a_loader: bool = False  # another one, from whose batches it makes its samples
     has_set_epoch: bool = False
     takes_lists: bool = False  # of indices, for certain
     plain_collate: bool = True  # torch's own loader, with its default collate_fn
@@ -232,6 +233,7 @@ class Dataset(Event, tag="dataset"):
     sampler: str | None = None  # its class, where torch's own BatchSampler groups its indices
     drop_last: bool = False
     samples: Count | None = None  # that the sampler draws in an epoch
+    with_replacement: bool = False
     part: Count | None = None  # of the data that this rank's sampler draws from
     changed_between_epochs: list[str] | None = None  # paths. None until a second epoch has begun
     rebuilt: bool | None = None  # whether that epoch had another DataLoader
@@ -256,6 +258,7 @@ class Habits(Event, tag="habits"):
     draws: bool = False  # any random number
     generators: list[Generator] = []  # those that it draws from
     changes: list[str] = []  # the paths of values that loading itself changes
+    uses_up: str | None = None  # the path of a container that loading empties, as if it were a queue
 
 
 class Unchanging(Event, tag="unchanging"):
@@ -390,6 +393,7 @@ class Crash(Event, tag="crash"):
     inputs: list[str] = []
     input_elements: Count = 0
     footprint: Footprint | None = None
+    needless_graph: bool = False  # it died in a module that is in eval mode, and through which no gradient is needed
 
 
 class Stall(Event, tag="stall"):

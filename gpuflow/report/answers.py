@@ -14,6 +14,13 @@ from gpuflow.report.full import memory_blocks
 from gpuflow.report.phrases import ABSENT, job_time, milliseconds, size
 from gpuflow.trials.rehearse import Rehearsal
 
+_TRAITS = {
+    "repeats-draws": "the workers repeat the same random numbers, so there are fewer distinct augmentations",
+    "copies-a-queue": "each worker empties its own copy of the dataset's queue, so samples may be repeated or lost",
+    "with-replacement": "samples are drawn with replacement, so an epoch leaves some out",
+    "draws-nothing": "loading draws no random numbers. Unless the augmentations run elsewhere, they are missing",
+}
+
 
 def what_if_blocks(answer: WhatIf) -> Iterator[Block]:
     changes = [f"{name}={value}" for name, value in answer.settings.items()]
@@ -49,9 +56,9 @@ def _outcome(comparison: Comparison) -> str:
 
 
 def _other_work(comparison: Comparison) -> Iterator[str]:
-    if len(set(comparison.repeats_draws)) > 1:
-        run = "AB"[comparison.repeats_draws[1]]
-        yield f"In {run}, the workers repeat the same random numbers, so it sees fewer distinct augmentations."
+    yield from (f"In {run} alone, {_TRAITS[trait]}." for trait, run in comparison.only_in.items())
+    if sizes := comparison.values_per_sample:
+        yield f"The model's largest images have {sizes[0]:,.0f} values in A, and {sizes[1]:,.0f} in B."
     counts = {"samples": comparison.samples_per_epoch, "real tokens": comparison.tokens_per_epoch}
     for unit, pair in (counts if any(counts.values()) else {"batches": comparison.batches_per_epoch}).items():
         if pair and pair[0] != pair[1]:
@@ -72,8 +79,12 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     yield Paragraph(_outcome(comparison))
     if comparison.same_work and (seconds := comparison.epoch_seconds):
         yield Paragraph(
-            "Both do the same work. An epoch takes {} in A, and {} in B.".format(*map(units.duration, seconds))
+            "Both train on as much data in an epoch, which takes {} in A, and {} in B.".format(
+                *map(units.duration, seconds)
+            )
         )
+    elif comparison.same_work is None and comparison.only_in:
+        yield Paragraph(" ".join(["Check that they do the same work.", *_other_work(comparison)]))
     elif comparison.same_work is None:
         counted = comparison.samples_per_second or comparison.tokens_per_second
         unknown = "an epoch's samples" if counted else "their samples, so this is the time of a step, whatever it holds"

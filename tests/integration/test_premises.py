@@ -85,11 +85,14 @@ def test_pasted_workers_keep_every_augmentation_and_bare_ones_are_caught(dice, t
     assert any("dataset.dice" in warning for warning in repeating.report["warnings"])
 
 
-@pytest.mark.parametrize(("between_epochs", "kept"), [("pass", True), ("dataset.side = epoch", False)])
+@pytest.mark.parametrize(
+    ("between_epochs", "kept"),
+    [("pass", True), variant("dataset.side = epoch", False), ("dataset.crop.output_size = (8, epoch)", False)],
+)
 def test_workers_are_kept_only_if_the_dataset_stays_the_same(between_epochs, kept, tmp_path):
     job = f"""
     dataset = Samples(32)
-    dataset.side = 0
+    dataset.side, dataset.crop = 0, nn.AdaptiveAvgPool2d((8, 0))
     model, optimizer = on_gpu(Model(4))
     loader = DataLoader(dataset, 8, num_workers=2, worker_init_fn=lambda _: time.sleep(0.1))
     for epoch in range(15):
@@ -99,6 +102,54 @@ def test_workers_are_kept_only_if_the_dataset_stays_the_same(between_epochs, kep
     """
     finding = first_finding(tmp_path, job)
     assert (finding["cause"], "persistent_workers" in finding["settings"]) == ("worker-restart", kept)
+
+
+def test_a_librarys_transform_that_the_script_changes_is_seen_without_workers_too(tmp_path):
+    job = """
+    class Cropped(Dataset):
+        x, crop = torch.zeros(8), nn.AdaptiveAvgPool2d(8)
+        def __len__(self):
+            return 160
+        def __getitem__(self, index):
+            return time.sleep(0.003) or self.x
+    model, optimizer = on_gpu(Model(4))
+    loader = DataLoader(Cropped(), 8)
+    for epoch in range(5):
+        Cropped.crop.output_size = 8 + epoch
+        for x in loader:
+            x = x.cuda()  # a global that has the name of the dataset's attribute, and is none of its business
+            update(model, optimizer, x)
+    """
+    finding = first_finding(tmp_path, job)
+    assert (finding["settings"].keys() & {"num_workers", "persistent_workers"}, finding["notes"]) == (
+        {"num_workers"},
+        [],
+    )
+
+
+def test_workers_go_to_the_loader_that_fills_a_queue_and_not_to_the_one_that_empties_it(tmp_path):
+    job = """
+    class Patches(Dataset):
+        def __init__(self):
+            self.volumes, self.ready = iter(DataLoader(Samples(40, lambda _: time.sleep(0.05) or 0))), []
+        def __len__(self):
+            return 40 * 32
+        def __getitem__(self, index):
+            if not self.ready:
+                self.ready = [torch.zeros(8) + next(self.volumes)] * 32
+            return self.ready.pop()
+    train(DataLoader(Patches(), 8), 4)
+    """
+    report = record(tmp_path, script(tmp_path, HEAD + job), gpus=1).report
+    changed = [
+        frame["source"]
+        for one in report["findings"]
+        for edit in one["edits"]
+        for frame in edit["at"]
+        if "workers" in edit["paste"]
+    ]
+    assert [line[:12] for line in changed] == ["self.volumes"]
+    assert report["samples_per_second"] * report["step_ms"] / 1000 == pytest.approx(8, rel=0.03)
 
 
 def test_a_dataset_that_cannot_be_read_fails_nothing_and_is_not_called_safe(tmp_path):
@@ -154,6 +205,21 @@ def test_a_model_that_trains_in_eval_mode_is_not_told_to_drop_its_gradients(tmp_
     findings = died(tmp_path, TOWER + job).report["memory"]["findings"]
     assert findings
     assert "gradients-off" not in remedies(findings)
+
+
+@pytest.mark.parametrize(("given", "needless"), [("x", True), ("student(x)", False)])
+def test_a_teacher_needs_no_gradients_unless_they_pass_through_it(given, needless, tmp_path):
+    job = f"""
+    student, optimizer = on_gpu(nn.Linear(8, 8))
+    teacher = nn.Sequential(nn.Linear(8, 1 << 16), *(nn.Sigmoid() for _ in range(14))).cuda().eval()
+    for x in DataLoader(Samples(10_000), 1024):
+        x = x.cuda()
+        target = teacher({given})
+        (student(x) - target[:, :8]).sum().backward()
+        optimizer.step()
+    """
+    first = died(tmp_path, job).report["memory"]["findings"][0]
+    assert first["remedies"][0] == ("gradients-off-for-that-model" if needless else "smaller-batch")
 
 
 @pytest.mark.parametrize(

@@ -137,7 +137,10 @@ JOBS = {
     p.has_yet_to(Knob.COMPILE): (on_card(8.0, has_triton=True), on_card(8.0, has_triton=True, compiled=True)),
     p.is_own_code: (at(OWN_LINE), at(OWN_LINE, "transformers.models.bert.forward")),
     p.works_on_arrays: (at(OWN_LINE, "numpy.lib.pad"), at(OWN_LINE, "librosa.feature.melspectrogram")),
-    p.has_a_line: (at(OWN_LINE), at(None)),
+    p.dies_in_own_code: (died(), died() | {"dies_in": [("/lib/site-packages/transformers/loss.py", 1, "loss")]}),
+    p.graph_is_needless: (died() | {"crash": {"needless_graph": True}}, died()),
+    p.loader_can_be_kept: (PLAIN, {"origin": {"library": "torchio"}, "dataset": {"rebuilt": True}}),
+    p.dataset_keeps_no_state: (PLAIN, {"habits": {"uses_up": "dataset.patches"}}),
     p.is_in_the_frameworks_loop: (INSIDE, PLAIN),
     p.is_not_the_frameworks_loop: (PLAIN, INSIDE),
     p.has_blocking_copies: ({"run": {"blocking": True}}, PLAIN),
@@ -213,7 +216,6 @@ NEVER_REFUTED = {
     p.calls_the_model_whole: (PLAIN, LIGHTNING),
     p.clips_no_scaled_gradients: (PLAIN, LIGHTNING),
     p.only_reports: (at(Frame("/project/train.py", 9, "log_images")), at(OWN_LINE)),
-    p.dataset_keeps_no_state: (PLAIN, {"habits": {"changes": ["dataset.position"]}}),
     p.transforms_are_a_librarys: ({"unchanging": {}}, {"unchanging": {"own_code": True}}),
     p.labels_are_not_in_pixels: (batch_of(IMAGES, "int64[32]"), batch_of(IMAGES, "float32[32, 4]")),
     p.dataset_takes_lists: ({"dataset": {"takes_lists": True}}, PLAIN),
@@ -227,7 +229,7 @@ def jobs_for(premise):
     name, is_a_fact, value = premise.__name__.partition("=")
     if not is_a_fact:
         return (JOBS | NEVER_REFUTED)[premise]
-    pair = {"True": (True, False), "False": (False, True)}.get(value, (value, "something else"))
+    pair = {"True": (True, False), "False": (False, True)}.get(value, (value, None))
     return tuple({"facts": {name: one}} for one in pair)
 
 
@@ -279,6 +281,18 @@ UNSEEN = {"dataset": {"complete": False, "changed_between_epochs": None}}
 )
 def test_a_dataset_that_could_not_be_read_leaves_its_premises_unknown(premise, tmp_path):
     assert premise(case_of(tmp_path / "run", **UNSEEN)) is None
+
+
+@pytest.mark.parametrize(
+    ("line", "same"), [("wave = self.aug(wave)", False), ("rotate(x, rng.uniform())", False), ("resample(wave)", None)]
+)
+def test_a_line_that_augments_is_never_one_to_store(line, same, tmp_path):
+    case = case_of(tmp_path / "run", **DRAWS, **at(Frame("/project/data.py", 9, "load", line)))
+    assert p.result_is_the_same_each_time(case) is same
+
+
+def test_a_job_that_was_stopped_may_yet_have_changed_its_dataset(tmp_path):
+    assert p.dataset_stays_the_same(case_of(tmp_path / "run", run={"status": 130})) is None
 
 
 def test_allocations_beside_a_loader_in_the_background_may_be_the_loops(tmp_path):

@@ -58,7 +58,38 @@ def test_workers_that_repeat_their_augmentations_do_other_work(tmp_path):
             repeating, "habits", loader=0, began=epoch, generators=[{"path": "dataset.rng", "how": "PCG64", "state": 7}]
         )
     comparison = compared(run_of(tmp_path / "a", data=0.02), repeating)
-    assert (comparison.same_work, comparison.speedup, comparison.repeats_draws) == (False, None, (False, True))
+    assert (comparison.same_work, comparison.speedup, comparison.only_in) == (False, None, {"repeats-draws": "B"})
+
+
+MODEL = {
+    "name": "Net",
+    "device": "cuda",
+    "parameters": 1,
+    "parameter_bytes": 4,
+    "gradient_bytes": 4,
+    "optimizer_bytes": 0,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "same"),
+    [
+        (
+            "model",
+            MODEL | {"inputs": ["float32[32, 3, 128, 128]"]},
+            MODEL | {"inputs": ["float32[32, 3, 64, 64]"]},
+            False,
+        ),
+        ("model", MODEL | {"inputs": ["float32[32, 3, 64, 64]"]}, MODEL | {"inputs": ["uint8[64, 64, 64, 3]"]}, True),
+        ("dataset", {}, {"with_replacement": True}, False),
+        ("habits", {}, {"uses_up": "dataset.patches"}, False),
+        ("habits", {"draws": True}, {}, None),
+    ],
+)
+def test_as_many_samples_may_still_be_other_work(kind, first, second, same, tmp_path):
+    runs = (run_of(tmp_path / name, workers=2) for name in "ab")
+    told = (tell(run, kind, loader=0, **fields) for run, fields in zip(runs, (first, second)))
+    assert compared(*told).same_work is same
 
 
 def test_the_same_epochs_settle_a_gain_that_uneven_steps_would_hide(tmp_path):

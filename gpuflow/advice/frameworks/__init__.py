@@ -34,9 +34,10 @@ def framework_of(origin: Origin) -> tuple[Framework, str | None]:
     if framework.builds_loaders:
         return framework, None
     if origin.library:
+        builder = f"what you call from {origin.builder}" if origin.builder else "the call that builds it"
         return framework, (
             f"{origin.library} builds this loader, and gpuflow does not know its arguments, so these are DataLoader's "
-            "names. Pass them where you set its batch size. If it is your own code, name it with --source."
+            f"names. Pass them to {builder}, and to no other loader. If it is your own code, name it with --source."
         )
     if not (origin.place and origin.place.at):
         return framework, "gpuflow could not find the line that builds this loader. Change it wherever that is."

@@ -19,6 +19,7 @@ _FILLING = Effect("Filling the cache takes about one epoch of that work, so it p
 _NOT_RANDOM = Safe(
     p.result_is_the_same_each_time,
     "Check that this work draws no random numbers. If it does, storing its result would freeze the augmentation.",
+    must_be_known=True,
 )
 
 
@@ -122,6 +123,14 @@ REMEDIES = [
         (p.fact("recipe_name", ""), p.loading_waits),
         about=_OF_A_SAMPLE,
         gains=True,
+    ),
+    Remedy(
+        "more-shards",
+        _SLOW_GETITEM,
+        "Each worker reads whole shards. Split the data into more files, and then record it again for the number of "
+        "workers.",
+        (p.fact("capped_by", "shards"),),
+        about=_OF_A_SAMPLE,
     ),
     Remedy(
         "smaller-images",

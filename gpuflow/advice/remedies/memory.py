@@ -9,7 +9,7 @@ from gpuflow.analysis.memory import leaks, oom
 from gpuflow.analysis.premises import Premise
 from gpuflow.explain import fixes_for
 
-_FULL = ("capacity", "spilled-to-host")
+_OF_THE_BATCH = ("capacity", "spilled-to-host", "single-huge-allocation")
 _LEAKS = (leaks.DeviceLeak, leaks.HostLeak)
 _FIT = "`gpuflow fit -- COMMAND` finds the largest that fits."
 
@@ -70,6 +70,14 @@ REMEDIES = [
         safe=(
             Safe(p.no_backward_follows, "Check that no backward pass follows this line, or it would stop training."),
         ),
+        about=(oom.EvaluationWithGrad, oom.CostlyEvaluation),
+    ),
+    Remedy(
+        "gradients-off-for-that-model",
+        ("eval-with-grad",),
+        "Put the call of that model, and nothing else, inside `with torch.no_grad():`.",
+        (p.graph_is_needless,),
+        about=(oom.NeedlessGraph,),
     ),
     Remedy(
         "delete-the-variable",
@@ -110,7 +118,7 @@ REMEDIES = [
     ),
     Remedy(
         "smaller-batch",
-        _FULL,
+        _OF_THE_BATCH,
         f"Lower the batch size. {_FIT}",
         (p.batch_matters,),
         effects=(
@@ -122,7 +130,7 @@ REMEDIES = [
     ),
     Remedy(
         "accumulate",
-        _FULL,
+        _OF_THE_BATCH,
         "With half the batch, accumulate gradients over two batches, which keeps the effective batch.",
         (p.batch_matters, p.trains, p.is_not_known_to_accumulate),
         effects=(Effect("If the job already accumulates gradients, double its number of steps.", p.accumulates, True),),
@@ -132,7 +140,7 @@ REMEDIES = [
     ),
     Remedy(
         "accumulate-more",
-        _FULL,
+        _OF_THE_BATCH,
         "With half the batch, double the steps of accumulation, which keeps the effective batch.",
         (p.batch_matters, p.is_known_to_accumulate),
         knobs=(Knob.ACCUMULATION,),
@@ -243,8 +251,8 @@ REMEDIES = [
     ),
     *_as_explained(
         "single-huge-allocation",
-        ("print-the-shapes", p.has_a_line),
-        ("work-in-pieces", p.has_a_line),
+        ("print-the-shapes", p.dies_in_own_code),
+        ("work-in-pieces", p.dies_in_own_code),
         ("fused-attention", p.dies_in_attention),
     ),
     *_as_explained("memory-fraction-limit", ("raise-the-limit", p.is_limited), ("fit-the-limit", p.batch_matters)),

@@ -37,7 +37,8 @@ MORE_WORKERS = Remedy(
             p.dataset_holds_nothing_open,
             UNSEEN,
             "The dataset holds {handle} open, and workers that share it can read wrong data. First make it keep the "
-            "path alone, and open it on its first sample, so that each worker opens its own.",
+            "path alone, and open it on its first sample, so that each worker opens its own. If the script reads a "
+            "sample before the loop, close it again after that.",
         ),
         Safe(
             p.stream_divides_its_samples,
@@ -118,7 +119,7 @@ REMEDIES = [
         "lasting-workers",
         ("worker-restart", *_OF_A_LOADER),
         "Keep the workers alive between epochs.",
-        helps=(p.has_workers,),
+        helps=(p.has_workers, p.loader_can_be_kept),
         safe=(
             Safe(
                 p.dataset_stays_the_same,

@@ -18,6 +18,7 @@ from gpuflow.analysis.thresholds import (
     CORES_MATTER,
     FRUITLESS_GAIN,
     HANDOVER_MATTERS,
+    HEALTHY_STALL,
     LEFT_AFTER_BATCHING,
     LEFT_AFTER_PACKING,
     LOADING_MATTERS,
@@ -78,7 +79,7 @@ def _slow_getitem(loader: Starved, share: float) -> SlowGetitem:
     gain = loader.replay.gain(more) if loader.record.can_set("num_workers") else None
     has_all = evidence.node is not None and evidence.cores >= evidence.node.machine_cores
     busy = evidence.busy_cores / evidence.cores if has_all and evidence.busy_cores else None
-    return SlowGetitem(share, gain, limit if more.workers >= most else None, busy)
+    return SlowGetitem(share, gain, limit if max(1, more.workers) >= most else None, busy)
 
 
 @loader_cause
@@ -114,7 +115,7 @@ def slow_getitem(loader: Starved) -> Diagnoses:
 
 def unexplained(evidence: Evidence) -> Diagnoses:
     """For a job that waits for a loader in which no change is sure to help. The line is still worth knowing."""
-    for loader in starved_loaders(evidence)[:1]:
+    for loader in (one for one in starved_loaders(evidence)[:1] if one.feed.shared_loss >= HEALTHY_STALL):
         culprit = next(iter(lines.culprits(loader.stacks)), None)
         facts = _slow_getitem(loader, culprit.weight / sum(loader.stacks.values()) if culprit else 1.0)
         found = loader.diagnose("slow-getitem", facts, loader.recorded, culprit.spot if culprit else None)
@@ -243,7 +244,7 @@ def per_row_indexing(loader: Starved) -> Diagnoses:
     left = LEFT_AFTER_BATCHING
     if loader.row_by_row and loader.helps(batched := replace(loader.recorded, load=left, collate=left, sampler=left)):
         rows, spot = loader.record.mean("samples"), loader.culprit()
-        facts = PerRowIndexing(rows, loader.record.mean("wall") / rows)
+        facts = PerRowIndexing(loader.info.batch_size or rows, loader.record.mean("wall") / rows)
         yield loader.diagnose("per-row-indexing", facts, batched, spot if spot and spot.stack else None)
 
 

@@ -12,6 +12,7 @@ from gpuflow.analysis.facts import lines, status
 from gpuflow.analysis.facts.devices import largest
 from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.thresholds import (
+    AUGMENTING_ON_GPU,
     CACHE_FITS,
     DECODING_A_PIXEL,
     DRAFTING_AN_IMAGE,
@@ -110,7 +111,9 @@ def recipe_for(loader: Starved, stacks: lines.Weights) -> Recipe | None:
             found.append(Recipe("cache-in-ram", shares["decoding"], True, bytes=cached, in_each_run=True))
         elif on_gpu:
             found.append(Recipe("decode-on-gpu", shares["decoding"], False))
-        found += [Recipe("augment-on-gpu", shares["augmenting"], False)] * on_gpu
+        # The loop launches them alone, where the workers shared the work.
+        launching = AUGMENTING_ON_GPU * samples * max(1, loader.info.num_workers) / max(record.mean("load"), 1e-12)
+        found += [Recipe("augment-on-gpu", shares["augmenting"] - launching, False)] * on_gpu
     found += [Recipe("tokenise-once", shares["tokenising"], True)] * (not loader.info.iterable)
     best = max(found, key=lambda recipe: recipe.saved, default=None)
     return best if best and best.saved >= RECIPE_MATTERS else None

@@ -47,8 +47,14 @@ class DatasetRecord:
         return list(dict.fromkeys(path for one in self.habits for path in one.changes))
 
     @property
+    def used_up(self) -> str | None:
+        return next((one.uses_up for one in self.habits if one.uses_up), None)
+
+    @property
     def keeps_no_state(self) -> bool | None:
         """What loading changes may be a harmless cache, or a position that each worker would start again from."""
+        if self.used_up:
+            return False
         if self.info.num_workers or self.divides_its_samples is not True:
             return True
         return True if self.was_seen and not self.changed_by_loading else None
@@ -124,7 +130,7 @@ class DatasetRecord:
     @property
     def takes_more_workers(self) -> bool:
         """With no other change to the script."""
-        known = (self.stays_off_the_gpu, self.holds_nothing_open)
+        known = (self.stays_off_the_gpu, self.holds_nothing_open, self.keeps_no_state)
         return (
             False not in known
             and bool(self.divides_its_samples)

@@ -97,7 +97,12 @@ class LoaderRecord:
 
     @property
     def may_keep_workers(self) -> bool:
-        return self.can_set("persistent_workers") and self.dataset.stays_the_same is not False
+        can_keep = self.can_set("persistent_workers") and not self.is_rebuilt_by_a_library
+        return can_keep and self.dataset.stays_the_same is not False
+
+    @property
+    def is_rebuilt_by_a_library(self) -> bool:
+        return bool(self.origin.library and self.dataset.held and self.dataset.held.rebuilt)
 
     @property
     def pool_spawns(self) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from gpuflow.analysis.diagnosis import Origin, Place
 from gpuflow.analysis.facts import lines
 from gpuflow.record import events, frames
@@ -22,12 +24,16 @@ def origin_of(source: Source, info: events.Loader) -> Origin:
     if event is None:  # the first release recorded none, and the probe may have turned itself off
         library = frames.module_of(site[0].file).partition(".")[0] if site and not site[0].is_users else None
         return Origin(library=library, place=Place("DataLoader", at=used_at), used_at=used_at, values=values)
+    inside = list(takewhile(lambda frame: not frame.is_users, site))
+    modules = (frames.module_of(frame.file) for frame in reversed(inside))
+    builder = next((name for name in modules if name.partition(".")[0] == event.library), None)
     return Origin(
         framework=event.framework,
         version=event.version,
         role=event.role,
         program=event.program,
         library=event.library,
+        builder=builder,
         place=looked_up(event.place),
         trainer=looked_up(event.trainer),
         used_at=used_at,

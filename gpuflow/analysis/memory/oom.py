@@ -21,6 +21,7 @@ from gpuflow.analysis.thresholds import (
 )
 from gpuflow.explain import Numbers, ProcessMemory, diagnose
 from gpuflow.record import events
+from gpuflow.record.frames import module_of
 from gpuflow.record.schema import Phase
 from gpuflow.results import Memory, MemorySplit, OutOfMemory
 
@@ -29,6 +30,10 @@ BY_SIZE_ALONE = ("capacity", "single-huge-allocation", "unknown", "fragmentation
 
 class EvaluationWithGrad(NamedTuple):
     held: int | None  # from earlier batches
+
+
+class NeedlessGraph(NamedTuple):
+    """In a model that only serves the one that trains, as a teacher does."""
 
 
 class InputSpike(NamedTuple):
@@ -57,7 +62,7 @@ class ByNumbers(NamedTuple):
 class Fatal:
     """A cause's own facts, with those of the error."""
 
-    own: EvaluationWithGrad | InputSpike | StrayContexts | StaleTensors | ByNumbers | DeviceLeak
+    own: EvaluationWithGrad | NeedlessGraph | InputSpike | StrayContexts | StaleTensors | ByNumbers | DeviceLeak
     oom: OutOfMemory
     growth: DeviceLeak | None = None  # that this cause accounts for
     split: MemorySplit | None = None
@@ -82,6 +87,8 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     in_forward = told.phase == Phase.NAMES[Phase.FORWARD]
     if oom.evaluating and oom.grad_enabled and (in_forward or device.evaluates_with_grad() is not False):
         history.append(found("eval-with-grad", EvaluationWithGrad(oom.held_at_step_end)))
+    elif oom.grad_enabled and (crash := device.source.last(events.Crash)) and crash.needless_graph:
+        history.append(found("eval-with-grad", NeedlessGraph()))
     if leak and leak.facts.leak.grown >= LEAK_MATTERS * oom.allocated:
         if not history:  # otherwise the graphs that evaluation keeps are that growth
             history.append(Diagnosis(**{**vars(leak), "facts": Fatal(leak.facts, told)}))
@@ -93,9 +100,10 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     if not history and cause == "capacity" and (stale := _stale_tensors(device, oom)):
         made = device.frames(stale.variable.site)
         history.append(replace(found("stale-tensors", stale), spot=Spot(made), change_at=next(iter(made), None)))
-    # One huge tensor in training is more often a mistake. In evaluation it is usually the batch's outputs.
-    half_fits = cause == "single-huge-allocation" and oom.evaluating and oom.allocated + oom.requested / 2 < oom.total
-    if cause == "capacity" or half_fits:
+    # One huge tensor in the user's training code is more often a mistake. Elsewhere it is usually the batch's outputs.
+    half_fits = oom.evaluating and oom.allocated + oom.requested / 2 < oom.total
+    of_the_batch = half_fits or (oom.batch and not dies_in_own_code(device))
+    if cause == "capacity" or (cause == "single-huge-allocation" and of_the_batch):
         verdict = replace(verdict, changes=_smaller_batches(oom.evaluating))
     if cause in BY_SIZE_ALONE:
         verdict.changes += [Change(Knob.OFFLOAD_PREDICTIONS, True)] * oom.evaluating
@@ -111,6 +119,12 @@ def _stale_tensors(device: DeviceMemory, oom: events.OutOfMemory) -> StaleTensor
     (first, most), *others = device.stale
     named = [one.name for one, held in others if held >= STALE_MATTERS * most]
     return StaleTensors(size, first, not (first.unused or first.copies_weights), named)
+
+
+def dies_in_own_code(device: DeviceMemory) -> bool:
+    """Beneath it there is only torch, and no other library's model."""
+    stack = lines.stack_at(device.source, device.oom.site) if device.oom else ()
+    return next((one.is_users for one in stack if one.is_users or not module_of(one.file).startswith("torch.")), False)
 
 
 def batch_matters(device: DeviceMemory) -> bool | None:

@@ -19,6 +19,7 @@ from gpuflow.analysis.thresholds import (
     DEFAULT_PREFETCH,
     DOUBT_ON_CPU,
     DOUBT_ON_FULL_CORES,
+    DOUBT_ON_OTHER_WORK,
     DOWNSIDE,
     FORK_SECONDS,
     HANDOVER_PER_BATCH,
@@ -140,7 +141,7 @@ class Replay:
         speedup = self._of_whole_run(seconds / observed)
         on_cpu = self.loaders[0].tables.track.binding is None
         doubt = LEAST_DOUBT + abs(self.error) * (1 if abs(self.error) < TRUSTED_ERROR else 2) + DOUBT_ON_CPU * on_cpu
-        doubt += DOUBT_ON_FULL_CORES * self._fills_the_cores(scenario)
+        doubt += DOUBT_ON_FULL_CORES * self._fills_the_cores(scenario) + DOUBT_ON_OTHER_WORK * (scenario.load != 1)
         # A change that leaves most of the run as it was leaves most of the model's errors as they were.
         affected = min(1.0, abs(1 - 1 / speedup) / LARGE_CHANGE)
         doubt = LEAST_DOUBT + (doubt - LEAST_DOUBT) * affected if scenario != self.recorded else 0.0

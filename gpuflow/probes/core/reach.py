@@ -6,6 +6,7 @@ code.
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 from collections import deque
@@ -29,6 +30,7 @@ class Reached(NamedTuple):
     value: Any
     sampled: bool = False  # it stands for other items of a long container too
     own: bool = True  # it is held by the user's code, and not by an object of a library's
+    setting: bool = False  # it is a public attribute of something that is called, as a transform's size is
 
 
 class Reach(NamedTuple):
@@ -78,8 +80,15 @@ def names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(names_in(one) for one in code.co_consts if type(one) is CodeType))
 
 
+@functools.lru_cache(1000)
+def _globals_in(code: CodeType) -> frozenset[str]:
+    """`self.x` does not name the global x, which may be the loop's batch."""
+    loaded = frozenset(one.argval for one in dis.get_instructions(code) if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    return loaded.union(*(_globals_in(one) for one in code.co_consts if type(one) is CodeType))
+
+
 def _children(parent: Reached, members: int) -> Iterator[Reached]:
-    path, value, sampled, _ = parent
+    path, value, sampled, *_ = parent
     kind = type(value)
     if kind is FunctionType:
         yield from _named_by(value)
@@ -92,12 +101,13 @@ def _children(parent: Reached, members: int) -> Iterator[Reached]:
         yield from (Reached(f"{path}.{name}", getattr(value, name), sampled) for name in ("func", "args", "keywords"))
     elif not is_a(value, type, ModuleType):
         yield from _items(parent, members)
-        own = _is_users(kind)
-        yield from (Reached(f"{path}.{name}", one, sampled, own) for name, one in _fields(value).items())
+        own, is_called = _is_users(kind), callable(value)
+        for name, one in _fields(value).items():
+            yield Reached(f"{path}.{name}", one, sampled, own, is_called and not name.startswith("_"))
 
 
 def _items(parent: Reached, members: int) -> Iterator[Reached]:
-    path, value, sampled, own = parent
+    path, value, sampled, own, _ = parent
     for base in (dict, list, tuple, deque):
         if is_a(value, base):
             cut = base.__len__(value) > members
@@ -132,9 +142,10 @@ def _fields(value: Any) -> dict[str, Any]:
 def _named_by(function: FunctionType) -> Iterator[Reached]:
     if not is_user_file(function.__code__.co_filename):
         return
-    names, scopes = sorted(names_in(function.__code__)), [function.__globals__]
+    scopes = [function.__globals__]
     for scope in scopes:
-        for name in filter(scope.__contains__, names):
+        names = _globals_in(function.__code__) if scope is scopes[0] else names_in(function.__code__)
+        for name in filter(scope.__contains__, sorted(names)):
             value = scope[name]
             if type(value) is not ModuleType:
                 yield Reached(f'sys.modules["{scope.get("__name__")}"].{name}', value)

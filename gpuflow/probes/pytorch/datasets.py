@@ -7,11 +7,13 @@ import re
 import weakref
 from collections import deque
 from itertools import islice
+from time import perf_counter
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.objects import class_attribute, field, is_a
@@ -21,7 +23,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch import randomness, tensors
 from gpuflow.probes.pytorch.lengths import length_of
 
-EARLY_EPOCHS = 4  # after these, the dataset is looked at whenever the count of epochs has doubled
+EARLY_EPOCHS, SHARE_OF_TIME = 4, 0.002  # after these, an epoch is looked at only as often as this share allows
 MOST_NAMED = 3
 # A forked worker shares these with its parent and with the other workers: a position in a file, or a connection.
 _HANDLES = {
@@ -44,7 +46,9 @@ def contents_of(dataset: Any, collate: Any) -> Reach:
 
 
 def _is_leaf(value: Any) -> bool:
-    return is_a(value, torch.Tensor, io.IOBase) or bool(_handle_name(value) or randomness.method_of(value))
+    return is_a(value, torch.Tensor, io.IOBase, _BaseDataLoaderIter) or bool(
+        _handle_name(value) or randomness.method_of(value)
+    )
 
 
 def _handle_name(value: Any) -> str | None:
@@ -57,16 +61,17 @@ def _handle_name(value: Any) -> str | None:
     return name and name.replace("builtins.", "lmdb.")  # its native classes name no module
 
 
-def outline(found: list[Reached]) -> dict[str, int]:
+def outline(found: list[Reached], with_settings: bool = False) -> dict[str, int]:
     """A checksum of each value that could change what is loaded. A container's is of its length and first items."""
     sums = {}
-    for path, value, _, own in found:
-        if not (own or _SET_BY_USERS.search(path)):  # a library's transform notes what it last drew, for one
+    for path, value, _, own, setting in found:
+        # A library's transform also notes what it last drew, so its settings count only while it does not run.
+        if not (own or _SET_BY_USERS.search(path) or (setting and with_settings)):
             continue
         kind = type(value)
         if kind in SCALARS:
             sums[path] = hash(value) if value == value else 0  # each NaN has a hash of its own
-        elif kind in (list, deque, dict, set):
+        elif kind in (list, tuple, deque, dict, set):
             first = (hash(one) if type(one) in SCALARS else id(one) for one in islice(value, 8))
             sums[path] = hash((len(value), *first))
         elif lineage(value)[0] == ("numpy", "ndarray") and not value.dtype.hasobject:
@@ -74,6 +79,10 @@ def outline(found: list[Reached]) -> dict[str, int]:
         elif path not in _ROOTS:
             sums[path] = id(value)
     return sums
+
+
+def lengths(found: list[Reached]) -> dict[str, int]:
+    return {one.path: len(one.value) for one in found if type(one.value) in (list, deque, dict, set)}
 
 
 def changed(before: dict[str, int], after: dict[str, int]) -> list[str]:
@@ -88,25 +97,38 @@ class DatasetProbe:
     @guarded("dataset")
     def epoch_begins(self, state: LoaderState, loader: Any) -> None:
         seen = self._seen.get(state) or self._seen.setdefault(state, _Seen(weakref.ref(loader)))
-        seen.epochs += 1
-        if seen.epochs > EARLY_EPOCHS and seen.epochs.bit_count() > 1:
+        seen.epochs, started = seen.epochs + 1, perf_counter()
+        seen.watches_the_end = False
+        if seen.epochs > EARLY_EPOCHS and started < seen.due:
             return
         with tensors.unseen():
             contents = contents_of(field(loader, "dataset"), field(loader, "collate_fn"))
             seen.fields = seen.fields or {**_of_dataset(loader, contents), **_of_sampling(loader)}
-        before, seen.outline = seen.outline, outline(contents.found)
+        before, now = seen.outline, outline(contents.found, with_settings=True)
+        seen.watches_the_end = not field(loader, "num_workers") and seen.epochs < EARLY_EPOCHS
+        seen.outline = now if field(loader, "num_workers") else outline(contents.found)
         if seen.epochs > 1:
             known = seen.fields.get("changed_between_epochs", [])
-            seen.fields["changed_between_epochs"] = list(dict.fromkeys(known + changed(before, seen.outline)))[:16]
+            seen.fields["changed_between_epochs"] = list(dict.fromkeys(known + changed(before, now)))[:16]
             seen.fields["rebuilt"] = seen.loader() is not loader
         if seen.fields != seen.written:
             seen.written = dict(seen.fields)
             self._process.recorder.writer.event("dataset", loader=state.id, **seen.fields)
+        seen.due = started + (perf_counter() - started) / SHARE_OF_TIME
+
+    @guarded("dataset")
+    def epoch_ends(self, state: LoaderState, iterator: Any) -> None:
+        """Where the transforms run in this process, only what changes from now on is the script's doing."""
+        if (seen := self._seen.get(state)) and seen.watches_the_end:
+            seen.watches_the_end = False
+            with tensors.unseen():
+                found = contents_of(field(iterator, "_dataset"), field(iterator, "_collate_fn")).found
+            seen.outline = outline(found, with_settings=True) | seen.outline
 
 
 class _Seen:
     def __init__(self, loader: weakref.ref[Any]) -> None:
-        self.loader, self.epochs = loader, 0
+        self.loader, self.epochs, self.due, self.watches_the_end = loader, 0, 0.0, False
         self.outline: dict[str, int] = {}
         self.fields: dict[str, Any] = {}
         self.written: dict[str, Any] = {}
@@ -125,6 +147,7 @@ def _of_dataset(loader: Any, contents: Reach) -> dict[str, Any]:
         "library": package_of(inner),
         "handles": [[path, name] for path, value, *_ in objects if (name := _handle_name(value))][:MOST_NAMED],
         "on_gpu": next(on_gpu, None),
+        "reads_a_loader": any(is_a(one.value, _BaseDataLoaderIter) for one in objects),
         "has_set_epoch": class_attribute(type(inner), "set_epoch") is not None,
         "takes_lists": class_attribute(type(inner), "__getitem__") is TensorDataset.__getitem__,
         "plain_collate": field(loader, "collate_fn") is default_collate and type(loader) is DataLoader,
@@ -156,5 +179,6 @@ def _of_sampling(loader: Any) -> dict[str, Any]:
         "sampler": type(sampler).__name__ if is_plain else None,
         "drop_last": field(batcher, "drop_last") is True,
         "samples": length_of(sampler) if is_plain else None,
+        "with_replacement": field(sampler, "replacement") is True,
         "part": part if type(part) is int else None,
     }

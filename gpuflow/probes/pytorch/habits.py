@@ -16,10 +16,11 @@ from torch.utils.data import IterableDataset
 
 from gpuflow.probes.core.definitions import definition_of
 from gpuflow.probes.core.objects import is_a
+from gpuflow.probes.core.reach import Reached
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch import randomness
-from gpuflow.probes.pytorch.datasets import changed, contents_of, outline
+from gpuflow.probes.pytorch.datasets import changed, contents_of, lengths, outline
 from gpuflow.probes.pytorch.tensors import unseen
 from gpuflow.record.frames import is_own_file, module_of
 from gpuflow.record.writer import Writer
@@ -43,6 +44,7 @@ class Habits:
         self._began, self._looks, self._cuda_calls = perf_counter(), 0, 0
         self._first = self._last = _states(dataset, collate)[0]  # of its generators
         self._outline: dict[str, int] = {}
+        self._lengths: dict[str, int] = {}
         self._shared: list[int] = []
         self._fields: dict[str, Any] = {}
         self._written: dict[str, Any] = {}
@@ -69,14 +71,18 @@ class Habits:
         watching.habits, started, fields = None, perf_counter(), self._fields
         fields["uses_cuda"] = fields.get("uses_cuda") or _cuda_calls() != self._cuda_calls
         draws = self._shared != list(map(randomness.state_of, randomness.shared_generators()))
-        states, values = _states(dataset, collate)
+        states, found = _states(dataset, collate)
+        values, sizes = outline(found), lengths(found)
         # A stream may shuffle its files once, before it divides them. Every worker must then draw the same.
         if self._looks or not self._streams:
             moved = [key for key, state in states.items() if self._last.get(key, state) != state]
             self._drawn |= {key: hash(tuple(self._first[key])) if key in self._first else None for key in moved}
         if self._looks:  # the first batch may open files and fill in what was left for later
             fields["changes"] = list(dict.fromkeys(fields.get("changes", []) + changed(self._outline, values)))[:16]
-        self._last, self._outline, self._looks = states, values, self._looks + 1
+        # A cache grows, or keeps its size. A stream's buffer may shrink, but each worker has a stream of its own.
+        if not self._streams and (used_up := [path for path, n in sizes.items() if n < self._lengths.get(path, 0)]):
+            fields["uses_up"] = used_up[0]
+        self._last, self._outline, self._lengths, self._looks = states, values, sizes, self._looks + 1
         fields["draws"] = fields.get("draws") or draws or bool(self._drawn)
         fields["generators"] = [
             {"path": path, "how": how, "state": state} for (path, how), state in self._drawn.items()
@@ -89,13 +95,13 @@ class Habits:
             self.due = now + max((OLDER - 1) * (now - self._began), (now - started) / SHARE_OF_TIME)
 
 
-def _states(dataset: Any, collate: Any) -> tuple[dict[tuple[str | None, str], list[int]], dict[str, int]]:
-    """Those of its generators, by what would reseed them, and the outline of its other values."""
+def _states(dataset: Any, collate: Any) -> tuple[dict[tuple[str | None, str], list[int]], list[Reached]]:
+    """Those of its generators, by what would reseed them, and all that it holds."""
     with unseen():
         found, states = contents_of(dataset, collate).found, dict[tuple[str | None, str], list[int]]()
         for path, how, generator in randomness.private_among(found):
             states.setdefault((path, how), []).append(randomness.state_of(generator))
-        return states, outline(found)
+        return states, found
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:

@@ -140,6 +140,8 @@ class LoaderProbe:
                             fetches.read_batch(state, batch, False)
                 else:
                     fetches.end(state, started, batch, exhausted)
+                    if exhausted:
+                        probe._datasets.epoch_ends(state, self)
 
         process.patches.splice("iterator creation", creating)
         process.patches.splice("wait for a batch", fetching)

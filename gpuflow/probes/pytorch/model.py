@@ -77,7 +77,7 @@ class ModelProbe:
 
     def _add_root(self, module: Any) -> _Root:
         with unseen():
-            parameters, trained = _parameters_of(module), set(map(id, self._trained()))
+            parameters, trained = parameters_of(module), set(map(id, self._trained()))
             size = sum(max(1, _count(parameter)) for parameter in parameters)
             is_trained = not trained.isdisjoint(map(id, parameters))
             copy = _copy_inside(module, parameters, trained) if is_trained else []
@@ -123,7 +123,7 @@ class ModelProbe:
         return field(self.main, "training") is False
 
     def gpu(self) -> int | None:
-        return _fullest_gpu(_parameters_of(self.main)) if torch.cuda.is_initialized() else None
+        return _fullest_gpu(parameters_of(self.main)) if torch.cuda.is_initialized() else None
 
     def is_main(self, module: Any) -> bool:
         return self.main is module
@@ -156,7 +156,7 @@ class ModelProbe:
         return {name: [one for one in part if _is_on(one, "cuda")] for name, part in held.items()}
 
     def _parameters(self) -> list[Any]:
-        held = [one for root in self._roots.values() for one in _parameters_of(root.module())]
+        held = [one for root in self._roots.values() for one in parameters_of(root.module())]
         return _distinct([*held, *self._trained()])
 
     def _counted(self) -> list[Any]:
@@ -276,7 +276,7 @@ def own_parameters(module: Any) -> list[Any]:
     return [one for _, one in _members(module, "_parameters") if is_a(one, torch.Tensor)]
 
 
-def _parameters_of(root: Any) -> list[Any]:
+def parameters_of(root: Any) -> list[Any]:
     return _distinct([one for module in modules_of(root) for one in own_parameters(module)])
 
 
@@ -286,7 +286,7 @@ def _copy_inside(root: Any, parameters: list[Any], trained: set[int]) -> list[An
     if any(times % 2 for times in sizes.values()):
         return []
     for part in modules_of(root)[1:SEARCHED_FOR_A_COPY]:
-        own = _parameters_of(part)
+        own = parameters_of(part)
         if trained.isdisjoint(map(id, own)) and Counter(map(_count, own * 2)) == sizes:
             return modules_of(part)
     return []

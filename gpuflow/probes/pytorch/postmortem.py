@@ -6,11 +6,13 @@ import os
 import sys
 import traceback
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import torch
 
 from gpuflow.probes.core.endings import training_stack, write_crash
+from gpuflow.probes.core.objects import field, is_a
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import stack_of
@@ -18,7 +20,7 @@ from gpuflow.probes.origins.liveness import trains_at
 from gpuflow.probes.pytorch import tensors, variables
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.identity import Identity
-from gpuflow.probes.pytorch.model import ModelProbe, local_bytes
+from gpuflow.probes.pytorch.model import ModelProbe, local_bytes, parameters_of
 from gpuflow.record.frames import is_own_file
 
 OOM_BURST, OOM_INTERVAL = 8, 1.0  # a job that searches for its batch size fails many times on purpose
@@ -115,4 +117,15 @@ class PostMortem:
                 "inputs": tensors.describe(inputs),
                 "input_elements": sum(map(tensors.TENSOR.numel, inputs)),
                 "footprint": self._footprint(),
+                "needless_graph": bool(calls) and _is_needless(calls[0]["self"], inputs, frames),
             }
+
+
+def _is_needless(module: Any, inputs: list[Any], frames: list[tuple[FrameType, int]]) -> bool:
+    """Whether it keeps activations for gradients that nothing can use: its input needs none, and nothing trains it."""
+    held = (value for frame, _ in frames for value in list(frame.f_locals.values()))
+    optimizers = (one for one in held if is_a(one, torch.optim.Optimizer))
+    trained = {id(one) for optimizer in optimizers for one in tensors.leaves(field(optimizer, "param_groups"))}
+    own, needs_grad = parameters_of(module), tensors.TENSOR.requires_grad.__get__
+    is_untrained = bool(trained) and trained.isdisjoint(map(id, own)) and field(module, "training") is False
+    return is_untrained and any(map(needs_grad, own)) and not any(map(needs_grad, inputs))

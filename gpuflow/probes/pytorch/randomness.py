@@ -41,7 +41,7 @@ def method_of(value: Any) -> str | None:
 def private_among(found: list[Reached]) -> list[Generator]:
     """DataLoader gives each worker's shared generators a seed of their own, and leaves these as they were copied."""
     shared, owners, private = set(map(id, shared_generators())), list[tuple[str, str]](), []
-    for path, value, sampled, _ in (one for one in found if type(one.value) not in SCALARS):
+    for path, value, sampled, *_ in (one for one in found if type(one.value) not in SCALARS):
         for method in {_RESEEDS[package] for package, _ in lineage(value) if package in _RESEEDS}:
             owners += [(path, method)] * bool(class_attribute(type(value), method))
         if id(value) not in shared and (how := method_of(value)):
