@@ -58,13 +58,16 @@ def steps_seconds(report: dict) -> float:
     return sum(part["seconds"] for part in (report["training"], report["evaluation"]) if part)
 
 
-def one_round(name: str, photos: Path, folder: Path) -> tuple[float, bool, float, bool]:
+def one_round(name: str, photos: Path, folder: Path) -> tuple[float, bool, float, bool] | None:
     """The error of the gain in the steps and whether the range held it, and the same for the whole job."""
     script, on_gpu = STACKS[name]
     folder.mkdir(parents=True)
     command = [shutil.copy(JOBS / script, folder / "job.py")]
     before = record(command, on_gpu, photos, folder / "before")
-    finding = next(one for one in before["findings"] if one["settings"] and one["predicted_speedup"])
+    finding = next((one for one in before["findings"] if one["settings"] and one["predicted_speedup"]), None)
+    if finding is None:
+        row(name, "No setting is advised", "", "", "", "")
+        return None
     after = record(apply_edits(finding, command), on_gpu, photos, folder / "after")
     gain, (low, high), job = steps_seconds(before) / steps_seconds(after), finding["speedup_range"], finding["job"]
     seconds, (least, most) = after["run"]["seconds"], job["seconds_range"]
@@ -89,7 +92,7 @@ if __name__ == "__main__":
             for number in range(options.rounds)
             for name in options.names or STACKS
         ]
-    columns = list(zip(*results))
+    columns = list(zip(*filter(None, results)))
     for title, errors, held in (("The gain in the steps", *columns[:2]), ("The whole job's time", *columns[2:])):
         print(f"\n{title}: median error {statistics.median(errors):.1%}, worst {max(errors):.1%};", end=" ")
         print(f"inside the range {sum(held)} times in {len(held)}")
