@@ -56,9 +56,8 @@ class Monitor:
         times = os.times()
         self._writer.event("exit", status=status, own_cpu=times.user + times.system)
         if calibrates and self._cores and any(self._node.run.glob(f"{schema.PROCESSES}/*/{schema.EPOCHS.file}")):
-            from gpuflow.samplers.calibration import (
-                calibrate,  # it imports NumPy, which a running job should not wait for
-            )
+            # It imports NumPy, which the job's start should not wait for.
+            from gpuflow.samplers.calibration import calibrate
 
             self._writer.event("calibration", **calibrate(self._cores))
         self._writer.flush()
