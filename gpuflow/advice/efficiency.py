@@ -35,7 +35,7 @@ def speedup(facts: efficiency.Speedup, context: Context) -> Words:
 
 @words_for.register
 def eager_attention(facts: efficiency.EagerAttention, context: Context) -> Words:
-    paste, where = _ATTENTION_EDITS.get(facts.code or "", _ATTENTION_EDITS["own"])
+    paste, where = _ATTENTION_EDITS.get(facts.kind, _ATTENTION_EDITS["own"])
     at = context.spot.stack[:1] if context.spot and facts.code == "own" else []
     return Words(
         "Attention is computed step by step, so all of its scores are written to memory.",

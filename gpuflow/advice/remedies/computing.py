@@ -51,7 +51,7 @@ REMEDIES = [
             f"fused-attention-{code.lower()}",
             ("eager-attention",),
             text,
-            (p.fact("code", code),),
+            (p.fact("kind", code),),
             effects=(Effect(f"{_ROUNDING} The attention weights are no longer returned."),),
             gains=True,
         )

@@ -45,6 +45,11 @@ class EagerAttention(NamedTuple):
     score_bytes: float
     code: str | None  # whose it is
 
+    @property
+    def kind(self) -> str:
+        """A library that has no switch for it needs the same edit as the user's own code."""
+        return self.code or "own"
+
 
 class SmallBatch(NamedTuple):
     seconds_each: float  # of an operation
