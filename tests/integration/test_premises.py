@@ -60,7 +60,7 @@ NOISY = """
     seen = set()
     model, optimizer = on_gpu(Model(4))
     loader = DataLoader(Noisy(), 8)
-    for epoch in range(3):
+    for epoch in range(10):
         for x in loader:
             seen.update(x[:, 0].tolist())
             update(model, optimizer, x.cuda())
@@ -77,7 +77,7 @@ def test_pasted_workers_keep_every_augmentation_and_bare_ones_are_caught(dice, t
     before = record(tmp_path, job, gpus=1)
     apply_edits(before.report["findings"][0], [job])
     pasted, repeating = record(tmp_path, job, gpus=1), record(tmp_path, bare, gpus=1)
-    assert [int(run.result.stdout) for run in (before, pasted, repeating)] == [480, 480, 80]
+    assert [int(run.result.stdout) for run in (before, pasted, repeating)] == [1600, 1600, 80]
     assert [answer("compare", before.folder, run.folder, cwd=tmp_path)["same_work"] for run in (pasted, repeating)] == [
         True,
         False,
