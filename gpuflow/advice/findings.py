@@ -14,7 +14,7 @@ from gpuflow.advice.offers import NO_FIX, Advice, advice_for
 from gpuflow.advice.remedies.settings import REMEDIES as SETTINGS
 from gpuflow.advice.words import Context, short_location, words_for
 from gpuflow.analysis import premises
-from gpuflow.analysis.diagnosis import Diagnosis, Gain, Knob, Limit, Origin, Spot, changes_of
+from gpuflow.analysis.diagnosis import Diagnosis, Knob, Limit, Origin, Spot, changes_of
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.premises import Case
@@ -75,7 +75,7 @@ def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemo
         stack = diagnosis.loader_stack
     lines = next((edit.at for edit in edits if edit.at), [])
     made = {change.knob.value for change in advice.changes}
-    gain = diagnosis.gain if advice.gains else Gain(ceiling=diagnosis.gain.ceiling, limit=diagnosis.gain.limit)
+    gain = diagnosis.gain if advice.gains else diagnosis.gain.only_ceiling
     finding = Finding(
         cause=diagnosis.cause,
         summary=words.summary,

@@ -127,6 +127,11 @@ class Gain:
         """A range that reaches down to 1, as it is printed, promises nothing."""
         return self.range is None or round(self.range[0], 2) > 1
 
+    @property
+    def only_ceiling(self) -> Gain:
+        """For a cause with no change whose gain can be predicted."""
+        return Gain(ceiling=self.ceiling, limit=self.limit)
+
     def with_also(self, other: Gain) -> Gain:
         """For two predictions about separate parts of a run, whose savings add up."""
 

@@ -205,6 +205,10 @@ class Evidence(Division):
             min(filter(None, (own and own * self.local_ranks, self.node.cores if self.node else own)), default=1)
         )
 
+    @property
+    def has_all_cores(self) -> bool:
+        return self.node is not None and self.cores >= self.node.machine_cores
+
     @functools.cached_property
     def busy_cores(self) -> float | None:
         """Of the whole node, in the steady state."""
@@ -220,7 +224,7 @@ class Evidence(Division):
         loading = sum(one.fetches * (one.mean("cpu") + one.mean("other_cpu")) for one in workers) / (self.seconds or 1)
         taken = (self.busy_cores or 0.0) - self.local_ranks * (self.loop_cores + self.other_threads_cores + loading)
         # Under a limit, other programs may be on other cores. Where all compete, a job gets about half at least.
-        shares_all = self.node is not None and self.cores >= self.node.machine_cores and taken > OTHERS_MATTER
+        shares_all = self.has_all_cores and taken > OTHERS_MATTER
         timed = self.node_source.last(events.Calibration) if self.node_source else None
         return Machine.of(self.cores, self.node, timed, min(taken, self.cores / 2) if shares_all else 0.0)
 

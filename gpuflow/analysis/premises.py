@@ -446,7 +446,7 @@ def batches_are_alike(case: Case) -> bool | None:
 
 def batch_matters(case: Case) -> bool | None:
     """To the memory that ran out, and it can be made smaller."""
-    if case.origin.values.get("batch_size") == 1:
+    if batch_is_one(case):
         return False
     return oom.batch_matters(case.device) if case.device else True
 
@@ -460,7 +460,7 @@ def model_fills_the_card(case: Case) -> bool | None:
 
 
 def dies_in_the_optimizer(case: Case) -> bool:
-    stack = lines.stack_at(case.device.source, case.error.site) if case.device and case.error else ()
+    stack = case.device.stack_at_error if case.device and case.error else ()
     return any(frame.function.startswith("_multi_tensor_") for frame in stack)
 
 
@@ -552,7 +552,7 @@ def dies_in_own_code(case: Case) -> bool | None:
 
 
 def dies_in_attention(case: Case) -> bool:
-    stack = lines.stack_at(case.device.source, case.error.site) if case.device and case.error else ()
+    stack = case.device.stack_at_error if case.device and case.error else ()
     return any(re.search("(?i)attention|attn|softmax", f"{frame.function} {frame.source}") for frame in stack[:3])
 
 

@@ -77,8 +77,7 @@ class SlowGetitem(NamedTuple):
 def _slow_getitem(loader: Starved, share: float) -> SlowGetitem:
     evidence, (most, limit), more = loader.evidence, loader.feed.most_workers, loader.with_workers
     gain = loader.replay.gain(more) if loader.record.can_set("num_workers") else None
-    has_all = evidence.node is not None and evidence.cores >= evidence.node.machine_cores
-    busy = evidence.busy_cores / evidence.cores if has_all and evidence.busy_cores else None
+    busy = evidence.busy_cores / evidence.cores if evidence.has_all_cores and evidence.busy_cores else None
     return SlowGetitem(share, gain, limit if max(1, more.workers) >= most else None, busy)
 
 
@@ -119,7 +118,7 @@ def unexplained(evidence: Evidence) -> Diagnoses:
         culprit = next(iter(lines.culprits(loader.stacks)), None)
         facts = _slow_getitem(loader, culprit.weight / sum(loader.stacks.values()) if culprit else 1.0)
         found = loader.diagnose("slow-getitem", facts, loader.recorded, culprit.spot if culprit else None)
-        yield replace(found, gain=Gain(ceiling=found.gain.ceiling, limit=found.gain.limit))
+        yield replace(found, gain=found.gain.only_ceiling)
 
 
 class SlowFirstBatch(NamedTuple):
@@ -135,7 +134,7 @@ def slow_first_batch(loader: Starved) -> Diagnoses:
         wall, first = loader.record.batches["wall"], loader.record.batches["first"] > 0
         facts = SlowFirstBatch(share, float(wall[first].mean()), float(wall[~first].mean()))
         found = loader.diagnose("slow-first-batch", facts, loader.recorded, loader.culprit())
-        yield replace(found, gain=Gain(ceiling=found.gain.ceiling, limit=found.gain.limit))
+        yield replace(found, gain=found.gain.only_ceiling)
 
 
 class SlowCollate(NamedTuple):
@@ -225,10 +224,8 @@ def worker_restart(evidence: Evidence) -> Diagnoses:
     found = [one for one in found if one.loader in keepable] or found
     for first in found[:1]:
         for other in found[1:]:
-            first.origins, first.further_loaders = (
-                [*first.origins, *other.origins],
-                [*first.further_loaders, other.loader or 0],
-            )
+            first.origins += other.origins
+            first.further_loaders.append(other.loader or 0)
             if first.gain.speedup and other.gain.speedup:
                 first.gain = first.gain.with_also(other.gain)
         yield first

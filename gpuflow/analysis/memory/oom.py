@@ -123,7 +123,7 @@ def _stale_tensors(device: DeviceMemory, oom: events.OutOfMemory) -> StaleTensor
 
 def dies_in_own_code(device: DeviceMemory) -> bool:
     """Beneath it there is only torch, and no other library's model."""
-    stack = lines.stack_at(device.source, device.oom.site) if device.oom else ()
+    stack = device.stack_at_error
     return next((one.is_users for one in stack if one.is_users or not module_of(one.file).startswith("torch.")), False)
 
 
@@ -131,7 +131,7 @@ def batch_matters(device: DeviceMemory) -> bool | None:
     """Whether a smaller batch could have saved the job."""
     if not (device.fatal and (oom := device.oom)):
         return True
-    crash, phase = device.source.last(events.Crash), lines.phase_of(lines.stack_at(device.source, oom.site))
+    crash, phase = device.source.last(events.Crash), lines.phase_of(device.stack_at_error)
     if phase == Phase.OPTIMIZER or (phase == Phase.BETWEEN and not (oom.step or oom.batch or device.model)):
         return False  # the activations have been freed by then, or there were none yet
     if not (held := device.footprint):

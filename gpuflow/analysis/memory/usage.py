@@ -41,6 +41,10 @@ class DeviceMemory:
     def fatal(self) -> bool:
         return is_fatal(self.source, self.info)
 
+    @functools.cached_property
+    def stack_at_error(self) -> lines.Stack:
+        return lines.stack_at(self.source, self.oom.site) if self.oom else ()
+
     @property
     def footprint(self) -> events.Footprint | None:
         """As it was when the job died. In its first step, only the traceback may show the model."""
@@ -260,7 +264,7 @@ class DeviceMemory:
         if died and died.holders:
             memory.allocated_when_traced = died.allocated
         if oom:
-            stack = lines.stack_at(self.source, oom.site)
+            stack = self.stack_at_error
             memory.oom = results.OutOfMemory(
                 time=self.source.when(oom),
                 fatal=self.fatal,
