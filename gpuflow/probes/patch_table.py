@@ -1,6 +1,8 @@
 """Everything that gpuflow changes inside a job. No patch can be made without its row here.
 
-SPLICE   The function stays the same object, and gets a few more statements. See core/splicing.py.
+SPLICE   The function stays the same object, and gets a few more statements. See core/splicing.py. This is for one that
+         runs in every step, is imported by name, is traced by a compiler, or has the job's code run under it.
+WRAP     Any other gets a plain wrapper. See core/wrapping.py.
 SWITCH   A native method gets a descriptor, once. The class still hands out the original. See core/standins.py.
 REPLACE  The name is bound to another object.
 
@@ -13,7 +15,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-SPLICE, SWITCH, REPLACE = "splice", "switch", "replace"
+SPLICE, WRAP, SWITCH, REPLACE = "splice", "wrap", "switch", "replace"
 ALWAYS, DETAILED_STEPS, ONCE_NEEDED, TRIALS = "always", "detailed steps", "once needed", "trials"
 
 
@@ -44,23 +46,23 @@ _COLLECTIVES = (
 
 # fmt: off
 PATCHES = {
-    "options":             Patch(SPLICE,  ALWAYS,         ("argparse:ArgumentParser.parse_known_args",)),
+    "options":             Patch(WRAP,    ALWAYS,         ("argparse:ArgumentParser.parse_known_args",)),
     "loader creation":     Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "DataLoader.__init__")),
-    "iterator creation":   Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init__")),
+    "iterator creation":   Patch(WRAP,    ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init__")),
     "iterator subclasses": Patch(REPLACE, ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init_subclass__")),
-    "epoch start":         Patch(SPLICE,  ALWAYS,         ("__init__", "_reset")),  # of a library's iterator class
+    "epoch start":         Patch(WRAP,    ALWAYS,         ("__init__", "_reset")),  # of a library's iterator class
     "wait for a batch":    Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__next__")),
     "sampling":            Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter._next_index")),
-    "fetcher creation":    Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "_DatasetKind.create_fetcher")),
+    "fetcher creation":    Patch(WRAP,    ALWAYS,         _in(_LOADERS, "_DatasetKind.create_fetcher")),
     "making a batch":      Patch(SPLICE,  ALWAYS,         _in(_FETCHERS, "_MapDatasetFetcher.fetch")
                                                           + _in(_FETCHERS, "_IterableDatasetFetcher.fetch")),
     "worker's number":     Patch(SPLICE,  ALWAYS,         ("torch.utils.data._utils.worker:get_worker_info",)),
     "transforms":          Patch(REPLACE, ONCE_NEEDED,    ("transforms",)),  # of a Compose, for one batch at a time
-    "worker start":        Patch(SPLICE,  ALWAYS,         ("multiprocessing.process:BaseProcess.start",)),
+    "worker start":        Patch(WRAP,    ALWAYS,         ("multiprocessing.process:BaseProcess.start",)),
     "receiving":           Patch(SPLICE,  ALWAYS,         ("multiprocessing.queues:Queue.get",)),
     "pinning":             Patch(SPLICE,  ALWAYS,         ("torch.utils.data._utils.pin_memory:pin_memory",)),
     "wait for a thread":   Patch(SPLICE,  ONCE_NEEDED,    ("threading:Condition.wait",)),
-    "forward":             Patch(SPLICE,  DETAILED_STEPS, ("torch.nn:Module._wrapped_call_impl",)),
+    "forward":             Patch(SPLICE,  DETAILED_STEPS, ("torch.nn:Module.__call__",)),
     "evaluation mode":     Patch(SPLICE,  ALWAYS,         ("torch.nn:Module.train",)),
     "gradients off":       Patch(SPLICE,  ALWAYS,         _in("torch:", "no_grad.__enter__ inference_mode.__enter__")),
     "backward":            Patch(SPLICE,  ALWAYS,         ("torch.autograd:backward",)),
@@ -68,19 +70,21 @@ PATCHES = {
     "scaler":              Patch(SPLICE,  ALWAYS,         (
         "torch.amp:GradScaler.update", "torch.distributed.fsdp.sharded_grad_scaler:ShardedGradScaler.update",
     )),
-    "capture start":       Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.capture_begin",)),
-    "capture end":         Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.capture_end",)),
+    "capture start":       Patch(WRAP,    ALWAYS,         ("torch.cuda:CUDAGraph.capture_begin",)),
+    "capture end":         Patch(WRAP,    ALWAYS,         ("torch.cuda:CUDAGraph.capture_end",)),
     "graph replay":        Patch(SPLICE,  ALWAYS,         ("torch.cuda:CUDAGraph.replay",)),
-    "saving":              Patch(SPLICE,  ALWAYS,         ("torch:save", "safetensors.torch:save_file")),
-    "checkpoints":         Patch(SPLICE,  ALWAYS,         (
-        "lightning.pytorch.trainer.trainer:Trainer.save_checkpoint", "transformers.trainer:Trainer._save_checkpoint",
-        "pytorch_lightning.trainer.trainer:Trainer.save_checkpoint", "accelerate.accelerator:Accelerator.save_state",
-        "ultralytics.engine.trainer:BaseTrainer.save_model", "torch.distributed.checkpoint.state_dict_saver:save",
+    "saving":              Patch(SPLICE,  ALWAYS,         (
+        "torch:save", "safetensors.torch:save_file", "torch.distributed.checkpoint.state_dict_saver:save",
         *_in("keras.src.saving.saving_api:", "save_model save_weights"),
     )),
+    "checkpoints":         Patch(WRAP,    ALWAYS,         (
+        "lightning.pytorch.trainer.trainer:Trainer.save_checkpoint", "transformers.trainer:Trainer._save_checkpoint",
+        "pytorch_lightning.trainer.trainer:Trainer.save_checkpoint", "accelerate.accelerator:Accelerator.save_state",
+        "ultralytics.engine.trainer:BaseTrainer.save_model",
+    )),
     "emptying the cache":  Patch(SPLICE,  ALWAYS,         ("torch.cuda:empty_cache",)),
-    "compile start":       Patch(SPLICE,  ALWAYS,         ("torch._dynamo:callback_handler.run_start_callbacks",)),
-    "compile end":         Patch(SPLICE,  ALWAYS,         ("torch._dynamo:callback_handler.run_end_callbacks",)),
+    "compile start":       Patch(WRAP,    ALWAYS,         ("torch._dynamo:callback_handler.run_start_callbacks",)),
+    "compile end":         Patch(WRAP,    ALWAYS,         ("torch._dynamo:callback_handler.run_end_callbacks",)),
     "memory history":      Patch(SPLICE,  ONCE_NEEDED,    ("torch.cuda.memory:_record_memory_history",)),
     "syncs":               Patch(SPLICE,  ONCE_NEEDED,    _in("torch.cuda:", "synchronize Stream.synchronize")
                                                           + _in("torch.cuda:", "Event.synchronize")),
@@ -92,7 +96,7 @@ PATCHES = {
                                                           + _in("torch.distributed:Work.", "wait")),
     "tensor constructors": Patch(REPLACE, DETAILED_STEPS, _in("torch:", "tensor as_tensor")),
     "buffer broadcast":    Patch(REPLACE, DETAILED_STEPS, ("torch.distributed:_broadcast_coalesced",)),
-    "Keras epochs":        Patch(SPLICE,  ALWAYS,         (
+    "Keras epochs":        Patch(WRAP,    ALWAYS,         (
         "keras.src.trainers.epoch_iterator:EpochIterator.__iter__",
     )),
     "TensorFlow's input":  Patch(SPLICE,  ALWAYS,         (
@@ -101,18 +105,20 @@ PATCHES = {
     "JAX's input":         Patch(SPLICE,  ALWAYS,         (
         "keras.src.backend.jax.trainer:JAXEpochIterator._get_iterator",
     )),
-    "Keras batch start":   Patch(SPLICE,  ALWAYS,         _callbacks("on_{}_batch_begin")),
-    "Keras batch end":     Patch(SPLICE,  ALWAYS,         _callbacks("on_{}_batch_end")),
-    "Keras epoch end":     Patch(SPLICE,  ALWAYS,         _callbacks("on_{}_end")),
-    "Trainer's schedule":  Patch(SPLICE,  TRIALS,         (
+    "Keras batch start":   Patch(WRAP,    ALWAYS,         _callbacks("on_{}_batch_begin")),
+    "Keras batch end":     Patch(WRAP,    ALWAYS,         _callbacks("on_{}_batch_end")),
+    "Keras epoch end":     Patch(WRAP,    ALWAYS,         _callbacks("on_{}_end")),
+    "Trainer's schedule":  Patch(WRAP,    TRIALS,         (
         "transformers.trainer_callback:DefaultFlowCallback.on_step_end",
     )),
-    "Lightning's epochs":  Patch(SPLICE,  TRIALS,         (
+    "Lightning's epochs":  Patch(WRAP,    TRIALS,         (
         "lightning.pytorch.trainer.trainer:Trainer.fit", "pytorch_lightning.trainer.trainer:Trainer.fit",
     )),
-    "Ultralytics' epochs": Patch(SPLICE,  TRIALS,         ("ultralytics.engine.trainer:BaseTrainer._setup_train",)),
+    "Ultralytics' epochs": Patch(WRAP,    TRIALS,         ("ultralytics.engine.trainer:BaseTrainer._setup_train",)),
     "loader length":       Patch(REPLACE, TRIALS,         ("__len__",)),  # of DataLoader and its subclasses
     "loader subclasses":   Patch(REPLACE, TRIALS,         _in(_LOADERS, "DataLoader.__init_subclass__")),
+    "memory fraction":     Patch(WRAP,    TRIALS,         ("torch._C:_cuda_setMemoryFraction",)),
+    "host names":          Patch(WRAP,    TRIALS,         ("socket:getaddrinfo",)),
     "losses":              Patch(REPLACE, TRIALS,         ("torch.autograd:backward",)),
     "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),
     "file calls":          Patch(REPLACE, TRIALS,         _in("os:", "open mkdir stat lstat statvfs listdir scandir")

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import atexit
-import json
-import os
-from time import perf_counter
+import re
 from typing import Any
 
 import torch
@@ -29,6 +27,8 @@ from gpuflow.probes.pytorch.waits import WaitProbe
 from gpuflow.probes.pytorch.workers import Ticket, WorkerProbe
 from gpuflow.probes.trial.plan import Trial
 from gpuflow.record import environment, schema
+from gpuflow.record.unpatched import json, os, perf_counter
+from gpuflow.version import NEWEST_TESTED_TORCH
 
 DESCRIBED_STEPS = 3  # the model is described after each of these, and then whenever the count of steps has doubled
 DESCRIBING_SHARE = 0.0001  # of the run's time, for those later ones
@@ -61,7 +61,7 @@ class Session:
         self.process.tracker.marks.on_phase_end = self.allocator.read
         self.process.tracker.tells_every_step = self.trial is not None
         self._describe_at, self._model_due = 0, 0.0
-        self._lead = self.process.tracker.updates.lead
+        self._lead = self.process.tracker.cutter.updates.lead
         self._clocks: dict[int, CudaClock] = {}
         self._device: int | None = None
 
@@ -83,9 +83,14 @@ class Session:
     def _write_header(self) -> None:
         self.process.write_header(self.end, torch=torch.__version__, import_seconds=self._import_seconds)
         self._describe_rank()
+        if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) > NEWEST_TESTED_TORCH:
+            text = (
+                f"This job has torch {torch.__version__}, and gpuflow has been tested only up to "
+                f"{'.'.join(map(str, NEWEST_TESTED_TORCH))}. If a figure looks wrong, upgrade gpuflow."
+            )
+            self.process.recorder.writer.event("notice", text=text)
 
-    def grad_enabled(self) -> bool:
-        return bool(torch.is_grad_enabled())
+    grad_enabled = staticmethod(torch.is_grad_enabled)
 
     def in_autograd(self) -> bool:
         return bool(torch._C._current_graph_task_id() >= 0)
@@ -104,10 +109,11 @@ class Session:
         if describes := tracker.step >= self._describe_at:
             self._describe_at = tracker.step + 1 if tracker.step < DESCRIBED_STEPS else 2 * tracker.step
             self._describe_rank()
+            self._check_probes()
             if tracker.step <= DESCRIBED_STEPS or now >= self._model_due:
                 self.model.write(self.process.recorder.writer)
                 self._model_due = now + (perf_counter() - now) / DESCRIBING_SHARE
-        if describes or self._lead is not tracker.updates.lead or (tracker.clock is None and detailed):
+        if describes or self._lead is not tracker.cutter.updates.lead or (tracker.clock is None and detailed):
             self._find_device()
         self.efficiency.step_ended(self.detail.waits.compiled)
         if self.detail.forwards.on and not detailed:  # an evaluation may be over
@@ -118,6 +124,22 @@ class Session:
             self.allocator.read(schema.Phase.END)  # or this step's peak could fall to another stage
         if self.trial:
             self.trial.step_ended(now)
+
+    @guarded("step")
+    def _check_probes(self) -> None:
+        """Another tool may have put its own function in the place of a spliced one, and never call that."""
+        process, forwards = self.process, self.detail.forwards
+        if process.tracker.step < DESCRIBED_STEPS:
+            return
+        cutter, fetched = process.tracker.cutter, process.fetches.any_fetched
+        for probe, patch, patches, is_silent in (
+            ("loader", "wait for a batch", process.patches, bool(self.loaders.states) and not fetched),
+            ("batch", "making a batch", process.patches, fetched and self.workers.any_timed is False),
+            ("backward", "backward", process.patches, cutter.updates.hooked and not cutter.backwards_ended),
+            ("forward", "forward", forwards.patches, not forwards.has_run),
+        ):
+            if is_silent and probe not in safety.failed and (name := patches.displaced(patch)):
+                safety.turn_off(probe, f"It never ran, because other code has replaced {name}.")
 
     def choose_probes(self, detailed: bool, was_detailed: bool) -> None:
         if not detailed:
@@ -138,7 +160,7 @@ class Session:
     def _find_device(self) -> None:
         """The one that trains. A teacher may hold more memory elsewhere, and the next fold may move."""
         tracker, devices = self.process.tracker, active_devices()
-        self._lead = tracker.updates.lead
+        self._lead = tracker.cutter.updates.lead
         counted = bool(devices)  # by torch's allocator, which the job may have turned off
         trained = gpu_of(self._lead()) if len(devices) != 1 else None
         if (device := trained if trained is not None else devices[0] if devices else self.model.gpu()) is None:
@@ -154,7 +176,8 @@ class Session:
             self.detail.waits.watch_cuda(clock)
 
     def become_worker(self, ticket: Ticket) -> None:
-        self.process.dormant, self.workers.ticket = True, ticket
+        self.process.fall_dormant()
+        self.workers.ticket = ticket
         self.loaders.states.clear()
         self.detail.suspend()
 
@@ -177,10 +200,12 @@ class Session:
         global current
         if self.process.dormant:
             return
-        self.process.tracker.catch_up()
+        self.process.tracker.stay_alert()
         if error := error or self.process.uncaught_error():
             self.postmortem.crashed(error)
-        self.process.dormant, current, process.current = True, None, None
+        self._check_probes()
+        self.process.fall_dormant()
+        current = process.current = None
         self.detail.suspend()
         if self.process.recorder.started:
             self.allocator.finish()

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import time
-
 from gpuflow.probes.core.imports import watch_import
 from gpuflow.probes.core.launcher import admit_tracer, announce
 from gpuflow.record import environment
+from gpuflow.record.unpatched import os, time
 
 
 def start() -> None:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
-import time
 from typing import Any
 
 from gpuflow.record.schema import INBOX
+from gpuflow.record.unpatched import json, open, os, time
 
 
 def post(node_folder: str, kind: str, /, **fields: Any) -> None:

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import linecache
-import os
 import threading
-import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -15,6 +12,7 @@ from typing import Any
 from gpuflow.record import schema
 from gpuflow.record.frames import RELAY, RawFrame, Roots
 from gpuflow.record.masking import Masked, mask_code, mask_fields
+from gpuflow.record.unpatched import json, os, time
 
 MAX_STACKS = 20_000
 MAX_SOURCE_LINE = 200

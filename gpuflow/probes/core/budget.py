@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import math
 
+from gpuflow.probes.core.cutting import Cutter
+from gpuflow.record.schema import StepKind
+
 OVERHEAD = 0.001  # of the run's time
 LOWEST_RATE, HIGHEST_RATE = 1 / 4096, 1 / 4  # the second also bounds the bytes per step
 OPENING = 19  # steps that are all detailed, so that a short run still gets a verdict
 MEMORY = 0.9
+SET_UP_STEPS = 2  # whose detail pays for one-off work, and so says nothing of its cost
 
 
 def chosen_in(block: int, level: int) -> int:
@@ -44,3 +48,28 @@ class Budget:
         self._cost = MEMORY * self._cost + cost
         self._duration = MEMORY * self._duration + step_duration
         self._rate = min(HIGHEST_RATE, OVERHEAD * self._duration / max(self._cost, 1e-9))
+
+
+class Picker:
+    """Training and evaluation each have a budget."""
+
+    def __init__(self) -> None:
+        self.detailed = False  # the step that is under way
+        self.quiet_until = 0  # no step that ends before this one is followed by a detailed one
+        self._budgets = (Budget(), Budget())
+        self._strongest_kind = StepKind.FORWARD
+
+    def pick(self, cutter: Cutter, thinning: int) -> None:
+        """As a step begins. It is taken to be of the last one's kind."""
+        if cutter.strongest_kind < self._strongest_kind == StepKind.BACKWARD:
+            self._budgets[True].open_again(cutter.training_steps - 1)
+        self._strongest_kind, training = cutter.strongest_kind, cutter.last_kind <= StepKind.BACKWARD
+        budget = self._budgets[training]
+        number = cutter.training_steps if training else cutter.steps - cutter.training_steps
+        self.detailed = number >= budget.due and budget.wants(number, thinning)
+        self.quiet_until = cutter.steps + (0 if self.detailed else budget.due - number - 1)
+
+    def spent(self, cutter: Cutter, cost: float, duration: float) -> None:
+        """On the detailed step that has just ended."""
+        if cutter.steps > SET_UP_STEPS:
+            self._budgets[cutter.last_kind <= StepKind.BACKWARD].spent(cost, duration)

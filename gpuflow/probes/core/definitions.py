@@ -7,13 +7,21 @@ import gc
 import linecache
 import warnings
 from types import CodeType
+from typing import Any
 
 
 def definition_of(code: CodeType) -> ast.FunctionDef:
-    """With the lines and columns that it has in its file. Raises ValueError where there is no source."""
+    return definition_in(source_of(code), code)
+
+
+def source_of(code: CodeType, module_globals: dict[str, Any] | None = None) -> str:
+    """With its module's globals, the source is found in a zip file too.
+
+    Raises ValueError where there is no source.
+    """
     file, first = code.co_filename, code.co_firstlineno
     was_cached = file in linecache.cache
-    lines = linecache.getlines(file)
+    lines = linecache.getlines(file, module_globals)
     if not was_cached:  # torch's files are large
         linecache.cache.pop(file, None)
     if len(lines) < (last := _last_line(code)):
@@ -22,8 +30,13 @@ def definition_of(code: CodeType) -> ast.FunctionDef:
     while last < len(lines) and (lines[last].isspace() or _indent(lines[last]) > indent):
         last += 1
     # A block round it allows its indent, and blank lines before it keep its line numbers.
-    text = ("if 1:" if indent else "") + "\n" * (first - 1) + "".join(lines[first - 1 : last])
-    node = parsed(text, file).body[0]
+    return ("if 1:" if indent else "") + "\n" * (first - 1) + "".join(lines[first - 1 : last])
+
+
+def definition_in(source: str, code: CodeType) -> ast.FunctionDef:
+    """With the lines and columns that it has in its file."""
+    file, first = code.co_filename, code.co_firstlineno
+    node = parsed(source, file).body[0]
     node = node.body[0] if isinstance(node, ast.If) else node
     if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
         raise ValueError(f"{code.co_name} is not at {file}:{first}")

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import sys
 import traceback
-from threading import get_ident
-from time import perf_counter
 from typing import Any
 
 from gpuflow.probes.core.safety import guarded, message_of
@@ -13,6 +11,7 @@ from gpuflow.probes.core.stacks import stack_of
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record.frames import RawFrame, is_own_file
 from gpuflow.record.masking import mask_text
+from gpuflow.record.unpatched import get_ident, perf_counter
 from gpuflow.record.writer import Writer
 
 MESSAGE_END = 2000  # characters from each end: a worker's error is at the last, and any other at the first
@@ -50,13 +49,14 @@ class HangWatch:
     def check(self, distributed: bool) -> None:
         """Called from the writing thread, which still runs when the training thread is stuck."""
         tracker, first = self._tracker, self._told[0] != self._tracker.step
-        waited = perf_counter() - tracker.step_start
+        waited = perf_counter() - tracker.cutter.step.start
         due = max(SHORTEST_HANG, HANG_FACTOR * tracker.longest_steps[0]) if first else 2 * self._told[1]
         if tracker.step < STEPS_BEFORE_A_HANG or waited < due:
             return
         self._told, writer = (tracker.step, waited), tracker.recorder.writer
         site = writer.stack_id(training_stack(tracker), vital=True)
-        writer.event("stall", step=tracker.training_steps, backwards=tracker.backwards_ended, seconds=waited, site=site)
+        cutter = tracker.cutter
+        writer.event("stall", step=cutter.training_steps, backwards=cutter.backwards_ended, seconds=waited, site=site)
         writer.flush()
         if first and distributed:
             tracker.recorder.tell_launcher("stall")

@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
-from threading import get_ident
-from time import perf_counter
 from typing import Any
 
+from gpuflow.probes.core.edges import DELIVERED, EXHAUSTED, FETCH, FETCH_WITHOUT_GRAD, FETCHED, NOT_FETCHED
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.patches import Patches
-from gpuflow.probes.core.routine import OFF
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record.frames import RawFrame
-from gpuflow.record.schema import EPOCHS, NO_LOADER
+from gpuflow.record.schema import EPOCHS, NO_LOADER, Phase
+from gpuflow.record.unpatched import get_ident, os, perf_counter
 
 NO_BATCH = object()
 MAX_LOADERS, MAX_TOLD_BY_LENGTH = 1000, 100
 LAST_DESCRIBED = 256  # batch
-BACKGROUND, NESTED = -1.0, -2.0  # in place of a start time, for a fetch that is not the loop's own wait
 BATCHES_OF_A_LOOP = 2  # a thread that has taken this many, and runs a model, is no prefetcher that is warming up
 
-BatchReader = Callable[[LoaderState, Any, bool], None]  # the last is whether the batch counts for the step
+BatchReader = Callable[[LoaderState, Any], None]
 
 
 class Fetches:
-    def __init__(self, tracker: StepTracker, patches: Patches, read_batch: BatchReader) -> None:
+    def __init__(
+        self, tracker: StepTracker, patches: Patches, read_batch: BatchReader, grad_enabled: Callable[[], bool]
+    ) -> None:
         self._tracker, self._writer, self._patches = tracker, tracker.recorder.writer, patches
-        self.read_batch = read_batch
+        self._edges, self._read_batch, self._grad_enabled = tracker.edges, read_batch, grad_enabled
         self.reads_every_batch = False  # shapes explain a GPU's out-of-memory errors, and uneven ranks
         self.starting = threading.local()  # `.loader` while an iterator is being built on this thread
         self._states: dict[str, LoaderState] = {}
         self._registering = threading.RLock()  # Python 3.11 cannot parse source in two threads at once
         self._busy_in_background: LoaderState | None = None
-        self._inner: LoaderState | None = None
         self._watching_waits = False
 
     def register(
@@ -60,35 +58,42 @@ class Fetches:
                 if_new(state.id)
         return self._states[key]
 
-    def begin(self, state: LoaderState) -> float:
-        tracker = self._tracker
-        if (tracker.thread != get_ident() or state.background) and not self._is_on_training_thread(state):
-            return NESTED if get_ident() in tracker.guests.threads else BACKGROUND
-        if tracker.routine.times is not OFF:
-            tracker.catch_up()
-        if tracker.in_fetch:
-            self._inner = state
-            return NESTED
-        return tracker.fetch_begins(state)
+    @property
+    def any_fetched(self) -> bool:
+        return any(state.fetched for state in list(self._states.values()))
 
-    def end(self, state: LoaderState, started: float, batch: Any, exhausted: bool = False) -> None:
-        got_batch = batch is not NO_BATCH
-        if started >= 0:
-            # Advice about a wrapped DataLoader belongs to that loader, not to its wrapper.
-            owner, self._inner = self._inner or state, None
+    def begin(self, state: LoaderState) -> bool:
+        """Whether it is the training thread's own wait."""
+        if (self._edges.thread != get_ident() or state.background) and not self._is_on_training_thread(state):
+            return False
+        self._edges.note(FETCH if self._grad_enabled() else FETCH_WITHOUT_GRAD, state)
+        return True
+
+    def end(self, state: LoaderState, timed: bool, batch: Any, exhausted: bool = False) -> None:
+        if not timed:
+            if state.background:
+                self._busy_in_background = None
+                if batch is not NO_BATCH:
+                    self._edges.add(DELIVERED, state)
+        elif batch is not NO_BATCH:
+            self._edges.note(FETCHED, state)
+        else:
             if exhausted:
-                self.epoch_edge(owner, started, True)
-            self._tracker.fetch_ends(owner, started, got_batch, exhausted)
-        elif started == BACKGROUND:
-            self._busy_in_background = None
-            self._tracker.fetches += got_batch
-        if got_batch:
+                self._epoch_ends(state)
+            self._edges.tell(EXHAUSTED if exhausted else NOT_FETCHED, state)
+        if batch is not NO_BATCH:
             state.fetched += 1
             if self.reads_every_batch or state.describe_at <= LAST_DESCRIBED:
-                self.read_batch(state, batch, started != NESTED)
+                self._read_batch(state, batch)
+
+    def _epoch_ends(self, state: LoaderState) -> None:
+        self._tracker.read()
+        if (cutter := self._tracker.cutter).would_leave(Phase.FETCH):
+            self.epoch_edge(cutter.wrapped_loader or state, cutter.began[Phase.FETCH], True)
 
     @guarded("loader")
     def epoch_edge(self, state: LoaderState, started: float, ended: bool) -> None:
+        self._tracker.read()
         self._writer.row(EPOCHS, started, perf_counter() - started, self._tracker.step, state.id, ended)
 
     def may_be_training_thread(self) -> bool:
@@ -104,7 +109,7 @@ class Fetches:
         tracker = self._tracker
         if tracker.thread is None and threading.main_thread().ident == get_ident():
             tracker.adopt_thread()
-        if tracker.thread != get_ident() and get_ident() not in tracker.guests.threads:
+        if tracker.thread != get_ident() and get_ident() not in tracker.other_loops.cutters:
             self._runs_in_background(state)
         elif state.background == get_ident():  # the thread that fetched first turned out to be a loop itself
             state.background = None
@@ -121,28 +126,29 @@ class Fetches:
             return
         self._watching_waits, process = True, os.getpid()
 
-        fetches, tracker = self, self._tracker
+        fetches, note = self, self._edges.note
 
         def waiting() -> Any:
-            if (begun := fetches._wait_begins(state, process)) is None:
+            if (awaited := fetches._awaited(state, process)) is None:
                 return whole()
             try:
+                note(FETCH, awaited)
                 return whole()
             finally:
-                tracker.fetch_ends(*begun, 0)
+                note(NOT_FETCHED, awaited)
 
         guarded("background loader")(self._patches.splice)("wait for a thread", waiting)
 
     @guarded("background loader")
-    def _wait_begins(self, first: LoaderState, process: int) -> tuple[LoaderState, float] | None:
+    def _awaited(self, first: LoaderState, process: int) -> LoaderState | None:
         tracker = self._tracker
-        if tracker.thread == get_ident():
-            tracker.catch_up()
-        if tracker.thread != get_ident() or tracker.in_fetch or process != os.getpid() or not self._patches.applied:
+        if tracker.thread != get_ident() or process != os.getpid() or not self._patches.applied:
+            return None
+        tracker.read()
+        if Phase.FETCH in tracker.cutter.began:
             return None
         # The loading thread may be between two fetches, but a wait on a queue is still a wait for it.
-        state = self._busy_in_background or (first if first.background and _waits_on_queue() else None)
-        return (state, tracker.fetch_begins(state)) if state else None
+        return self._busy_in_background or (first if first.background and _waits_on_queue() else None)
 
 
 def _waits_on_queue() -> bool:

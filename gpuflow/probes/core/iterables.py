@@ -65,11 +65,11 @@ class _TimedIterator(Iterator[T]):
         fetches = process.current.fetches
         if self._state is None or self._state.owner is not fetches:
             self._state = fetches.register(self._site, {"type": self._name, "iterable": True, "configurable": False})
-        started = fetches.begin(self._state)
+        timed = fetches.begin(self._state)
         try:
             item = next(self._iterator)
         except BaseException as error:
-            fetches.end(self._state, started, NO_BATCH, isinstance(error, StopIteration))
+            fetches.end(self._state, timed, NO_BATCH, isinstance(error, StopIteration))
             raise
-        fetches.end(self._state, started, item)
+        fetches.end(self._state, timed, item)
         return item

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 from gpuflow.record import environment, inbox, schema
+from gpuflow.record.unpatched import open, os
 
 _PR_SET_PTRACER = 0x59616D61
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from gpuflow.probes.core.interfaces import DeviceClock
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.record.schema import MARKS, MAX_MARKS, MarkFlag, Phase
+from gpuflow.record.unpatched import get_ident
 from gpuflow.record.writer import Writer
 
 MAX_CLOSER_MARKS = 24

@@ -6,11 +6,13 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
 from gpuflow.probes.core.imports import watch_import
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import spliced
+from gpuflow.probes.core.wrapping import Begin, wrapped
 from gpuflow.probes.patch_table import PATCHES
 
 Function = Callable[..., Any]
@@ -42,21 +44,42 @@ class Patches:
         self._entries: list[tuple[Any, str, Any, Any]] = []
         self._watches: list[Callable[[], None]] = []
 
-    def splice(self, patch: str, template: Any, owner: Any = None, only_in: str = "") -> None:
-        for holder, name in places_of(patch, owner, only_in):
+    def splice(self, patch: str, template: Any, only_in: str = "") -> None:
+        library = (only_in or PATCHES[patch].targets[0]).partition(":")[0].partition(".")[0]
+        for holder, name in places_of(patch, None, only_in):
             function = getattr(holder, name)
             while inner := getattr(function, "__func__", None) or getattr(function, "__wrapped__", None):
                 function = inner
+            if type(function) is not FunctionType or function.__globals__["__name__"].partition(".")[0] != library:
+                raise TypeError(f"{name} has been replaced by a function that is not {library}'s own")
             self._add(function, "__code__", spliced(function, template))
 
+    def wrap(self, patch: str, begin: Begin, probe: str, owner: Any = None, only_in: str = "") -> None:
+        for holder, name in places_of(patch, owner, only_in):
+            is_static = type(vars(holder).get(name)) is staticmethod
+            wrapper = wrapped(getattr(holder, name), begin, probe)
+            self._add(holder, name, staticmethod(wrapper) if is_static else wrapper)
+
     def splice_once_imported(self, patch: str, template: Any, probe: str) -> None:
+        self._once_imported(patch, probe, functools.partial(self.splice, patch, template))
+
+    def wrap_once_imported(self, patch: str, begin: Begin, probe: str) -> None:
+        self._once_imported(patch, probe, functools.partial(self.wrap, patch, begin, probe, None))
+
+    def _once_imported(self, patch: str, probe: str, patch_in: Callable[[str], None]) -> None:
         """For targets in modules that the job may never import. A failure turns this probe off."""
         for module in dict.fromkeys(target.partition(":")[0] for target in PATCHES[patch].targets):
-            splice = functools.partial(guarded(probe)(self.splice), patch, template, None, module)
             if module == "torch":  # the probes start just before its import ends
-                splice()
+                guarded(probe)(patch_in)(module)
             else:
-                self._watches.append(watch_import(module, splice))
+                self._watches.append(watch_import(module, functools.partial(guarded(probe)(patch_in), module)))
+
+    def displaced(self, patch: str) -> str | None:
+        """The name of a target that is no longer the function that was spliced, if there is one."""
+        own = [function for function, name, _, _ in self._entries if name == "__code__"]
+        bound = ((getattr(holder, name), holder, name) for holder, name in places_of(patch))
+        found = (f"{holder.__name__}.{name}" for one, holder, name in bound if not any(one is it for it in own))
+        return next(found, None)
 
     def replace(self, patch: str, make: Callable[[Any, str], object], owner: Any = None) -> None:
         """`make` gets the owner and the name, and returns what to put there, or None."""

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import os
-import time
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 
 from gpuflow.probes.core import notebook, roots
+from gpuflow.probes.core.edges import Edges
 from gpuflow.probes.core.endings import HangWatch, last_uncaught_error
 from gpuflow.probes.core.fetches import BatchReader, Fetches
 from gpuflow.probes.core.imports import settle_imports
-from gpuflow.probes.core.interfaces import Framework, StepSink
+from gpuflow.probes.core.interfaces import Framework
+from gpuflow.probes.core.launcher import admit_tracer
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.recorder import Recorder
-from gpuflow.probes.core.routine import Routine
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.steps import StepTracker
-from gpuflow.record import schema
+from gpuflow.record import environment, schema
 from gpuflow.record.folders import host_name
+from gpuflow.record.unpatched import os, time
 from gpuflow.record.writer import wall_offset
 
 current: Process | None = None
@@ -26,18 +26,17 @@ _inherited: list[object] = []  # a forked child must never destroy its parent's 
 
 
 class Process:
-    """A fork replaces `recorder`, `tracker`, `sink` and `fetches`, so a probe looks them up at each use."""
+    """A fork replaces `recorder`, `tracker` and `fetches`, so a probe looks them up at each use."""
 
     recorder: Recorder
     tracker: StepTracker
-    sink: StepSink
     fetches: Fetches
 
     def __init__(self, settings: dict[str, str]) -> None:
         self.settings = settings
         self.dormant = False  # in a worker, and after the end
         self.distributed = False
-        self.patches, self.routine = Patches(), Routine()
+        self.patches, self.edges = Patches(), Edges()
         self.on_start: list[Callable[[], None]] = []  # of the recording
         self.on_end: list[Callable[[], None]] = []
         self._old_error = id(last_uncaught_error())
@@ -46,11 +45,17 @@ class Process:
         _inherited.extend(filter(None, [getattr(self, "tracker", None)]))
         name = f"{host_name()}-{os.getpid()}-{time.time_ns() % 10**9}"
         self.recorder = Recorder(self.settings, schema.PROCESSES, name)
-        self.sink = self.tracker = StepTracker(self.recorder, framework, routine=self.routine)
-        self.fetches = Fetches(self.tracker, self.patches, read_batch)
+        self.tracker = StepTracker(self.recorder, framework, self.edges)
+        self.fetches = Fetches(self.tracker, self.patches, read_batch, framework.grad_enabled)
         self.distributed = False
+        if self.dormant:
+            self.fall_dormant()
         self.recorder.on_tick, self._hangs = self._tick, HangWatch(self.tracker)
         self._cells: dict[str, int] = {}
+
+    def fall_dormant(self) -> None:
+        self.tracker.stay_alert()
+        self.dormant, self.edges.hear = True, lambda edge, at, subject: False
 
     def start_recording(self) -> None:
         if not self.recorder.started:
@@ -66,6 +71,7 @@ class Process:
 
     def announce_loop(self) -> None:
         settle_imports()
+        admit_tracer(int(self.settings.get(environment.LAUNCHER, 0)))  # a fork does not inherit that leave
         self.start_recording()
         found = {"libraries": roots.current.libraries, "sources": roots.current.sources}
         self.recorder.tell_launcher("rank", thread=self.tracker.thread, roots=found)
@@ -89,11 +95,12 @@ class Process:
             undo()
 
     def _tick(self) -> None:
+        self.tracker.read_if_stalled()
         self._hangs.check(self.distributed)
         self._write_news()
 
     def _write_news(self) -> None:
-        self.tracker.guests.write(self.recorder.writer)
+        self.tracker.other_loops.write(self.recorder.writer)
         self._write_cells()
 
     @guarded("notebook")

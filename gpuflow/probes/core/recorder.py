@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import _thread
-import os
 import threading
-import time
 from collections.abc import Callable
 
 from gpuflow.probes.core import launcher, roots
@@ -14,6 +11,7 @@ from gpuflow.probes.core.stacks import InProcessSampler
 from gpuflow.probes.core.threads import ThreadClocks
 from gpuflow.record import environment, schema
 from gpuflow.record.step_writer import DEFAULT_CAP, thinning
+from gpuflow.record.unpatched import os, start_new_thread, time
 from gpuflow.record.writer import Writer
 
 FLUSH_INTERVAL = 0.25
@@ -42,7 +40,7 @@ class Recorder:
         if not self.started:
             self.started = True
             # Not a threading.Thread: the job cannot list it, and never waits for it.
-            _thread.start_new_thread(self._keep_writing, ())
+            start_new_thread(self._keep_writing, ())
 
     def stop(self) -> None:
         self.stopped = True
@@ -52,6 +50,7 @@ class Recorder:
     def tell_launcher(self, kind: str, /, **fields: object) -> None:
         launcher.announce(self.settings, kind, **fields)
 
+    @guarded("recording")
     def _keep_writing(self) -> None:
         next_flush = 0.0
         while not self.stopped:
@@ -86,7 +85,7 @@ class Recorder:
     def _must_sample_stacks(self) -> bool:
         mode = self.settings.get(environment.STACKS, "off")
         flag = os.path.join(launcher.node_folder(self.settings), schema.SAMPLE_IN_PROCESS)
-        return mode == "in-process" or (mode == "py-spy" and os.path.exists(flag))
+        return mode == "in-process" or (mode == "py-spy" and os.access(flag, os.F_OK))
 
 
 class CpuClock:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import getpass
 import importlib.util
-import json
-import os
 import re
 import site
 import sys
@@ -17,6 +15,7 @@ from urllib.parse import unquote, urlsplit
 
 from gpuflow.probes.core.safety import guarded
 from gpuflow.record.frames import Roots
+from gpuflow.record.unpatched import json, open, os
 
 # Libraries even when they are installed from a clone, or are the program that was started.
 FRAMEWORKS = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "keras", "ultralytics")

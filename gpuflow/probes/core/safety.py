@@ -10,12 +10,14 @@ from typing import Any, TypeVar, cast
 
 from gpuflow.probes.core.objects import class_attribute, field, is_a
 from gpuflow.record.frames import Roots
+from gpuflow.record.masking import mask_text
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # What a report lacks without each probe.
 MEASUREMENTS = {
     "allocation stack": "the lines that hold GPU memory",
+    "autograd thread": "the work that autograd's own threads do in a backward pass",
     "background loader": "the time spent waiting for a loading thread",
     "backward": "the time of backward passes",
     "batch": "the time that making each batch takes",
@@ -29,6 +31,7 @@ MEASUREMENTS = {
     "CUDA graph": "the steps that run as CUDA graphs",
     "dataset": "what the dataset does that workers or a cache would upset",
     "device clock": "the GPU's own timings",
+    "edge": "all further steps",
     "epoch": "the start of each epoch, and the workers, of some kinds of loader",
     "evaluation": "the difference between training and evaluation without a loader",
     "FLOP": "the arithmetic of a step, and the advice on efficiency",
@@ -36,6 +39,7 @@ MEASUREMENTS = {
     "forward": "the time of forward passes",
     "GradScaler": "the steps that GradScaler skipped",
     "handover": "the time that receiving batches from workers takes",
+    "host name": "the names of the servers that a trial tries to reach",
     "hang": "the place where the job hangs, if it does",
     "inference": "the memory that inference needs",
     "input": "the time that Keras waits for its input",
@@ -56,6 +60,7 @@ MEASUREMENTS = {
     "pinning": "the time that pinning batches takes",
     "profiler": "the kernels of a trial",
     "rank": "the rank of this process",
+    "recording": "all that this process did from then on",
     "sample name": "the names of slow samples",
     "sampler": "the time that samplers take",
     "source": "the difference between your files and libraries",
@@ -78,7 +83,7 @@ listeners: list[Callable[[str, str], None]] = []  # each gets the probe, and a s
 
 def guarded(probe: str) -> Callable[[F], F]:
     """The function returns None, without running, once any part of its probe has failed."""
-    measurement = MEASUREMENTS[probe]
+    assert probe in MEASUREMENTS
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
@@ -92,17 +97,18 @@ def guarded(probe: str) -> Callable[[F], F]:
             except Exception as error:
                 if _raised_by_signal_handler(error):
                     raise
-                failed.add(probe)
-                reason = f"{type(error).__name__}: {message_of(error)[:500]}"
-                for listener in listeners:
-                    listener(
-                        probe, f"The {probe} probe turned itself off, so this report lacks {measurement}. {reason}"
-                    )
+                turn_off(probe, f"{type(error).__name__}: {mask_text(message_of(error)[:500])}")
                 return None
 
         return cast(F, run)
 
     return decorate
+
+
+def turn_off(probe: str, reason: str) -> None:
+    failed.add(probe)
+    for listener in listeners:
+        listener(probe, f"The {probe} probe turned itself off, so this report lacks {MEASUREMENTS[probe]}. {reason}")
 
 
 def message_of(error: BaseException) -> str:

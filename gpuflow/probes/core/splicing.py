@@ -13,13 +13,16 @@ import __future__
 
 import ast
 import builtins
+import dis
 import sys
 from types import CodeType, FunctionType
 from typing import Any
 
-from gpuflow.probes.core.definitions import definition_of, parsed, statements_of
+from gpuflow.probes.core.definitions import definition_in, parsed, source_of, statements_of
 
 _VARIADIC = 0x04, 0x08  # the code flags for *args and **kwargs
+_NO_EFFECT = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
 def whole() -> Any:
@@ -32,21 +35,22 @@ _PARTS = {"whole": slice(None), "leading": slice(-1), "last": slice(-1, None)}
 
 def spliced(function: FunctionType, template: FunctionType) -> CodeType:
     """The function's new code. What the template uses from outside is added to the function's globals."""
-    code, definition, pattern = function.__code__, _source_of(function), _source_of(template)
+    code, source = function.__code__, _source_of(function)
+    definition, pattern = definition_in(source, code), definition_in(_source_of(template), template.__code__)
     if unknown := set(_parameters(template.__code__)) - set(_parameters(code)):
         raise ValueError(f"{code.co_name} has no parameter {min(unknown)}")
     function.__globals__.update(_adapt(pattern, template, definition.lineno))
-    body = statements_of((filler := _Filler(code)).visit(pattern))
+    body = statements_of((filler := _Filler(source, code)).visit(pattern))
     definition.body = [*filler.declarations, *body]
     return _compiled(definition, function)
 
 
-def _source_of(function: FunctionType) -> ast.FunctionDef:
+def _source_of(function: FunctionType) -> str:
     """It may have been upgraded on disk since it was imported, or rewritten by another tool."""
-    code, definition = function.__code__, definition_of(function.__code__)
-    if _outline(_compiled(definition, function)) != _outline(code):
+    code, source = function.__code__, source_of(function.__code__, function.__globals__)
+    if _meaning(_compiled(definition_in(source, code), function)) != _meaning(code):
         raise ValueError(f"{code.co_name} differs from its source in {code.co_filename}")
-    return definition
+    return source
 
 
 def _parameters(code: CodeType) -> tuple[str, ...]:
@@ -77,8 +81,8 @@ class _OverStatements(ast.NodeTransformer):
 class _Filler(_OverStatements):
     """Puts the function's statements where the template asks for them."""
 
-    def __init__(self, code: CodeType) -> None:
-        self._code = code
+    def __init__(self, source: str, code: CodeType) -> None:
+        self._source, self._code = source, code
         self.declarations: list[ast.stmt] = []  # which must come before any use of their names
 
     def visit_Expr(self, node: ast.Expr) -> Any:
@@ -93,7 +97,7 @@ class _Filler(_OverStatements):
         return node
 
     def _statements(self, part: slice, result: ast.Name | None, *ending: ast.stmt) -> list[ast.stmt]:
-        statements = statements_of(definition_of(self._code))[part]
+        statements = statements_of(definition_in(self._source, self._code))[part]
         return list(map(_Copy(result, self.declarations).visit, (*statements, *ending)))
 
 
@@ -137,8 +141,20 @@ def _nested(code: CodeType, name: str) -> CodeType:
     return next(inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name)
 
 
-def _outline(code: CodeType) -> object:
-    """Not the bytecode itself, which depends on what the module imports."""
-    numbers = [constant for constant in code.co_consts if type(constant) in (int, float)]
-    lines = {line for _, _, line in code.co_lines()} - {None, code.co_firstlineno}
-    return code.co_names, code.co_varnames, code.co_freevars, numbers, lines
+def _meaning(value: Any) -> object:
+    """Of code, every instruction. The bytes may differ, since a call is compiled otherwise if its name is imported."""
+    if type(value) is frozenset:
+        return sorted(map(repr, value))
+    if type(value) is not CodeType:
+        return repr(value)  # which tells 1 from True and from 1.0
+    instructions: list[dis.Instruction] = []
+    positions = {}
+    for one in dis.get_instructions(value):
+        positions[one.offset] = len(instructions)
+        instructions += [one] * (one.opname not in _NO_EFFECT)
+    steps = [
+        (one.opname.replace("METHOD", "ATTR"), positions[one.argval] if one.opcode in _JUMPS else _meaning(one.argval))
+        for one in instructions
+    ]
+    lines = {line for _, _, line in value.co_lines()} - {None, value.co_firstlineno}
+    return steps, lines, value.co_varnames, value.co_freevars, value.co_argcount, value.co_kwonlyargcount

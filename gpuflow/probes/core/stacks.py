@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import random
 import sys
-import time
 from types import FrameType
 
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.record.frames import RawFrame, is_at_work, is_own_file, loading_part
 from gpuflow.record.schema import STACKS, THREAD_STACKS
+from gpuflow.record.unpatched import os, time
 from gpuflow.record.writer import Writer
 
 MAX_DEPTH = 128

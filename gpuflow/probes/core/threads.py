@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-import time
 
 from gpuflow.probes.core.objects import field
 from gpuflow.probes.core.safety import guarded
 from gpuflow.record.schema import THREAD_CPU
+from gpuflow.record.unpatched import time
 from gpuflow.record.writer import Writer
 
 INTERVAL = 0.5

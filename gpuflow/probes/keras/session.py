@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import atexit
-import json
-import os
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from sys import _getframe
-from threading import get_ident
-from time import perf_counter
 from typing import Any
 
-from gpuflow.probes.core import roots, safety
+from gpuflow.probes.core import edges, roots, safety
 from gpuflow.probes.core.endings import write_crash
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.objects import field
@@ -22,6 +19,8 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.keras import inputs
 from gpuflow.record import environment
+from gpuflow.record.schema import Phase
+from gpuflow.record.unpatched import get_ident, json, os, perf_counter
 
 _STAGES = {"fit": "training", "evaluate": "evaluation", "predict": "prediction"}
 BATCHES_BEFORE_GIVING_UP = 3  # in which no fetch was seen
@@ -44,7 +43,7 @@ class Session:
         self.open_record()
 
     def open_record(self) -> None:
-        self.process.open_record(self, lambda state, batch, counts: None)
+        self.process.open_record(self, lambda state, batch: None)
         self._loader: LoaderState | None = None  # of the epoch that is under way
         self._stage: str | None = None
         self._interrupted: LoaderState | None = None  # training's, while a callback or validation runs
@@ -57,45 +56,29 @@ class Session:
     def install(self) -> None:
         probe, patches = self, self.process.patches
 
-        def iterating(self: Any) -> Any:
-            probe._epoch_begins(self)
-            return whole()
-
         def fetching() -> Any:
             # A graph that is being traced calls it too, from another function.
-            if _getframe(1).f_code.co_name != "function" or (started := probe._fetch_begins()) is None:
+            if _getframe(1).f_code.co_name != "function" or not probe._fetch_begins():
                 return whole()
             try:
                 return whole()
             finally:
-                probe._fetch_ends(started, True)
+                probe._fetch_ends(True, True)
 
         def making_iterator(self: Any) -> Any:
             if _getframe(1).f_code is _getframe().f_code:
                 return whole()
             return probe._timed(self._get_iterator())
 
-        def beginning(self: Any) -> Any:
-            try:
-                return whole()
-            finally:
-                probe._batch_begins(self)
-
-        def ending() -> Any:
-            probe._batch_ends()
-            return whole()
-
-        def finishing() -> Any:
-            probe._stage_ends()
-            return whole()
-
         patches.apply()
-        patches.splice_once_imported("Keras epochs", iterating, "Keras")
         patches.splice_once_imported("TensorFlow's input", fetching, "input")
         patches.splice_once_imported("JAX's input", making_iterator, "input")
-        patches.splice_once_imported("Keras batch start", beginning, "Keras")
-        patches.splice_once_imported("Keras batch end", ending, "Keras")
-        patches.splice_once_imported("Keras epoch end", finishing, "Keras")
+        patches.wrap_once_imported("Keras epochs", self._epoch_begins, "Keras")
+        patches.wrap_once_imported(
+            "Keras batch start", lambda callbacks, *_, **__: lambda result: self._batch_begins(callbacks), "Keras"
+        )
+        patches.wrap_once_imported("Keras batch end", lambda *_, **__: self._batch_ends(), "Keras")
+        patches.wrap_once_imported("Keras epoch end", lambda *_, **__: self._stage_ends(), "Keras")
 
     def _write_header(self) -> None:
         self.process.write_header(self.end)
@@ -104,21 +87,20 @@ class Session:
     def _is_timed(self) -> bool:
         return self._loader is not None and self.process.tracker.thread == get_ident()
 
-    @guarded("Keras")
-    def _epoch_begins(self, epochs: Any) -> None:
+    def _epoch_begins(self, iterator: Any) -> None:
         process = self.process
         # Keras also takes one batch to build its model, which is no epoch.
-        if process.dormant or not (stage := _STAGES.get(inputs.calling_functions()[1])):
+        if process.dormant or not (stage := _STAGES.get(next(iter(inputs.calling_functions()), ""))):
             return
         process.tracker.adopt_thread()
         self._interrupted = (
             None if stage == "training" else self._loader if self._stage == "training" else self._interrupted
         )
         self._close_epoch()
-        if (batches := field(epochs, "steps_per_execution", 1)) != self._batches_in_a_step:
+        if (batches := field(iterator, "steps_per_execution", 1)) != self._batches_in_a_step:
             self._batches_in_a_step, text = batches, f"With steps_per_execution, each step here is {batches} batches."
             process.recorder.writer.event("notice", text=text)
-        self._loader = inputs.register(process.fetches, process.recorder.writer, epochs, stage)
+        self._loader = inputs.register(process.fetches, process.recorder.writer, iterator, stage)
         process.fetches.epoch_edge(self._loader, perf_counter(), False)
         self._set_stage(stage)
 
@@ -127,7 +109,6 @@ class Session:
             self._stage = stage
             self.process.recorder.writer.event("stage", name=stage)
 
-    @guarded("Keras")
     def _stage_ends(self) -> None:
         if self._is_timed():
             self._close_epoch()
@@ -136,51 +117,52 @@ class Session:
 
     def _close_epoch(self) -> None:
         """TensorFlow finds the end of its input inside a batch, which then never ends."""
-        tracker = self.process.tracker
         self._in_batch = False
         if self._computing:
             self._stop_computing()
         if self._loader and self._stage != "training":
-            tracker.fetch_ends(self._loader, tracker.fetch_begins(self._loader), 0, True)
+            self._note_fetch(edges.EXHAUSTED)
         self._loader = None
 
     def _timed(self, batches: Iterable[Any]) -> Iterator[Any]:
-        started = self._fetch_begins()
+        timed = self._fetch_begins()
         for batch in batches:
-            self._fetch_ends(started, True)
+            self._fetch_ends(timed, True)
             yield batch
             del batch
-            started = self._fetch_begins()
-        self._fetch_ends(started, False)
+            timed = self._fetch_begins()
+        self._fetch_ends(timed, False)
 
     @guarded("input")
-    def _fetch_begins(self) -> float | None:
+    def _fetch_begins(self) -> bool:
         if not (self._is_timed() and self._in_batch):
-            return None
-        assert self._loader
+            return False
         if self._computing:
             self._stop_computing()
-        return self.process.tracker.fetch_begins(self._loader)
+        self._note_fetch()
+        return True
+
+    def _note_fetch(self, *end: int) -> None:
+        for edge in (edges.FETCH if self.grad_enabled() else edges.FETCH_WITHOUT_GRAD, *end):
+            self.process.edges.note(edge, self._loader)
 
     @guarded("input")
-    def _fetch_ends(self, started: float | None, got_batch: bool) -> None:
-        if started is not None and self._loader:
+    def _fetch_ends(self, timed: bool, got_batch: bool) -> None:
+        if timed and self._loader:
             self._fetched, self._unfed_batches = True, 0
-            self.process.tracker.fetch_ends(self._loader, started, got_batch)
+            self.process.edges.note(edges.FETCHED if got_batch else edges.NOT_FETCHED, self._loader)
             self._compute()
 
-    @guarded("Keras")
     def _batch_begins(self, callbacks: Any) -> None:
         if not self._is_timed():
             return
-        assert self._loader
-        tracker, model = self.process.tracker, field(callbacks, "_model")
+        model = field(callbacks, "_model")
         if model is not None and self._model != id(model):
             self._model = id(model)
             self._describe(model)
         self._in_batch = True
         if self._unfed_batches:  # the fetch is out of sight, but must still end a step
-            tracker.fetch_ends(self._loader, tracker.fetch_begins(self._loader), 1)
+            self._note_fetch(edges.FETCHED)
             self._compute()
 
     @guarded("model")
@@ -188,30 +170,29 @@ class Session:
         self.process.recorder.writer.event("model", **inputs.model_fields(model, backend() or ""))
 
     def _compute(self) -> None:
-        tracker, self._computing = self.process.tracker, True
+        self._computing = True
         if self._stage == "training":
-            tracker.backward_begins()
+            self.process.edges.note(edges.BACKWARD)
         else:
-            tracker.forward_begins(True)
+            self.process.tracker.forward_begins(True, False)
             self._forward_began = perf_counter()
 
     def _stop_computing(self) -> None:
-        tracker, self._computing = self.process.tracker, False
+        self._computing = False
         if self._stage == "training":
-            tracker.backward_ends(False)  # so that only the update ends the step
+            self.process.edges.note(edges.BACKWARD_FAILED)  # so that only the update ends the step
         else:
-            tracker.optimizer += perf_counter() - self._forward_began  # the column that the analysis takes for compute
-            tracker.forward_ends()
+            self.process.edges.add(edges.COMPUTED, perf_counter() - self._forward_began)
+            self.process.tracker.marks.leave(Phase.FORWARD)
 
-    @guarded("Keras")
     def _batch_ends(self) -> None:
         if not (self._is_timed() and self._in_batch):
             return
-        tracker = self.process.tracker
         if self._computing:
             self._stop_computing()
-        if self._stage == "training" and tracker.update_begins():
-            tracker.update_ends(self)
+        if self._stage == "training":
+            self.process.edges.note(edges.UPDATE)
+            self.process.edges.note(edges.UPDATE_END, weakref.ref(self))
         self._unfed_batches += not self._fetched
         if self._unfed_batches == BATCHES_BEFORE_GIVING_UP:
             text = "Keras fetches its batches inside a compiled graph here, so the wait for them cannot be timed."
@@ -244,8 +225,8 @@ class Session:
         process = self.process
         if process.dormant:
             return
-        process.tracker.catch_up()
-        process.dormant, current, self._loader = True, None, None
+        process.fall_dormant()
+        current = self._loader = None
         if error := error or process.uncaught_error():
             process.start_recording()
             write_crash(process.recorder.writer, error, {})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 from gpuflow.probes.core.objects import attributes
 from gpuflow.probes.origins.options import PLAIN
+from gpuflow.record.unpatched import os
 
 LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
 _TRAINING_ARGUMENTS = (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpuflow.probes.core.objects import attributes
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.safety import guarded
-from gpuflow.probes.core.splicing import whole
+from gpuflow.probes.core.wrapping import FAILED, End
 
 Flag = dict[str, str | bool]  # the fields of the record's `Flag`
 PLAIN = (bool, int, float, str, type(None))
@@ -28,20 +28,14 @@ parsed_by_transformers: set[str] = set()
 def watch_argparse() -> None:
     """A parser is usually gone by the time a loader is built, so its options are noted as it parses."""
 
-    def parsing(self: Any, args: Any) -> Any:
-        words, result = args, None
-        try:
-            return (result := whole())
-        finally:
-            if result:
-                _note(self, words, result[0])
+    def parsing(parser: Any, args: Any = None, *_: Any, **__: Any) -> End:
+        return lambda result: None if result is FAILED else _note(parser, args, result[0])
 
     patches = Patches()
     patches.apply()
-    patches.splice("options", parsing)
+    patches.wrap("options", parsing, "command line")
 
 
-@guarded("command line")
 def _note(parser: Any, words: Any, namespace: Any) -> None:
     if not (words is None or (type(words) is list and set(words) <= set(sys.argv))):
         return  # no command line reaches this parser

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import os
 import sys
 from collections.abc import Callable, Mapping
 from itertools import takewhile
@@ -18,6 +17,7 @@ from gpuflow.probes.origins.flags import UNKNOWN, flags_of, has_options, option_
 from gpuflow.probes.origins.making import Making
 from gpuflow.probes.origins.sources import Function, Sources, callee, unpacked_by
 from gpuflow.probes.origins.tracing import Root, Tracer, argument
+from gpuflow.record.unpatched import os
 from gpuflow.record.writer import Writer
 
 Fields = dict[str, Any]  # of the record's `Origin`, or of a `Place`

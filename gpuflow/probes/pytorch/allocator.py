@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from gpuflow.probes.core.splicing import whole
 from gpuflow.record import environment
 from gpuflow.record.frames import RELAY, RawFrame
 from gpuflow.record.schema import MEMORY, STEPS_THAT_ALLOCATE_STATE, Phase
+from gpuflow.record.unpatched import perf_counter
 
 INTERVAL = 0.25
 TRACE_AFTER = 8 * units.MIB  # of steady growth
@@ -70,7 +70,7 @@ class AllocatorProbe:
         tracker, stats = self.process.tracker, torch._C._cuda_memoryStats(self.device)
         allocated, count = stats["allocated_bytes"]["all"], stats["allocation"]["all"]["allocated"]
         allocations, self._allocations = max(0, count - self._allocations), count
-        evaluating = tracker.in_evaluation
+        evaluating = tracker.cutter.in_evaluation
         reserved = stats["reserved_bytes"]["all"]["current"]
         self.process.recorder.writer.row(
             MEMORY, perf_counter(), tracker.step, allocated["current"], reserved, allocated["peak"], allocations, phase,

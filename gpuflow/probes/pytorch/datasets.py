@@ -7,7 +7,6 @@ import re
 import weakref
 from collections import deque
 from itertools import islice
-from time import perf_counter
 from types import FunctionType
 from typing import Any
 
@@ -22,6 +21,7 @@ from gpuflow.probes.core.reach import SCALARS, Reach, Reached, lineage, package_
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch import randomness, tensors
 from gpuflow.probes.pytorch.lengths import length_of
+from gpuflow.record.unpatched import perf_counter
 
 EARLY_EPOCHS, SHARE_OF_TIME = 4, 0.002  # after these, an epoch is looked at only as often as this share allows
 MOST_NAMED = 3

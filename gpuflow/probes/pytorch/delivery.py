@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import multiprocessing.queues  # noqa: F401  # torch would import it only with its first worker
-from threading import get_ident
-from time import perf_counter, thread_time
 from typing import Any
 
+from gpuflow.probes.core.edges import PINNED, RECEIVED, SAMPLED
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import last, leading, whole
+from gpuflow.record.unpatched import get_ident, perf_counter, thread_time
 
 # Receiving a tensor is an exchange with its worker, so it takes a few times our own CPU time. Any longer is a wait for
 # a worker that is busy loading, which a smaller batch would not shorten.
@@ -17,6 +17,7 @@ EXCHANGE = 2.5
 
 
 def install(process: Process) -> None:
+    add = process.edges.add
     pinning_threads: set[int] = set()
 
     def sampling() -> Any:
@@ -24,7 +25,7 @@ def install(process: Process) -> None:
         try:
             return whole()
         finally:
-            process.tracker.sampler += perf_counter() - started
+            add(SAMPLED, perf_counter() - started)
 
     def receiving() -> Any:
         leading()  # the wait for a message, which the last statement unpickles
@@ -32,7 +33,7 @@ def install(process: Process) -> None:
         try:
             return last()
         finally:
-            process.tracker.receive += min(perf_counter() - started, EXCHANGE * (thread_time() - cpu))
+            add(RECEIVED, min(perf_counter() - started, EXCHANGE * (thread_time() - cpu)))
 
     def pinning() -> Any:
         if (thread := get_ident()) in pinning_threads:  # it calls itself for each part of a batch
@@ -43,7 +44,7 @@ def install(process: Process) -> None:
             return whole()
         finally:
             pinning_threads.discard(thread)
-            process.tracker.pin += perf_counter() - started
+            add(PINNED, perf_counter() - started)
 
     guarded("sampler")(process.patches.splice)("sampling", sampling)
     guarded("handover")(process.patches.splice)("receiving", receiving)

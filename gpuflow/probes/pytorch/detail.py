@@ -28,7 +28,7 @@ class DetailSwitch:
 
     def compile_begins(self) -> None:
         """What is traced must be the job's own code, and must not change afterwards."""
-        self._process.tracker.catch_up()
+        self._process.tracker.stay_alert()
         self.waits.compile_begins()
         self.forwards.stay()
         self.suspend()
@@ -39,5 +39,5 @@ class DetailSwitch:
 
     def _scouting(self) -> bool:
         """A forward pass is the only sign of a step until a loader or a backward pass is seen, and in evaluation."""
-        tracker = self._process.tracker
-        return not self._process.dormant and (tracker.strongest_kind == StepKind.FORWARD or tracker.expects_inference)
+        cutter = self._process.tracker.cutter
+        return not self._process.dormant and (cutter.strongest_kind == StepKind.FORWARD or cutter.evaluation.expected)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
 
 from gpuflow.probes.core.device_time import ANCHOR_LIFE, STALE, DeviceTime, Stamp
+from gpuflow.record.unpatched import perf_counter
 
 MAX_PENDING = 8192
 ANCHOR_PATIENCE = 200e-6  # an idle stream answers within this, so a later answer is no exact zero

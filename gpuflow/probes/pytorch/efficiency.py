@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.machinery
 from collections import Counter
-from time import perf_counter
 from types import FunctionType
 from typing import Any
 
@@ -20,6 +19,7 @@ from gpuflow.probes.pytorch.model import ModelProbe, modules_of, own_parameters,
 from gpuflow.probes.pytorch.tensors import TENSOR, is_plain_tensor, leaves, unseen
 from gpuflow.record.frames import RawFrame
 from gpuflow.record.schema import StepKind
+from gpuflow.record.unpatched import perf_counter
 
 # Of the run's time. Shapes may vary, so the first few counts come soon after each other.
 EARLY_COUNTS, EARLY_SHARE, LATER_SHARE = 6, 0.01, 0.0001
@@ -51,7 +51,10 @@ class EfficiencyProbe:
 
     def step_begins(self) -> None:
         """A detailed one."""
-        if self._kind == self._process.tracker.strongest_kind <= StepKind.BACKWARD and perf_counter() >= self._due:
+        if (
+            self._kind == self._process.tracker.cutter.strongest_kind <= StepKind.BACKWARD
+            and perf_counter() >= self._due
+        ):
             self._work, self._cost, self._weights = Work(), 0.0, {}
             self._passes = self._counted_passes = self._copied = 0
 
@@ -93,10 +96,10 @@ class EfficiencyProbe:
 
     @guarded("FLOP")
     def step_ended(self, compiled: bool) -> None:
-        tracker, work, self._work = self._process.tracker, self._work, None
-        if self._kind != tracker.strongest_kind:  # what passed for steps until now were only their parts
-            self._kind, self._steps, self._totals, self._due = tracker.strongest_kind, 0, Counter(), 0.0
-        elif work and self._counted_passes and tracker.last_kind == self._kind:
+        cutter, work, self._work = self._process.tracker.cutter, self._work, None
+        if self._kind != cutter.strongest_kind:  # what passed for steps until now were only their parts
+            self._kind, self._steps, self._totals, self._due = cutter.strongest_kind, 0, Counter(), 0.0
+        elif work and self._counted_passes and cutter.last_kind == self._kind:
             self._steps += 1
             self._due = perf_counter() + self._cost / (EARLY_SHARE if self._steps < EARLY_COUNTS else LATER_SHARE)
             counts = [*work.flops.items(), ("operations", work.operations), ("score_bytes", work.score_bytes)]
@@ -107,7 +110,7 @@ class EfficiencyProbe:
             self._write(2 * self._totals["explained"] > self._steps and not work.has_compiled_part, compiled)
 
     def _write(self, complete: bool, compiled: bool) -> None:
-        writer, optimizer = self._process.recorder.writer, self._process.tracker.updates.lead()
+        writer, optimizer = self._process.recorder.writer, self._process.tracker.cutter.updates.lead()
         if "optimizer" not in self._sites:
             frame, model = optimizer_call(type(optimizer).__name__) if optimizer is not None else (None, None)
             whole = self._of_main <= set(map(id, leaves(field(optimizer, "param_groups"))))

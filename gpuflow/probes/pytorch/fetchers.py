@@ -6,7 +6,6 @@ import heapq
 import math
 from collections.abc import Iterator, Sequence
 from operator import sub
-from time import perf_counter, process_time
 from typing import Any
 
 from torch.utils.data import Subset
@@ -20,6 +19,7 @@ from gpuflow.probes.pytorch.lengths import length_of
 from gpuflow.probes.pytorch.samples import sample_name
 from gpuflow.probes.pytorch.transforms import TransformTimer
 from gpuflow.record.schema import BATCHES, NO_INDEX, TOKENS, UNKNOWN
+from gpuflow.record.unpatched import perf_counter, process_time
 
 SLOW_SAMPLE = 100e-6  # below this, finer timing would cost more than a hundredth of the work
 SLOW_BATCH = 2e-3
@@ -78,6 +78,10 @@ class BatchTimer:
         self._began = perf_counter() if early else -math.inf  # a later epoch's loader is old already
         self._transforms_due = 0.0 if early else perf_counter() + TRANSFORM_INTERVALS[1]
         self._timed_samples, self._timed_wall, self._timed_queued = 0, 0.0, 0.0
+
+    @property
+    def has_run(self) -> bool:
+        return self._clock is not None
 
     def watch(self, fetcher: Any, indices: Any) -> Any:
         self._prepare(fetcher)

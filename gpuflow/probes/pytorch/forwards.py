@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from sys import _getframe
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -12,16 +11,18 @@ import torch
 from torch import is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from gpuflow.probes.core.edges import EVALUATION_SIGN, INFERRED, RAN_WITHOUT_GRAD, TRAINING_MODE
 from gpuflow.probes.core.objects import field
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.process import Process
-from gpuflow.probes.core.routine import BACKWARD, UPDATE_END
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
+from gpuflow.probes.core.wrapping import FAILED
 from gpuflow.probes.pytorch.model import ModelProbe
+from gpuflow.record.schema import Phase
+from gpuflow.record.unpatched import perf_counter
 
 CALL_COST = 0.4e-6  # seconds that the probe adds to a nested module
-_FAILED = object()
 
 
 class ForwardProbe:
@@ -29,8 +30,8 @@ class ForwardProbe:
         self.process, self._model = process, model
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
         self.on_model_begins: list[Callable[[Any, bool], None]] = []  # with whether it is the main one
-        self._patches = Patches()
-        self.on = self._stays = self.wants_precision = False
+        self.patches = Patches()
+        self.on = self.has_run = self._stays = self.wants_precision = False
         self.depth = 0
         self.copy: frozenset[int] = frozenset()  # inside the module that is being trained now
 
@@ -53,47 +54,51 @@ class ForwardProbe:
                 return whole()
             if not probe._begins(self, args, kwargs):
                 return whole()
-            output = _FAILED
+            output = FAILED
             try:
                 return (output := whole())
             finally:
                 probe.depth = 0
-                process.sink.forward_ends()
-                if output is not _FAILED:
+                process.tracker.marks.leave(Phase.FORWARD)
+                if output is not FAILED:
                     probe._ended(self, args, kwargs)
 
-        self._patches.splice("forward", calling)
-        process.on_end.append(self._patches.restore)
+        self.patches.splice("forward", calling)
+        process.on_end.append(self.patches.restore)
         self._hook_modes()
 
     @guarded("evaluation")
     def _hook_modes(self) -> None:
-        probe, process, routine = self, self.process, self.process.routine
+        probe, process = self, self.process
 
         def setting(mode: Any) -> Any:
-            if not (is_dynamo_compiling() or process.dormant):
-                if mode is True:
-                    process.sink.training_resumes()
-                elif process.sink.inference_may_begin(None):
-                    probe.switch(True)
+            # It calls itself for each module inside.
+            if not is_dynamo_compiling() and _getframe(1).f_code is not _getframe().f_code:
+                if mode is not True:
+                    probe._sign_at(None)
+                elif process.tracker.cutter.evaluation.expected:
+                    process.edges.tell(TRAINING_MODE)
             return whole()
 
         def entering() -> Any:
-            # Not between a routine's backward pass and its update, where clipping turns gradients off.
-            if not (is_dynamo_compiling() or BACKWARD < len(routine.times) <= UPDATE_END) and is_grad_enabled():
-                probe._gradients_go_off(_getframe(1))
+            if not is_dynamo_compiling() and is_grad_enabled() and not probe.depth:
+                probe._sign_at(_getframe(1))
             return whole()
 
         process.patches.splice("evaluation mode", setting)
         process.patches.splice("gradients off", entering)
 
     @guarded("evaluation")
-    def _gradients_go_off(self, caller: FrameType) -> None:
-        if caller.f_code.co_name == "decorate_context":
+    def _sign_at(self, caller: FrameType | None) -> None:
+        """A call that may begin an evaluation."""
+        if caller and caller.f_code.co_name == "decorate_context":
             caller = caller.f_back or caller
-        if self.depth or self.process.dormant or is_compiling():
-            return
-        if self.process.sink.inference_may_begin((id(caller.f_code), caller.f_lasti)):
+        process, site = self.process, caller and (id(caller.f_code), caller.f_lasti)
+        if site in process.tracker.cutter.evaluation.usual_sites:
+            expected = process.edges.note(EVALUATION_SIGN, site)
+        else:
+            expected = not is_compiling() and process.edges.tell(EVALUATION_SIGN, site)
+        if expected:
             self.switch(True)
 
     @guarded("model")
@@ -105,19 +110,21 @@ class ForwardProbe:
     def switch(self, on: bool) -> None:
         self.on = on
         if on or self._stays:
-            self._patches.apply()
+            self.patches.apply()
         else:
-            self._patches.restore()
+            self.patches.restore()
 
     def stay(self) -> None:
         """Compiled code checks that each function which it traced still has the same code."""
         self._stays = True
-        self._patches.apply()
+        self.patches.apply()
 
     @guarded("forward")
     def _begins(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         tracker = self.process.tracker
-        if tracker.in_fetch or tracker.marks.in_backward or tracker.capturing or self.process.dormant:
+        self.has_run = True
+        tracker.read()
+        if Phase.FETCH in tracker.cutter.began or tracker.in_backward or tracker.capturing or self.process.dormant:
             return False
         if is_compiling() or torch._C._is_tracing():
             return False
@@ -127,7 +134,7 @@ class ForwardProbe:
         self.copy = self._model.copy_in(module) if is_grad_enabled() else frozenset()
         for listener in self.on_model_begins if is_model else ():
             listener(module, self._model.is_main(module))
-        self.depth = int(self.process.sink.forward_begins(is_model))
+        self.depth = int(tracker.forward_begins(is_model, is_grad_enabled()))
         if self._model.is_main(module) and is_grad_enabled():
             self._read_precision()
             self.wants_precision = True
@@ -138,7 +145,11 @@ class ForwardProbe:
         if self._model.is_main(module):
             self.on_model_ran(module, args, kwargs)
             if not (field(module, "training") is True and is_grad_enabled()):
-                self.process.sink.inferred()
+                self.process.edges.tell(INFERRED)
         self.wants_precision = False
-        if self.process.tracker.expects_inference and not is_grad_enabled() and self._model.has_parameters(module):
-            self.process.sink.evaluated()
+        if (
+            self.process.tracker.cutter.evaluation.expected
+            and not is_grad_enabled()
+            and self._model.has_parameters(module)
+        ):
+            self.process.edges.tell(RAN_WITHOUT_GRAD)

@@ -7,7 +7,6 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -23,6 +22,7 @@ from gpuflow.probes.pytorch import randomness
 from gpuflow.probes.pytorch.datasets import changed, contents_of, lengths, outline
 from gpuflow.probes.pytorch.tensors import unseen
 from gpuflow.record.frames import is_own_file, module_of
+from gpuflow.record.unpatched import perf_counter
 from gpuflow.record.writer import Writer
 
 FIRST_LOOKS = 2  # batches in a row. Each later look waits until the loader is this many times older:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.recorder import usable_cores
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch.device_clock import active_devices
+from gpuflow.record.unpatched import os
 
 # torchrun's come first: its ranks all inherit one Slurm task's values.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")

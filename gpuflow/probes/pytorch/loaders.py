@@ -7,8 +7,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from itertools import islice
-from threading import get_ident
-from time import perf_counter
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -22,6 +20,7 @@ from torch.utils.data.dataloader import (
     _SingleProcessDataLoaderIter,
 )
 
+from gpuflow.probes.core.edges import RESIZED
 from gpuflow.probes.core.fetches import LAST_DESCRIBED, NO_BATCH
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.objects import ByIdentity, field, is_a, namespace
@@ -29,10 +28,10 @@ from gpuflow.probes.core.patches import subclass_hook
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.reach import SCALARS, lineage, reach
 from gpuflow.probes.core.roots import is_user_file
-from gpuflow.probes.core.routine import NOT_NOTED
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
+from gpuflow.probes.core.wrapping import End
 from gpuflow.probes.origins import origin
 from gpuflow.probes.origins.making import Making, find_making, observe_making
 from gpuflow.probes.pytorch import tensors, work
@@ -41,6 +40,7 @@ from gpuflow.probes.pytorch.identity import in_process_group
 from gpuflow.probes.pytorch.loader_settings import batches_in, settings_of
 from gpuflow.probes.pytorch.overrides import Overrides
 from gpuflow.record.frames import RawFrame
+from gpuflow.record.unpatched import perf_counter
 
 _TORCHS_OWN = (_SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter)
 DESCRIBED_AGAIN = 16  # times as many batches later
@@ -108,20 +108,16 @@ class LoaderProbe:
 
     @guarded("loader")
     def _hook_iterators(self) -> None:
-        probe, process, states, routine = self, self.process, self.states, self.process.routine
+        probe, process, states = self, self.process, self.states
 
-        def creating(self: Any, loader: Any) -> Any:
-            probe._state_of(self, loader)
-            return whole()
+        def creating(iterator: Any, loader: Any) -> None:
+            self._state_of(iterator, loader)
 
         def fetching(self: Any) -> Any:
             if (state := states.get(id(self)) or probe._adopt(self)) is None:
                 return whole()
             fetches, batch, exhausted = process.fetches, NO_BATCH, False
-            if not (times := routine.times) and routine.loader is state and routine.thread == get_ident():
-                times.append(started := perf_counter())
-            else:
-                times, started = NOT_NOTED, fetches.begin(state)
+            timed = fetches.begin(state)
             try:
                 if probe.before_fetch:
                     probe.before_fetch(self)
@@ -130,20 +126,11 @@ class LoaderProbe:
                 exhausted = True
                 raise
             finally:
-                if times is routine.times and batch is not NO_BATCH:
-                    times.append(perf_counter())
-                    state.fetched += 1
-                    if fetches.reads_every_batch:
-                        first: Any = batch[0] if type(batch) is list and batch else batch
-                        is_plain = type(first) is Tensor and not (has_torch_function_unary(first) or first.is_nested)
-                        if not is_plain or first.shape != state.steady_shape:
-                            fetches.read_batch(state, batch, False)
-                else:
-                    fetches.end(state, started, batch, exhausted)
-                    if exhausted:
-                        probe._datasets.epoch_ends(state, self)
+                fetches.end(state, timed, batch, exhausted)
+                if exhausted:
+                    probe._datasets.epoch_ends(state, self)
 
-        process.patches.splice("iterator creation", creating)
+        process.patches.wrap("iterator creation", creating, "loader")
         process.patches.splice("wait for a batch", fetching)
         for subclass in (subclasses := _BaseDataLoaderIter.__subclasses__()):
             subclasses += subclass.__subclasses__()
@@ -153,25 +140,24 @@ class LoaderProbe:
     @guarded("epoch")
     def _hook_epoch_start(self, subclass: type) -> None:
         """A subclass of torch's two iterators goes through theirs. The user's own functions are never changed."""
-        probe, process = self, self.process
-
-        def starting(self: Any, loader: Any) -> Any:
-            fetches = process.fetches
-            if getattr(fetches.starting, "loader", None) or (state := probe._state_of(self, loader)) is None:
-                return whole()
-            probe._datasets.epoch_begins(state, loader)
-            fetches.starting.loader = state
-            began, started = perf_counter(), fetches.begin(state)
-            try:
-                return whole()
-            finally:
-                fetches.starting.loader = None
-                fetches.epoch_edge(state, began, False)
-                fetches.end(state, started, NO_BATCH)
-
         file = field(sys.modules.get(subclass.__module__), "__file__")
         if not any(base in _TORCHS_OWN for base in subclass.__mro__[1:]) and file and not is_user_file(file):
-            process.patches.splice("epoch start", starting, subclass)
+            self.process.patches.wrap("epoch start", self._epoch_begins, "epoch", subclass)
+
+    def _epoch_begins(self, iterator: Any, loader: Any, *_: Any, **__: Any) -> End | None:
+        fetches = self.process.fetches
+        if getattr(fetches.starting, "loader", None) or (state := self._state_of(iterator, loader)) is None:
+            return None
+        self._datasets.epoch_begins(state, loader)
+        fetches.starting.loader = state
+        began, timed = perf_counter(), fetches.begin(state)
+
+        def end(_: object) -> None:
+            fetches.starting.loader = None
+            fetches.epoch_edge(state, began, False)
+            fetches.end(state, timed, NO_BATCH)
+
+        return end
 
     @guarded("loader")
     def _state_of(self, iterator: Any, loader: Any) -> LoaderState | None:
@@ -199,8 +185,14 @@ class LoaderProbe:
         settings = {"type": "DataLoader", "dataset": type(field(iterator, "_dataset")).__name__, "configurable": False}
         return self.states.note(iterator, self.process.fetches.register(tuple(call_site()), settings))
 
+    def read_batch(self, state: LoaderState, batch: Any) -> None:
+        first = batch[0] if type(batch) is list and batch else batch
+        is_plain = type(first) is Tensor and not (has_torch_function_unary(first) or first.is_nested)
+        if not is_plain or first.shape != state.steady_shape or state.fetched == state.describe_at:
+            self._read_shapes(state, batch)
+
     @guarded("batch shape")
-    def read_batch(self, state: LoaderState, batch: Any, counts: bool) -> None:
+    def _read_shapes(self, state: LoaderState, batch: Any) -> None:
         if state.elements > state.largest[0]:  # one behind, so that a failing batch is compared with earlier ones
             state.largest = state.elements, state.shapes
         with tensors.unseen():
@@ -210,10 +202,10 @@ class LoaderProbe:
             state.steady_shape = shapes[0] if shapes and shapes == state.shapes and not state.varies_apart else None
             if shapes != state.shapes:
                 state.shapes, state.elements = shapes, sum([shape.numel() for shape in shapes])
+                self.process.edges.add(RESIZED, (state, state.elements))
             if state.describe_at <= min(state.fetched, LAST_DESCRIBED):
                 state.describe_at *= DESCRIBED_AGAIN
                 self._describe_batch(state, batch)
-        self.process.tracker.elements += state.elements * counts
 
     def _describe_batch(self, state: LoaderState, batch: Any) -> None:
         found = list(islice(tensors.leaves(batch), tensors.MAX_LEAVES))

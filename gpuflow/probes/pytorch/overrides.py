@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from gpuflow.probes.core.objects import is_a
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.record import environment
 from gpuflow.record.frames import RawFrame
+from gpuflow.record.unpatched import json
 
 _NEED_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None, "timeout": 0}
 

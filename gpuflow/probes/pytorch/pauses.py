@@ -6,8 +6,6 @@ import gc
 import sys
 import types
 from collections.abc import Callable
-from threading import get_ident
-from time import perf_counter
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -18,8 +16,10 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
+from gpuflow.probes.core.wrapping import WRAPPER_CODE, End
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.record.schema import PAUSES, Pause
+from gpuflow.record.unpatched import get_ident, perf_counter
 
 SHORTEST_PAUSE = 0.5e-3
 
@@ -35,29 +35,38 @@ class PauseProbe:
         process = self.process
         gc.callbacks.append(self._collecting)
         process.on_end.append(lambda: gc.callbacks.remove(self._collecting))
-        self._time("saving", Pause.SAVE, "pause")
-        self._time("checkpoints", Pause.SAVE, "checkpoint")
-        self._time("emptying the cache", Pause.EMPTY_CACHE, "pause")
+        self._time("saving", Pause.SAVE)
+        process.patches.wrap_once_imported("checkpoints", lambda *_, **__: self._begins(Pause.SAVE), "checkpoint")
+        self._time("emptying the cache", Pause.EMPTY_CACHE)
         # Dynamo remembers the functions that it finds at import as the originals.
         process.on_end.append(watch_import("torch._dynamo", self._watch_compiler, before=self._detail.suspend))
 
-    def _time(self, patch: str, kind: int, name: str) -> None:
-        probe, pausing_threads = self, self._pausing_threads
+    def _time(self, patch: str, kind: int) -> None:
+        probe = self
 
         def pausing() -> Any:
-            if is_dynamo_compiling() or (thread := get_ident()) in pausing_threads:
+            if is_dynamo_compiling() or not (end := probe._begins(kind)):
                 return whole()
-            if kind == Pause.SAVE:
-                probe._detail.waits.leave_tensors_alone()  # its copies are part of the checkpoint
-            started = perf_counter()
             try:
-                pausing_threads.add(thread)
                 return whole()
             finally:
-                pausing_threads.discard(thread)
-                probe._paused(kind, started)
+                end(None)
 
-        self.process.patches.splice_once_imported(patch, pausing, name)
+        self.process.patches.splice_once_imported(patch, pausing, "pause")
+
+    def _begins(self, kind: int) -> End | None:
+        if (thread := get_ident()) in self._pausing_threads:
+            return None
+        if kind == Pause.SAVE:
+            self._detail.waits.leave_tensors_alone()  # its copies are part of the checkpoint
+        self._pausing_threads.add(thread)
+        started = perf_counter()
+
+        def end(_: object) -> None:
+            self._pausing_threads.discard(thread)
+            self._paused(kind, started)
+
+        return end
 
     def _collecting(self, stage: str, _: dict[str, int]) -> None:
         if stage == "start":
@@ -76,27 +85,26 @@ class PauseProbe:
     @guarded("compile")
     def _watch_compiler(self) -> None:
         self._detail.resume_scouting()
-        probe, skip_code = self, _skipper()
+        skip_code = _skipper()
         for name, module in list(sys.modules.items()):
             if name.startswith(("gpuflow.probes.", "gpuflow.record.", "gpuflow.growth")):
                 for code in _code_objects(module):
                     skip_code(code)
+        skip_code(WRAPPER_CODE)
         standins.on_new_code[:] = [skip_code]
         standins.relay_at.cache_clear()
 
-        def starting() -> Any:
-            probe._detail.compile_begins()
-            probe._compile_started = perf_counter()
-            return whole()
+        def starting(*_: Any) -> None:
+            self._detail.compile_begins()
+            self._compile_started = perf_counter()
 
-        def ending() -> Any:
-            probe._paused(Pause.COMPILE, probe._compile_started)
-            probe._detail.resume_scouting()
-            return whole()
+        def ending(*_: Any) -> None:
+            self._paused(Pause.COMPILE, self._compile_started)
+            self._detail.resume_scouting()
 
         # Not registered as callbacks, since torch._dynamo.reset() clears those.
-        self.process.patches.splice("compile start", starting)
-        self.process.patches.splice("compile end", ending)
+        self.process.patches.wrap("compile start", starting, "compile")
+        self.process.patches.wrap("compile end", ending, "compile")
 
 
 def _code_objects(module: types.ModuleType) -> list[types.CodeType]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import traceback
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -22,6 +20,7 @@ from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.identity import Identity
 from gpuflow.probes.pytorch.model import ModelProbe, local_bytes, parameters_of
 from gpuflow.record.frames import is_own_file
+from gpuflow.record.unpatched import os, perf_counter
 
 OOM_BURST, OOM_INTERVAL = 8, 1.0  # a job that searches for its batch size fails many times on purpose
 
@@ -52,21 +51,21 @@ class PostMortem:
         if process.dormant or (self._ooms > OOM_BURST and perf_counter() - self._last_oom < OOM_INTERVAL):
             return
         self._last_oom = perf_counter()
-        tracker.catch_up()
+        tracker.stay_alert()
         process.start_recording()
         self._identity.describe_device(device)
-        writer, loader = process.recorder.writer, tracker.last_loader
+        writer, cutter, loader = process.recorder.writer, tracker.cutter, tracker.cutter.last_loader
         self._model.read_precision()
         self._model.write(writer)
         stats = torch._C._cuda_memoryStats(device)
-        stack = training_stack(tracker) if tracker.marks.in_backward else stack_of(sys._getframe())
+        stack = training_stack(tracker) if tracker.in_backward else stack_of(sys._getframe())
         trains = trains_at(stack)
         # A model may have been left in eval(), so its mode counts only where nothing shows that this line trains.
         trains = True if trains is None and loader and loader.fetches_per_step and torch.is_grad_enabled() else trains
         evaluating = (
-            (self._model.in_eval_mode and not self._model.trains_in_eval_mode and not tracker.backward)
-            or (tracker.in_evaluation and tracker.training_steps > 0)
-            or (tracker.expects_inference and not (torch.is_grad_enabled() or tracker.backward))
+            (self._model.in_eval_mode and not self._model.trains_in_eval_mode and not cutter.step.backward)
+            or (cutter.in_evaluation and cutter.training_steps > 0)
+            or (cutter.evaluation.expected and not (torch.is_grad_enabled() or cutter.step.backward))
         )
         settings = " ".join(os.environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
         writer.event(
@@ -82,7 +81,7 @@ class PostMortem:
             grad_enabled=torch.is_grad_enabled(),
             evaluating=evaluating and not (trains and torch.is_grad_enabled()),
             trains=trains,
-            passes=tracker.backwards_ended,
+            passes=cutter.backwards_ended,
             footprint=self._footprint(),
             expandable="expandable_segments:True" in settings if sys.platform == "linux" else None,
             held_at_step_end=self._allocator.held_at_step_end,

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from sys import _getframe
-from threading import get_ident
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
@@ -13,18 +12,27 @@ import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gpuflow.probes.core.edges import (
+    BACKWARD,
+    BACKWARD_END,
+    BACKWARD_FAILED,
+    OTHER_WORK,
+    REPLAYED,
+    SCALER_DECIDED,
+    UPDATE,
+    UPDATE_END,
+)
 from gpuflow.probes.core.objects import ByIdentity
 from gpuflow.probes.core.process import Process
-from gpuflow.probes.core.routine import BACKWARD, NOT_NOTED, UPDATE, UPDATE_END
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
+from gpuflow.probes.core.wrapping import FAILED, End
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.probes.pytorch.efficiency import EfficiencyProbe
 from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, unseen
 from gpuflow.probes.pytorch.weights import WeightWatch
 from gpuflow.record.schema import Phase
-
-_FAILED = object()
+from gpuflow.record.unpatched import get_ident
 
 
 class TrainingProbe:
@@ -32,7 +40,7 @@ class TrainingProbe:
         self.process, self._detail, self._efficiency = process, detail, efficiency
         self._training_graphs: ByIdentity[bool] = ByIdentity()
         self.weights = WeightWatch()
-        self.on_update: Callable[[Any], None] = lambda optimizer: None  # as one begins, outside a routine
+        self.on_update: Callable[[Any], None] = lambda optimizer: None  # as one begins, unless edges are gathering
 
     def install(self) -> None:
         for install in (self._hook_backward, self._hook_optimizers, self._hook_scaler, self._hook_graphs):
@@ -40,36 +48,26 @@ class TrainingProbe:
 
     @guarded("backward")
     def _hook_backward(self) -> None:
-        probe, process, routine = self, self.process, self.process.routine
+        probe, process, note = self, self.process, self.process.edges.note
 
         def backward(tensors: Any) -> Any:
-            if is_dynamo_compiling():
+            if is_compiling():
                 return whole()
-            hook, result = None, _FAILED
-            if len(times := routine.times) == BACKWARD and routine.thread == get_ident():
-                times.append(perf_counter())
-            elif not (process.dormant or is_compiling()) and process.sink.backward_begins():
-                times, hook = NOT_NOTED, process.distributed and probe._mark_end_of_own_work(tensors)
-                probe._efficiency.backward_begins(tensors)
-                if not process.tracker.updates.hooked and probe.weights.watched() is None:
-                    probe.weights.find(tensors)
-            else:
-                return whole()
+            hook, result = None, FAILED
             try:
+                if note(BACKWARD):
+                    hook = probe._look_at_graph(tensors)
                 return (result := whole())
             finally:
                 if hook:
                     hook.remove()
-                if times is routine.times and result is not _FAILED:
-                    times.append(perf_counter())
-                else:
-                    process.sink.backward_ends(result is not _FAILED)
+                note(BACKWARD_FAILED if result is FAILED else BACKWARD_END)
 
         def grad() -> Any:
             """Its time is compute, but it is no sign of training: attacks and saliency maps use it too."""
             if is_dynamo_compiling():
                 return whole()
-            process.tracker.other_work = True
+            note(OTHER_WORK)
             if not (marks := process.tracker.marks).here() or marks.in_backward:
                 return whole()
             marks.in_backward = True
@@ -84,6 +82,13 @@ class TrainingProbe:
         process.patches.splice("grad", grad)
 
     @guarded("backward")
+    def _look_at_graph(self, roots: Any) -> Any:
+        """Returns a hook to remove after the pass, if it has added one."""
+        self._efficiency.backward_begins(roots)
+        if not self.process.tracker.cutter.updates.hooked and self.weights.watched() is None:
+            self.weights.find(roots)
+        return self.process.distributed and self._mark_end_of_own_work(roots)
+
     def _mark_end_of_own_work(self, roots: Any) -> Any:
         """A callback queued at the start of backward runs before DDP's, which waits for the other ranks."""
         loss = roots[0] if type(roots) in (list, tuple) and roots else roots
@@ -99,83 +104,66 @@ class TrainingProbe:
 
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:
-        probe, process, routine = self, self.process, self.process.routine
-        depth = thread = 0  # of optimizer steps, counted from the one that is being timed on that thread
+        probe, note = self, self.process.edges.note
+        depths: dict[int, int] = {}  # of optimizer steps, by thread
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
-            nonlocal depth, thread
             if is_dynamo_compiling():
                 return
-            if len(routine.times) == UPDATE and routine.optimizer == id(optimizer):
-                routine.times.append(perf_counter())
-                depth, thread = 1, get_ident()
-            elif (depth or process.tracker.guests.threads) and _inside_another_step(_getframe(1)):
-                if thread == get_ident():
-                    depth += bool(depth)
-            elif not process.dormant and process.sink.update_begins():
-                depth, thread = 1, get_ident()
+            if (thread := get_ident()) in depths and _inside_another_step(_getframe(1)):
+                depths[thread] += 1
+                return
+            depths[thread] = 1
+            if note(UPDATE):
                 probe.on_update(optimizer)
-            else:
-                if thread == get_ident():
-                    depth = 0
-                process.tracker.guests.updated(optimizer)
 
         def after(optimizer: Any, args: Any, kwargs: Any) -> None:
-            nonlocal depth
-            if is_dynamo_compiling() or not depth or thread != get_ident():
+            if is_dynamo_compiling():
                 return
-            if not (depth := depth - 1):
-                if len(routine.times) == UPDATE_END:
-                    process.sink.routine_ends(optimizer)
-                else:
-                    process.sink.update_ends(optimizer)
+            if (depth := depths.pop(thread := get_ident(), 0)) > 1:
+                depths[thread] = depth - 1
+            elif depth:
+                note(UPDATE_END, weakref.ref(optimizer))
 
         for handle in (register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after)):
             self.process.on_end.append(handle.remove)
 
     @guarded("GradScaler")
     def _hook_scaler(self) -> None:
-        process = self.process
+        note = self.process.edges.note
 
         def updating() -> Any:
-            result = _FAILED
+            result = FAILED
             try:
                 return (result := whole())
             finally:
-                if not is_dynamo_compiling() and result is not _FAILED:
-                    process.sink.update_settled()
+                if not is_dynamo_compiling() and result is not FAILED:
+                    note(SCALER_DECIDED)
 
-        process.patches.splice_once_imported("scaler", updating, "GradScaler")
+        self.process.patches.splice_once_imported("scaler", updating, "GradScaler")
 
     @guarded("CUDA graph")
     def _hook_graphs(self) -> None:
         process, detail, training_graphs = self.process, self._detail, self._training_graphs
 
-        def beginning() -> Any:
+        def beginning(*_: Any, **__: Any) -> End:
             detail.suspend()
-            process.sink.capture_begins()
-            try:
-                return whole()
-            except BaseException:
-                process.sink.capture_ends()
-                raise
+            process.tracker.capture_begins()
+            return lambda result: result is FAILED and process.tracker.capture_ends()
 
-        def ending(self: Any) -> Any:
-            try:
-                return whole()
-            finally:
-                training_graphs.note(self, process.sink.capture_ends())
+        def ending(graph: Any, *_: Any, **__: Any) -> End:
+            return lambda result: training_graphs.note(graph, process.tracker.capture_ends())
 
         def replaying(self: Any) -> Any:
             try:
                 return whole()
             finally:
                 trains = training_graphs.get(id(self), False)
-                if not process.dormant and (trains or not detail.forwards.depth):  # else part of a forward
-                    process.sink.replayed(trains)
+                if trains or not detail.forwards.depth:  # else part of a forward
+                    process.edges.tell(REPLAYED, trains)
 
-        process.patches.splice("capture start", beginning)
-        process.patches.splice("capture end", ending)
+        process.patches.wrap("capture start", beginning, "CUDA graph")
+        process.patches.wrap("capture end", ending, "CUDA graph")
         process.patches.splice("graph replay", replaying)
 
 

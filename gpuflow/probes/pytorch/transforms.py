@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Iterator
 from itertools import takewhile
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.patch_table import PATCHES
 from gpuflow.probes.pytorch import randomness, tensors
 from gpuflow.probes.pytorch.datasets import contents_of
+from gpuflow.record.unpatched import perf_counter
 
 (LIST,) = PATCHES["transforms"].targets
 MOST_VISITED = 300  # objects, since every worker searches in every epoch

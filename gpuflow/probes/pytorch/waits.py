@@ -8,7 +8,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from gpuflow.probes.core.objects import class_attribute
 from gpuflow.probes.core.patches import Patches
@@ -17,7 +17,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.standins import MethodSwitch, StandIn
 from gpuflow.probes.pytorch.device_clock import CudaClock
-from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, is_cuda, is_strided, size_of, unseen
+from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, is_cuda, is_strided, size_of, undispatched, unseen
 from gpuflow.record.schema import MarkFlag, Phase
 
 Args = tuple[Any, ...]
@@ -151,9 +151,10 @@ class WaitProbe:
 
     @guarded("copy")
     def _begins(self, classify: Classifier, called: Any, args: Args, kwargs: Kwargs) -> Callable[[], object] | None:
-        if not self.process.tracker.marks.here():
+        # While a model is traced nothing is copied, and even asking for a size would enter the graph.
+        if not self.process.tracker.marks.here() or is_compiling() or torch._C._is_tracing():
             return None
-        with unseen():
+        with unseen(), undispatched():
             wait = classify(getattr(called, "__self__", None), args, kwargs)
         return wait and self._mark(wait)
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from sys import _getframe
 from threading import current_thread, main_thread
-from time import perf_counter
 from typing import Any, NamedTuple
 
 from torch.compiler import is_dynamo_compiling
@@ -18,9 +16,11 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.recorder import Recorder, usable_cores
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import last, leading, whole
+from gpuflow.probes.core.wrapping import FAILED, End
 from gpuflow.probes.pytorch.fetchers import BatchTimer
 from gpuflow.probes.pytorch.habits import Habits, watching
 from gpuflow.record import environment, schema
+from gpuflow.record.unpatched import os, perf_counter
 
 TICKET = "_gpuflow_ticket"  # on a Process object, while it starts
 EARLY_EPOCHS = 3  # after these, transforms are timed only now and then, and the dataset's habits are known
@@ -59,30 +59,38 @@ class WorkerProbe:
         self._dataset = 0
         self._fetchers_made: dict[int, int] = {}
 
+    @property
+    def any_timed(self) -> bool | None:
+        """Whether a batch has been timed here. None if this process has no fetcher."""
+        timers = list(self._timers.values())
+        return any(timer.has_run for timer in timers) if timers else None
+
     def forget_recorder(self) -> None:
         self.ticket = self.recorder = None
         self._timers.clear()
 
     @guarded("worker")
     def install(self) -> None:
-        probe, timers, patches = self, self._timers, self.process.patches
+        timers, patches = self._timers, self.process.patches
 
-        def starting(self: Any) -> Any:
-            probe._issue_ticket(self)
-            try:
-                return whole()
-            finally:
-                probe.leaving = None
-                namespace(self).pop(TICKET, None)
+        def starting(worker: Any) -> End:
+            self._issue_ticket(worker)
 
-        def creating(dataset: Any, collate_fn: Any) -> Any:
-            fetcher, making = None, probe._prepare(dataset, collate_fn)
-            try:
-                return (fetcher := whole())
-            finally:
+            def end(_: object) -> None:
+                self.leaving = None
+                namespace(worker).pop(TICKET, None)
+
+            return end
+
+        def creating(kind: Any, dataset: Any, auto_collation: Any, collate_fn: Any, *_: Any, **__: Any) -> End:
+            making = self._prepare(dataset, collate_fn)
+
+            def end(fetcher: Any) -> None:
                 watching.habits = None
-                if fetcher is not None and making:
-                    probe._time(fetcher, making)
+                if making and fetcher is not FAILED:
+                    timers.note(fetcher, BatchTimer(fetcher, *making))
+
+            return end
 
         def asking() -> Any:
             if not is_dynamo_compiling() and (habits := getattr(watching, "habits", None)):
@@ -109,12 +117,11 @@ class WorkerProbe:
                 else:
                     timer.made(self, indices, started, loaded, batch)
 
-        patches.splice("worker start", starting)
-        patches.splice("fetcher creation", creating)
+        patches.wrap("worker start", starting, "worker")
+        patches.wrap("fetcher creation", creating, "worker")
         patches.splice("making a batch", making)
         guarded("dataset")(patches.splice)("worker's number", asking)
 
-    @guarded("worker")
     def _issue_ticket(self, worker: Any) -> None:
         process = self.process
         if state := getattr(process.fetches.starting, "loader", None):
@@ -127,7 +134,6 @@ class WorkerProbe:
         self._fetchers_made[loader] = made = self._fetchers_made.get(loader, 0) + 1
         return made <= EARLY_EPOCHS * fetchers_per_epoch
 
-    @guarded("worker")
     def _prepare(self, dataset: Any, collate: Any) -> _Making | None:
         """Before the fetcher is built, since that already calls the dataset's `__iter__`."""
         ticket, process, number = self.ticket, self.process, 0
@@ -146,10 +152,6 @@ class WorkerProbe:
             watching.habits = guarded("dataset")(Habits)(making.recorder.writer, making.loader, dataset, collate)
             return making._replace(habits=watching.habits)
         return making
-
-    @guarded("worker")
-    def _time(self, fetcher: Any, making: _Making) -> None:
-        self._timers.note(fetcher, BatchTimer(fetcher, *making))
 
     def _start_recording(self, ticket: Ticket) -> Recorder:
         from multiprocessing.util import Finalize

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import torch
 
 from gpuflow.probes.core.safety import guarded
 from gpuflow.record.schema import TRIAL_TRACE
+from gpuflow.record.unpatched import os
 
 PROFILED_FROM, PROFILED_TO = 3, 8  # steps
 

@@ -7,6 +7,7 @@ import contextlib
 import torch
 
 from gpuflow.probes.core.safety import guarded
+from gpuflow.record.unpatched import open
 from gpuflow.units import KIB, MIB
 
 CONTEXT = 150 * MIB  # the least that CUDA takes for itself, so on Linux a real error still comes first

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
 import threading
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -25,6 +23,7 @@ from gpuflow.probes.trial.speedups import Speedups
 from gpuflow.probes.trial.unreached import Coverage
 from gpuflow.record import environment
 from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
+from gpuflow.record.unpatched import json, perf_counter
 
 STEPS_AFTER_EVALUATION = 3  # what evaluation leaves behind may break the steps after it
 
@@ -121,15 +120,15 @@ class Trial:
 
     @guarded("trial")
     def step_ended(self, now: float) -> None:
-        tracker = self.process.tracker
-        if not self._first_step or tracker.step <= self._timed_from:
+        cutter = self.process.tracker.cutter
+        if not self._first_step or cutter.steps <= self._timed_from:
             self._first_step = now
         if self._look:
-            self._look.step_ended(tracker.training_steps, self.process.recorder.writer.folder)
+            self._look.step_ended(cutter.training_steps, self.process.recorder.writer.folder)
         if self._batches:
             enough = self._has_seen_every_stage() or perf_counter() - self._first_step > self._seconds
         else:
-            steps = tracker.training_steps if self._model.has_optimizer else tracker.step
+            steps = cutter.training_steps if self._model.has_optimizer else cutter.steps
             enough = steps >= self._steps and now - self._first_step >= self._seconds
         if enough and not self._told:
             self._told = True
@@ -137,19 +136,19 @@ class Trial:
             self.process.recorder.tell_launcher("enough")
 
     def _has_seen_every_stage(self) -> bool:
-        tracker = self.process.tracker
-        if tracker.last_kind > StepKind.BACKWARD and tracker.training_steps and self._evaluated_at is None:
-            self._evaluated_at = tracker.training_steps if tracker.in_evaluation else None
-        if self._evaluated_at is None or tracker.training_steps < self._evaluated_at + STEPS_AFTER_EVALUATION:
+        cutter = self.process.tracker.cutter
+        if cutter.last_kind > StepKind.BACKWARD and cutter.training_steps and self._evaluated_at is None:
+            self._evaluated_at = cutter.training_steps if cutter.in_evaluation else None
+        if self._evaluated_at is None or cutter.training_steps < self._evaluated_at + STEPS_AFTER_EVALUATION:
             return False
-        if tracker.last_kind > StepKind.BACKWARD:  # a later evaluation is seen to its end
+        if cutter.last_kind > StepKind.BACKWARD:  # a later evaluation is seen to its end
             return False
         if not self._hurried and not shortcuts.apply():
             self._hurried = set(self._seen)
         return not (self._coverage and self._coverage.unreached(False))
 
     def _stop_before(self, function: str) -> None:
-        if self.process.tracker.training_steps and not self.process.dormant:
+        if self.process.tracker.cutter.training_steps and not self.process.dormant:
             self._stopped_before = function
             self.save()
             self.process.recorder.tell_launcher("enough")

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from gpuflow.probes.core.patches import Patches
-from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.origins.callers import frames, package_of
 
 EVALUATE_AT, STOP_AT = 2, 5  # steps: the optimizer's state is there by the first, and some steps follow evaluation
@@ -14,21 +13,9 @@ _FRAMEWORKS = ("transformers", "lightning", "pytorch_lightning", "ultralytics", 
 
 
 def install(patches: Patches) -> None:
-    def stepped(args: Any, state: Any, control: Any) -> Any:
-        _hurry_trainer(args, state, control)
-        return whole()
-
-    def fitting(self: Any) -> Any:
-        _hurry_lightning(self)
-        return whole()
-
-    def setting_up(self: Any) -> Any:
-        self.epochs = min(self.epochs, EPOCHS)
-        return whole()
-
-    patches.splice_once_imported("Trainer's schedule", stepped, "trial")
-    patches.splice_once_imported("Lightning's epochs", fitting, "trial")
-    patches.splice_once_imported("Ultralytics' epochs", setting_up, "trial")
+    patches.wrap_once_imported("Trainer's schedule", _hurry_trainer, "trial")
+    patches.wrap_once_imported("Lightning's epochs", _hurry_lightning, "trial")
+    patches.wrap_once_imported("Ultralytics' epochs", _hurry_ultralytics, "trial")
 
 
 def apply() -> bool:
@@ -36,7 +23,7 @@ def apply() -> bool:
     return any(package_of(frame) in _FRAMEWORKS and frame.f_code.co_name in ("train", "fit") for frame in frames())
 
 
-def _hurry_trainer(arguments: Any, state: Any, control: Any) -> None:
+def _hurry_trainer(_: Any, arguments: Any, state: Any, control: Any, **__: Any) -> None:
     strategy = getattr(arguments, "eval_strategy", None) or arguments.evaluation_strategy
     if strategy != "no" and state.global_step == min(EVALUATE_AT, state.max_steps):
         control.should_evaluate = True
@@ -45,7 +32,11 @@ def _hurry_trainer(arguments: Any, state: Any, control: Any) -> None:
     control.should_training_stop |= state.global_step >= STOP_AT
 
 
-def _hurry_lightning(trainer: Any) -> None:
+def _hurry_ultralytics(trainer: Any, *_: Any, **__: Any) -> None:
+    trainer.epochs = min(trainer.epochs, EPOCHS)
+
+
+def _hurry_lightning(trainer: Any, *_: Any, **__: Any) -> None:
     trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
     for name in ("limit_train_batches", "limit_val_batches"):  # a share of a few batches may be none
         if isinstance(limit := getattr(trainer, name), float) and limit:
