@@ -43,9 +43,8 @@ _NO_VERDICT = {
     "or call Keras' fit, evaluate or predict. "
     "Device, "
     "host and stack samples were still taken.",
-    "no python": "No steps were recorded: the command ran no Python 3.10 or later with gpuflow's PYTHONPATH. "
-    "A script that "
-    "overwrites it, `python -I`, `-E` or `-S`, sudo and containers all hide it. Put `gpuflow run` inside those.",
+    "no python": "No steps were recorded: gpuflow's probes got into no Python 3.10 or later. Install gpuflow in the "
+    "environment that trains, and put `gpuflow run` inside any sudo or container.",
     "damaged": "The record is damaged: its steps are missing.",
     "no binding": "The record is damaged: its events.jsonl no longer says which GPU the job used.",
     "no input": "The wait for input could not be timed, so it cannot be told from compute.",

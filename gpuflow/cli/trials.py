@@ -30,12 +30,18 @@ def _trial_options(function: Callable[..., None]) -> Callable[..., None]:
     programs = click.option(
         "--allow-programs", is_flag=True, help="Let the script start other programs where they cannot be guarded."
     )
-    return arguments.command(timeout(yes(programs(arguments.as_json(function)))))
+    network = click.option(
+        "--allow-network", is_flag=True, help="Let the script reach servers, as it must if it streams its data."
+    )
+    return arguments.command(timeout(yes(programs(network(arguments.as_json(function))))))
 
 
 @contextmanager
-def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> Iterator[tuple[Trials, list[str]]]:
+def _trials(
+    words: Words, yes: bool, allow_programs: bool, allow_network: bool, timeout: float
+) -> Iterator[tuple[Trials, list[str]]]:
     from gpuflow.launch.command import resolve_command
+    from gpuflow.launch.guard.choice import Allowed
     from gpuflow.trials.runner import Trials
 
     command = resolve_command(list(words))
@@ -44,7 +50,7 @@ def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> It
     def ask(question: str) -> bool:
         return has_terminal and not yes and click.confirm(question, err=True)
 
-    with Trials(say, timeout, ask, allow_programs) as trials:
+    with Trials(say, timeout, ask, Allowed(allow_programs, allow_network)) as trials:
         say(f"This reruns your command in short trials. {trials.guard_description(command)}")
         if not yes:
             if not has_terminal:
@@ -63,7 +69,7 @@ def _trials(words: Words, yes: bool, allow_programs: bool, timeout: float) -> It
 @_trial_options
 def tune(
     command: Words, trials: int, seconds: float, numerics: bool, budget: float | None, rounds: int, timeout: float,
-    yes: bool, allow_programs: bool, as_json: bool,
+    yes: bool, allow_programs: bool, allow_network: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Try the most promising settings in short trials, and say what each gains."""
     from gpuflow.report.tuning import tuning_blocks
@@ -71,7 +77,7 @@ def tune(
     from gpuflow.trials.tune import tune as run_tuning
 
     budget = budget or (NUMERICS_BUDGET if numerics else float("inf"))
-    with _trials(command, yes, allow_programs, timeout) as (series, resolved):
+    with _trials(command, yes, allow_programs, allow_network, timeout) as (series, resolved):
         tuning = run_tuning(series, resolved, Options(trials, seconds, numerics, budget, rounds))
     show(tuning, tuning_blocks(tuning), as_json)
     sys.exit(INTERRUPTED * tuning.interrupted)
@@ -86,7 +92,7 @@ def tune(
 @_trial_options
 def fit(
     command: Words, batch: int | None, size: int | None, gpu_memory: str | None, points: str | None, predict: Words,
-    timeout: float, yes: bool, allow_programs: bool, as_json: bool,
+    timeout: float, yes: bool, allow_programs: bool, allow_network: bool, as_json: bool,
 ) -> None:  # fmt: skip
     """Find the largest batch that fits. The command may hold {batch} and {size}."""
     from gpuflow.report.answers import fit_blocks
@@ -99,7 +105,7 @@ def fit(
     if points is not None:
         result = from_points(_readings(points), card, batch)
     else:
-        with _trials(command, yes, allow_programs, timeout) as (series, resolved):
+        with _trials(command, yes, allow_programs, allow_network, timeout) as (series, resolved):
             result = Search(series, resolved, batch, size, card).run()
     result.predictions = {value: round(result.peak_at(value)) for value in wanted}
     show(result, fit_blocks(result), as_json)
@@ -129,7 +135,14 @@ def _readings(text: str) -> dict[int, int]:
 @click.option("--seconds", type=Number(0.1), default=60, help="How long to train before giving up on later stages.")
 @_trial_options
 def rehearse(
-    command: Words, batches: int, seconds: float, timeout: float, yes: bool, allow_programs: bool, as_json: bool
+    command: Words,
+    batches: int,
+    seconds: float,
+    timeout: float,
+    yes: bool,
+    allow_programs: bool,
+    allow_network: bool,
+    as_json: bool,
 ) -> None:
     """Run the job with very short epochs, to see now whether its evaluation fits in memory.
 
@@ -138,7 +151,7 @@ def rehearse(
     from gpuflow.report.answers import rehearsal_blocks
     from gpuflow.trials.rehearse import rehearse as run_rehearsal
 
-    with _trials(command, yes, allow_programs, timeout) as (series, resolved):
+    with _trials(command, yes, allow_programs, allow_network, timeout) as (series, resolved):
         rehearsal = run_rehearsal(series, resolved, batches, seconds)
     show(rehearsal, rehearsal_blocks(rehearsal), as_json)
     sys.exit({True: 0, False: 1, None: 3}[rehearsal.survives])

@@ -21,7 +21,7 @@ def explain_stream(binary_file: IO[bytes]) -> Explanation:
     """Explain the log in an open binary file, which may be compressed, in constant memory."""
     unpacker = Unpacker()
     try:
-        explanation = _explain(piece for file in unpacker.files(binary_file) for piece in decoded(file))
+        explanation = _explain(piece for file in unpacker.files(binary_file) for piece in decoded(file.chunks))
     except (OSError, UnicodeError) as error:
         raise GpuflowError(f"Cannot read the log: {error}") from error
     except GpuflowError:

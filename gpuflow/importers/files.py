@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from gpuflow import units
 from gpuflow.errors import GpuflowError
-from gpuflow.explain.archives import Unpacker
+from gpuflow.explain.archives import Member, Unpacker
 from gpuflow.explain.blocks import decoded
 from gpuflow.importers.activities import Activities
 from gpuflow.importers.trace_json import NotATraceError
 
 LARGEST_TRACE = 16 * units.GIB  # unpacked
-ESTIMATED_AFTER, ESTIMATE_DOUBT = 64 * units.MIB, 2
+ESTIMATED_AFTER = 32 * units.MIB
+_FEWER = "Record fewer steps, or without with_stack."
 _ENDINGS = (".json", ".json.gz", ".json.xz", ".json.bz2")
 
 
@@ -48,25 +49,30 @@ def _read(path: Path) -> Iterator[Activities | NotATraceError]:
     unpacker = Unpacker()
     try:
         with open(path, "rb") as file:
-            for chunks in unpacker.files(file):
+            for member in unpacker.files(file):
                 try:
-                    yield Activities(str(path), decoded(_within_the_limit(path, file, chunks)))
+                    yield Activities(str(path), decoded(_within_the_limit(path, file, member)))
                 except NotATraceError as error:
                     yield error if not unpacker.problem else NotATraceError(f"{path}: {unpacker.problem}")
+    except MemoryError:
+        raise GpuflowError(f"{path} does not fit in the memory that gpuflow may use. {_FEWER}") from None
     except OSError as error:
         raise GpuflowError(f"Cannot read {path}: {error.strerror}.") from None
     yield NotATraceError(f"{path}: {unpacker.problem or 'It holds no trace.'}")
 
 
-def _within_the_limit(path: Path, file: IO[bytes], chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """An archive does not state its size unpacked, so that is estimated from how its first part unpacks."""
+def _within_the_limit(path: Path, file: IO[bytes], member: Member) -> Iterator[bytes]:
+    """A compressed file does not state its size unpacked, so that is estimated from how its first part unpacks."""
     packed, unpacked = os.fstat(file.fileno()).st_size, 0
-    for chunk in chunks:
+    size, limit = packed if member.size is None else member.size, units.size(LARGEST_TRACE)
+    for chunk in member.chunks:
         unpacked += len(chunk)
-        estimate = packed * unpacked / file.tell() / ESTIMATE_DOUBT if packed and unpacked > ESTIMATED_AFTER else 0
-        if max(packed, unpacked, estimate) > LARGEST_TRACE:
+        if max(size, unpacked) > LARGEST_TRACE:
+            raise GpuflowError(f"{path} is over {limit} unpacked, which is the most that gpuflow reads. {_FEWER}")
+        is_estimated = member.size is None and packed and unpacked > ESTIMATED_AFTER
+        if is_estimated and (estimate := packed * unpacked / file.tell()) > LARGEST_TRACE:
             raise GpuflowError(
-                f"{path} is over {units.size(LARGEST_TRACE)} unpacked, which is the most that gpuflow reads. "
-                "Record fewer steps, or without with_stack."
+                f"{path} would be about {units.size(estimate)} unpacked, and gpuflow reads at most {limit}. {_FEWER} "
+                "If it is in fact smaller, unpack it first."
             )
         yield chunk

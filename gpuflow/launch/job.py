@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.command import NOT_EXECUTABLE
+from gpuflow.launch.injection import users_environment
 from gpuflow.launch.node import Node
 from gpuflow.launch.signals import SignalRelay
 
@@ -18,7 +19,7 @@ _UNHURRIED = (0, -signal.SIGINT, 128 + signal.SIGINT)  # after any other end, a 
 
 def run_job(command: Sequence[str], node: Node, say: Callable[[str], None], on_note: Callable[[str], None]) -> int:
     """Returns the exit status, negative for a signal."""
-    job = _start(list(command), node.job_environment(os.environ))
+    job = _start(list(command), node.job_environment(command, users_environment()))
     relay = SignalRelay(job)
     monitor = None
     try:

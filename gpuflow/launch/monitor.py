@@ -15,7 +15,7 @@ import psutil
 
 from gpuflow.launch.node import Node
 from gpuflow.record import inbox, schema
-from gpuflow.record.folders import host_name
+from gpuflow.record.folders import host_name, slurm_restarts
 from gpuflow.record.frames import Roots
 from gpuflow.record.step_writer import thinning
 from gpuflow.record.writer import wall_offset
@@ -118,6 +118,8 @@ class Monitor:
             nvml_problem=self._gpus.problem,
             overrides={name: value for name, value in options.overrides.items() if name != "sites"},
         )
+        if restarts := slurm_restarts():
+            self._writer.event("requeued", restarts=restarts)
         if options.sources:
             self._writer.event("code", sources=options.sources)
         self._host.follow(self._pid)

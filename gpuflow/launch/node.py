@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.errors import GpuflowError
-from gpuflow.record import environment, schema
-from gpuflow.record.folders import host_name
+from gpuflow.launch.injection import with_probes
+from gpuflow.record import environment, masking, schema
+from gpuflow.record.folders import host_name, slurm_restarts
 from gpuflow.record.frames import Roots
 from gpuflow.record.step_writer import DEFAULT_CAP
 from gpuflow.record.writer import Writer
 
-BOOTSTRAP = str(Path(__file__).resolve().parent.parent / "probes" / "bootstrap")
 _INHERITED_FROM_OUTER_RUN = (environment.OVERRIDES, environment.TRIAL, environment.MEMORY_TRACE, environment.SOURCES)
 
 
@@ -36,7 +36,8 @@ class Options:
 class Node:
     def __init__(self, run: Path, options: Options, launcher: int | None = None) -> None:
         self.run, self.options, self._launcher = run, options, launcher or os.getpid()
-        self.name = f"{host_name()}-{self._launcher}"
+        # In a container, a job that is requeued can get the same host name and process id again.
+        self.name = f"{host_name()}-{self._launcher}" + (f"-{restarts}" if (restarts := slurm_restarts()) else "")
         self.writer = Writer(str(run), schema.NODES, self.name)
         self.folder, self.writer.roots = self.writer.folder, Roots(sources=options.sources)
         try:
@@ -51,6 +52,7 @@ class Node:
             environment.NODE: self.name,
             environment.HOST: os.uname().nodename if hasattr(os, "uname") else "",
             environment.LAUNCHER: str(self._launcher),
+            environment.HIDDEN: masking.fingerprints(),
             environment.STACKS: options.stacks,
             environment.DISK_CAP: str(options.disk_cap),
             environment.MEMORY_TRACE: "1" if options.memory_trace else "",
@@ -60,14 +62,9 @@ class Node:
         }
         return {name: value for name, value in settings.items() if value}
 
-    def job_environment(self, base: Mapping[str, str]) -> dict[str, str]:
-        paths = (
-            [path for path in base["PYTHONPATH"].split(os.pathsep) if path != BOOTSTRAP]
-            if base.get("PYTHONPATH")
-            else []
-        )
+    def job_environment(self, command: Sequence[str], base: Mapping[str, str]) -> dict[str, str]:
         kept = {name: value for name, value in base.items() if name not in _INHERITED_FROM_OUTER_RUN}
-        return {**kept, **self.settings(), "PYTHONPATH": os.pathsep.join([BOOTSTRAP, *paths])}
+        return {**with_probes(command, kept), **self.settings()}
 
     def close(self) -> None:
         shutil.rmtree(os.path.join(self.folder, schema.INBOX), ignore_errors=True)

@@ -9,7 +9,10 @@ OVERRIDES = "GPUFLOW_SET"  # JSON: DataLoader arguments, and optionally the `sit
 MEMORY_TRACE = "GPUFLOW_MEMORY_TRACE"
 SOURCES = "GPUFLOW_SOURCES"  # JSON: paths that hold the user's own code, wherever they are
 TRIAL = "GPUFLOW_TRIAL"  # JSON: when a trial has seen enough
-GUARD = "GPUFLOW_GUARD"
+GUARD = "GPUFLOW_GUARD"  # a trial's scratch folder
+GUARD_PROGRAMS = "GPUFLOW_GUARD_PROGRAMS"  # set where a program that the guard cannot enter must not run
+PATH_WAS_EMPTY = "GPUFLOW_PATH_WAS_EMPTY"  # PYTHONPATH was, before the launcher added to it
+HIDDEN = "GPUFLOW_HIDDEN"  # fingerprints of what was hidden in the launcher's command
 DISK_CAP = "GPUFLOW_DISK_CAP"  # bytes for each process, beyond which detail thins
 
 # Set by the user.

@@ -31,6 +31,12 @@ class Node(Event, tag="node"):
     cpus: list[Count] = []  # that affinity
 
 
+class Requeued(Event, tag="requeued"):
+    """Slurm had started the job this many times before it started this node."""
+
+    restarts: Count
+
+
 class Calibration(Event, tag="calibration"):
     """What further workers would cost on this node, as timed once the job had ended."""
 
@@ -449,4 +455,5 @@ AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
     | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
+    | Requeued
 )  # fmt: skip

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpuflow.errors import GpuflowError
 from gpuflow.record import environment, schema
-from gpuflow.record.masking import mask_secrets
+from gpuflow.record.masking import mask_command
 from gpuflow.version import __version__
 
 
@@ -33,13 +33,22 @@ def host_name() -> str:
     return re.sub(r"[^\w.-]", "_", socket.gethostname())
 
 
+def slurm_restarts() -> int:
+    count = os.environ.get("SLURM_RESTART_COUNT", "")
+    return int(count) if count.isdecimal() else 0
+
+
 def refuse_used_folder(folder: Path) -> None:
     if os.path.isfile(folder) or any(folder.glob("*")):
         raise GpuflowError(f"{folder} is not empty. A run needs a folder of its own: choose another with -o.")
 
 
 def create_run(folder: Path | None, command: Sequence[str], join: bool = False, started: float | None = None) -> Path:
-    """Claim a private folder for a new run or, with `join`, share one with the other nodes."""
+    """Claim a private folder for a new run or, with `join`, share one with the other nodes.
+
+    A job that Slurm has requeued goes on in its own run.
+    """
+    command = mask_command(command)  # on every node, whose job must learn what is hidden
     try:
         folder = _new_default_folder() if folder is None else folder.absolute()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -48,10 +57,11 @@ def create_run(folder: Path | None, command: Sequence[str], join: bool = False, 
             refuse_used_folder(folder)
         started = time.time() if started is None else started
         manifest = {"format": schema.FORMAT, "gpuflow": __version__, "started": started}
+        manifest |= {"slurm_job": job} if (job := os.environ.get("SLURM_JOB_ID")) else {}
         try:
             descriptor = os.open(folder / schema.MANIFEST, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         except FileExistsError:
-            if not join:
+            if not (join or _is_requeued_into(folder)):
                 raise GpuflowError(
                     f"{folder} already holds a run. Choose another folder with -o, or add a node to it with --join."
                 ) from None
@@ -59,11 +69,19 @@ def create_run(folder: Path | None, command: Sequence[str], join: bool = False, 
                 read_manifest(folder)
             return folder
         with open(descriptor, "w", encoding="ascii") as file:
-            json.dump({**manifest, "command": mask_secrets(command)}, file)
+            json.dump({**manifest, "command": command}, file)
         folder.chmod(0o700)
+        (folder / ".gitignore").write_text("*\n")
     except OSError as error:
         raise GpuflowError(f"Cannot make the run folder {folder or runs_folder()}: {error.strerror}.") from None
     return folder
+
+
+def _is_requeued_into(folder: Path) -> bool:
+    if not slurm_restarts():
+        return False
+    read_manifest(folder)
+    return bool(json.loads((folder / schema.MANIFEST).read_bytes()).get("slurm_job") == os.environ.get("SLURM_JOB_ID"))
 
 
 def make_runs_folder() -> Path:

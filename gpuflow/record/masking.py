@@ -1,41 +1,46 @@
-"""Hides secrets in text on its way into the record. Standard library only: this runs inside the job."""
+"""Hides what may be a secret in the job's text, on its way into the record. Standard library only, for the job's sake.
+
+A value is hidden unless it is plainly harmless. Since a password may be a plain word, so is one that has a secret's
+name. Whatever has been hidden is then hidden wherever it appears.
+"""
 
 from __future__ import annotations
 
 import functools
-import os
 import re
 import sys
+import zlib
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
-MASK = "***"
-SHORTEST_KNOWN = 8  # a shorter value would turn up by chance
-LONGEST_WORD = 20
+from gpuflow.record import environment
+from gpuflow.record.harmless import LONGEST_WORD, is_existing_path, is_harmless, is_number
+from gpuflow.record.unpatched import os
 
-_WORD = (
-    r"(?:token|secret|pass(?:word|wd|phrase)?|pwd|credentials?|auth|(?:api|access|private|secret|account)?key"
-    r"|sig(?:nature)?)"
+MASK = "***"
+SHORTEST_REMEMBERED, SHORTEST_FOUND_ANYWHERE, MOST_REMEMBERED = 4, 8, 500  # a shorter value would turn up by chance
+LONGEST_COUNT = 5  # digits, as in --max_token 4096
+
+_PASSWORD = r"pass(?:word|wd|phrase|code)|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secret|credential"
+_KEY = r"(?:api|access|private|account|auth|license|wandb|comet|openai|encryption|signing|master|ssh|app).?key"
+_TOKEN = r"(?<!pad.)(?<![eb]os.)(?<!unk.)(?<!sep.)(?<!cls.)(?<!mask.)(?<!per.)token|(?<![a-z])(?:auth|bearer|cookie)"
+_SECRET_NAME = re.compile(
+    rf"(?:{_PASSWORD}|{_KEY}|{_TOKEN}|authorization|^-*key)(?<!tokens)s?(?:.?\d+|.?(?:key|id|read|write|prod|dev|test))?$",
+    re.IGNORECASE,
 )
-# The word ends the name, after a separator or as its last camelCase part.
-# A plainer word may have anything before it, and a number or the name of an environment after it.
-_NAME = (
-    rf"(?<![\w.-])(?!(?<=\w )pass:)-{{0,2}}(?P<name>(?:[\w.-]{{0,80}}(?:[-_.]|(?-i:[a-z](?=[A-Z]))))?{_WORD}"
-    r"|[\w.-]{0,80}(?:password|secret|api_?key|hf_token)(?:_?\d+|_(?:read|write|prod|dev|test|staging))?)"
-)
-# In code and messages these usually name something else: a dictionary's key, or a tokenizer's special token.
-_USUALLY_HARMLESS = (
-    r"(?!.*(?:api|access|private|secret|account).?key).*key|.*(?:pad|eos|bos|unk|mask|sep|cls|start|end|image).?token"
-    r"|(?:.*_)?sig(?:nature)?|.*ward.?pass"
-)
-# A field of an f-string, a special token, or the code between two strings, as in `print("token:", token, "...")`.
-_NO_SECRET = r"""\{[^"'].*|["'](?:<[^<>]*>|\[[A-Z]+\])["']|["'](?:,| \+| %|\)) .*|["']\).*"""
+_PRECEDES_A_SECRET = re.compile(r"login|-[pP]|--user|-u")  # the last two only before a colon
+_NO_SECRET = re.compile(r"(?i)true|false|none|null|yes|no|auto|\$\w+|\$?\{.*\}|<.*>|\[[A-Z]+\]|\**")
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*(?:"|$)|'(?:\\.|[^'\\])*(?:'|$))"""
+_SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|\\.|[^\s"'\\;&|<>()]|(?<=[^\s&])&(?=[^\s&]))+""")
+_ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w.@/-]*)=(.*)", re.DOTALL)
+_URL = re.compile(r"([\w+.-]+://)(?:([^/:@\s]*)(?::((?!\d+/)\S*))?@)?([^?#\s]*)(.*)", re.DOTALL)
+_TOKENS = re.compile(r"""[\w+.-]+://[^\s"'<>]*[^\s"'<>,.)]|(?:\\(?![nt])|[^\s"'`(),;\[\]{}<>\\])+|\\[nt]""")
+_NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 _LITERAL = rf"""(?:[rbuf]{{0,2}}(?:""(?=")|''(?='))?{_QUOTED})"""
 _NAMED_IN_TEXT = (
-    rf"{_NAME}[\"']?\s*[=:]\s*(?P<value>{_QUOTED}|[^\s&]+)",
-    rf"(?:(?=--)|(?<=%env )|(?<='env', ')){_NAME}\s+(?P<value>{_QUOTED}|[^\s&]+)",
+    rf"{_NAME}[\"']?\s*[=:]\s*(?:Bearer |Basic )?(?P<value>{_QUOTED}|[^\s;]*[^\s;,])",
+    rf"(?:(?=--|Bearer )|(?<=%env )|(?<='env', ')){_NAME}\s+(?P<value>{_QUOTED}|\S+)",
+    r"(?P<name>)curl .*?(?:-u|--user) [^\s:]+:(?P<value>[^\s\"']+)",
 )
 _NAMED_IN_CODE = (
     rf"{_NAME}(?:[\"']\]?)?\s*(?::\s*[\w\[\]| ]{{1,30}}?=|={{1,2}}|!=|:)\s*"
@@ -43,119 +48,190 @@ _NAMED_IN_CODE = (
     rf"(?P<value>{_LITERAL})",
     rf"(?:env|get|default|argument|option)\([\"']{_NAME}[\"'],(?:[^()]{{0,200}}?\bdefault=|\s*)(?P<value>{_LITERAL})",
     rf"[\"'](?=--){_NAME}[\"'],\s*(?P<value>{_LITERAL})",  # a command as a list
-    rf"(?P<name>login|auth(?:enticate)?)\((?:(?:{_QUOTED}|[\w.]+),\s*)?(?P<value>{_LITERAL})",
+    rf"(?P<name>)(?:login|auth(?:enticate)?|Auth)\((?:(?:{_QUOTED}|[\w.]+),\s*)?(?P<value>{_LITERAL})",
 )
-_SHAPES = (
-    r"(?:://[^/\s:@]*:|https?://(?=[^/\s:@]+@))(?!\d+/)(?P<value>[^/\s\"']+(?=@)|[^@\s\"']+(?=@))",
-    r"curl .*?(?:-u|--user) [^\s:]+:(?P<value>[^\s\"']+)",
-    r"(?:Bearer|Authorization\W{1,4}\w+)\s+(?P<value>[^\s\"'{]+)",
-    r"(?:hooks\.slack\.com/services|/api/webhooks)/(?P<value>[\w/-]+)",
-    r"(?s)PRIVATE KEY-----(?P<value>.+?)(?=-----END|$)",
-    r"\b(?P<value>(?:hf|api_org)_[A-Za-z0-9]{20,}|(?:sk|glpat|pypi|xox[a-z])-[\w-]{20,}|(?:gh[pousr]|github_pat|wandb_v1)"
-    r"_\w{20,}|A[KS]IA[A-Z0-9]{16}|AIza[\w-]{30,}|dapi[0-9a-f]{32}|eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]+)",
-    # A quoted run of random characters. One with a slash is more often a path.
-    r"""(["'])(?P<value>[0-9a-f]{32,}|(?=[^"']*[a-z])(?=[^"']*[A-Z])(?=(?:[^"'\d]*\d){3})[A-Za-z0-9+=]{24,})\1""",
-)
+_MAY_NAME_A_SECRET = re.compile(r"(?i)pass|pw|pin|pat\b|secret|credential|key|token|auth|bearer|cookie|login|curl")
+_BETWEEN_STRINGS = re.compile(r"(?:,| \+| %|\)) .*|\).*")  # as in `print("token:", token, "...")`
+
+_hidden: set[str] = set()
 
 
 class Masked(str):
     """Text that has been through one of these functions."""
 
 
-def mask_secrets(command: Sequence[str]) -> list[str]:
-    masked = []
-    for previous, argument in zip(["", *command], command):
-        if _is_secret_flag(previous) and not argument.startswith("--"):
-            argument = MASK
-        elif "=" in argument and _is_secret_flag(flag := argument.partition("=")[0]):
-            argument = f"{flag}={MASK}"
-        argument = _hide(_NAMED_IN_TEXT, _hide_shapes(argument), sure=True)
-        masked.append(argument.encode(errors="replace").decode())
-    return masked
+def mask_command(command: Sequence[str]) -> list[str]:
+    _mask_words(command)  # so that what a later word gives away is hidden in the earlier ones too
+    return [word.encode(errors="replace").decode() for word in _mask_words(command)]
+
+
+def mask_shell(line: str) -> str:
+    """A command as one string. All that is not hidden keeps its quotes and spaces."""
+    written = _SHELL_WORD.findall(line)
+    words = [re.sub(r"""["']""", "", word) for word in written]
+    masked = iter(old if new == word else new for old, word, new in zip(written, words, _mask_words(words)))
+    return _SHELL_WORD.sub(lambda _: next(masked), line)
 
 
 def mask_text(text: str) -> str:
-    return _hide(_NAMED_IN_TEXT, _hide(_NAMED_IN_CODE, _hide_shapes(text)))
+    """A message, or the name of a sample."""
+    _learn_from_this_process()
+    return Masked(_hide_tokens(_hide_named(_NAMED_IN_TEXT, _hide_named(_NAMED_IN_CODE, text)), is_value=False))
 
 
 def mask_code(line: str) -> str:
     """Only its strings and comments, so that `token = tokens[0]` can still be read."""
-    line = _hide(_NAMED_IN_CODE, _hide_shapes(line))
+    _learn_from_this_process()
+    line = _hide_named(_NAMED_IN_CODE, line)
 
     def inside(match: re.Match[str]) -> str:
         closing = match[0][0] if match[0][1:].endswith(match[0][0]) else ""
         before = "%env " * line[: match.start()].endswith("'env', ")  # as IPython rewrites that magic
-        body = _hide(_NAMED_IN_TEXT, before + match[0][1:].removesuffix(closing)).removeprefix(before)
-        return match[0][0] + body + closing
+        body = _hide_named(_NAMED_IN_TEXT, before + match[0][1:].removesuffix(closing)).removeprefix(before)
+        return match[0][0] + _hide_tokens(body, is_value=match[0][0] != "#") + closing
 
-    return _compiled(f"{_QUOTED}|#.*").sub(inside, line)
+    return re.sub(f"{_QUOTED}|#.*", inside, line)
+
+
+def learn_from(lines: Sequence[str]) -> None:
+    """The secrets that a file names, which its other lines and the job's messages may repeat without a name."""
+    for line in filter(_MAY_NAME_A_SECRET.search, lines):
+        _hide_named(_NAMED_IN_CODE, line[: 100 * LONGEST_WORD])
 
 
 def mask_fields(value: Any) -> Any:
-    """Every string in a nest of JSON values, except the single words that the record itself is made of."""
+    """For a nest of JSON values that gpuflow has made. Its paths and names are needed, whatever their form."""
     if isinstance(value, str):
         is_word = len(value) < LONGEST_WORD and value.replace("_", "").isalpha()
-        return value if is_word or type(value) is Masked else _mask_field(value)
+        if is_word or type(value) is Masked:
+            return value
+        _learn_from_this_process()
+        masked = _TOKENS.sub(lambda token: _mask_url(token[0]) if "://" in token[0] else token[0], _hide_known(value))
+        return value if masked != value and is_existing_path(value) else masked
     if isinstance(value, dict):
         return {name: mask_fields(inner) for name, inner in value.items()}
     return [mask_fields(inner) for inner in value] if isinstance(value, list | tuple) else value
 
 
-_mask_field = functools.lru_cache(maxsize=512)(mask_text)  # the same paths come again and again
+def fingerprints() -> str:
+    """Of all that is hidden here, by which the job's processes can know it without being told it."""
+    return " ".join(sorted(map(_fingerprint, _hidden)))
+
+
+def _fingerprint(value: str) -> str:
+    return f"{zlib.crc32(value.encode(errors='replace')) >> 8:x}"  # too few bits to give the value away
 
 
 @functools.cache
-def _compiled(pattern: str, flags: int = 0) -> re.Pattern[str]:
-    """On first use, since every process of a job imports this file."""
-    return re.compile(pattern, flags)
+def _learn_from_this_process() -> frozenset[str]:
+    """Its command and its environment. Returns the launcher's fingerprints."""
+    _mask_words(sys.argv[1:])
+    for name, value in list(os.environ.items()):
+        if _SECRET_NAME.search(name) and name != "PWD":
+            _mask_value(name, value)
+        elif "://" in value and "@" in value and (url := _URL.fullmatch(value)) and url[3]:
+            _hide(url[3])
+    return frozenset(os.environ.get(environment.HIDDEN, "").split())
 
 
-def _is_secret_flag(word: str) -> bool:
-    return word.startswith("-") and bool(_compiled(_NAME, re.I).fullmatch(word))
+def _hide(value: str) -> str:
+    if len(value) >= SHORTEST_REMEMBERED and MASK not in value and len(_hidden) < MOST_REMEMBERED:
+        _hidden.add(value)
+    return MASK
 
 
-def _hide_shapes(text: str) -> str:
-    for secret in _known_secrets(len(os.environ)):
-        text = text.replace(secret, MASK)
-    for pattern in _SHAPES:
-        text = _compiled(pattern).sub(lambda match: _without(match, MASK), text)
+def _hide_known(text: str) -> str:
+    for value in sorted((value for value in _hidden.copy() if value in text), key=len, reverse=True):
+        alone = rf"(?<![^\W_]){re.escape(value)}(?![^\W_])"
+        text = text.replace(value, MASK) if len(value) >= SHORTEST_FOUND_ANYWHERE else re.sub(alone, MASK, text)
     return text
 
 
-def _hide(patterns: Sequence[str], text: str, sure: bool = False) -> str:
-    """The value that follows each secret's name. With `sure`, even where that name is usually harmless."""
+def _mask_words(words: Sequence[str]) -> list[str]:
+    masked = []
+    for previous, word in zip(["", *words], words):
+        is_named = not _ASSIGNMENT.fullmatch(previous) and _SECRET_NAME.search(previous)
+        if re.fullmatch(r"-[a-z]*c", previous) and " " in word:
+            masked.append(mask_shell(word))
+        elif is_named and not (word.startswith("--") or _is_an_override(previous, word)):
+            masked.append(_mask_value(previous, word))
+        elif assignment := _ASSIGNMENT.fullmatch(word):
+            name = assignment[1] if is_harmless(assignment[1].replace("@", "/"), is_value=False) else ""
+            masked.append(f"{name}={_mask_value(name, assignment[2])}" if name else _hide(word))
+        elif (
+            _PRECEDES_A_SECRET.fullmatch(previous) and not word.startswith("-") and (":" in word or "u" not in previous)
+        ):
+            masked.append(_mask_value("token", word))
+        elif re.fullmatch(r"-p(?=.*[\dA-Z])[^-\s]{4,}", word):  # as database clients take a password
+            masked.append(f"-p{_hide(word[2:])}")
+        else:
+            masked.append(_mask_value("", word))
+    return masked
 
-    def replace(match: re.Match[str]) -> str:
-        value = match["value"]
-        if value.strip("\"'),") in ("", MASK) or _compiled(_NO_SECRET).fullmatch(value):
-            return match[0]
-        if not sure and _compiled(_USUALLY_HARMLESS, re.I).fullmatch(match["name"]) and not _looks_random(value):
-            return match[0]
-        return _without(match, f'"{MASK}"' if patterns is _NAMED_IN_CODE else MASK)
 
-    for pattern in patterns if _compiled(f"{_WORD}|login", re.I).search(text) else ():
-        text = _compiled(pattern, re.I).sub(replace, text)
+def _is_an_override(previous: str, word: str) -> bool:
+    """As in `--use_auth_token lr=0.1`, where the flag takes no value."""
+    return bool(previous.startswith("--use") and _ASSIGNMENT.fullmatch(word))
+
+
+def _mask_value(name: str, value: str) -> str:
+    if _SECRET_NAME.search(name):
+        is_count = is_number(value) and len(value) <= LONGEST_COUNT and name.lower().endswith(("token", "tokens"))
+        return value if is_count or _NO_SECRET.fullmatch(value) or is_existing_path(value) else _hide(value)
+    if is_existing_path(value):
+        return value
+    if _URL.fullmatch(value):
+        return _mask_url(value)
+    if len(value.split()) > 1 or value.startswith(("{", "[")):
+        return _hide_tokens(_hide_named(_NAMED_IN_TEXT, value), is_value=True)
+    is_plain = _NO_SECRET.fullmatch(value) if value.startswith("$") else is_harmless(value)
+    return _hide_known(_hide_named(_NAMED_IN_TEXT, value)) if is_plain else _hide(value)
+
+
+def _mask_url(url: str) -> str:
+    if not (parts := _URL.fullmatch(url)):
+        return url if is_harmless(url) else _hide(url)
+    scheme, user, password, place, query = parts.groups()
+    login = "" if user is None else f"{_hide(user)}@" if password is None else f"{_kept(user)}:{_hide(password)}@"
+    # A query is where signatures go, and no report needs one.
+    for value in re.findall(r"=([^&]+)", query):
+        _kept(value)
+    return f"{scheme}{login}{'/'.join(map(_kept, place.split('/')))}{query and query[0] + MASK}"
+
+
+def _kept(value: str) -> str:
+    return _hide_known(value) if is_harmless(value) else _hide(value)
+
+
+def _hide_tokens(text: str, is_value: bool) -> str:
+    told = _learn_from_this_process() if _learn_from_this_process.cache_info().currsize else frozenset()
+
+    def judge(match: re.Match[str]) -> str:
+        if "://" in (token := match[0]):
+            return _mask_url(token)
+        core = token.strip(".:!?#%&$@^")
+        if told and len(core) >= SHORTEST_REMEMBERED and any(_fingerprint(one) in told for one in (core, token)):
+            return MASK
+        if len(core) < SHORTEST_REMEMBERED or is_harmless(re.sub(r"%\d*\.?\d*[a-z]\b|![rs]$", "", core), is_value):
+            return token
+        name, equals, value = core.partition("=")
+        if value.strip("=") and is_harmless(name, is_value=False):
+            return token.replace(core, name + equals + _kept(value))
+        return token.replace(core, _hide(core))
+
+    return _TOKENS.sub(judge, _hide_known(text))
+
+
+def _hide_named(patterns: Sequence[str], text: str) -> str:
+    """The value that follows each secret's name. A pattern whose name is empty is sure without one."""
+    for pattern in patterns if _MAY_NAME_A_SECRET.search(text) else ():
+        start, search = 0, re.compile(pattern).search
+        while match := search(text, start):
+            name, value = match["name"], re.sub(r"""^[rbuf]{0,2}["']+|["']+$""", "", match["value"])
+            # In code and messages, a plain `key` is a dictionary's, and a `pass` is one through the data.
+            is_secret = not name or (_SECRET_NAME.search(name) and name.lower() not in ("key", "pass"))
+            start = match.end("name") + (not name)
+            if is_secret and not _BETWEEN_STRINGS.fullmatch(value) and _mask_value(name or "token", value) != value:
+                mask = f'"{MASK}"' if patterns is _NAMED_IN_CODE else MASK
+                text = text[: match.start("value")] + mask + text[match.end("value") :]
     return text
-
-
-def _without(match: re.Match[str], mask: str) -> str:
-    return match.string[match.start() : match.start("value")] + mask + match.string[match.end("value") : match.end()]
-
-
-def _looks_random(value: str) -> bool:
-    return bool(re.search(r"[A-Za-z0-9+/=%-]{20}|(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z0-9]{8}", value))
-
-
-@functools.lru_cache(maxsize=1)
-def _known_secrets(variables: int) -> list[str]:
-    """Those in the environment and on the command line, which a message may quote with no name beside them."""
-    words = [part for word in sys.argv for part in word.split("=", 1)]
-    pairs = [*os.environ.items(), *((flag, value) for flag, value in pairwise(words) if flag.startswith("-"))]
-    found = [
-        value
-        for name, value in pairs
-        if len(value) >= SHORTEST_KNOWN and not value.startswith("--") and not os.path.isabs(value)
-        if (match := _compiled(_NAME, re.I).fullmatch(name))
-        if _looks_random(value) or not _compiled(_USUALLY_HARMLESS, re.I).fullmatch(match["name"])
-    ]
-    return sorted(found, key=len, reverse=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import threading
 import zlib
@@ -11,7 +12,7 @@ from typing import Any
 
 from gpuflow.record import schema
 from gpuflow.record.frames import RELAY, RawFrame, Roots
-from gpuflow.record.masking import Masked, mask_code, mask_fields
+from gpuflow.record.masking import Masked, learn_from, mask_code, mask_fields
 from gpuflow.record.unpatched import json, os, time
 
 MAX_STACKS = 20_000
@@ -20,8 +21,14 @@ _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _WIDTHS = {table.file: table.width for table in schema.TABLES}
 
 
+@functools.lru_cache(maxsize=256)
+def _learn_from_file(file: str) -> None:
+    learn_from(linecache.getlines(file))
+
+
 def source_line(file: str, line: int) -> str:
-    # Masked before it is cut, since half of a secret has no shape to be known by.
+    _learn_from_file(file)
+    # Masked before it is cut, since half of a secret may pass for a word.
     text = mask_code(linecache.getline(file, line).strip()[: 10 * MAX_SOURCE_LINE])
     return Masked(_valid(text[:MAX_SOURCE_LINE]))
 

@@ -17,6 +17,7 @@ from gpuflow.analysis.tuning import SPEEDUP_NAMES, describe
 from gpuflow.analysis.whatif import sustained_step_seconds
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
+from gpuflow.record.masking import mask_text
 from gpuflow.results import Frame, Settings
 from gpuflow.trials.runner import Trials
 
@@ -135,4 +136,4 @@ class Attempts:
 class _TrialError(GpuflowError):
     def __init__(self, error: GpuflowError, cause: str) -> None:
         super().__init__(str(error), error.exit_status)
-        self.cause = textwrap.shorten(cause, LONGEST_CAUSE, placeholder="...")
+        self.cause = textwrap.shorten(mask_text(cause), LONGEST_CAUSE, placeholder="...")

@@ -15,6 +15,7 @@ from gpuflow.analysis.steps.tracks import MAIN
 from gpuflow.analysis.thresholds import SMALLEST_CONTEXT
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
+from gpuflow.record.reader import Source
 from gpuflow.trials.runner import Outcome, Trials
 
 PLAN = {"steps": 8, "seconds": 0.2, "peaks": True, "inference": True, "cap_memory": True}
@@ -65,8 +66,10 @@ class Search:
             fit.largest_batch_by_size = self._batches_by_size(fit)
         fit.points = self._points
         assert self._last_fitting
-        folder = self._trials.keep(self._last_fitting.analysis)
-        (folder / FIT_FILE).write_bytes(msgspec.json.encode(fit))
+        try:
+            (self._trials.keep(self._last_fitting.analysis) / FIT_FILE).write_bytes(msgspec.json.encode(fit))
+        except (GpuflowError, OSError) as error:
+            self._trials.say(f"The trials could not be stored for the dashboard. {error}")
         return fit
 
     def _value(self, point: Point) -> int:
@@ -165,7 +168,7 @@ class Search:
         if not self._fills_batch:
             batch = self._batch_used(_training_loader_first(outcome, device.source.all(events.Loader)), batch)
         self._total, self._others = memory.total, memory.other_processes or 0
-        if outcome.out_of_memory or device.spilled():
+        if outcome.out_of_memory or device.spilled() or _started_over_smaller(device.source):
             self._trials.say("  out of memory")
             return Point(batch=batch, size=size, fits=False)
         inference, track = device.source.last(events.Inference), outcome.analysis.evidence.track
@@ -263,6 +266,19 @@ class Search:
                     found[size] = int(batch * (budget - fit.training.fixed) / (point.peak - fit.training.fixed))
         self._last_fitting = kept
         return found
+
+
+def _started_over_smaller(source: Source) -> bool:
+    """Ultralytics and Accelerate catch an out-of-memory error, and go on with half of the batch."""
+    failed = min((error.time for error in source.all(events.OutOfMemory)), default=math.inf)
+    loaders = [loader for loader in source.all(events.Loader) if loader.batch_size]
+    return any(
+        first.time < failed < later.time
+        and first.dataset == later.dataset
+        and (later.batch_size or 0) < (first.batch_size or 0)
+        for first in loaders[:1]
+        for later in loaders
+    )
 
 
 def _training_loader_first(outcome: Outcome, loaders: list[events.Loader]) -> list[events.Loader]:

@@ -1,12 +1,12 @@
-"""Runs the user's command for a short while, with their files guarded."""
+"""Runs the user's command for a short while, under a guard."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
+import shlex
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
@@ -16,16 +16,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.errors import GpuflowError
-from gpuflow.launch.guard import guard, remove_scratch, stopped_program, stopped_write
+from gpuflow.launch.guard.choice import Allowed, Guarded, guard
+from gpuflow.launch.guard.keeper import LOG_FILE, Keeper
+from gpuflow.launch.guard.scratch import remove_scratch
+from gpuflow.launch.injection import users_environment
 from gpuflow.launch.monitor import Monitor
 from gpuflow.launch.node import Node, Options
+from gpuflow.probes.trial import notes
+from gpuflow.probes.trial.notes import read_note
 from gpuflow.probes.trial.write_guard import DIVERTED_FOLDER
 from gpuflow.record.folders import create_run, merge_runs
-from gpuflow.record.masking import mask_text
+from gpuflow.record.frames import is_own_file
+from gpuflow.record.masking import mask_shell
 from gpuflow.units import printable
 
 LOG_TAIL = 12
@@ -34,6 +38,10 @@ _REFUSED = re.compile(
     r"Permission ?denied|not permitted|read-?only (file ?system|database)|unable to open database|cross-device link",
     re.IGNORECASE,
 )
+_HUB_IS_OFFLINE = re.compile(
+    r"HF_HUB_OFFLINE|OfflineModeIsEnabled|(?i:offline.mode)|outgoing traffic has been disabled"
+)
+_TRACEBACK_FRAME = re.compile(r'^ *File "(.*)", line \d+.*\n(?: {4}.*\n)*', re.MULTILINE)
 SETTLE = 0.35  # so that workers and other ranks have written their last rows
 
 
@@ -80,30 +88,34 @@ class Outcome:
 
 
 class Trials:
-    """A series of trials. Their records last until the `with` block ends."""
+    """A series of trials. Their records last until the `with` block ends, and all else only as long as each trial."""
 
     def __init__(
         self,
         say: Callable[[str], None],
         timeout: float,
         ask: Callable[[str], bool] = lambda _: False,
-        allow_programs: bool = False,
+        allowed: Allowed = Allowed(),  # noqa: B008
     ) -> None:
-        self.say, self._timeout, self._ask, self._allow_programs = say, timeout, ask, allow_programs
+        self.say, self._timeout, self._ask, self._allowed = say, timeout, ask, allowed
         self._cleanup = contextlib.ExitStack()
+        self._count, self._told_of_signal = 0, False
 
     def __enter__(self) -> Trials:
-        for name in ("SIGTERM", "SIGHUP"):  # the trial has its own session, so only we can end it
+        for name in ("SIGTERM", "SIGHUP"):
             if hasattr(signal, name) and threading.current_thread() is threading.main_thread():
                 number = getattr(signal, name)
                 self._cleanup.callback(signal.signal, number, signal.signal(number, lambda n, _: sys.exit(128 + n)))
+        self._home = Path(tempfile.mkdtemp(prefix="gf-")).resolve()  # short, as workers' sockets go under it
+        self._cleanup.callback(remove_scratch, self._home)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
     def guard_description(self, command: Sequence[str]) -> str:
-        return guard(list(command), dict(os.environ), self._scratch(), self._allow_programs).description
+        with contextlib.ExitStack() as cleanup:
+            return self._prepare(command, Options(), {}, self._scratch(cleanup))[1].description
 
     def run(
         self,
@@ -114,84 +126,102 @@ class Trials:
         variables: Mapping[str, str] = {},
         timeout: float | None = None,
     ) -> Outcome:
-        scratch = self._scratch()
-        run = create_run(scratch / "run", command)
-        node = Node(run, Options(mode="trial", stacks=stacks, overrides=overrides, trial=plan))
-        guarded = guard(list(command), node.job_environment({**os.environ, **variables}), scratch, self._allow_programs)
-        enough = threading.Event()
-        with open(scratch / "log", "wb") as log:
-            try:
-                job = subprocess.Popen(
-                    guarded.command,
-                    env=guarded.env,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-            except OSError as error:
-                raise GpuflowError(f"Cannot start {command[0]}: {error.strerror}.") from None
-        monitor = Monitor(node, job.pid, lambda text: None, lambda note: enough.set() if note == "enough" else None)
-        deadline = time.monotonic() + min(self._timeout, timeout or self._timeout)
+        options = Options(mode="trial", stacks=stacks, overrides=overrides, trial=plan)
+        while True:  # again, whenever the user has allowed more
+            with contextlib.ExitStack() as cleanup:
+                scratch = self._scratch(cleanup)
+                node, guarded = self._prepare(command, options, variables, scratch)
+                if guarded.is_unconfined_program:
+                    self._get_leave_for_program(shlex.join(command), "The command is")
+                elif outcome := self._run_once(node, guarded, scratch, min(self._timeout, timeout or self._timeout)):
+                    return outcome
+
+    def _scratch(self, cleanup: contextlib.ExitStack) -> Path:
+        self._count += 1
+        (scratch := self._home / str(self._count)).mkdir()
+        cleanup.callback(remove_scratch, scratch)
+        return scratch
+
+    def _prepare(
+        self, command: Sequence[str], options: Options, variables: Mapping[str, str], scratch: Path
+    ) -> tuple[Node, Guarded]:
+        node = Node(create_run(scratch / "run", command), options)
+        environment = node.job_environment(command, {**users_environment(), **variables})
+        return node, guard(list(command), environment, scratch, self._allowed)
+
+    def _run_once(self, node: Node, guarded: Guarded, scratch: Path, timeout: float) -> Outcome | None:
+        enough, keeper = threading.Event(), Keeper(guarded, scratch, self._home)
+        monitor = Monitor(node, keeper.pid, lambda text: None, lambda note: enough.set() if note == "enough" else None)
+        deadline, stops = time.monotonic() + timeout, (notes.WRITE, notes.PROGRAM, notes.SERVER)
         try:
             while (
-                job.poll() is None
-                and time.monotonic() < deadline
-                and not (stopped_write(scratch) or stopped_program(scratch))
+                not keeper.has_ended and time.monotonic() < deadline and not any(read_note(scratch, s) for s in stops)
             ):
                 if enough.wait(0.1):
                     time.sleep(SETTLE)
                     break
         finally:
-            status = job.poll()
-            _kill_tree(job)
+            status = keeper.end()
             monitor.finish(status)
-        if program := stopped_program(scratch):
-            self._get_leave_for(program)
-            return self.run(command, plan, overrides, stacks, variables, timeout)
-        output = _tail(scratch / "log")
-        tail = "\n".join(output.splitlines()[-LOG_TAIL:])
-        timed_out = status is None and time.monotonic() >= deadline
+        output, timed_out = _tail(scratch / LOG_FILE), status is None and time.monotonic() >= deadline
+        if (signalled := read_note(scratch, notes.DROPPED_SIGNAL)) and not self._told_of_signal:
+            self._told_of_signal = True
+            self.say(f"The script sends a signal to {signalled}, which is outside the trial. The guard held it back.")
+        if program := read_note(scratch, notes.PROGRAM):
+            self._get_leave_for_program(program, "The script starts")
+            return None
+        if server := self._wanted_server(scratch, bool(status), output):
+            self._get_leave_for_network(server)
+            return None
         # Other programs do not find a folder that was diverted.
         missed = (scratch / DIVERTED_FOLDER).exists() and re.search("No such file|nonexistent", output)
         refuses = guarded.refuses if missed or _REFUSED.search(output) else ""
-        return Outcome(advise(run), status, stopped_write(scratch), timed_out, tail, refuses)
+        run, tail = node.run.rename(self._home / f"run{self._count}"), "\n".join(output.splitlines()[-LOG_TAIL:])
+        return Outcome(advise(run), status, read_note(scratch, notes.WRITE), timed_out, tail, refuses)
 
-    def _get_leave_for(self, program: str) -> None:
+    def _wanted_server(self, scratch: Path, failed: bool, output: str) -> str | None:
+        if note := read_note(scratch, notes.SERVER) or (failed and read_note(scratch, notes.UNREACHED_SERVER)):
+            address, _, program = note.rpartition("\n")
+            if numbered := re.fullmatch(r"([\da-f.:]+) (\d+)", address):
+                number, port = numbered.groups()
+                names = dict(
+                    line.partition(" ")[::2] for line in (read_note(scratch, notes.HOST_NAMES) or "").split("\n")
+                )
+                address = f"[{number}]:{port}" if ":" in number else f"{number}:{port}"
+                address = f"{names[number]} ({address})" if names.get(number, number) != number else address
+            return printable(address if not program or "python" in program else f"{address}, with {program}")
+        hub_is_off = not (self._allowed.network or os.environ.get("HF_HUB_OFFLINE"))
+        return "Hugging Face's Hub" if failed and hub_is_off and _HUB_IS_OFFLINE.search(output) else None
+
+    def _get_leave_for_program(self, program: str, who: str) -> None:
         facts = (
-            f"The script starts `{printable(mask_text(program))[:200]}`. On this machine gpuflow's file guard cannot "
-            "keep another program from changing your files, so it stopped the trial first."
+            f"{who} `{printable(mask_shell(program))[:200]}`. On this machine gpuflow cannot guard that program, "
+            "which might change your files or reach a server, so it stopped the trial first."
         )
         if not self._ask(f"{facts} Let trials start other programs?"):
             raise GpuflowError(f"{facts} If nothing that they change would be missed, pass --allow-programs.", 1)
-        self._allow_programs = True
+        self._allowed = self._allowed._replace(programs=True)
+
+    def _get_leave_for_network(self, server: str) -> None:
+        facts = (
+            f"The script tries to connect to {server}, so gpuflow stopped the trial first. A trial's model is not "
+            "trained, and must not be uploaded over a good one."
+        )
+        if not self._ask(f"{facts} Let trials reach servers?"):
+            raise GpuflowError(
+                f"{facts} If the script only reads from servers, pass --allow-network. Otherwise turn that step off "
+                "for the trial.", 1,
+            )  # fmt: skip
+        self._allowed = self._allowed._replace(network=True)
 
     def keep(self, trial: AdvisedRun, folder: Path | None = None) -> Path:
         """Stores a trial among the user's runs."""
         return merge_runs([trial.evidence.run.folder], folder)
 
-    def _scratch(self) -> Path:
-        scratch = Path(tempfile.mkdtemp(prefix="gf-"))  # short, as workers' sockets go under it
-        self._cleanup.callback(remove_scratch, scratch)
-        return scratch
-
-
-def _kill_tree(job: subprocess.Popen[bytes]) -> None:
-    """Killed outright, since signal handlers save checkpoints. torchrun's ranks are outside the job's group."""
-    family: list[psutil.Process] = []
-    with contextlib.suppress(psutil.Error):
-        family = psutil.Process(job.pid).children(recursive=True)
-    job.kill()
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            os.killpg(job.pid, signal.SIGKILL)
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    job.wait()
-
 
 def _tail(file: Path) -> str:
+    """Without the frames that a trial's probes add to a traceback."""
     with open(file, "rb") as log:
         log.seek(max(0, file.stat().st_size - 8192))
-        return log.read().decode(errors="replace")
+        text = log.read().decode(errors="replace")
+    return _TRACEBACK_FRAME.sub(lambda frame: "" if is_own_file(frame[1]) else frame[0], text)

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from support import ROOT, call, variant
 
-BUILD_INPUTS = ("gpuflow", "dashboards", "docs", "pyproject.toml", "README.md")
+BUILD_INPUTS = ("gpuflow", "dashboards", "docs", "pyproject.toml", "setup.py", "README.md")
 
 
 @pytest.mark.parametrize("source", ["wheel", variant("git")])
@@ -27,7 +27,7 @@ def test_the_installed_demo(source, tmp_path):
         call(sys.executable, "-m", "build", "--wheel", cwd=clone, check=True)
         (target,) = clone.glob("dist/*.whl")
         names = zipfile.ZipFile(target).namelist()
-        assert {name.split("/")[0].split("-")[0] for name in names} == {"gpuflow"}
+        assert {name.split("/")[0].split("-")[0] for name in names} == {"gpuflow", "gpuflow.pth"}
         assert {"gpuflow/dashboards/assets/live.js", "gpuflow/launch/inline.js"} <= set(names)
 
     # The dependencies are borrowed, since torch alone is gigabytes.

@@ -24,16 +24,19 @@ _OF_MEMORY = re.compile(r"out of memory|\bOOM\b|failed to allocate", re.IGNORECA
 
 def run_info(run: Run) -> results.RunInfo:
     run = run.whole
-    ends = [node.last(events.Exit) for node in run.nodes]
+    nodes = _of_the_last_start(run.nodes)
+    ends = [node.last(events.Exit) for node in nodes]
     status = next((end.status for end in ends if end and end.status), ends[0].status if ends and ends[0] else None)
     crashes = [(source, crash) for source in run.processes if (crash := source.last(events.Crash))]
+    if requeued := [node.when(event) for node in nodes for event in node.all(events.Requeued)]:
+        crashes = [(source, crash) for source, crash in crashes if source.when(crash) > min(requeued)]
     crashed, crash = min(crashes, key=lambda pair: pair[0].when(pair[1]), default=(None, None))
     ended = bool(ends) and all(ends)
     written = max(
         (_last_write(source) for source in ([] if ended else [*run.nodes, *run.processes[:WRITERS_CHECKED]])),
         default=run.started,
     )
-    seconds = max(node.when(end) for node, end in zip(run.nodes, ends) if end) if ended else written - run.started
+    seconds = max(node.when(end) for node, end in zip(nodes, ends) if end) if ended else written - run.started
     if imported := [source.when(trace) for source in run.processes for trace in source.all(events.Trace)]:
         ended, seconds = True, max(imported)
     header = next(filter(None, (source.last(events.Process) for source in run.processes)), None)
@@ -58,6 +61,12 @@ def run_info(run: Run) -> results.RunInfo:
         overrides=node.overrides if node else {},
         stack_source=stacks.source if stacks else None,
     )
+
+
+def _of_the_last_start(nodes: list[Source]) -> list[Source]:
+    """Those of a requeued job's earlier starts were stopped, which is no failure of the run."""
+    restarts = [event.restarts if (event := node.last(events.Requeued)) else 0 for node in nodes]
+    return [node for node, count in zip(nodes, restarts) if count == max(restarts)]
 
 
 def _error_line(crash: events.Crash) -> str:

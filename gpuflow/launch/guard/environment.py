@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from gpuflow.probes.trial.write_guard import VARIABLE
+from gpuflow.record.environment import GUARD, GUARD_PROGRAMS
 
 _NO_UPLOADS = {
     # WANDB_DISABLED would make a Trainer that reports to W&B raise an error.
     "WANDB_MODE": "disabled",
-    "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "COMET_MODE": "offline",
     "COMET_START_ONLINE": "0",
@@ -19,8 +18,10 @@ _NO_UPLOADS = {
     "DVC_STUDIO_OFFLINE": "true",
     "MLFLOW_ALLOW_FILE_STORE": "true",
 }
+# These libraries look for updates whenever they are used, and do without when they are told that they are offline.
+_NO_DOWNLOADS = {"HF_HUB_OFFLINE": "1", "NO_ALBUMENTATIONS_UPDATE": "1", "YOLO_OFFLINE": "true"}
 # The MLflow ids name things on the server that the trial no longer talks to.
-_DROPPED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_REGISTRY_URI", VARIABLE)
+_DROPPED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_REGISTRY_URI", GUARD, GUARD_PROGRAMS)
 _TRACKER_FOLDERS = ("WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "NEPTUNE_DATA_DIRECTORY", "CLEARML_CACHE_DIR")
 # Only caches that refill themselves: moving a cache of downloads would hide the user's models and data.
 _CACHE_FOLDERS = (
@@ -35,18 +36,20 @@ _CACHE_FOLDERS = (
 )
 
 
-def without_uploads(env: dict[str, str], scratch: Path) -> dict[str, str]:
+def without_uploads(env: dict[str, str], scratch: Path, allows_network: bool) -> dict[str, str]:
+    """So that trackers do not stop the trial, or log it where the network is allowed."""
     kept = {name: value for name, value in env.items() if name not in _DROPPED}
     trackers = dict.fromkeys(_TRACKER_FOLDERS, _folder(scratch, "trackers"))
-    return {**kept, **_NO_UPLOADS, **trackers, "MLFLOW_TRACKING_URI": (scratch / "trackers" / "mlflow").as_uri()}
+    offline = _NO_UPLOADS if allows_network else _NO_UPLOADS | _NO_DOWNLOADS
+    return {**kept, **offline, **trackers, "MLFLOW_TRACKING_URI": (scratch / "trackers" / "mlflow").as_uri()}
 
 
-def with_write_guard(env: dict[str, str], scratch: Path) -> dict[str, str]:
-    """Turn on the guard inside Python, and move harmless writes to where they do not stop the trial."""
+def with_harmless_writes_moved(env: dict[str, str], scratch: Path) -> dict[str, str]:
+    """To where they do not stop the trial."""
     caches = {name: _folder(scratch, f"caches/{name.lower()}") for name in _CACHE_FOLDERS}
     # A short name, as the path of a worker's socket in it may have only about 100 characters.
     temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), _folder(scratch, "t"))
-    return {**env, **caches, **temporary, "PYTHONDONTWRITEBYTECODE": "1", VARIABLE: str(scratch)}
+    return {**env, **caches, **temporary, "PYTHONDONTWRITEBYTECODE": "1"}
 
 
 def _folder(scratch: Path, name: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuflow.launch.guard import kernel, seccomp
-from gpuflow.probes.trial.write_guard import SETTINGS_FILE
+from gpuflow.probes.trial.notes import SETTINGS
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
@@ -44,12 +44,12 @@ def confine(scratch: str) -> None:
     kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
     kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
-    seccomp.confine(refuse_truncate=not on_files & _TRUNCATE)
+    seccomp.drop_metadata_changes(refuse_truncate=not on_files & _TRUNCATE)
 
 
 def _handed_over(scratch: str) -> Iterator[str]:
     """Temporary files named in the environment: that is how launchers give native runtimes their shared state."""
-    temporary = json.loads(Path(scratch, SETTINGS_FILE).read_bytes())["temporary_folders"]
+    temporary = json.loads(Path(scratch, SETTINGS).read_bytes())["temporary_folders"]
     for value in os.environ.values():
         folder = os.path.dirname(value)
         if os.path.dirname(folder) not in temporary or Path.cwd().is_relative_to(folder):

@@ -20,6 +20,7 @@ from gpuflow.launch.guard import kernel
 
 _KERNEL_FOLDERS = ("/dev", "/proc", "/sys")
 _SHARED_MEMORY = "/dev/shm"
+_BREAK_UNDER_AN_OVERLAY = ("gpfs",)  # the mount succeeds, and reads then fail with a stale file handle
 _LARGEST_COPY = 1 << 20
 _MOST_FOLDERS_SEARCHED, _MOST_ENTRIES_SEARCHED = 500, 200
 
@@ -36,9 +37,12 @@ def enter(scratch: str, likely_outputs: list[str], in_memory: bool) -> None:
     outputs = likely_outputs if privileged else [*likely_outputs, *_foreign_folders(cwd)]
     view = _View(store, mounts, outputs, privileged)
     view.show("/")
-    # Workers need the real /dev/shm, but folders in it are people's data.
-    for folder in filter(_is_folder, _entries(_SHARED_MEMORY)):
-        view.show(folder)
+    if _is_folder(_SHARED_MEMORY):
+        # Workers pass their batches through it, so its changes go to RAM, and run out of room as the real ones would.
+        real, in_ram = os.statvfs(_SHARED_MEMORY), tempfile.mkdtemp(dir=store)
+        kernel.mount("tmpfs", in_ram, kind="tmpfs", options=f"size={max(1, real.f_bavail) * real.f_frsize}")
+        view.store = in_ram
+        view.show(_SHARED_MEMORY)
     kernel.mount(scratch, view.root + scratch, kernel.BIND)
     # A socket does not answer through an overlay, and user look-ups and NVIDIA's MPS need theirs.
     for socket in _sockets():
@@ -87,13 +91,18 @@ class _View:
         elif self._overlay(path):
             for mount_point in inner:
                 self.show(mount_point)
-        elif inner:
+        elif inner or path == _SHARED_MEMORY:
             # A user namespace may not overlay a folder with mounts in it, as that would uncover what they hide.
             self._rebuild(path, _entries(path))
         else:
             _bind_read_only(path, target)
 
     def _overlay(self, path: str) -> bool:
+        mount_point = next(
+            str(folder) for folder in (Path(path), *Path(path).parents) if str(folder) in {*self.mounts, "/"}
+        )
+        if self.mounts.get(mount_point) in _BREAK_UNDER_AN_OVERLAY:
+            return False
         upper, work = self._stand_in(path), tempfile.mkdtemp(dir=self.store)
         if not self.privileged:
             # In a user namespace the kernel cannot copy up a folder of another owner or group, so do it first.

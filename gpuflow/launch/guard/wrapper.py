@@ -15,8 +15,19 @@ _GUARD_FAILED, _CANNOT_RUN = 125, 127
 
 
 def wrap(mode: str, command: list[str], scratch: Path) -> list[str]:
-    # -I keeps the job's PYTHONPATH, and with it the probes, out of the wrapper.
-    return [sys.executable, "-I", "-B", "-c", _START, str(Path(__file__).parents[3]), mode, str(scratch), *command]
+    # -I and -S keep the probes out of the wrapper.
+    return [
+        sys.executable,
+        "-I",
+        "-S",
+        "-B",
+        "-c",
+        _START,
+        str(Path(__file__).parents[3]),
+        mode,
+        str(scratch),
+        *command,
+    ]
 
 
 def main() -> None:

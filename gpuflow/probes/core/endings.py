@@ -10,7 +10,7 @@ from gpuflow.probes.core.safety import guarded, message_of
 from gpuflow.probes.core.stacks import stack_of
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record.frames import RawFrame, is_own_file
-from gpuflow.record.masking import mask_text
+from gpuflow.record.masking import Masked, mask_text
 from gpuflow.record.unpatched import get_ident, perf_counter
 from gpuflow.record.writer import Writer
 
@@ -34,7 +34,7 @@ def write_crash(writer: Writer, error: BaseException, fields: dict[str, Any]) ->
     stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
     site = writer.stack_id([frame for frame in stack if not is_own_file(frame[0])], vital=True)
     message = _ends(mask_text(_ends(message_of(error), LONGEST_MASKED)), MESSAGE_END)
-    writer.event("crash", type=type(error).__name__, message=message, site=site, **fields)
+    writer.event("crash", type=type(error).__name__, message=Masked(message), site=site, **fields)
 
 
 def _ends(text: str, length: int) -> str:

@@ -46,7 +46,7 @@ def in_process_group() -> bool:
 
 def rank_fields() -> dict[str, Any]:
     fields = {
-        "attempt": _number("TORCHELASTIC_RESTART_COUNT"),
+        "attempt": (_number("TORCHELASTIC_RESTART_COUNT") or 0) + (_number("SLURM_RESTART_COUNT") or 0),
         "cores": usable_cores(),
         "threads": torch.get_num_threads(),
     }

@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from gpuflow.probes.core.objects import attributes, class_attribute, is_a
 from gpuflow.probes.core.safety import guarded
+from gpuflow.record.masking import mask_text
 
 LISTS = (
     "samples", "imgs", "im_files", "image_files", "img_files", "image_paths", "img_paths", "file_paths", "filepaths",
@@ -31,7 +32,7 @@ def sample_name(dataset: Any, index: int) -> str | None:
         entry = _item(fields.get(field), index)
         entry = _item(entry, 0) if type(entry) in (tuple, list) else entry  # a file and its label
         if is_a(entry, str, PurePath) and type(entry).__module__.partition(".")[0] in ("builtins", "pathlib", "numpy"):
-            return name if 0 < len(name := str(entry)) <= LONGEST_NAME else None
+            return mask_text(name) if 0 < len(name := str(entry)) <= LONGEST_NAME else None
     return None
 
 

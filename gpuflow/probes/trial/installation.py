@@ -1,16 +1,28 @@
-"""Puts the guard that runs inside a trial's processes together."""
+"""Puts the guard that runs inside a trial's processes together. It does only what the kernel does not."""
 
 from __future__ import annotations
 
+import json
+import os
 import sys
 
-from gpuflow.probes.trial import native_writers
+from gpuflow.probes.trial import native_writers, programs
 from gpuflow.probes.trial.diversion import Diversion
+from gpuflow.probes.trial.notes import SETTINGS
+from gpuflow.probes.trial.outside import Outside, remember_host_names
 from gpuflow.probes.trial.write_guard import Guard
 
 
 def install(scratch: str) -> None:
-    guard = Guard(scratch)
-    sys.addaudithook(guard.audit)
-    (diversion := Diversion(guard)).install()
-    native_writers.install(guard, diversion)
+    with open(os.path.join(scratch, SETTINGS), encoding="utf-8") as file:
+        settings = json.load(file)
+    guard = Guard(scratch, settings["temporary_folders"], settings["already_in_shared_memory"])
+    remember_host_names(scratch)
+    if settings["programs"]:
+        sys.addaudithook(programs.stopping(guard))
+    if settings["signals"]:
+        sys.addaudithook(Outside(scratch, settings["network"]).audit)
+    if settings["files"]:
+        sys.addaudithook(guard.audit)
+        (diversion := Diversion(guard)).install()
+        native_writers.install(guard, diversion)

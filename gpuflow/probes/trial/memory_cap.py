@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Any
 
 import torch
 
+from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.safety import guarded
 from gpuflow.record.unpatched import open
 from gpuflow.units import KIB, MIB
@@ -14,12 +16,24 @@ CONTEXT = 150 * MIB  # the least that CUDA takes for itself, so on Linux a real 
 KEPT_FOR_THE_SYSTEM = 0.1  # of unified memory
 
 
-@guarded("memory cap")
-def cap_memory() -> None:
-    """Once CUDA has started. A lower cap of the script's own comes later, and stands."""
-    for device in range(torch.cuda.device_count()):
+class MemoryCap:
+    """Before torch 2.10, capping a GPU makes it current and takes memory there. So only those in use are capped."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._capped: set[int] = set()  # by us, or by the script, whose own cap stands
+        patches.wrap("memory fraction", lambda fraction, device: self._capped.add(device), "memory cap")
+        torch.cuda._lazy_call(lambda: self._cap(0) if torch.cuda.device_count() == 1 else None)
+
+    def cap_those_in_use(self, *_: Any) -> None:
+        for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            if device not in self._capped and torch._C._cuda_hasPrimaryContext(device):
+                with torch.cuda.device(device):
+                    self._cap(device)
+
+    @guarded("memory cap")
+    def _cap(self, device: int) -> None:
         total = torch.cuda.get_device_properties(device).total_memory
-        room = _unified_room(device) if _is_unified(device) else total - CONTEXT
+        room = _unified_room(device) + torch.cuda.memory_reserved(device) if _is_unified(device) else total - CONTEXT
         torch._C._cuda_setMemoryFraction(max(0.0, room / total), device)
 
 

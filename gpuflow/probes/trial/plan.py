@@ -68,7 +68,7 @@ class Trial:
             self._speedups.install(patches)
             self._forwards.on_model_begins.append(self._speedups.model_begins)
         if self._caps_memory and torch.backends.cuda.is_built():
-            torch.cuda._lazy_call(memory_cap.cap_memory)
+            self._forwards.on_model_begins.append(memory_cap.MemoryCap(patches).cap_those_in_use)
         if self._batches:
             patches.replace("loader subclasses", lambda base, _: subclass_hook(base, shorten))
             shorten(DataLoader)

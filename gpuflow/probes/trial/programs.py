@@ -5,7 +5,13 @@ from __future__ import annotations
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from typing import Any
+
+from gpuflow.probes.interpreters import gets_probes, python_command
+from gpuflow.probes.trial.notes import PROGRAM
+from gpuflow.probes.trial.write_guard import Guard
+from gpuflow.record.environment import GUARD, GUARD_PROGRAMS
 
 # For each audit event, the position of its command.
 EVENTS = {"subprocess.Popen": 1, "os.system": 0, "os.exec": 1, "os.posix_spawn": 1, "os.spawn": 2}
@@ -16,9 +22,6 @@ _ONLY_ASKS = re.compile(
     r"|git (?:version|--version|rev-parse|describe|config --get)|(?:nvcc|gcc|g\+\+|cc|c\+\+) --version)"
     rf"(?:\.exe)?{_PLAIN_WORDS}"
 )
-# It gets this guard too, unless its options or its environment hide it.
-_PYTHON = re.compile(r"(?:python|pypy)[\d.]*[tw]?(?:\.exe)?", re.IGNORECASE)
-_HIDES_THE_GUARD = re.compile(r"-[a-zA-Z]*[IES][a-zA-Z]*")
 _IN_A_SHELL = re.compile(r'/bin/sh -c "?(.*?)"?|\S*cmd\.exe /c "(.*)"', re.IGNORECASE | re.DOTALL)
 
 
@@ -29,8 +32,18 @@ def line_of(command: Any) -> str:
     return (inner[1] or inner[2] or "") if (inner := _IN_A_SHELL.fullmatch(line)) else line
 
 
-def is_harmless(event: str, arguments: tuple[Any, ...], variable: str) -> bool:
-    """`variable` is the one that turns the guard on in another Python."""
+def stopping(guard: Guard) -> Callable[[str, tuple[Any, ...]], None]:
+    """The audit hook."""
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in EVENTS and not _is_harmless(event, arguments):
+            guard.stop(line_of(arguments[EVENTS[event]]), PROGRAM)
+
+    return audit
+
+
+def _is_harmless(event: str, arguments: tuple[Any, ...]) -> bool:
+    """Another Python is, if it gets this guard too."""
     command = arguments[EVENTS[event]]
     if _ONLY_ASKS.fullmatch(line_of(command)):
         return True
@@ -39,6 +52,5 @@ def is_harmless(event: str, arguments: tuple[Any, ...], variable: str) -> bool:
     # On Windows the words have been joined by now.
     words = re.findall(r'"[^"]*"|\S+', command) if isinstance(command, str) else list(map(os.fsdecode, command))
     environment = os.environ if arguments[-1] is None else arguments[-1]
-    is_guarded = variable in environment and "bootstrap" in environment.get("PYTHONPATH", "")
-    is_python = _PYTHON.fullmatch(os.path.basename(words[0].strip('"')))
-    return bool(is_python and is_guarded and not any(map(_HIDES_THE_GUARD.fullmatch, words[1:])))
+    python = python_command([word.strip('"') for word in words], environment)
+    return bool(python and GUARD in environment and GUARD_PROGRAMS in environment and gets_probes(python, environment))

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gpuflow.probes.trial import programs
+from gpuflow.probes.trial.notes import WRITE, leave_note
 
-VARIABLE = "GPUFLOW_GUARD"  # holds the scratch folder
-SETTINGS_FILE, STOP_FILE, DIVERTED_FOLDER = "guard.json", "stopped-write", "diverted"
-PROGRAM_FILE = "stopped-program"
+DIVERTED_FOLDER = "diverted"
 SHARED_MEMORY = "/dev/shm"
 STOP_STATUS = 75
 
@@ -27,9 +24,7 @@ _ENTRY_EVENTS = {
 }
 _EXISTING_ENTRY_EVENTS = {"os.remove", "os.rmdir"}
 _METADATA_EVENTS = {"os.chmod", "os.chown", "os.utime", "os.setxattr", "os.removexattr"}
-_EVENTS = frozenset(
-    ("open", "os.truncate", "os.mkdir", *_ENTRY_EVENTS, *_EXISTING_ENTRY_EVENTS, *_METADATA_EVENTS, *programs.EVENTS)
-)
+_EVENTS = frozenset(("open", "os.truncate", "os.mkdir", *_ENTRY_EVENTS, *_EXISTING_ENTRY_EVENTS, *_METADATA_EVENTS))
 
 before_stop: list[Callable[[], None]] = []
 
@@ -74,22 +69,15 @@ def _path_of(descriptor: int) -> str:
 class Guard:
     """Knows which paths may change, and ends the process before any other does."""
 
-    def __init__(self, scratch: str) -> None:
+    def __init__(self, scratch: str, temporary_folders: list[str], already_shared: list[str]) -> None:
         self.scratch = os.path.realpath(scratch)
-        try:
-            with open(os.path.join(scratch, SETTINGS_FILE), encoding="utf-8") as file:
-                settings = json.load(file)
-        except (OSError, ValueError):
-            settings = {}  # the guard is then stricter, never absent
-        self.temporary_folders: list[str] = settings.get("temporary_folders", [])
-        self.already_shared: list[str] | None = settings.get("already_in_shared_memory")
-        self.any_program_may_start: bool = settings.get("any_program_may_start", False)
+        self.temporary_folders, self._already_shared = temporary_folders, already_shared
 
     def may_change(self, path: str) -> bool:
         if within(path, self.scratch) or "__pycache__" in path.split(os.sep):
             return True
         if path.startswith(SHARED_MEMORY + "/"):
-            return self.already_shared is not None and path.split("/")[3] not in self.already_shared
+            return path.split("/")[3] not in self._already_shared
         return path.startswith(("/dev/", "/proc/", "\\\\.\\"))
 
     def check(self, path: str) -> None:
@@ -104,13 +92,11 @@ class Guard:
         if os.path.isfile(real) or not os.path.exists(real):
             self.check(real)
 
-    def stop(self, path: str, note: str = STOP_FILE) -> NoReturn:
+    def stop(self, path: str, note: str = WRITE) -> NoReturn:
         try:
             for save in before_stop:
                 save()
-            # Of several ranks, the first to be stopped names the path.
-            with open(os.path.join(self.scratch, note), "xb") as file:
-                file.write(os.fsencode(path))
+            leave_note(self.scratch, note, path)
         finally:
             # An exception could be caught, and exit handlers save checkpoints.
             os._exit(STOP_STATUS)
@@ -136,5 +122,3 @@ class Guard:
         elif event in _ENTRY_EVENTS:
             for position, descriptor in _ENTRY_EVENTS[event]:
                 self.check(entry_of(arguments[position], arguments[descriptor]))
-        elif not (self.any_program_may_start or programs.is_harmless(event, arguments, VARIABLE)):
-            self.stop(programs.line_of(arguments[programs.EVENTS[event]]), PROGRAM_FILE)
