@@ -99,7 +99,7 @@ class Stretch(Struct, kw_only=True):
 class Stage(Struct, kw_only=True):
     """A part of the run's wall time. Together the stages are all of it."""
 
-    name: Literal["start-up", "inference", "training", "evaluation", "checkpoints", "after the last step"]
+    name: Literal["start-up", "inference", "training", "evaluation", "checkpoints", "requeued", "after the last step"]
     seconds: float
     share: float
     steps: int | None = None

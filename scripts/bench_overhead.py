@@ -1,6 +1,6 @@
 """Measures what gpuflow costs with its default settings, interleaved with the plain run, TraceML and torch.profiler.
 
-The parts are cpu, edges, gpu, launches, worker, memory, million and commands.
+The parts are whole, settled, edges, worker, memory, million and commands.
 """
 
 import argparse
@@ -26,12 +26,13 @@ from benchmarking import ENV, GPUFLOW, ROOT, SIMULATOR, header, interval, output
 JOB = str(ROOT / "scripts" / "overhead_job.py")
 TRACEML = Path(tempfile.gettempdir()) / "gpuflow-bench-traceml"
 TOOLS = ["gpuflow", "TraceML", "torch.profiler"]
+STEPS = {"short": 10_000, "compute-bound": 1000, "data-bound": 1000, "launch-bound": 1000, "amp": 1000}
 MIB = 1 << 20
 
 
 def command_for(tool: str, kind: str, steps: int) -> tuple[list[str], dict[str, str]]:
     job = [JOB, kind, str(steps)]
-    wrapper, env = [sys.executable], {"BENCH_TOOL": tool}
+    wrapper, env = [sys.executable], {"BENCH_TOOL": tool, "BENCH_PID": str(os.getpid())}
     if tool == "TraceML":
         if not TRACEML.is_dir():
             output_of(sys.executable, "-m", "pip", "install", "--quiet", "--target", TRACEML, "traceml-ai==0.5.0")
@@ -39,14 +40,14 @@ def command_for(tool: str, kind: str, steps: int) -> tuple[list[str], dict[str, 
         job = [str(TRACEML / "bin/traceml"), "run", JOB, "--args", *job[1:]]
     elif tool == "gpuflow":
         wrapper = [*GPUFLOW, "run", "-o", "run", "--", *wrapper]
-    return [*([] if kind in ("cpu", "worker") else SIMULATOR), *wrapper, *job], env
+    return [*([] if kind in ("short", "worker") else SIMULATOR), *wrapper, *job], env
 
 
-def measure(tool: str, kind: str, steps: int) -> dict[str, float]:
+def measure(tool: str, kind: str, steps: int, after: float = 0) -> dict[str, float]:
     command, env = command_for(tool, kind, steps)
     with tempfile.TemporaryDirectory() as folder:
         launched = time.time()
-        output_of(*command, cwd=folder, env={**env, "BENCH_FOLDER": folder})
+        output_of(*command, cwd=folder, env={**env, "BENCH_FOLDER": folder, "BENCH_AFTER": str(after)})
         exited, result = time.time(), json.loads(Path(folder, "timings").read_text())
         result |= {"launch": result["started"] - launched, "exit": exited - result["ended"]}
         result["start"] = result["first_step"] - launched
@@ -71,7 +72,9 @@ def waiting_job(tool: str, kind: str) -> Iterator[Callable[[int], list[float]]]:
 
 
 def in_turns(tools: list[str], kind: str, block: int, turns: int, rounds: int) -> tuple[float, dict[str, list[float]]]:
-    """The plain step, and the seconds that each tool adds to it in each round. All jobs of a round live at once."""
+    """The plain step, and the seconds that each tool adds to it in each round. All jobs of a round live at once,
+    so this shows only what is added inside the job.
+    """
     plain, added = [], {tool: [] for tool in tools}
     for _ in range(rounds):
         with contextlib.ExitStack() as stack:
@@ -99,14 +102,8 @@ def one_by_one(kind: str, steps: int, rounds: int) -> dict[str, list[dict[str, f
     return results
 
 
-def cpu(rounds: int) -> None:
-    step, added = in_turns(TOOLS, "cpu", 200, 50, rounds)
-    header(f"On a CPU step of {1e3 * step:.2f} ms", *TOOLS)
-    row("Added to a step", *(interval(scaled(added[tool], 1e6), "µs") for tool in TOOLS))
-
-
 def edges(rounds: int) -> None:
-    results = one_by_one("cpu", 2000, rounds)
+    results = one_by_one("short", 2000, rounds)
     header("Added", *TOOLS)
     names = {"launch": "Before the script's first line", "start": "Before the first step ends", "exit": "At exit"}
     for key, name in (names | {"memory": "To the job's memory"}).items():
@@ -115,23 +112,24 @@ def edges(rounds: int) -> None:
         row(name, *(interval(scaled(gap, scale), unit, 2) for gap in gaps))
 
 
-def gpu(rounds: int) -> None:
-    header("Slowdown on a simulated GPU", "Step", *TOOLS, "gpuflow's own estimate", "Disk for each step", "Verdict")
-    for kind in ("compute-bound", "host-bound", "data-bound"):
-        results = one_by_one(kind, 600, rounds)
+def whole(rounds: int) -> None:
+    """In runs of their own, so that no tool's helpers weigh on the plain job."""
+    header("Job", "Step", "Measure", *TOOLS, "gpuflow's own estimate", "Disk for each step", "Verdict")
+    for kind, steps in STEPS.items():
+        results = one_by_one(kind, steps, rounds)
         plain, last = results["plain"], results["gpuflow"][-1]
-        for key, name in (("early", "steps 20 to 420"), ("later", "the next 600")):
-            ratios = ([100 * (one[key] / base[key] - 1) for one, base in zip(results[tool], plain)] for tool in TOOLS)
-            step = f"{1e3 * statistics.mean(base[key] for base in plain):.1f} ms"
-            own = f"{last['own']:.2%}", f"{last['disk']:.0f} B", last["verdict"]
-            row(f"{kind}, {name}", step, *(interval(ratio, "%", 2) for ratio in ratios), *own)
+        step = statistics.mean(base["step"] for base in plain)
+        own = f"{last['own']:.2%}", f"{last['disk']:.0f} B", last["verdict"]
+        for key, name in (("step", "wall time"), ("cpu", "CPU time"), ("helpers", "of that, outside the job")):
+            added = ([one[key] - base[key] for one, base in zip(results[tool], plain)] for tool in TOOLS)
+            row(kind, f"{1e3 * step:.2f} ms", name, *(interval(scaled(gap, 100 / step), "%") for gap in added), *own)
 
 
-def launches(rounds: int) -> None:
-    """All of this step is torch's own code, whose speed drifts by several percent, so the jobs take turns."""
-    step, added = in_turns(TOOLS, "launch-bound", 40, 25, rounds)
-    header(f"On a launch-bound step of {1e3 * step:.1f} ms", *TOOLS)
-    row("Slowdown", *(interval(scaled(added[tool], 100 / step), "%") for tool in TOOLS))
+def settled(rounds: int) -> None:
+    header("After the first minute", "Share of one core, outside the job")
+    for kind in ("compute-bound", "data-bound"):
+        runs = [measure("gpuflow", kind, 10_000, after=60) for _ in range(max(1, rounds // 4))]
+        row(kind, interval([100 * one["helpers"] / one["step"] for one in runs], "%", 2))
 
 
 def worker(rounds: int) -> None:
@@ -186,7 +184,7 @@ def commands(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (cpu, edges, gpu, launches, worker, memory, million, commands)}
+    parts = {part.__name__: part for part in (whole, settled, edges, worker, memory, million, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=6)
     parser.add_argument("--tools", type=lambda text: text.split(","), default=TOOLS, help="gpuflow, and which rivals")

@@ -17,10 +17,10 @@ from harness import Model, Samples, burn  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.utils.data import DataLoader  # noqa: E402
 
-UNCOUNTED, EARLY = 20, 400  # steps: the target holds from the first of these on, and the second are reported apart
+UNCOUNTED = 20  # steps, after which the targets hold
 REFILLED = 12  # steps that use up what workers made, and refill the caches, after a pause
-ROW = torch.zeros(8)
-LARGER_THAN_A_CACHE = bytearray(4 << 20)
+SHORT_LAYERS = 3  # for a step of about 0.4 ms
+ROW, IMAGE = torch.zeros(8), torch.zeros(3, 32, 32)
 
 
 def decode(index):
@@ -28,12 +28,13 @@ def decode(index):
     return ROW
 
 
-def host_work(loss):
-    """A fixed time, so that noise stays small. It leaves the caches cold, as a real model does."""
-    deadline = time.perf_counter() + 4.5e-3
-    LARGER_THAN_A_CACHE.find(1)
-    while time.perf_counter() < deadline:
-        pass
+def small_unet():
+    def block(inner, outer):
+        return [nn.Conv2d(inner, outer, 3, padding=1), nn.BatchNorm2d(outer), nn.ReLU()]
+
+    down = [layer for width in (8, 16, 32) for layer in (*block(width, 2 * width), nn.MaxPool2d(2))]
+    up = [layer for width in (32, 16, 8) for layer in (nn.Upsample(scale_factor=2), *block(2 * width, width))]
+    return nn.Sequential(*block(3, 8), *down, *up)
 
 
 def observer(model):
@@ -57,24 +58,38 @@ def loop(kind):
         return nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))).cuda()
 
     model, after = {
-        "cpu": lambda: (nn.Sequential(nn.Linear(8, 64), nn.ReLU(), nn.Linear(64, 8)), None),
+        "short": lambda: (nn.Sequential(*(nn.Linear(8, 8) for _ in range(SHORT_LAYERS))), None),
+        "amp": lambda: (small_unet().cuda(), None),
         "compute-bound": lambda: (Model(5).cuda(), float),
-        "host-bound": lambda: (linear(1), host_work),
         "data-bound": lambda: (Model(2).cuda(), None),
         "tiny": lambda: (linear(1), None),
         "launch-bound": lambda: (linear(30), None),
     }[kind]()
-    load, workers = (decode, 2) if kind == "data-bound" else (lambda _: ROW, 0)
+    load, workers = (decode, 2) if kind == "data-bound" else (lambda _: IMAGE if kind == "amp" else ROW, 0)
     # Adam reads two CPU tensors for each parameter, which is the worst case for the probes on `Tensor.item`.
     optimizer = (torch.optim.Adam if kind == "launch-bound" else torch.optim.SGD)(model.parameters(), 1e-6)
     device, observed = next(model.parameters()).device, observer(model)
     batches = iter(DataLoader(Samples(10**9, load), 8, num_workers=workers))
+
+    scaler = torch.amp.GradScaler(enabled=kind == "amp")
+
+    def train_with_amp(x):
+        with torch.autocast("cuda"):
+            loss = model(x.to(device)).sum()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
 
     def train(steps):
         started = time.perf_counter()
         for x in itertools.islice(batches, steps):
             with observed():
                 optimizer.zero_grad()
+                if kind == "amp":
+                    train_with_amp(x)
+                    continue
                 loss = model(x.to(device)).sum()
                 loss.backward()
                 optimizer.step()
@@ -111,11 +126,25 @@ def own_memory():
     return memory.rss - memory.shared
 
 
+def cpu_so_far():
+    """Of every process that the benchmark has started, and of those among them that are a tool's own."""
+    job, seconds = psutil.Process(), {}
+    for process in psutil.Process(int(os.environ["BENCH_PID"])).children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            # The kernel counts a living process to the nanosecond, and those that it has waited for in ticks.
+            seconds[process] = time.clock_gettime(~process.pid << 3 | 2) + sum(process.cpu_times()[2:4])
+    helpers = seconds.keys() - {job, *job.children(recursive=True)}
+    return {"cpu": sum(seconds.values()), "helpers": sum(map(seconds.get, helpers))}
+
+
 def run_through(train, steps):
     train(1)
     timings = {"first_step": time.time()}
     train(UNCOUNTED - 1)
-    return {**timings, "early": train(EARLY), "later": train(steps), "memory": own_memory()}
+    while time.time() < timings["first_step"] + float(os.environ.get("BENCH_AFTER", 0)):
+        train(UNCOUNTED)
+    before, timings["step"], after = cpu_so_far(), train(steps), cpu_so_far()
+    return {**timings, **{name: (after[name] - before[name]) / steps for name in after}, "memory": own_memory()}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts.status import seconds_requeued
 from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE, MAIN, Track
 from gpuflow.analysis.steps.verdict import breakdown_of, verdict_of
 from gpuflow.analysis.thresholds import START_DOUBT
@@ -29,6 +30,8 @@ def stages_of(evidence: Evidence, info: RunInfo) -> list[Stage]:
             Stage(name="checkpoints", seconds=saving, share=saving / wall, verdict="host-bound", breakdown=idle)
         )
     after = wall - last_step - saved_last
+    if not evidence.run.span and (requeued := seconds_requeued(evidence.run)):
+        stages.append(Stage(name="requeued", seconds=requeued, share=requeued / wall))
     before = max(0.0, wall - after - sum(stage.seconds for stage in stages))
     return [
         Stage(name="start-up", seconds=before, share=before / wall),

@@ -14,6 +14,7 @@ from gpuflow.importers.activities import Activities
 from gpuflow.importers.spans import Nest
 from gpuflow.importers.steps import Steps
 from gpuflow.record.frames import RawFrame
+from gpuflow.record.masking import mask_text
 from gpuflow.record.reader import Array
 
 LISTED, LONGEST_NAME, DEEPEST_STACK = 15, 300, 80
@@ -43,9 +44,10 @@ def device_work(trace: Activities, steps: Steps) -> dict[str, Any]:
     kinds = {name: trace.names[name][11:].rpartition("_")[0] for name in np.unique(module[module >= 0]).tolist()}
     of_kind = dict(zip(kinds.values(), kinds))
     module = np.array([of_kind[kinds[name]] if name >= 0 else -1 for name in module.tolist()]) if kinds else module
+    launchers = _longest(trace.names, operator[inside & (operator >= 0)], seconds[inside & (operator >= 0)])
     return {
         "kernels": _longest(trace.names, work["name"][kernel], seconds[kernel]),
-        "operators": _longest(trace.names, operator[inside & (operator >= 0)], seconds[inside & (operator >= 0)]),
+        "operators": [{**one, "name": _masked(one["name"])} for one in launchers],
         "modules": _longest(kinds, module[inside & (module >= 0)], seconds[inside & (module >= 0)]),
         "tensor_core_seconds": float(seconds[kernel & trace.named(work, _TENSOR_CORES)].sum()),
     }
@@ -68,6 +70,11 @@ def _longest(texts: list[str] | dict[int, str], names: Array, seconds: Array) ->
     ]
 
 
+def _masked(name: str) -> str:
+    """The job chooses the names of its own annotations. Those of torch's operators have a namespace."""
+    return name if "::" in name else mask_text(name)
+
+
 def _nest(spans: Array, thread: int) -> Nest:
     return Nest(spans[spans["lane"] == thread])
 
@@ -88,7 +95,7 @@ def _doing(trace: Activities, slow_calls: Array, times: Array, threads: list[int
     annotations = [_nest(trace.annotations, one).stacks_at(times) for one in threads]
     for stacks in zip(Nest(slow_calls).stacks_at(times), *operators, *annotations):
         names = (trace.names[name] for stack in stacks for name in stack)
-        yield next((name for name in names if not name.startswith("ProfilerStep#")), "")
+        yield _masked(next((name for name in names if not name.startswith("ProfilerStep#")), "")[:LONGEST_NAME])
 
 
 def python_stacks(trace: Activities, steps: Steps, times: Array) -> list[list[RawFrame]]:

@@ -9,15 +9,44 @@ import re
 
 from gpuflow.record.unpatched import os
 
-LONGEST_WORD, LONGEST_NUMBER, LONGEST_SUFFIX = 20, 8, 4
-SHORTEST_PASSWORD = 9  # a shorter mix of capitals, small letters and digits is a name such as ResNet50
+LONGEST_WORD, LONGEST_CAPITALS, LONGEST_NUMBER, LONGEST_SUFFIX = 20, 13, 8, 4
+SHORTEST_PASSWORD = 10  # a shorter mix of capitals, small letters and digits is a name such as ResNet50
+SHARE_IN_WORDS = 0.6
 _NUMBER = re.compile(r"[-+]?(?:\d{1,8}\.?\d*[eE][-+]?\d{1,3}|\d{0,8}\.\d+|\d{1,8}(?:x\d{1,5})*)[a-zA-Z]{0,3}%?")
 _ADDRESS_IN_MEMORY = re.compile(r"0x[0-9a-f]{1,16}")
-_FILE_NAME = re.compile(r"[\w .=+-]{1,200}\.(?:[a-z][a-z0-9]{0,3}|[A-Z]{3,4}|parquet|arrow|jsonl|safetensors|tfrecord)")
+_FILE_NAME = re.compile(
+    r"[\w ./\\~=+-]+\.(?:py|sh|txt|log|[ct]sv|jsonl?|ya?ml|toml|pth?|ckpt|bin|safetensors|onnx|pkl|np[yz]"
+    r"|h(?:df)?5|parquet|arrow|tfrecords?|tar|zip|gz|xz|zst|jpe?g|png|webp|tiff?|bmp|dcm|nii"
+    r"|wav|flac|mp[34]|ogg|opus|avi|mkv|webm)",
+    re.IGNORECASE,
+)
 _SEPARATORS = re.compile(r"[-_./\\:,=+~|<>*()\[\]{}\s]+")
 _PIECES = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
 _SHORT_WORDS = {"to", "of", "in", "is", "no", "on", "at", "by", "id", "as", "or", "up", "if", "tf", "nn", "py", "io"}
-_UNSPEAKABLE = re.compile(r"[b-df-hj-np-tv-xz]{7}|\A[b-df-hj-np-tv-xz]{6}|q[^uk]\w{6}")
+_SHORT_WORDS |= {
+    "get",
+    "set",
+    "add",
+    "new",
+    "max",
+    "min",
+    "num",
+    "run",
+    "out",
+    "net",
+    "gpu",
+    "cpu",
+    "and",
+    "for",
+    "not",
+}
+# Two letters that words often have side by side. Of random letters, about two pairs in five are such.
+_SPOKEN_PAIR = re.compile(
+    r"[aeiou][^jqzaeiou]|[^jqxzaeiou][aeiou]|[^jqxzhw]y|e[aeixq]|o[aiou]|i[aeoz]|u[aei]|a[iux]|qu"
+    r"|z[ae]|j[eo]|([cdflmnprst])\1|[bcfgps]l|[bcdfgpt]r|[cgpstw]h|[cflnprshx]t|[dgklmnprtw]s|[lnr][dk]"
+    r"|n[cfgv]|r[cgmnv]|s[ckmp]|m[bp]|ck|tc|[gkw]n|[tnw]l|dg|y[nmpst]"
+)
+SHARE_SPOKEN, FEWEST_PAIRS, PAIRS_IN_A_SHORT_WORD = 0.72, 6, 10
 
 
 def is_number(text: str) -> bool:
@@ -30,21 +59,20 @@ def is_existing_path(text: str) -> bool:
 
 def is_harmless(text: str, is_value: bool = True) -> bool:
     """What is not a value, such as a word of a message, may also be a long number or the name of a class."""
-    if _is_made_of_words(text, is_value) or is_existing_path(text):
-        return True
-    # A file that is still to be written, or a sample whose name is a hash.
-    folder, name = os.path.split(text)
-    if is_file_name(name) and (not folder or is_harmless(folder, is_value)):
+    # The last is a file that is still to be written, or a sample whose name is a hash.
+    if _is_made_of_words(text, is_value) or is_existing_path(text) or _FILE_NAME.fullmatch(text):
         return True
     inner = next((at for at in range(len(text) - 1, 0, -1) if text[at] in "/\\" and is_existing_path(text[:at])), 0)
     return bool(inner) and _is_made_of_words(text[inner:], is_value)
 
 
-def is_file_name(text: str) -> bool:
-    return _FILE_NAME.fullmatch(text) is not None and len(text.rpartition(".")[0].rpartition(".")[0]) < 2 * LONGEST_WORD
-
-
 def _is_made_of_words(text: str, is_value: bool) -> bool:
+    letters = [piece for piece in _PIECES.findall(text) if piece.isalpha()]
+    # Base64 has separators too, between which chance leaves some short words.
+    if len(text) >= LONGEST_WORD and not (text.islower() or text.isupper()):
+        in_words = sum(len(piece) for piece in letters if len(piece) >= LONGEST_SUFFIX or piece.lower() in _SHORT_WORDS)
+        if in_words < SHARE_IN_WORDS * sum(map(len, letters)) or not _can_be_spoken(letters):
+            return False
     return is_number(text) or all(_is_word(part, is_value) for part in _SEPARATORS.split(text) if part)
 
 
@@ -64,9 +92,17 @@ def _is_word(part: str, is_value: bool) -> bool:
         return len(scraps) <= 3
     if is_value and numbers and len(part) >= SHORTEST_PASSWORD and not (part.islower() or part.isupper()):
         return False
-    return (
+    return _can_be_spoken(pieces) and (
         len(scraps) <= 2 + (not is_value and len(part) > 4 * len(scraps))
         and not re.search(r"[A-Za-z](?!2[A-Za-z])\d+[a-z]{3}", part)  # as in Pa55word, but not in seq2seq
         and all(len(number) <= LONGEST_SUFFIX for number in numbers)
-        and all(len(piece) <= LONGEST_WORD and not _UNSPEAKABLE.search(piece.lower()) for piece in pieces)
+        and all(len(piece) <= (LONGEST_CAPITALS if piece.isupper() else LONGEST_WORD) for piece in pieces)
     )
+
+
+def _can_be_spoken(pieces: list[str]) -> bool:
+    """A few letters may be an abbreviation, and a short word may be spelt in any way."""
+    pairs = [piece[at : at + 2].lower() for piece in pieces if piece.isalpha() for at in range(len(piece) - 1)]
+    if len(pairs) < FEWEST_PAIRS or (len(pieces) == 1 and len(pairs) <= PAIRS_IN_A_SHORT_WORD):
+        return True
+    return sum(map(bool, map(_SPOKEN_PAIR.fullmatch, pairs))) >= SHARE_SPOKEN * len(pairs)

@@ -21,25 +21,28 @@ MASK = "***"
 SHORTEST_REMEMBERED, SHORTEST_FOUND_ANYWHERE, MOST_REMEMBERED = 4, 8, 500  # a shorter value would turn up by chance
 LONGEST_COUNT = 5  # digits, as in --max_token 4096
 
-_PASSWORD = r"pass(?:word|wd|phrase|code)|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secret|credential"
+_PASSWORD = r"pass(?:word|wd|phrase|code)|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secrets?|credentials?"
 _KEY = r"(?:api|access|private|account|auth|license|wandb|comet|openai|encryption|signing|master|ssh|app).?key"
 _TOKEN = r"(?<!pad.)(?<![eb]os.)(?<!unk.)(?<!sep.)(?<!cls.)(?<!mask.)(?<!per.)token|(?<![a-z])(?:auth|bearer|cookie)"
 _SECRET_NAME = re.compile(
-    rf"(?:{_PASSWORD}|{_KEY}|{_TOKEN}|authorization|^-*key)(?<!tokens)s?(?:.?\d+|.?(?:key|id|read|write|prod|dev|test))?$",
+    rf"(?:{_PASSWORD}|{_KEY}|{_TOKEN}|authorization|^-*key)(?:.?\d+|.?(?:key|id|read|write|prod|dev|test))?$",
     re.IGNORECASE,
 )
 _PRECEDES_A_SECRET = re.compile(r"login|-[pP]|--user|-u")  # the last two only before a colon
 _NO_SECRET = re.compile(r"(?i)true|false|none|null|yes|no|auto|\$\w+|\$?\{.*\}|<.*>|\[[A-Z]+\]|\**")
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*(?:"|$)|'(?:\\.|[^'\\])*(?:'|$))"""
-_SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|\\.|[^\s"'\\;&|<>()]|(?<=[^\s&])&(?=[^\s&]))+""")
+_SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|\\.|[^\s"'\\;&|<>()]|(?<=[^\s&<>])&(?=[^\s&]))+""")
 _ASSIGNMENT = re.compile(r"([-+~]{0,2}[A-Za-z_][\w.@/-]*)=(.*)", re.DOTALL)
 _URL = re.compile(r"([\w+.-]+://)(?:([^/:@\s]*)(?::((?!\d+/)\S*))?@)?([^?#\s]*)(.*)", re.DOTALL)
 _TOKENS = re.compile(r"""[\w+.-]+://[^\s"'<>]*[^\s"'<>,.)]|(?:\\(?![nt])|[^\s"'`(),;\[\]{}<>\\])+|\\[nt]""")
 _NAME = r"(?<![\w.-])(?P<name>[\w.-]{1,80})"
 _LITERAL = rf"""(?:[rbuf]{{0,2}}(?:""(?=")|''(?='))?{_QUOTED})"""
+_WEBHOOK = r"(?P<name>)(?:hooks\.slack\.com/services|/api/webhooks)/(?P<value>[\w/-]+)"
 _NAMED_IN_TEXT = (
-    rf"{_NAME}[\"']?\s*[=:]\s*(?:Bearer |Basic )?(?P<value>{_QUOTED}|[^\s;]*[^\s;,])",
-    rf"(?:(?=--|Bearer )|(?<=%env )|(?<='env', ')){_NAME}\s+(?P<value>{_QUOTED}|\S+)",
+    rf"{_NAME}[\"']?\s*[=:]\s*(?:Bearer |Basic )?(?P<value>{_QUOTED}|[^\s;]{{0,300}}[^\s;,])",
+    rf"(?:(?=--|Bearer )|(?<=%env )|(?<='env', ')){_NAME}\s+(?P<value>{_QUOTED}|\S{{1,300}})",
+    _WEBHOOK,
+    r"(?s)(?P<name>)PRIVATE KEY-----(?P<value>.+?)(?=-----END|$)",
     r"(?P<name>)curl .*?(?:-u|--user) [^\s:]+:(?P<value>[^\s\"']+)",
 )
 _NAMED_IN_CODE = (
@@ -50,7 +53,9 @@ _NAMED_IN_CODE = (
     rf"[\"'](?=--){_NAME}[\"'],\s*(?P<value>{_LITERAL})",  # a command as a list
     rf"(?P<name>)(?:login|auth(?:enticate)?|Auth)\((?:(?:{_QUOTED}|[\w.]+),\s*)?(?P<value>{_LITERAL})",
 )
-_MAY_NAME_A_SECRET = re.compile(r"(?i)pass|pw|pin|pat\b|secret|credential|key|token|auth|bearer|cookie|login|curl")
+_MAY_NAME_A_SECRET = re.compile(
+    r"(?i)pass|pw|pin|pat\b|secret|credential|key|token|auth|bearer|cookie|login|curl|hooks"
+)
 _BETWEEN_STRINGS = re.compile(r"(?:,| \+| %|\)) .*|\).*")  # as in `print("token:", token, "...")`
 
 _hidden: set[str] = set()
@@ -176,12 +181,12 @@ def _is_an_override(previous: str, word: str) -> bool:
 
 def _mask_value(name: str, value: str) -> str:
     if _SECRET_NAME.search(name):
-        is_count = is_number(value) and len(value) <= LONGEST_COUNT and name.lower().endswith(("token", "tokens"))
+        is_count = is_number(value) and len(value) <= LONGEST_COUNT and name.lower().endswith("token")
         return value if is_count or _NO_SECRET.fullmatch(value) or is_existing_path(value) else _hide(value)
     if is_existing_path(value):
         return value
     if _URL.fullmatch(value):
-        return _mask_url(value)
+        return _mask_url(_hide_named([_WEBHOOK], value))
     if len(value.split()) > 1 or value.startswith(("{", "[")):
         return _hide_tokens(_hide_named(_NAMED_IN_TEXT, value), is_value=True)
     is_plain = _NO_SECRET.fullmatch(value) if value.startswith("$") else is_harmless(value)
@@ -193,14 +198,26 @@ def _mask_url(url: str) -> str:
         return url if is_harmless(url) else _hide(url)
     scheme, user, password, place, query = parts.groups()
     login = "" if user is None else f"{_hide(user)}@" if password is None else f"{_kept(user)}:{_hide(password)}@"
-    # A query is where signatures go, and no report needs one.
-    for value in re.findall(r"=([^&]+)", query):
-        _kept(value)
-    return f"{scheme}{login}{'/'.join(map(_kept, place.split('/')))}{query and query[0] + MASK}"
+    host, slash, path = place.partition("/")
+    kept = "/".join(map(_kept, path.split("/")))
+    # A key may have slashes of its own.
+    path = kept if MASK in kept or is_harmless(path.replace("@", "/")) else _hide(path)
+    # A query is where signatures go, and no report needs more of one than its numbers.
+    query = re.sub(r"([^?&#=]+)(?:=([^&]*))?", _mask_parameter, query)
+    return f"{scheme}{login}{_kept(host)}{slash}{path}{query}"
+
+
+def _mask_parameter(match: re.Match[str]) -> str:
+    name, value = match.groups()
+    if value is None:
+        return _kept(name)
+    if _SECRET_NAME.search(name) or not is_harmless(value):
+        _hide(value)
+    return f"{_kept(name)}={value if is_number(value) and not _SECRET_NAME.search(name) else MASK}"
 
 
 def _kept(value: str) -> str:
-    return _hide_known(value) if is_harmless(value) else _hide(value)
+    return _hide_known(value) if len(value) < SHORTEST_REMEMBERED or is_harmless(value) else _hide(value)
 
 
 def _hide_tokens(text: str, is_value: bool) -> str:

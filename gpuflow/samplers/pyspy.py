@@ -24,9 +24,9 @@ from gpuflow.record.frames import RawFrame, is_at_work, loading_part
 from gpuflow.record.writer import Writer
 
 # Seconds, samples a second, and seconds of rest. The last entry repeats.
-LOOP_SCHEDULE = ((3, 70, 0), (6, 30, 0), (20, 12, 0))
+LOOP_SCHEDULE = ((3, 70, 0), (6, 20, 0), (20, 10, 0), (20, 10, 0), (20, 6, 0))
 START_SCHEDULE = ((20, 15, 0), (20, 5, 0))  # from the import of torch to the first step
-WORKER_SCHEDULE = ((3, 50, 0), (3, 30, 4), (4, 25, 25))
+WORKER_SCHEDULE = ((3, 50, 0), (3, 25, 4), (4, 20, 25))
 MAX_LOOPS = 8
 FAILURES_TO_GIVE_UP = 2
 EXIT_PATIENCE = 0.4

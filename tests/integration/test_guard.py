@@ -9,26 +9,20 @@ import sys
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 import gpuflow
 from gpuflow.errors import GpuflowError
-from gpuflow.launch.guard import (
-    COPY_ON_WRITE,
-    STOP_BEFORE_WRITE,
-    guard,
-    landlock,
-    remove_scratch,
-    self_test,
-    stopped_program,
-    stopped_write,
-)
+from gpuflow.launch.guard import landlock, self_test, view
+from gpuflow.launch.guard.choice import COPY_ON_WRITE, STOP_BEFORE_WRITE, guard
+from gpuflow.launch.guard.scratch import remove_scratch
+from gpuflow.probes.trial import notes
 from gpuflow.trials.runner import Trials
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the jobs use Linux's shell and folders")
 
 JOBS = Path(__file__).parents[1] / "jobs"
-ROOT = Path(gpuflow.__file__).parents[1]
 KINDS = [COPY_ON_WRITE, STOP_BEFORE_WRITE]
 MODEL = "out/model.bin"
 # Each way of changing files, in an order in which they can follow one another, and the path that it is stopped at.
@@ -43,6 +37,10 @@ STOPPED_AT = {
     "delete": MODEL,
 }
 EVERY_WAY = ["redirect", "sqlite", *STOPPED_AT, "rm"]
+
+
+def stopped_write(scratch):
+    return notes.read_note(scratch, notes.WRITE)
 
 
 def snapshot(folder):
@@ -82,7 +80,7 @@ def scratch():
 @pytest.fixture
 def prepare(project, scratch):
     def guarded(kind, command, **extra):
-        env = {**os.environ, "PYTHONPATH": str(ROOT / "gpuflow/probes/bootstrap"), "GPUFLOW_GUARD_KIND": kind, **extra}
+        env = {**os.environ, "GPUFLOW_GUARD_KIND": kind, **extra}
         if kind == COPY_ON_WRITE:
             require_namespaces()
         return guard([str(word) for word in command], env, scratch)
@@ -149,7 +147,8 @@ def test_the_kernel_drops_a_programs_changes_of_mode_owner_and_time(prepare):
         ("os.system('uname > notes.txt')", "uname > notes.txt"),
         ("subprocess.run('$(echo rm) notes.txt', shell=True)", "$(echo rm) notes.txt"),
         ("subprocess.run(['perl', '-e', 'unlink(q{notes.txt})'])", "perl -e unlink(q{notes.txt})"),
-        ("subprocess.run([sys.executable, '-I', '-c', 'pass'])", f"{sys.executable} -I -c pass"),
+        ("subprocess.run([sys.executable, '-uS', '-c', 'pass'])", f"{sys.executable} -uS -c pass"),
+        ("subprocess.run([sys.executable, '-I', '-c', 'pass', '-S'], check=True)", None),
         ("subprocess.run([sys.executable, '-c', 'pass'], env={})", f"{sys.executable} -c pass"),
         ("subprocess.run([sys.executable, '-c', 'pass'], check=True)", None),
         ("subprocess.run('uname -p', shell=True, check=True)", None),
@@ -158,7 +157,7 @@ def test_the_kernel_drops_a_programs_changes_of_mode_owner_and_time(prepare):
 def test_without_the_kernel_no_unknown_program_starts(prepare, scratch, monkeypatch, start, stopped):
     monkeypatch.setattr(landlock, "version", lambda: 0)
     result = run(prepare(STOP_BEFORE_WRITE, [sys.executable, "-c", f"import os, subprocess, sys; {start}"]))
-    assert (stopped_program(scratch), bool(result.returncode)) == (stopped, bool(stopped)), result.stderr
+    assert (notes.read_note(scratch, notes.PROGRAM), bool(result.returncode)) == (stopped, bool(stopped)), result.stderr
 
 
 @pytest.mark.parametrize("answer", [True, False])
@@ -214,7 +213,7 @@ def test_the_job_keeps_its_pid_user_folder_and_status_and_can_write_to_scratch(p
 def test_uploads_are_off(prepare, kind):
     guarded = prepare(kind, ["true"], WANDB_MODE="online", MLFLOW_TRACKING_URI="databricks", MLFLOW_RUN_ID="1")
     assert guarded.kind == kind
-    assert "cannot see" in guarded.description
+    assert "stop before they reach a server" in guarded.description
     assert (guarded.env["WANDB_MODE"], guarded.env["HF_HUB_OFFLINE"]) == ("disabled", "1")
     assert guarded.env["MLFLOW_TRACKING_URI"].startswith("file:")
     assert "MLFLOW_RUN_ID" not in guarded.env
@@ -223,16 +222,9 @@ def test_uploads_are_off(prepare, kind):
 def test_a_view_that_does_not_protect_is_not_chosen(project, scratch, monkeypatch):
     monkeypatch.delenv("GPUFLOW_GUARD_KIND", raising=False)
     monkeypatch.setattr(self_test, "wrap", lambda mode, command, scratch: command)
-    assert guard(["true"], dict(os.environ), scratch).kind == STOP_BEFORE_WRITE
+    assert guard(["true"], dict(os.environ), Path(tempfile.mkdtemp(dir=scratch))).kind == STOP_BEFORE_WRITE
     with pytest.raises(GpuflowError, match="does not work here"):
         guard(["true"], {**os.environ, "GPUFLOW_GUARD_KIND": COPY_ON_WRITE}, scratch)
-
-
-def test_an_earlier_stop_is_forgotten(prepare, scratch):
-    run(prepare(STOP_BEFORE_WRITE, [sys.executable, JOBS / "changes_files.py", "delete"]))
-    assert stopped_write(scratch)
-    prepare(STOP_BEFORE_WRITE, ["true"])
-    assert stopped_write(scratch) is None
 
 
 def test_a_missing_program_is_named(prepare):
@@ -245,7 +237,7 @@ def test_bad_input_is_named(project, scratch):
     for command, env, folder, message in [
         ([], {}, scratch, "no command"),
         (["true"], {"GPUFLOW_GUARD_KIND": "none"}, scratch, "GPUFLOW_GUARD_KIND is 'none'"),
-        (["true"], {}, scratch / "absent", "does not exist"),
+        (["true"], {}, scratch / "absent", "No such file"),
         (["true"], {}, project.parent, "holds the current folder"),
     ]:
         with pytest.raises(GpuflowError, match=message):
@@ -262,7 +254,8 @@ def test_removing_scratch_follows_no_link(project, scratch):
 DRIVER = """
 import os, subprocess, sys, tempfile
 from pathlib import Path
-from gpuflow.launch.guard import guard, remove_scratch
+from gpuflow.launch.guard.choice import guard
+from gpuflow.launch.guard.scratch import remove_scratch
 scratch = Path(tempfile.mkdtemp())
 guarded = guard(sys.argv[1:], dict(os.environ), scratch)
 print(guarded.kind, flush=True)
@@ -293,7 +286,8 @@ def test_the_view_works_for_an_ordinary_user_in_a_teams_folder(scratch):
     user = {"user": 4242, "group": 4242, "extra_groups": [4343]}
     require_namespaces(**user, cwd="/")
     scratch.chmod(0o755)
-    shutil.copytree(ROOT / "gpuflow", scratch / "gpuflow")
+    for package in (gpuflow, psutil):
+        shutil.copytree(package.__path__[0], scratch / package.__name__)
     job = shutil.copy(JOBS / "changes_files.py", scratch)
     folder = scratch / "team/project"
     fill(folder)
@@ -311,3 +305,35 @@ def test_the_view_works_for_an_ordinary_user_in_a_teams_folder(scratch):
     assert result.stdout.split() == [COPY_ON_WRITE, "4242", *EVERY_WAY], result.stderr
     assert result.returncode == 0
     assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("options", [[], ["-E"], ["-I"], ["-S"]])
+def test_without_the_kernel_no_python_runs_unguarded(project, monkeypatch, options):
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+    monkeypatch.setenv("GPUFLOW_GUARD_KIND", STOP_BEFORE_WRITE)
+    refusal = (
+        pytest.raises(GpuflowError, match="without gpuflow's guard") if "-S" in options else contextlib.nullcontext()
+    )
+    with refusal, Trials(print, 60) as trials:
+        outcome = trials.run([sys.executable, *options, "-c", f"open({MODEL!r}, 'w')"], {}, {})
+        assert outcome.stopped_at == str(project / MODEL)
+
+
+def test_without_the_kernel_a_shell_and_a_python_that_is_too_old_need_leave(project, tmp_path, monkeypatch):
+    monkeypatch.setattr(landlock, "version", lambda: 0)
+    monkeypatch.setenv("GPUFLOW_GUARD_KIND", STOP_BEFORE_WRITE)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "old"], check=True)
+    (packages,) = tmp_path.glob("old/lib/*/site-packages")
+    (packages / "old.pth").write_text("import sys; sys.version_info = (3, 9, 0)")
+    for command in (["sh", "-c", f"echo > {MODEL}"], [str(tmp_path / "old/bin/python"), "-c", f"open({MODEL!r}, 'w')"]):
+        with pytest.raises(GpuflowError, match="--allow-programs"), Trials(print, 60) as trials:
+            trials.run(command, {}, {})
+
+
+def test_a_file_system_that_breaks_under_an_overlay_is_not_overlaid(project, scratch, monkeypatch):
+    mounted = []
+    monkeypatch.setattr(view.kernel, "mount", lambda *arguments, **options: mounted.append(options["kind"]))
+    overlaid = [
+        view._View(str(scratch), {str(project): kind}, [], True)._overlay(f"{project}/out") for kind in ("gpfs", "xfs")
+    ]
+    assert (overlaid, mounted) == ([False, True], ["overlay"])

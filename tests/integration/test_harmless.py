@@ -1,5 +1,6 @@
 """A job under gpuflow behaves as it does alone."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -10,8 +11,9 @@ import subprocess
 import sys
 import sysconfig
 
+import psutil
 import pytest
-from support import ENV, GPUFLOW, JOBS, answer, call, gpuflow, on_gpus, record, script, start, variant
+from support import ENV, GPUFLOW, JOBS, answer, call, gpuflow, on_gpus, record, script, start, variant, wait_until
 
 from gpuflow.cli.main import app
 
@@ -196,13 +198,45 @@ def test_a_module_and_a_shell_script_are_probed(tmp_path):
     assert record(tmp_path, "bash", shell).report["steps"] == 100
 
 
+def matching(text):
+    """As `pkill -f` does, among the processes of one run."""
+
+    def send(pid, number):
+        for process in (launcher := psutil.Process(pid), *launcher.children()):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if text in " ".join(process.cmdline()) and process.name() != "py-spy":
+                    process.send_signal(number)
+
+    return send
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("send", [os.kill, os.killpg, matching("job.py"), matching("python"), matching("--no-dash")])
 def test_a_signal_arrives_exactly_once(number, send, tmp_path):
-    with start(GPUFLOW, "run", script(tmp_path, SIGNAL_COUNTER), int(number), cwd=tmp_path) as launcher:
+    with start(
+        GPUFLOW, "run", "--no-dashboard", script(tmp_path, SIGNAL_COUNTER), int(number), cwd=tmp_path
+    ) as launcher:
         assert launcher.stdout.readline() == "ready\n"
         send(launcher.pid, number)
         assert (launcher.communicate()[0], launcher.returncode) == ("received 1\n", 7)
+
+
+def test_a_signal_that_missed_the_launcher_does_not_hide_the_next(tmp_path):
+    job = script(
+        tmp_path, "import signal, time; signal.signal(10, lambda *_: print(flush=True)); print(); time.sleep(30)"
+    )
+    with start(GPUFLOW, "run", "--", "python", "-u", job, cwd=tmp_path) as launcher:
+        launcher.stdout.readline()
+        wait_until(
+            lambda: sum("job.py" in " ".join(one.cmdline()) for one in psutil.Process(launcher.pid).children()) == 2
+        )
+        for child in psutil.Process(launcher.pid).children():
+            if "job.py" in " ".join(child.cmdline()):
+                child.send_signal(signal.SIGUSR1)
+        launcher.stdout.readline()
+        launcher.terminate()
+        launcher.communicate()
+    assert launcher.returncode == -signal.SIGTERM
 
 
 def test_death_by_a_signal_is_passed_up(tmp_path):

@@ -67,6 +67,34 @@ def test_fit_takes_the_batch_of_the_training_loader(tmp_path):
     assert (fit["points"][0]["batch"], fit["effective_batch"]) == (32, 32)
 
 
+def test_fit_is_not_fooled_by_a_script_that_halves_its_batch_and_answers_in_a_read_only_folder(tmp_path):
+    job = """
+        import sys, torch
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 64, 1), *(torch.nn.Sigmoid() for _ in range(6))).cuda()
+        optimizer, batch = torch.optim.SGD(model.parameters(), 0.1), int(sys.argv[1])
+        while True:
+            try:
+                for _ in torch.utils.data.DataLoader(range(10**6), batch):
+                    model(torch.zeros(batch, 3, 512, 512, device="cuda")).sum().backward()
+                    optimizer.step()
+            except torch.OutOfMemoryError:
+                batch //= 2
+    """
+    command = ["--yes", "--batch", 24, script(tmp_path, job), "{batch}"]
+    fit = answer("fit", *command, cwd=tmp_path, gpus=1, env={"GPUFLOW_RUNS": "/proc/runs"})
+    assert (fit["points"][0]["fits"], 12 <= fit["largest"] < 18) == (False, True)
+
+
+def test_fit_caps_only_the_gpus_that_the_script_uses(tmp_path):
+    job = """
+        import torch
+        model = torch.nn.Linear(8, 8).to("cuda:1")
+        model(torch.ones(8, device="cuda:1"))
+        raise SystemExit(f"capped: {[torch.cuda.get_per_process_memory_fraction(gpu) < 1 for gpu in (0, 1)]}")
+    """
+    assert "capped: [False, True]" in gpuflow("fit", "--yes", script(tmp_path, job), cwd=tmp_path, gpus=2).stderr
+
+
 CONVOLUTIONS = """
     import sys, torch
     batch, side = int(sys.argv[1]), int(sys.argv[2])

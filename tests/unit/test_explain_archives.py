@@ -6,6 +6,7 @@ import io
 import lzma
 import random
 import sys
+import tarfile
 import tracemalloc
 import zipfile
 
@@ -36,7 +37,16 @@ def zipped(*logs, method=zipfile.ZIP_DEFLATED, sink=io.BytesIO):
     return file.getvalue()
 
 
+def tarred(*logs, mode="w"):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode=mode) as archive:
+        for number, log in enumerate(logs):
+            (entry := tarfile.TarInfo(f"logs/{number}.log")).size = len(log)
+            archive.addfile(entry, io.BytesIO(log))
+    return file.getvalue()
+
+
 PACKERS = {
+    "tar.gz": lambda log: tarred(b"start\n", log, mode="w:gz"),
     "gzip": lambda log: gzip.compress(log, 1),
     "xz": lambda log: lzma.compress(log, preset=0),
     "bzip2": lambda log: bz2.compress(log, 1),
@@ -62,10 +72,10 @@ def test_a_sound_archive_with_no_error(pack):
     assert raised.value.exit_status == 1
 
 
-@each_format
+@pytest.mark.parametrize("kind", ["gzip", "xz", "bzip2", "tar.gz"])
 @each_source
-def test_what_comes_before_a_cut_is_used(pack, source):
-    packed = pack(ERROR + NOISE)
+def test_what_comes_before_a_cut_is_used(kind, source):
+    packed = PACKERS[kind](ERROR + NOISE)
     explanation = explain_stream(source(packed[: len(packed) * 2 // 3]))
     assert explanation.requested == 20 * MIB
     assert "cut short" in explanation.read_problem
@@ -125,8 +135,8 @@ def test_formats_that_cannot_be_read_are_named(monkeypatch):
         explain_stream(io.BytesIO(packed))
 
 
-def test_text_that_starts_like_an_archive_is_text():
-    assert explain_stream(io.BytesIO(b"BZh9 PK\n" + ERROR)).line == 2
+def test_text_that_starts_like_another_kind_of_file_is_text():
+    assert explain_stream(io.BytesIO(b"MZ PK\n" + ERROR)).line == 2
 
 
 @pytest.mark.parametrize("kind", ["gzip", "xz", "zip"])

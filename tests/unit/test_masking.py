@@ -1,14 +1,24 @@
 """Secrets are hidden, and what surrounds them can still be read."""
 
 import json
+import random
+import shlex
+import string
 
 import pytest
 
 from gpuflow.record import masking, schema
-from gpuflow.record.masking import mask_code, mask_text
+from gpuflow.record.masking import mask_code, mask_command, mask_text
 from gpuflow.record.writer import Writer, source_line
 
 HEX, MIXED = "0123456789abcdef" * 2 + "01234567", "Zq8Lm3Vx7Tb1Nc5Rw9Ky2Hd6"
+
+
+@pytest.fixture(autouse=True)
+def nothing_hidden_yet(monkeypatch):
+    monkeypatch.setattr(masking, "_hidden", set())
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    masking._learn_from_this_process.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -104,9 +114,7 @@ def test_a_value_from_the_environment_or_the_command_line_is_hidden_without_its_
     monkeypatch.setenv("SERVICE_PASSWORD", "correct horse")
     monkeypatch.setenv("SPLIT_KEY", "validation")
     monkeypatch.setattr("sys.argv", ["train.py", "--token=batterystaple"])
-    masking._known_secrets.cache_clear()
     assert mask_text("refused correct horse, batterystaple in validation") == "refused ***, *** in validation"
-    masking._known_secrets.cache_clear()
 
 
 def test_a_long_line_is_masked_before_it_is_cut(tmp_path):
@@ -120,3 +128,111 @@ def test_every_field_of_an_event_is_masked(tmp_path):
     writer.flush()
     stored = json.loads((tmp_path / schema.EVENTS).read_text())
     assert (stored["nested"], stored["count"]) == ([{"url": "s3://me:***@bucket"}], 3)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "wandb login hunter",
+        "train.py --hftoken hunter",
+        "train.py --opts WANDB.API_KEY hunter LR 0.1",
+        "train.py --db-password=hunter",
+        "train.py +logger.wandb.api_key=hunter",
+        "train.py 'db.password=a hunter&b'",
+        "train.py --key hunter",
+        """train.py --config '{"apiKey": "hunter", "lr": 1}'""",
+        "train.py --db 'host=db password=hunter'",
+        "train.py --header 'Authorization: Bearer hunter'",
+        "train.py --data s3://me:hunter@bucket/a",
+        "train.py --data https://hunter@host/a",
+        "train.py --data 'https://host/a?code=hunter'",
+        "env HF_TOKEN=hunter python train.py",
+        "bash -c 'export DB_PASS=hunter; python train.py'",
+        """bash -lc "python train.py 'password=x&hunter'" """,
+        "bash -c 'curl -u me:hunter https://host && python train.py'",
+        "sshpass -p hunter ssh host",
+        "mysql -phunter2",
+        "train.py hunter --note 'it is hunter' --password hunter",
+    ],
+)
+def test_even_a_plain_word_is_hidden_where_a_secret_goes(command):
+    masked = mask_command(words := shlex.split(command))
+    assert "hunter" not in " ".join(masked)
+    assert (masked[0], len(masked)) == (words[0], len(words))
+
+
+@pytest.mark.parametrize(
+    "alphabet",
+    [
+        string.ascii_letters + string.digits,
+        "0123456789abcdef",
+        string.ascii_uppercase + "234567",
+        string.printable[:62] + "+/-_",
+    ],
+)
+def test_a_random_value_is_hidden_with_no_name_and_in_any_place(alphabet):
+    draw = random.Random(0)
+    for _ in range(200):
+        key = "k" + "".join(draw.choices(alphabet, k=draw.randrange(24, 60)))
+        for mask in (
+            lambda key: " ".join(mask_command(["tool", key])),
+            lambda key: " ".join(mask_command(["sh", "-c", f"tool --x={key} && true"])),
+            lambda key: mask_text(f"Could not override 'x={key}'."),
+            lambda key: mask_text(f"401 for url: https://host/v1/{key}/runs"),
+            lambda key: mask_code(f"Client('{key}')"),
+        ):
+            masking._hidden.clear()
+            assert key not in mask(key)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "train.py --text_key caption --experts_per_token 2 --max_token 4096 --eos_token '</s>' --use_auth_token True",
+        "train.py --lr 3e-4 --betas 0.9,0.999 --size 224x224 -a resnet50 -p 10 --seed 20240101 --amp bf16",
+        "train.py --model meta-llama/Llama-3.1-8B-Instruct --arch ResNet50 --base openai/clip-vit-base-patch32",
+        "train.py model=seq2seq +trainer.max_epochs=3 'data.splits=[train,val]' --out runs/exp_01/model.ckpt",
+        "torchrun --nproc-per-node 8 --rdzv-endpoint 10.0.0.1:29500 -m pkg.train --data s3://bucket/imagenet/train",
+        "python -u train.py --prompt 'a photo of a cat' --tokenizer gpt2 --hf_token '$HF_TOKEN' --name résumé",
+        "bash -c 'cd work && CUDA_VISIBLE_DEVICES=0,1 python train.py --epochs 3 > log.txt 2>&1'",
+    ],
+)
+def test_an_ordinary_command_is_kept(command):
+    assert mask_command(words := shlex.split(command)) == words
+
+
+def test_an_existing_path_is_kept_whatever_its_name(tmp_path):
+    (tmp_path / MIXED).mkdir()
+    command = ["train.py", "--token", str(tmp_path / MIXED), f"out={tmp_path / MIXED}/new"]
+    assert mask_command(command) == command
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "CUDA out of memory. Tried to allocate 20.00 MiB. GPU 0 has a total capacity of 79.15 GiB of which 1.5 MiB is "
+        "free. If reserved but unallocated memory is large try setting "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+        "mat1 and mat2 shapes cannot be multiplied (64x128 and 256x10)",
+        "CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Function 'ConvolutionBackward0' returned nan values in its 0th output.",
+        "DataLoader worker (pid 1234567) is killed by signal: Killed.",
+        "DefaultCPUAllocator: can't allocate memory: you tried to allocate 40000000000000 bytes.",
+        "'BatchNorm2d' object has no attribute '_c10d'; see https://pytorch.org/docs/stable/notes/cuda.html#usage",
+    ],
+)
+def test_the_errors_of_training_can_still_be_read(text):
+    assert mask_text(text) == text
+
+
+def test_what_a_file_names_is_hidden_in_its_other_lines_and_in_messages(tmp_path):
+    (tmp_path / "a.py").write_text('connect("me", "opensesame")\npassword = "opensesame"\n')
+    assert source_line(str(tmp_path / "a.py"), 1) == 'connect("me", "***")'
+    assert mask_text("opensesame was refused") == "*** was refused"
+
+
+def test_the_job_hides_what_the_launcher_hid_without_being_told_it(monkeypatch):
+    mask_command(["sh", "-c", "tool login opensesame && python train.py"])
+    monkeypatch.setenv("GPUFLOW_HIDDEN", told := masking.fingerprints())
+    masking._hidden.clear()
+    assert (mask_text("opensesame was refused"), "opensesame" in told) == ("*** was refused", False)

@@ -14,7 +14,7 @@ import gpuflow
 from gpuflow.advice.advise import advise
 from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
-from gpuflow.record.masking import mask_secrets
+from gpuflow.record.masking import mask_command
 from gpuflow.record.reader import Run
 from gpuflow.record.writer import MAX_STACKS, Writer
 from gpuflow.report.summary import summary_lines
@@ -161,4 +161,4 @@ def test_a_writer_drops_the_torn_row_of_the_one_before(tmp_path):
     ],
 )
 def test_secrets_are_masked(given, stored):
-    assert mask_secrets(given) == stored
+    assert mask_command(given) == stored

@@ -2,14 +2,17 @@
 
 import json
 import random
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from gpuflow.probes.core import routine, safety
+from gpuflow.probes.core import edges, safety
 from gpuflow.probes.core.budget import chosen_in
+from gpuflow.probes.core.edges import Edges
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.recorder import Recorder
 from gpuflow.probes.core.steps import StepTracker
@@ -28,13 +31,11 @@ class Job:
     def __init__(self, folder):
         self.now, self.grad, self.steps_told = 100.0, True, 0
         self.changed = False
-        self.recorder = Recorder({environment.RUN: str(folder)})
-        self.tracker = StepTracker(self.recorder, self, lambda: self.now)
+        self.recorder, self.edges = Recorder({environment.RUN: str(folder)}), Edges(lambda: self.now)
+        self.tracker = StepTracker(self.recorder, self, self.edges)
         self.tracker.adopt_thread()
+        self.note, self.tell, self.cutter = self.edges.note, self.edges.tell, self.tracker.cutter
         self.loader, self.other_loader, self.optimizer = LoaderState(0), LoaderState(1), Optimizer()
-
-    def grad_enabled(self):
-        return self.grad
 
     def step_ended(self, now, detailed):
         self.steps_told += 1
@@ -48,28 +49,30 @@ class Job:
 
     in_autograd = first_activity = saw_optimizer = choose_probes = ignore
 
-    def fetch(self, seconds, loader=None, exhausted=False):
-        started = self.tracker.fetch_begins(loader or self.loader)
-        self.now += seconds
-        self.tracker.fetch_ends(loader or self.loader, started, not exhausted, exhausted)
-
-    def backward(self, seconds, inside=lambda: None):
-        assert self.tracker.backward_begins()
+    def fetch(self, seconds, loader=None, exhausted=False, inside=lambda: None):
+        self.note(edges.FETCH if self.grad else edges.FETCH_WITHOUT_GRAD, loader or self.loader)
         self.now += seconds
         inside()
-        self.tracker.backward_ends(True)
+        self.note(edges.EXHAUSTED if exhausted else edges.FETCHED, loader or self.loader)
+
+    def backward(self, seconds, inside=lambda: None):
+        self.note(edges.BACKWARD)
+        self.now += seconds
+        inside()
+        self.note(edges.BACKWARD_END)
 
     def update(self, seconds, optimizer=None, inside=lambda: None):
-        if self.tracker.update_begins():
-            self.now += seconds
-            inside()
-            self.tracker.update_ends(optimizer or self.optimizer)
+        self.note(edges.UPDATE)
+        self.now += seconds
+        inside()
+        self.note(edges.UPDATE_END, weakref.ref(optimizer or self.optimizer))
 
     def train(self, steps, unit=1.0):
         for _ in range(steps):
             self.fetch(3 * unit), self.backward(2 * unit), self.update(unit)
 
     def table(self, table=schema.STEPS):
+        self.tracker.read()
         self.recorder.writer.flush()
         return np.fromfile(f"{self.recorder.writer.folder}/{table.file}", dtype_of(table))
 
@@ -88,19 +91,14 @@ def steps_of_another_thread(job, pool, optimizers):
     """Runs a step with each optimizer there, and returns how many of the updates were timed."""
 
     def step(optimizer):
-        if job.tracker.backward_begins():
-            job.tracker.backward_ends(True)
-        if not job.tracker.update_begins():
-            job.tracker.guests.updated(optimizer)
-            return False
-        job.tracker.update_ends(optimizer)
-        return True
+        job.backward(0), job.update(0, optimizer)
+        return job.tracker.thread == threading.get_ident()
 
     return sum(pool.map(step, optimizers))
 
 
 def steps_of_guests(job):
-    job.tracker.guests.write(job.recorder.writer)
+    job.tracker.other_loops.write(job.recorder.writer)
     job.recorder.writer.flush()
     return json.loads(Path(job.recorder.writer.folder, schema.EVENTS).read_text().splitlines()[-1])["steps"]
 
@@ -110,12 +108,12 @@ def test_no_thread_takes_the_place_of_one_that_is_in_its_update(others, job):
     with ThreadPoolExecutor(1) as pool:
         job.backward(1)
         job.update(1, inside=lambda: steps_of_another_thread(job, pool, [Optimizer()] * others))
-    assert (job.tracker.training_steps, steps_of_guests(job)) == (2, others)  # the first ended with its backward pass
+    assert (job.cutter.training_steps, steps_of_guests(job)) == (2, others)  # the first ended with its backward pass
 
 
 def test_a_thread_takes_the_place_of_one_whose_update_raised_an_error(job):
     job.train(3, unit=0.01)
-    job.fetch(0.03), job.backward(0.02), job.tracker.update_begins()
+    job.fetch(0.03), job.backward(0.02), job.note(edges.UPDATE)
     with ThreadPoolExecutor(1) as pool:
         assert steps_of_another_thread(job, pool, [optimizer := Optimizer()] * 20) == 0
         job.now += 60
@@ -176,8 +174,8 @@ def test_an_update_that_no_hook_sees_shows_in_the_weights(job):
 def test_forward_passes_in_evaluation_mode_are_evaluation(job):
     for _ in range(5):
         job.backward(1), job.update(1)
-    assert job.tracker.inference_may_begin(None)
-    job.tracker.evaluated(), job.tracker.evaluated(), job.tracker.training_resumes()
+    assert job.tell(edges.EVALUATION_SIGN, None)
+    job.tell(edges.RAN_WITHOUT_GRAD), job.tell(edges.RAN_WITHOUT_GRAD), job.tell(edges.TRAINING_MODE)
     job.backward(1), job.update(1)
     assert job.table()["kind"][-4:].tolist() == [StepKind.OPTIMIZER, *[StepKind.FORWARD] * 2, StepKind.OPTIMIZER]
 
@@ -187,7 +185,7 @@ def test_a_sign_of_evaluation_is_ignored_if_it_comes_in_every_step_or_nothing_fo
     for step in range(100):
         job.backward(1), job.update(1)
         for site in list(heeded)[: 1 + (step % 10 == 9)]:
-            heeded[site] += job.tracker.inference_may_begin(site)
+            heeded[site] += job.tell(edges.EVALUATION_SIGN, site)
     assert heeded == {"each step": 0, "now and then": 3}
 
 
@@ -223,13 +221,13 @@ def test_a_closures_backward_is_not_the_optimizers_time(job):
 
 def test_updates_inside_backward_end_the_step_once_after_it(job):
     for _ in range(3):
-        job.backward(2, inside=lambda: [job.update(1, Optimizer()) for _ in range(5)])
+        job.backward(2, inside=lambda: [job.update(0, Optimizer()) for _ in range(5)])
     assert job.steps("kind", "backward") == [(StepKind.OPTIMIZER, 2)] * 3
 
 
 def test_a_skipped_update_still_ends_its_step(job):
-    job.train(1), job.tracker.update_settled()
-    job.fetch(1), job.backward(1), job.tracker.update_settled()
+    job.train(1), job.note(edges.SCALER_DECIDED)
+    job.fetch(1), job.backward(1), job.note(edges.SCALER_DECIDED)
     assert (job.table()["flags"] & StepFlag.SKIPPED).tolist() == [0, StepFlag.SKIPPED]
 
 
@@ -241,82 +239,80 @@ def test_each_loader_of_a_step_has_its_own_wait(job):
 
 def test_a_captured_update_counts_when_its_graph_is_replayed(job):
     job.tracker.capture_begins()
-    assert not job.tracker.backward_begins()
+    job.backward(1)
     job.update(1)
     trains = job.tracker.capture_ends()
     for _ in range(3):
-        job.tracker.replayed(trains)
+        job.tell(edges.REPLAYED, trains)
     assert job.steps("kind") == [(StepKind.OPTIMIZER,)] * 3
 
 
 def test_a_forward_pass_ends_a_step_only_where_nothing_else_does(job):
-    job.tracker.inferred(), job.backward(1), job.tracker.inferred()
+    job.tell(edges.INFERRED), job.backward(1), job.tell(edges.INFERRED)
     assert job.steps("kind") == [(StepKind.FORWARD,), (StepKind.BACKWARD,)]
-
-
-class RoutineJob(Job):
-    """Notes each edge that the routine expects, as the probes do, and tells the tracker only of the others."""
-
-    noted = 0
-
-    def edge(self, position, expected=True):
-        times = self.tracker.routine.times
-        if due := len(times) == position and expected:
-            times.append(self.now)
-            self.noted += 1
-        return times if due else None
-
-    def fetch(self, seconds, loader=None, exhausted=False):
-        loader, started = loader or self.loader, self.now
-        if (times := self.edge(routine.FETCH, self.tracker.routine.loader is loader)) is None:
-            self.tracker.fetch_begins(loader)
-        self.now += seconds
-        if exhausted or times is not self.tracker.routine.times or not self.edge(routine.FETCH_END):
-            self.tracker.fetch_ends(loader, started, not exhausted, exhausted)
-
-    def backward(self, seconds, inside=lambda: None):
-        times = self.edge(routine.BACKWARD)
-        assert times or self.tracker.backward_begins()
-        self.now += seconds
-        inside()
-        if times is not self.tracker.routine.times or not self.edge(routine.BACKWARD_END):
-            self.tracker.backward_ends(True)
-
-    def update(self, seconds, optimizer=None, inside=lambda: None):
-        optimizer = optimizer or self.optimizer
-        if self.edge(routine.UPDATE, self.tracker.routine.optimizer == id(optimizer)) or self.tracker.update_begins():
-            self.now += seconds
-            inside()
-            in_routine = len(self.tracker.routine.times) == routine.UPDATE_END
-            (self.tracker.routine_ends if in_routine else self.tracker.update_ends)(optimizer)
 
 
 @pytest.mark.parametrize("with_loader", [True, False])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_routine_gives_the_rows_that_telling_every_edge_gives(tmp_path_factory, seed, with_loader):
-    tables, unit, second = [], 2**-13, Optimizer()
-    for job in (Job(tmp_path_factory.mktemp("told")), noting := RoutineJob(tmp_path_factory.mktemp("noted"))):
-        job.tracker._cpu_clock, draw = None, random.Random(seed)
+def test_edges_that_gather_give_the_rows_that_hearing_each_gives(tmp_path_factory, seed, with_loader):
+    tables, heard, unit, second = [], [], 2**-13, Optimizer()
+    for hears_each in (True, False):
+        job, draw = Job(tmp_path_factory.mktemp("run")), random.Random(seed)
+        job.tracker._cpu_clock, job.tracker.tells_every_step, hear = None, hears_each, job.edges.hear
+        job.edges.hear = lambda *edge, hear=hear, each=hears_each: heard.append(each) or hear(*edge)
         usual = [lambda job=job: job.fetch(unit)][:with_loader]
         usual += [lambda job=job: job.backward(2 * unit), lambda job=job: job.update(unit)]
         unusual = [
             *usual,
-            job.tracker.update_settled,
+            lambda job=job: job.note(edges.SCALER_DECIDED),
             lambda job=job: job.fetch(50 * unit, job.other_loader),
             lambda job=job: job.fetch(unit, exhausted=True),
+            lambda job=job: job.fetch(unit, inside=lambda: job.fetch(unit, job.other_loader)),
             lambda job=job: job.update(unit, second),
             lambda job=job: job.update(unit, inside=lambda: job.backward(unit)),
             lambda job=job: job.backward(unit, inside=lambda: job.update(unit)),
-            lambda job=job: job.tracker.replayed(True),
+            lambda job=job: job.tell(edges.REPLAYED, True),
         ]
         for action in usual * 3000:
             job.now += unit
             (draw.choice(unusual) if draw.random() < 0.05 else action)()
+        # Which steps are detailed may differ where something unusual ends one.
+        rows = job.table()
+        rows["flags"] &= ~np.uint8(StepFlag.DETAILED)
         tables.append(
-            (job.table().tolist(), with_loader and job.table(schema.SIDE_FETCHES).tolist(), job.tracker.backwards_ended)
+            (rows.tolist(), with_loader and job.table(schema.SIDE_FETCHES).tolist(), job.cutter.backwards_ended)
         )
     assert tables[0] == tables[1]
-    assert noting.noted > 3000
+    assert heard.count(True) - heard.count(False) > 3000
+
+
+def test_a_job_whose_edges_gather_has_the_detailed_steps_of_one_that_hears_each(tmp_path_factory):
+    detailed = []
+    for hears_each in (True, False):
+        job = Job(tmp_path_factory.mktemp("run"))
+        job.tracker.tells_every_step = hears_each
+        for _ in range(2000):
+            job.fetch(2**-12), job.backward(2**-12), job.train(1, unit=2**-12)
+        detailed.append((job.table()["flags"] & StepFlag.DETAILED).tolist())
+    assert detailed[0] == detailed[1]
+
+
+def test_the_steps_before_a_hang_are_written_by_another_thread(job):
+    job.train(500, unit=2**-14), job.fetch(0), job.backward(0)
+    job.now += 1
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(job.tracker.read_if_stalled).result()
+    assert (job.cutter.steps, job.cutter.backwards_ended) == (500, 501)
+
+
+def test_an_internal_that_is_missing_turns_off_one_probe_and_raises_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(Job, "in_autograd", lambda self: self.no_such_internal)
+    monkeypatch.setattr(safety, "failed", set())
+    job = Job(tmp_path)
+    job.train(2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(job.backward, 1).result()
+    assert (safety.failed, job.cutter.backwards_ended) == ({"autograd thread"}, 3)
 
 
 def test_ranks_with_other_rates_share_their_detailed_steps():

@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import tarfile
 import zipfile
 
 import numpy as np
@@ -339,16 +340,26 @@ def test_bad_input_names_the_cause_and_leaves_nothing(tmp_path, data, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_too_large_a_trace_is_refused_before_it_is_read(tmp_path, monkeypatch):
+def test_too_large_a_trace_is_refused_before_it_is_read(tmp_path):
     with open(tmp_path / "huge.json", "wb") as file:
         file.truncate(files.LARGEST_TRACE + 1)
     with pytest.raises(GpuflowError, match=r"over 16\.0 GiB unpacked"):
         load_report(tmp_path / "huge.json")
     event = json.dumps({"ph": "i", "name": "x" * 5000}) + ","
-    (tmp_path / "huge.gz").write_bytes(gzip.compress(b"[") + gzip.compress(event.encode() * 200) * 40_000)
-    monkeypatch.setattr(files, "ESTIMATED_AFTER", 1 << 25)
-    with pytest.raises(GpuflowError, match="unpacked"):
+    (tmp_path / "huge.gz").write_bytes(gzip.compress(b"[") + gzip.compress(event.encode() * 200) * 21_000)
+    with pytest.raises(GpuflowError, match="would be about"):
         load_report(tmp_path / "huge.gz")
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_a_tar_of_traces_gives_the_report_of_its_folder(tmp_path, mode):
+    (tmp_path / "traces").mkdir()
+    for rank, name in enumerate(("a.json", "b.json.gz")):
+        loop(rank=rank, world_size=2, load=30_000 * rank).save(tmp_path / "traces" / name)
+    with tarfile.open(tmp_path / "traces.tar", mode) as archive:
+        archive.add(tmp_path / "traces", "traces")
+    packed, plain = (load_report(tmp_path / name).to_dict() for name in ("traces.tar", "traces"))
+    assert (packed["ranks"], len(packed["ranks"])) == (plain["ranks"], 2)
 
 
 def test_a_folder_may_hold_other_files_and_copies_but_not_two_jobs(tmp_path):

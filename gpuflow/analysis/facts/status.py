@@ -65,8 +65,22 @@ def run_info(run: Run) -> results.RunInfo:
 
 def _of_the_last_start(nodes: list[Source]) -> list[Source]:
     """Those of a requeued job's earlier starts were stopped, which is no failure of the run."""
-    restarts = [event.restarts if (event := node.last(events.Requeued)) else 0 for node in nodes]
-    return [node for node, count in zip(nodes, restarts) if count == max(restarts)]
+    last = max(map(_restarts, nodes), default=0)
+    return [node for node in nodes if _restarts(node) == last]
+
+
+def _restarts(node: Source) -> int:
+    return event.restarts if (event := node.last(events.Requeued)) else 0
+
+
+def seconds_requeued(run: Run) -> float:
+    """Between the end of each of the job's starts and the next."""
+    seconds, nodes = 0.0, run.whole.nodes
+    for count in {_restarts(node) for node in nodes} - {0}:
+        began = min(node.when(node.events[0]) for node in nodes if _restarts(node) == count)
+        ends = (_last_write(node) - run.started for node in nodes if _restarts(node) < count)
+        seconds += max(0.0, began - max(ends, default=began))
+    return seconds
 
 
 def _error_line(crash: events.Crash) -> str:

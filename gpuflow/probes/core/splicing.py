@@ -152,9 +152,12 @@ def _meaning(value: Any) -> object:
     for one in dis.get_instructions(value):
         positions[one.offset] = len(instructions)
         instructions += [one] * (one.opname not in _NO_EFFECT)
-    steps = [
-        (one.opname.replace("METHOD", "ATTR"), positions[one.argval] if one.opcode in _JUMPS else _meaning(one.argval))
-        for one in instructions
-    ]
+
+    def operand(one: dis.Instruction) -> object:
+        if one.opcode in _JUMPS:
+            return positions[one.argval]
+        return _meaning(value.co_consts[one.arg or 0] if one.opcode in dis.hasconst else one.argval)
+
+    steps = [(one.opname.replace("METHOD", "ATTR"), operand(one)) for one in instructions]
     lines = {line for _, _, line in value.co_lines()} - {None, value.co_firstlineno}
     return steps, lines, value.co_varnames, value.co_freevars, value.co_argcount, value.co_kwonlyargcount

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import atexit
 import functools
 import linecache
 import re
@@ -45,6 +46,7 @@ class Coverage:
         self._before_publishing = before_publishing
         self._calling: dict[CodeType, set[int]] = {}  # the user's lines that have called Python functions
         sys.settrace(self._called)
+        atexit.register(sys.settrace, None)  # or it would be called while Python takes this module apart
 
     def _called(self, frame: FrameType, event: str, _: object) -> None:
         if frame.f_code.co_name in _PUBLISHES:
