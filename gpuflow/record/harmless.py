@@ -54,7 +54,10 @@ def is_number(text: str) -> bool:
 
 
 def is_existing_path(text: str) -> bool:
-    return "\0" not in text and os.access(os.path.expanduser(text), os.F_OK)
+    try:
+        return os.access(os.path.expanduser(text), os.F_OK)
+    except ValueError:  # it has a character that no path can
+        return False
 
 
 def is_harmless(text: str, is_value: bool = True) -> bool:

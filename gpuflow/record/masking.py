@@ -154,7 +154,8 @@ def _hide_known(text: str) -> str:
 
 def _mask_words(words: Sequence[str]) -> list[str]:
     masked = []
-    for previous, word in zip(["", *words], words):
+    for program, previous, word in zip(["", "", *words], ["", *words], words):
+        previous = "" if program == "mkdir" else previous  # whose -p takes no password
         is_named = not _ASSIGNMENT.fullmatch(previous) and _SECRET_NAME.search(previous)
         if re.fullmatch(r"-[a-z]*c", previous) and " " in word:
             masked.append(mask_shell(word))

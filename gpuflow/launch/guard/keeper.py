@@ -56,7 +56,10 @@ class Keeper:
 
     def end(self) -> int | None:
         """The command's exit status, or None if it was still running."""
-        status = self._process.communicate("\n")[0].strip()
+        assert self._process.stdin and self._process.stdout
+        with self._process:
+            self._process.stdin.close()
+            status = self._process.stdout.read().strip()
         return int(status) if status else None
 
 

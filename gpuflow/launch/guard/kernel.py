@@ -25,6 +25,10 @@ def call(function: str, *arguments: int | str | bytes | None) -> int:
     return result
 
 
+def version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+
+
 def mount(source: str | None, target: str, flags: int = 0, kind: str | None = None, options: str | None = None) -> None:
     try:
         call("mount", source, target, kind, flags, options)

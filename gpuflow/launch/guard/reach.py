@@ -135,5 +135,5 @@ def _group_of(process: psutil.Process) -> int | None:
 
 def _command_of(pid: int) -> str:
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).name()
+        return os.path.basename(psutil.Process(pid).exe())
     return ""

@@ -39,6 +39,7 @@ _CALL_FIELD, _MACHINE_FIELD, _ARGUMENTS_FIELD = 0, 4, 16
 _ALLOW, FAIL_WITH, ASK = 0x7FFF0000, 0x00050000, 0x7FC00000
 _NO_NEW_PRIVILEGES, _SET_FILTER = 38, 1
 _KEEP_SPECULATION, _NEW_LISTENER = 1 << 2, 1 << 3  # without the first, older kernels slow a filtered process down
+_WAIT_THROUGH_SIGNALS = 1 << 5  # or a call that is never interrupted alone could be, while it waits for its answer
 
 
 class Rule(NamedTuple):
@@ -81,7 +82,8 @@ def install(rules: Iterable[Rule], with_listener: bool = False) -> int:
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *instruction) for instruction in program))
     kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
-    flags = _KEEP_SPECULATION | _NEW_LISTENER * with_listener
+    listening = _NEW_LISTENER | _WAIT_THROUGH_SIGNALS * (kernel.version() >= (5, 19))
+    flags = _KEEP_SPECULATION | listening * with_listener
     return kernel.call(
         "syscall", known["seccomp"], _SET_FILTER, flags, struct.pack("HP", len(program), ctypes.addressof(code))
     )

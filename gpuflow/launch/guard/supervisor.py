@@ -15,7 +15,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from gpuflow.launch.guard import seccomp
+from gpuflow.launch.guard import kernel, seccomp
 from gpuflow.launch.guard.reach import STOP, Address, Reach
 from gpuflow.launch.guard.seccomp import ASK, FAIL_WITH, Rule
 from gpuflow.probes.trial.write_guard import SHARED_MEMORY, WRITE_FLAGS
@@ -44,7 +44,7 @@ _FLAGS = {"open": 1, "openat": 2}
 def is_available() -> bool:
     if sys.platform != "linux" or not seccomp.knows_this_machine():
         return False
-    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _OLDEST_KERNEL:
+    if kernel.version() < _OLDEST_KERNEL:
         return False
     with contextlib.suppress(OSError), ThreadPoolExecutor(1) as thread:  # the filter ends with it
         os.close(thread.submit(seccomp.install, [], True).result())
@@ -73,7 +73,7 @@ class Supervisor:
         while True:
             try:
                 question = fcntl.ioctl(listener, _RECEIVE, bytes(_QUESTION.size))
-            except FileNotFoundError:  # the process that asked has ended
+            except (FileNotFoundError, InterruptedError):  # the first means that the process which asked has ended
                 continue
             identity, thread, _, call, _, _, *arguments = _QUESTION.unpack(question)
             try:
