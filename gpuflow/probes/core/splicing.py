@@ -145,6 +145,8 @@ def _meaning(value: Any) -> object:
     """Of code, every instruction. The bytes may differ, since a call is compiled otherwise if its name is imported."""
     if type(value) is frozenset:
         return sorted(map(repr, value))
+    if type(value) is str and ".<locals>." in value:  # Python 3.10 keeps the names of inner functions as constants
+        return value.partition(".<locals>.")[2]
     if type(value) is not CodeType:
         return repr(value)  # which tells 1 from True and from 1.0
     instructions: list[dis.Instruction] = []
