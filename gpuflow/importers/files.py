@@ -46,19 +46,22 @@ def read_traces(paths: Sequence[Path]) -> Iterator[Activities]:
 
 
 def _read(path: Path) -> Iterator[Activities | NotATraceError]:
-    unpacker = Unpacker()
+    unpacker, is_a_lone_trace = Unpacker(), False
     try:
         with open(path, "rb") as file:
             for member in unpacker.files(file):
                 try:
                     yield Activities(str(path), decoded(_within_the_limit(path, file, member)))
+                    is_a_lone_trace = member.size is None
                 except NotATraceError as error:
                     yield error if not unpacker.problem else NotATraceError(f"{path}: {unpacker.problem}")
     except MemoryError:
         raise GpuflowError(f"{path} does not fit in the memory that gpuflow may use. {_FEWER}") from None
     except OSError as error:
         raise GpuflowError(f"Cannot read {path}: {error.strerror}.") from None
-    yield NotATraceError(f"{path}: {unpacker.problem or 'It holds no trace.'}")
+    if unpacker.problem and not is_a_lone_trace:  # a lone trace is read up to the damage, but here ranks may be lost
+        raise GpuflowError(f"{path}: {unpacker.problem}")
+    yield NotATraceError(f"{path} holds no trace.")
 
 
 def _within_the_limit(path: Path, file: IO[bytes], member: Member) -> Iterator[bytes]:

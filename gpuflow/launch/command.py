@@ -1,4 +1,4 @@
-"""Turns what the user typed into a command that can be started."""
+"""Turns what the user typed into a command that can be started, with the environment that they gave it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,18 @@ import shutil
 import sys
 from collections.abc import Sequence
 
+import psutil
+
 from gpuflow.errors import GpuflowError
 
 NOT_FOUND, NOT_EXECUTABLE = 127, 126  # as a shell reports them
+
+
+def users_environment() -> dict[str, str]:
+    """As it was before this Python started, which in the C locale sets LC_CTYPE for itself."""
+    given = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    locale = psutil.Process().environ().get("LC_CTYPE")
+    return given if locale is None else {**given, "LC_CTYPE": locale}
 
 
 def resolve_command(words: Sequence[str]) -> list[str]:

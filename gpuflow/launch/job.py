@@ -9,8 +9,7 @@ import subprocess
 from collections.abc import Callable, Sequence
 
 from gpuflow.errors import GpuflowError
-from gpuflow.launch.command import NOT_EXECUTABLE
-from gpuflow.launch.injection import users_environment
+from gpuflow.launch.command import NOT_EXECUTABLE, users_environment
 from gpuflow.launch.node import Node
 from gpuflow.launch.signals import SignalRelay
 

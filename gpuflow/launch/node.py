@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuflow.errors import GpuflowError
-from gpuflow.launch.injection import with_probes
+from gpuflow.probes.injection import with_probes
 from gpuflow.record import environment, masking, schema
 from gpuflow.record.folders import host_name, slurm_restarts
 from gpuflow.record.frames import Roots

@@ -10,14 +10,16 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from types import FrameType
 from typing import NoReturn
 
 import psutil
 
-_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK")
-_PASSED_ON = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
-WITNESS_PATIENCE = 0.15  # seconds between two signals that are taken for one
+# These cannot be caught, are about this process itself, or must stop it with its terminal.
+_OUR_OWN = "KILL STOP CHLD TSTP TTIN TTOU SEGV BUS FPE ILL ABRT TRAP SYS PIPE XFSZ"
+_PASSED_ON = sorted(set(map(int, signal.valid_signals())) - {getattr(signal, f"SIG{n}", 0) for n in _OUR_OWN.split()})
+SENDER_PATIENCE = 0.1  # seconds that a sender may take to get from us to a witness
+SAME_SIGNAL = 1.0  # seconds by which a witness may have had it before us
+WITNESS_PATIENCE = 2.0
 
 
 class SignalRelay:
@@ -31,70 +33,82 @@ class SignalRelay:
         self._job = job
         self._witnesses: list[_Witness] = []
         for number in _PASSED_ON:
-            signal.signal(number, self._received)  # the job has started, so it has inherited any that were ignored
-        with contextlib.suppress(psutil.Error):
+            signal.signal(number, lambda *_: None)  # the job has started, so it has inherited any that were ignored
+        if os.name != "posix":
+            return  # a Windows console signals every process attached to it
+        # A handler would run only once the main thread wakes, and the system may give the signal to another.
+        received, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        with contextlib.suppress(psutil.Error, OSError):
             process = psutil.Process(job.pid)
+            self._witnesses.append(_Witness("sh", [], in_our_group=True))
             # With "python", since whatever a script starts is one, as we are.
-            name, words = process.name(), ["python", *process.cmdline()]
-            if os.name == "posix":
-                self._witnesses = [_Witness(name, words, in_our_group=False), _Witness("sh", [], in_our_group=True)]
+            self._witnesses.append(_Witness(process.name(), ["python", *process.cmdline()], in_our_group=False))
+        threading.Thread(target=self._relay, args=(received,), name="gpuflow-signals", daemon=True).start()
 
     def close(self) -> None:
         """The handlers stay, so that a late signal cannot cut the report short."""
         for witness in self._witnesses:
             witness.close()
 
-    def _received(self, number: int, _: FrameType | None) -> None:
-        if os.name != "posix" or self._job.returncode is not None:
-            return  # a Windows console signals every process attached to it
-        with contextlib.suppress(OSError):
-            shares_group, received = os.getpgid(self._job.pid) == os.getpgrp(), time.monotonic()
-            witnesses = [witness for witness in self._witnesses if shares_group or not witness.in_our_group]
-            while not any(witness.saw(number, received - WITNESS_PATIENCE) for witness in witnesses):
-                if time.monotonic() > received + WITNESS_PATIENCE:
-                    os.kill(self._job.pid, number)
-                    return
-                time.sleep(WITNESS_PATIENCE / 10)
+    def _relay(self, received: int) -> None:
+        while (numbers := os.read(received, 256)) and self._job.returncode is None:
+            since = time.monotonic() - SAME_SIGNAL
+            time.sleep(SENDER_PATIENCE)
+            for number in numbers:
+                with contextlib.suppress(OSError):
+                    shares_group = os.getpgid(self._job.pid) == os.getpgrp()
+                    witnesses = [witness for witness in self._witnesses if witness.had(number, since)]
+                    if not any(shares_group or not witness.in_our_group for witness in witnesses):
+                        os.kill(self._job.pid, number)
 
 
 class _Witness:
-    """A shell that exits with the number of any signal that it gets, and is then started again."""
+    """A shell that prints the number of each signal that it gets, and an empty line for each line that it reads."""
 
     def __init__(self, name: str, words: Sequence[str], in_our_group: bool) -> None:
-        traps = "".join(f"trap 'exit {number}' {number};" for number in _PASSED_ON)
+        self.in_our_group = in_our_group
+        self._seen: list[tuple[int, float]] = []
+        self._answers = threading.Semaphore(0)
+        self._process = subprocess.Popen(
+            ["/bin/sh", "-s", "--", *words], env={"NAME": name}, stdin=subprocess.PIPE, bufsize=0,
+            stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=not in_our_group,
+        )  # fmt: skip
+        traps = "".join(f"trap 'echo {number}; woken=1' {number}; " for number in _PASSED_ON)
         # It ends with its pipe, should we be killed. The script comes through that too, so that no pattern matches it.
-        self._script = f'{traps} printf %s "$NAME" >/proc/self/comm; read line\n'.encode()
-        self._name, self._words, self.in_our_group = name, words, in_our_group
-        self._seen: dict[int, float] = {}
-        self._closed = False
-        self._process = self._start()
-        threading.Thread(target=self._watch, name="gpuflow-witness", daemon=True).start()
+        loop = 'while :; do if read line; then echo; elif [ "$woken" ]; then woken=; else exit; fi; done'
+        self._send(f'{traps}printf %s "$NAME" >/proc/self/comm; {loop}')
+        threading.Thread(target=self._listen, name="gpuflow-witness", daemon=True).start()
 
-    def saw(self, number: int, since: float) -> bool:
-        return self._seen.get(number, since - 1) >= since
+    def had(self, number: int, since: float) -> bool:
+        """Each signal that it got counts once. It handles those that are waiting before it answers."""
+        with contextlib.suppress(OSError, ValueError):
+            self._send("")
+            self._answers.acquire(timeout=WITNESS_PATIENCE)
+        found = [seen for seen in self._seen if seen[0] == number]
+        recent = next((seen for seen in found if seen[1] >= since), None)
+        for seen in found:
+            if seen[1] < since or seen is recent:
+                self._seen.remove(seen)
+        return recent is not None
 
     def close(self) -> None:
-        self._closed = True
-        if self._process:
-            self._process.kill()
+        self._process.kill()
 
-    def _start(self) -> subprocess.Popen[bytes] | None:
-        with contextlib.suppress(OSError):
-            process = subprocess.Popen(
-                ["/bin/sh", "-s", "--", *self._words], env={"NAME": self._name}, stdin=subprocess.PIPE, bufsize=0,
-                stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=not self.in_our_group,
-            )  # fmt: skip
-            assert process.stdin
-            process.stdin.write(self._script)
-            return process
-        return None
+    def _send(self, line: str) -> None:
+        assert self._process.stdin
+        self._process.stdin.write(f"{line}\n".encode())
 
-    def _watch(self) -> None:
-        while process := self._process:
-            with process.stdin or contextlib.nullcontext():
-                number = abs(process.wait())
-            self._seen[number] = time.monotonic()
-            self._process = self._start() if number in _PASSED_ON and not self._closed else None
+    def _listen(self) -> None:
+        with self._process:
+            for line in self._process.stdout or ():
+                if line.strip():
+                    self._seen.append((int(line), time.monotonic()))
+                else:
+                    self._answers.release()
+            self._seen.append((-self._process.wait(), time.monotonic()))  # by a signal that came before its traps
+        self._answers.release()
 
 
 def exit_as(status: int) -> NoReturn:

@@ -47,6 +47,7 @@ _COLLECTIVES = (
 # fmt: off
 PATCHES = {
     "options":             Patch(WRAP,    ALWAYS,         ("argparse:ArgumentParser.parse_known_args",)),
+    "starting a program":  Patch(SPLICE,  ALWAYS,         ("subprocess:Popen._execute_child",)),  # to change its `env`
     "loader creation":     Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "DataLoader.__init__")),
     "iterator creation":   Patch(WRAP,    ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init__")),
     "iterator subclasses": Patch(REPLACE, ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init_subclass__")),

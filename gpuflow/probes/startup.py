@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gpuflow.probes import children
 from gpuflow.probes.core.imports import watch_import
 from gpuflow.probes.core.launcher import admit_tracer, announce
 from gpuflow.record import environment
@@ -46,6 +47,13 @@ def start() -> None:
         except Exception as error:  # as when a file of the job's hides a module of the standard library
             announce(settings, "notice", text=f"gpuflow could not read the script's options: {error!r}.")
 
+    def watch_children() -> None:
+        try:
+            children.watch_subprocess()
+        except Exception as error:
+            announce(settings, "notice", text=f"gpuflow could not follow the job's own programs: {error!r}.")
+
+    watch_import("subprocess", watch_children)
     watch_import("argparse", watch_options)  # many scripts read their options before they import torch
     watch_import("torch", before=lambda: announce(settings, "torch"), after=begin_session)
     watch_import("keras.src.callbacks.callback_list", begin_keras_session)

@@ -93,7 +93,8 @@ def _is_word(part: str, is_value: bool) -> bool:
     scraps = [piece for piece in pieces if piece.isdigit() or (len(piece) < 3 and piece.lower() not in _SHORT_WORDS)]
     if len(part) <= LONGEST_SUFFIX + 1:
         return len(scraps) <= 3
-    if is_value and numbers and len(part) >= SHORTEST_PASSWORD and not (part.islower() or part.isupper()):
+    is_mixed = numbers and len(part) >= SHORTEST_PASSWORD and not (part.islower() or part.isupper())
+    if is_value and (is_mixed or re.fullmatch(r"[A-Z][a-z]{4,}\d\d+", part)):  # as people make up passwords
         return False
     return _can_be_spoken(pieces) and (
         len(scraps) <= 2 + (not is_value and len(part) > 4 * len(scraps))

@@ -10,7 +10,7 @@ from gpuflow.record.unpatched import json, open, os, time
 
 
 def post(node_folder: str, kind: str, /, **fields: Any) -> None:
-    path = os.path.join(node_folder, INBOX, f"{time.time_ns()}-{os.getpid()}")
+    path = os.path.join(node_folder, INBOX, f"{time.perf_counter_ns():020}-{os.getpid()}")
     with contextlib.suppress(OSError):
         with open(path, "w", encoding="ascii") as file:
             json.dump({"note": kind, "pid": os.getpid(), **fields}, file)

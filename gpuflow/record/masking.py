@@ -21,14 +21,16 @@ MASK = "***"
 SHORTEST_REMEMBERED, SHORTEST_FOUND_ANYWHERE, MOST_REMEMBERED = 4, 8, 500  # a shorter value would turn up by chance
 LONGEST_COUNT = 5  # digits, as in --max_token 4096
 
-_PASSWORD = r"pass(?:word|wd|phrase|code)|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secrets?|credentials?"
+_PASSWORD = (
+    r"pass(?:word|wd|phrase|code)|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secrets?|cred(?:ential)?s?"
+)
 _KEY = r"(?:api|access|private|account|auth|license|wandb|comet|openai|encryption|signing|master|ssh|app).?key"
 _TOKEN = r"(?<!pad.)(?<![eb]os.)(?<!unk.)(?<!sep.)(?<!cls.)(?<!mask.)(?<!per.)token|(?<![a-z])(?:auth|bearer|cookie)"
 _SECRET_NAME = re.compile(
     rf"(?:{_PASSWORD}|{_KEY}|{_TOKEN}|authorization|^-*key)(?:.?\d+|.?(?:key|id|read|write|prod|dev|test))?$",
     re.IGNORECASE,
 )
-_PRECEDES_A_SECRET = re.compile(r"login|-[pP]|--user|-u")  # the last two only before a colon
+_PRECEDES_A_SECRET = re.compile(r"(?:--)?login|-[pP]|--user|-u")  # the last two only before a colon
 _NO_SECRET = re.compile(r"(?i)true|false|none|null|yes|no|auto|\$\w+|\$?\{.*\}|<.*>|\[[A-Z]+\]|\**")
 _QUOTED = r"""(?:"(?:\\.|[^"\\])*(?:"|$)|'(?:\\.|[^'\\])*(?:'|$))"""
 _SHELL_WORD = re.compile(rf"""(?:{_QUOTED}|\\.|[^\s"'\\;&|<>()]|(?<=[^\s&<>])&(?=[^\s&]))+""")
@@ -53,9 +55,8 @@ _NAMED_IN_CODE = (
     rf"[\"'](?=--){_NAME}[\"'],\s*(?P<value>{_LITERAL})",  # a command as a list
     rf"(?P<name>)(?:login|auth(?:enticate)?|Auth)\((?:(?:{_QUOTED}|[\w.]+),\s*)?(?P<value>{_LITERAL})",
 )
-_MAY_NAME_A_SECRET = re.compile(
-    r"(?i)pass|pw|pin|pat\b|secret|credential|key|token|auth|bearer|cookie|login|curl|hooks"
-)
+_MAY_NAME_A_SECRET = re.compile(r"(?i)pass|pw|pin|pat\b|secret|cred|key|token|auth|bearer|cookie|login|curl|hooks")
+_INTERPOLATION = re.compile(r"\$\{(?:now:[%\w:-]*|[a-z_.]+)\}")  # of Hydra
 _BETWEEN_STRINGS = re.compile(r"(?:,| \+| %|\)) .*|\).*")  # as in `print("token:", token, "...")`
 
 _hidden: set[str] = set()
@@ -81,12 +82,14 @@ def mask_shell(line: str) -> str:
 def mask_text(text: str) -> str:
     """A message, or the name of a sample."""
     _learn_from_this_process()
+    _learn_from_commands(text)
     return Masked(_hide_tokens(_hide_named(_NAMED_IN_TEXT, _hide_named(_NAMED_IN_CODE, text)), is_value=False))
 
 
 def mask_code(line: str) -> str:
     """Only its strings and comments, so that `token = tokens[0]` can still be read."""
     _learn_from_this_process()
+    _learn_from_commands(line)
     line = _hide_named(_NAMED_IN_CODE, line)
 
     def inside(match: re.Match[str]) -> str:
@@ -137,6 +140,12 @@ def _learn_from_this_process() -> frozenset[str]:
         elif "://" in value and "@" in value and (url := _URL.fullmatch(value)) and url[3]:
             _hide(url[3])
     return frozenset(os.environ.get(environment.HIDDEN, "").split())
+
+
+def _learn_from_commands(text: str) -> None:
+    """Those that are written as lists, as `subprocess` takes them and shows them in its errors."""
+    for listed in re.findall(r"""\[[^\[\]]{0,2000}?["']-[^\[\]]{0,2000}""", text):
+        _mask_words([word[1:-1] for word in re.findall(_QUOTED, listed)])
 
 
 def _hide(value: str) -> str:
@@ -190,7 +199,7 @@ def _mask_value(name: str, value: str) -> str:
         return _mask_url(_hide_named([_WEBHOOK], value))
     if len(value.split()) > 1 or value.startswith(("{", "[")):
         return _hide_tokens(_hide_named(_NAMED_IN_TEXT, value), is_value=True)
-    is_plain = _NO_SECRET.fullmatch(value) if value.startswith("$") else is_harmless(value)
+    is_plain = _NO_SECRET.fullmatch(value) if value.startswith("$") else is_harmless(_INTERPOLATION.sub("", value))
     return _hide_known(_hide_named(_NAMED_IN_TEXT, value)) if is_plain else _hide(value)
 
 

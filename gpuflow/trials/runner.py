@@ -18,10 +18,10 @@ from typing import Any
 
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.errors import GpuflowError
+from gpuflow.launch.command import users_environment
 from gpuflow.launch.guard.choice import Allowed, Guarded, guard
 from gpuflow.launch.guard.keeper import LOG_FILE, Keeper
 from gpuflow.launch.guard.scratch import remove_scratch
-from gpuflow.launch.injection import users_environment
 from gpuflow.launch.monitor import Monitor
 from gpuflow.launch.node import Node, Options
 from gpuflow.probes.trial import notes

@@ -239,6 +239,25 @@ def test_a_signal_that_missed_the_launcher_does_not_hide_the_next(tmp_path):
     assert launcher.returncode == -signal.SIGTERM
 
 
+def test_signals_in_quick_succession_each_arrive_once(tmp_path):
+    job = """
+        import os, signal, sys
+        numbers = [signal.SIGUSR1, signal.SIGTERM, signal.SIGURG, signal.SIGRTMIN]
+        for number in numbers:
+            signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
+        print(flush=True), sys.stdin.read()
+    """
+    sent = [signal.SIGUSR1, signal.SIGTERM, signal.SIGURG, signal.SIGRTMIN] * 4
+    with start(GPUFLOW, "run", script(tmp_path, job), cwd=tmp_path) as launcher:
+        launcher.stdout.readline()
+        wait_until(lambda: list(tmp_path.glob("gpuflow-runs/*/nodes/*/events.jsonl")))
+        received = []
+        for index, number in enumerate([*sent, signal.SIGUSR1]):
+            (os.killpg if index < 12 else os.kill)(launcher.pid, number)
+            received.append(int(launcher.stdout.readline()))
+        assert (received, launcher.communicate("")[0]) == ([*sent, signal.SIGUSR1], "")
+
+
 def test_death_by_a_signal_is_passed_up(tmp_path):
     recorded = record(tmp_path, "sh", "-c", "kill -TERM $$", status=-signal.SIGTERM)
     assert "No steps were recorded" in recorded.report["reason"]

@@ -180,7 +180,10 @@ def test_a_trial_and_its_orphans_end_when_gpuflow_is_killed(tmp_path):
                     return "sleep" in [member.name() for member in family] and family
 
             family = wait_until(family_with_the_orphan)
-            launcher.kill()
+            for member in (process, *family):
+                with contextlib.suppress(psutil.Error):  # as `pkill -9 -f` would
+                    if "gpuflow" in " ".join(member.cmdline()[1:]):
+                        member.kill()
         wait_until(lambda: all(map(is_gone, family)), 20)
         assert os.listdir(folder) == []
 

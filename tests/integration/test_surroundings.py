@@ -48,6 +48,42 @@ def test_a_script_that_sets_pythonpath_has_its_own_import_path(line, reaches_any
     assert profiled == [plain[0], str(has_gpuflow or reaches_any_python)]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"job.sh": "make -s", "Makefile": "include a.mk\nall:\n\tPYTHON -c 'SHOW'", "a.mk": "export PYTHONPATH ?= lib"},
+        {
+            "job.sh": "HERE=.; source $HERE/paths\nPYTHON -c 'SHOW'",
+            "paths": ': "${PYTHONPATH:=lib}"; export PYTHONPATH',
+        },
+        {"job.sh": "NAME=paths; source ./$NAME\nPYTHON -c 'SHOW'", "paths": "export PYTHONPATH=${PYTHONPATH:-lib}"},
+    ],
+)
+@pytest.mark.parametrize("python", ["python", "other/bin/python"])
+def test_a_default_for_pythonpath_holds_wherever_it_is_given(files, python, tmp_path):
+    call(sys.executable, "-m", "venv", "--without-pip", "other", cwd=tmp_path, check=True)
+    for name, text in files.items():
+        (tmp_path / name).write_text(
+            text.replace("PYTHON ", f"{python} ").replace("SHOW", "import sys; print(sys.path)")
+        )
+    plain, profiled = both_ways(tmp_path, "bash", "job.sh")
+    assert profiled == plain and f"{tmp_path}/lib" in plain[0]
+
+
+@pytest.mark.parametrize("parent", ["python", "other/bin/python"])
+@pytest.mark.parametrize("change", ["", "os.environ.setdefault('PYTHONPATH', 'lib')"])
+def test_a_python_sees_its_own_pythonpath_and_its_children_get_the_probes(parent, change, tmp_path):
+    call(sys.executable, "-m", "venv", "--without-pip", "other", cwd=tmp_path, check=True)
+    job = f"""
+        import os, subprocess
+        print(os.environ.get("PYTHONPATH"), flush=True); {change}
+        for env in (None, dict(os.environ)):
+            subprocess.run(["other/bin/python", "-c", "{PATH_AND_PROBES}"], env=env)
+    """
+    plain, profiled = both_ways(tmp_path, parent, script(tmp_path, job))
+    assert profiled == [line.replace("False", "True") for line in plain]
+
+
 def test_the_job_gets_no_variable_but_gpuflows_own(tmp_path):
     script(tmp_path, "env | grep -v ^GPUFLOW_ | sort", "job.sh")
     plain, profiled = both_ways(tmp_path, "sh", "job.sh", without=("PYTHONPATH", "LANG", "LC_ALL", "LC_CTYPE"))
@@ -68,9 +104,10 @@ def test_gpuflow_in_a_zip_file_has_its_probes(tmp_path):
 
 def test_no_mock_is_called_and_no_frozen_clock_is_read(tmp_path):
     job = """
-    import contextlib, freezegun
+    import contextlib, freezegun, time_machine
     from unittest import mock
-    train()
+    with time_machine.travel(0):
+        train()
     sleep, names = time.sleep, "time.sleep time.time time.perf_counter time.thread_time os.open os.write os.getpid"
     with contextlib.ExitStack() as stack:
         names += " os.path.exists builtins.open json.dumps"

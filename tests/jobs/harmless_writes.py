@@ -12,6 +12,8 @@ import tempfile
 from multiprocessing import shared_memory
 from pathlib import Path
 
+import filelock
+
 if __name__ == "__main__":
     os.makedirs("out", exist_ok=True)
     for _ in range(2):
@@ -23,6 +25,8 @@ if __name__ == "__main__":
     shutil.rmtree(Path("out/run-2/logs").resolve(strict=True))
     (marker := Path(tempfile.mkdtemp(), "ready")).touch()
     assert marker.exists()
+    with filelock.FileLock("data.lock"):
+        pass
     logging.basicConfig(filename="train.log")
     logging.warning("started")
     with open("notes.txt", "a") as notes, open(os.devnull, "w") as nothing:

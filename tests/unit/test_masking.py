@@ -51,6 +51,7 @@ def nothing_hidden_yet(monkeypatch):
         'os.system("curl -u alice:SECRET https://host")',
         "get_ipython().run_line_magic('env', 'DB_PASSWORD SECRET')",
         'connect("postgresql://alice:a/SECRET@db/x")',
+        'run(["curl", "-u", "carol:SECRET", url])',
         "load()  # password: SECRET",
         'password = "SECRET and the rest of a line that was cut',
     ],
@@ -152,6 +153,7 @@ def test_every_field_of_an_event_is_masked(tmp_path):
         "bash -c 'curl -u me:hunter https://host && python train.py'",
         "sshpass -p hunter ssh host",
         "mysql -phunter2",
+        "train.py --creds me:hunter",
         "train.py hunter --note 'it is hunter' --password hunter",
     ],
 )
@@ -192,6 +194,7 @@ def test_a_random_value_is_hidden_with_no_name_and_in_any_place(alphabet):
         "train.py --lr 3e-4 --betas 0.9,0.999 --size 224x224 -a resnet50 -p 10 --seed 20240101 --amp bf16",
         "train.py --model meta-llama/Llama-3.1-8B-Instruct --arch ResNet50 --base openai/clip-vit-base-patch32",
         "train.py model=seq2seq +trainer.max_epochs=3 'data.splits=[train,val]' --out runs/exp_01/model.ckpt",
+        "bash -c 'mkdir -p logs && python train.py hydra.run.dir=outputs/${now:%Y-%m-%d}'",
         "torchrun --nproc-per-node 8 --rdzv-endpoint 10.0.0.1:29500 -m pkg.train --data s3://bucket/imagenet/train",
         "python -u train.py --prompt 'a photo of a cat' --tokenizer gpt2 --hf_token '$HF_TOKEN' --name résumé",
         "bash -c 'cd work && CUDA_VISIBLE_DEVICES=0,1 python train.py --epochs 3 > log.txt 2>&1'",

@@ -360,6 +360,9 @@ def test_a_tar_of_traces_gives_the_report_of_its_folder(tmp_path, mode):
         archive.add(tmp_path / "traces", "traces")
     packed, plain = (load_report(tmp_path / name).to_dict() for name in ("traces.tar", "traces"))
     assert (packed["ranks"], len(packed["ranks"])) == (plain["ranks"], 2)
+    (tmp_path / "cut.tar").write_bytes((whole := (tmp_path / "traces.tar").read_bytes())[: len(whole) // 2])
+    with pytest.raises(GpuflowError, match="cut short"):
+        load_report(tmp_path / "cut.tar")
 
 
 def test_a_folder_may_hold_other_files_and_copies_but_not_two_jobs(tmp_path):

@@ -26,7 +26,6 @@ from gpuflow.lifeline import when_told
 from gpuflow.probes.trial.notes import QUESTIONS
 
 LOG_FILE = "log"
-_START = f"import json, sys; sys.path[:] = json.loads(input()); from {__name__} import main; main()"
 _DIE_WITH_PARENT, _ADOPT_ORPHANS = 1, 36
 _POLL = 0.005
 
@@ -35,15 +34,16 @@ class Keeper:
     """gpuflow's end of it. `home` holds the scratch folder, and is removed if gpuflow does not live to."""
 
     def __init__(self, guarded: Guarded, scratch: Path, home: Path) -> None:
-        # Through a pipe, so that `pkill -f train.py` leaves the keeper to clear up.
+        # Through a pipe, so that `pkill -f` for the script or for gpuflow leaves the keeper to clear up.
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", "-c", _START],
+            [sys.executable, "-I", "-S", "-B", "-c", "exec(input())"],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True,
         )  # fmt: skip
         assert self._process.stdin and self._process.stdout
         paths = [str(Path(__file__).parents[3]), *filter(None, sys.path)]
         orders = {**vars(guarded), "scratch": str(scratch), "home": str(home), "launcher": os.getpid()}
-        print(json.dumps(paths), json.dumps(orders), sep="\n", file=self._process.stdin, flush=True)
+        start = f"import sys; sys.path[:] = {paths!a}; from {__name__} import main; main()"
+        print(start, json.dumps(orders), sep="\n", file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline().strip()
         if not answer.isdecimal():
             self._process.communicate()

@@ -58,7 +58,9 @@ if __name__ == "sitecustomize":
             _start_probes()
     except Exception as error:
         sys.stderr.write("gpuflow: the probes did not start in this process: " + repr(error) + "\n")
+    _restore_path()
     if "gpuflow.probes.entry" not in sys.modules:
         _end_if_unguarded()
-    _restore_path()
+    elif "gpuflow.probes.children" in sys.modules:
+        sys.modules["gpuflow.probes.children"].hide_entry()
     _run_hidden_sitecustomize()

@@ -38,7 +38,9 @@ class Process:
         self.distributed = False
         self.patches, self.edges = Patches(), Edges()
         self.on_start: list[Callable[[], None]] = []  # of the recording
+        self.on_tick: list[Callable[[], None]] = []  # of the writing thread
         self.on_end: list[Callable[[], None]] = []
+        self._wall_offset = wall_offset()  # now, since time-machine changes even our own copy of the wall clock
         self._old_error = id(last_uncaught_error())
 
     def open_record(self, framework: Framework, read_batch: BatchReader) -> None:
@@ -65,7 +67,7 @@ class Process:
 
     def write_header(self, end: Callable[[], None], **fields: object) -> None:
         writer = self.recorder.writer
-        writer.event("process", host=host_name(), pid=os.getpid(), wall_offset=wall_offset(), **fields)
+        writer.event("process", host=host_name(), pid=os.getpid(), wall_offset=self._wall_offset, **fields)
         writer.event("code", libraries=writer.roots.libraries, sources=writer.roots.sources)
         Finalize(None, end, exitpriority=100)  # atexit does not run in a forked rank
 
@@ -97,6 +99,8 @@ class Process:
     def _tick(self) -> None:
         self.tracker.read_if_stalled()
         self._hangs.check(self.distributed)
+        for action in self.on_tick:
+            action()
         self._write_news()
 
     def _write_news(self) -> None:

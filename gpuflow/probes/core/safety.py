@@ -23,6 +23,7 @@ MEASUREMENTS = {
     "batch": "the time that making each batch takes",
     "batch shape": "the shapes and sizes of batches",
     "checkpoint": "the time that a framework's checkpoints take beside writing their tensors",
+    "child": "the processes that the job starts in an environment without gpuflow",
     "collective": "the time spent waiting for other ranks",
     "command line": "the flags that set a loader's arguments",
     "compile": "the time spent compiling",

@@ -124,7 +124,12 @@ class Diversion:
         if self.guard.may_change(real):
             return path
         name, new = os.path.basename(real), not really_exists(real)
-        is_log = _DISPOSABLE.search(name) or (_LOG_LIKE.search(name) and (new or appending))
+        # A new hidden file is a library's trial of the folder, or a draft whose renaming will stop the trial.
+        is_log = (
+            _DISPOSABLE.search(name)
+            or (new and name.startswith("."))
+            or (_LOG_LIKE.search(name) and (new or appending))
+        )
         return self.make_way(real) if is_log or self._is_fresh_temporary(real) else path
 
     def _is_fresh_temporary(self, path: str) -> bool:

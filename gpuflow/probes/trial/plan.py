@@ -23,7 +23,7 @@ from gpuflow.probes.trial.speedups import Speedups
 from gpuflow.probes.trial.unreached import Coverage
 from gpuflow.record import environment
 from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
-from gpuflow.record.unpatched import json, perf_counter
+from gpuflow.record.unpatched import json, os, perf_counter
 
 STEPS_AFTER_EVALUATION = 3  # what evaluation leaves behind may break the steps after it
 
@@ -64,6 +64,7 @@ class Trial:
             patches.replace("loader length", shortened, kind)  # endless loaders count out their epochs by it
 
         write_guard.before_stop.append(self.save)
+        self.process.on_tick.append(self._end_with_gpuflow)
         if self._speedups:
             self._speedups.install(patches)
             self._forwards.on_model_begins.append(self._speedups.model_begins)
@@ -73,6 +74,14 @@ class Trial:
             patches.replace("loader subclasses", lambda base, _: subclass_hook(base, shorten))
             shorten(DataLoader)
             shortcuts.install(patches)
+
+    def _end_with_gpuflow(self) -> None:
+        """In case the trial's keeper has been killed along with it."""
+        try:
+            if os.name == "posix" and self.process.settings.get(environment.HOST) == os.uname().nodename:
+                os.kill(int(self.process.settings[environment.LAUNCHER]), 0)
+        except ProcessLookupError:
+            os._exit(write_guard.STOP_STATUS)
 
     def check_epoch(self, iterator: Any) -> None:
         if self._batches:
@@ -162,6 +171,7 @@ class Trial:
     def save(self) -> None:
         """A trial is usually killed, and then nothing runs at its exit."""
         if self.process.recorder.started:
+            self.process.tracker.read()
             writer = self.process.recorder.writer
             if self._coverage and (frames := self._coverage.unreached(self._ended)) is not None:
                 sites = [writer.stack_id([frame], vital=True) for frame in frames]

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Callable
 from typing import Any
 
+from gpuflow.probes.children import inherited
 from gpuflow.probes.interpreters import gets_probes, python_command
 from gpuflow.probes.trial.notes import PROGRAM
 from gpuflow.probes.trial.write_guard import Guard
@@ -51,6 +52,6 @@ def _is_harmless(event: str, arguments: tuple[Any, ...]) -> bool:
         return False
     # On Windows the words have been joined by now.
     words = re.findall(r'"[^"]*"|\S+', command) if isinstance(command, str) else list(map(os.fsdecode, command))
-    environment = os.environ if arguments[-1] is None else arguments[-1]
+    environment = inherited() if arguments[-1] is None else arguments[-1]
     python = python_command([word.strip('"') for word in words], environment)
     return bool(python and GUARD in environment and GUARD_PROGRAMS in environment and gets_probes(python, environment))
