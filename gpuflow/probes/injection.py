@@ -18,7 +18,8 @@ _OTHER_ENVIRONMENT = re.compile(
 )
 # All that a shell script may do with an empty PYTHONPATH, if it is to do the same with our entry in there.
 _SETS_OR_EXTENDS = re.compile(
-    r"""\bPYTHONPATH\+?=(?:(?:(?!PYTHONPATH)[^\s;])*?\$(?:PYTHONPATH\b|\{PYTHONPATH(?::?-)?\}))?|export PYTHONPATH\b(?![ \t]*[?:+]?=)"""
+    r"""\bPYTHONPATH\+?=(?:(?:(?!PYTHONPATH)[^\s;])*?\$(?:PYTHONPATH\b|\{PYTHONPATH(?::?-)?\}))?"""
+    r"""|export PYTHONPATH\b(?![ \t]*[?:+]?=)"""
 )
 _SOURCED = re.compile(r"(?m)(?:^|[;&|] *)\s*(?:source|\.|-?include) +(.*)")
 _OF_THE_SYSTEM = re.compile(r"activate|conda|profile|rc\b|module|lmod")

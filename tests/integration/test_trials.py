@@ -95,6 +95,23 @@ def test_fit_caps_only_the_gpus_that_the_script_uses(tmp_path):
     assert "capped: [False, True]" in gpuflow("fit", "--yes", script(tmp_path, job), cwd=tmp_path, gpus=2).stderr
 
 
+def test_an_evaluation_just_before_the_guard_stops_a_rehearsal_counts(tmp_path):
+    job = """
+        import torch
+        model = torch.nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.utils.data.DataLoader(torch.ones(64, 8), 4):
+            model(x).sum().backward()
+            optimizer.step()
+        model.eval()
+        with torch.no_grad():
+            model(next(iter(torch.utils.data.DataLoader(torch.ones(4, 8), 2))))
+        torch.save(model, "best.pt")
+    """
+    stops = {"GPUFLOW_GUARD_KIND": "stop-before-write"}
+    assert answer("rehearse", "--yes", script(tmp_path, job), cwd=tmp_path, env=stops)["evaluation_batches"] == 1
+
+
 CONVOLUTIONS = """
     import sys, torch
     batch, side = int(sys.argv[1]), int(sys.argv[2])

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from gpuflow.probes.core.edges import FETCH_WITHOUT_GRAD
 from gpuflow.probes.core.patches import Function, subclass_hook
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
@@ -63,7 +64,7 @@ class Trial:
         def shorten(kind: type) -> None:
             patches.replace("loader length", shortened, kind)  # endless loaders count out their epochs by it
 
-        write_guard.before_stop.append(self.save)
+        write_guard.before_stop += [self._end_evaluation, self.save]
         self.process.on_tick.append(self._end_with_gpuflow)
         if self._speedups:
             self._speedups.install(patches)
@@ -74,6 +75,11 @@ class Trial:
             patches.replace("loader subclasses", lambda base, _: subclass_hook(base, shorten))
             shorten(DataLoader)
             shortcuts.install(patches)
+
+    def _end_evaluation(self) -> None:
+        """Its last batch ends at the next fetch, and the guard often stops a trial at the save that comes first."""
+        if loader := self.process.tracker.cutter.evaluation.loader:
+            self.process.edges.tell(FETCH_WITHOUT_GRAD, loader)
 
     def _end_with_gpuflow(self) -> None:
         """In case the trial's keeper has been killed along with it."""
