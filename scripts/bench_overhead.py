@@ -128,7 +128,7 @@ def whole(rounds: int) -> None:
 def settled(rounds: int) -> None:
     header("After the first minute", "Share of one core, outside the job")
     for kind in ("compute-bound", "data-bound"):
-        runs = [measure("gpuflow", kind, 10_000, after=60) for _ in range(max(1, rounds // 4))]
+        runs = [measure("gpuflow", kind, 5000, after=60) for _ in range(max(1, rounds // 4))]
         row(kind, interval([100 * one["helpers"] / one["step"] for one in runs], "%", 2))
 
 

@@ -1,7 +1,7 @@
 """Everything that gpuflow changes inside a job. No patch can be made without its row here.
 
 SPLICE   The function stays the same object, and gets a few more statements. See core/splicing.py. This is for one that
-         runs in every step, is imported by name, is traced by a compiler, or has the job's code run under it.
+         runs in every step, is imported by name, is traced by a compiler, or needs an argument changed.
 WRAP     Any other gets a plain wrapper. See core/wrapping.py.
 SWITCH   A native method gets a descriptor, once. The class still hands out the original. See core/standins.py.
 REPLACE  The name is bound to another object.
