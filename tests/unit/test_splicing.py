@@ -197,3 +197,12 @@ def test_a_wrapped_function_keeps_its_warnings_and_its_errors():
         call(call(1) - 1)
     assert {warning.filename for warning in caught} == {__file__}
     assert ([entry.name for entry in failure.traceback[1:]], results) == (["library"], [1, FAILED])
+
+
+def test_parsing_neither_warns_nor_makes_the_jobs_warnings_show_again():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        for _ in range(3):
+            warnings.warn("once", stacklevel=1)
+            parsed(r"pattern = '\d'")
+    assert [str(warning.message) for warning in caught] == ["once"]

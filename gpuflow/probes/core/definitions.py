@@ -7,7 +7,7 @@ import gc
 import linecache
 import warnings
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 
 def definition_of(code: CodeType) -> ast.FunctionDef:
@@ -50,15 +50,14 @@ def statements_of(definition: ast.FunctionDef) -> list[ast.stmt]:
 
 def parsed(text: str, file: str = "<unknown>") -> ast.Module:
     """Python 3.11 fails if two threads parse at once, and only a garbage collection lets another thread in."""
-    collects = gc.isenabled()
+    collects, filters = gc.isenabled(), cast(list[object], warnings.filters)
     gc.disable()
+    # The job has had its warnings about escapes already. The usual way to hide them makes all its others show again.
+    filters.insert(0, ignoring := ("ignore", None, Warning, None, 0))
     try:
-        if "\\" not in text:  # changing the filters makes the job's own warnings show again
-            return ast.parse(text, file)
-        with warnings.catch_warnings():  # the job has had its warnings about escapes already
-            warnings.simplefilter("ignore")
-            return ast.parse(text, file)
+        return ast.parse(text, file)
     finally:
+        filters[:] = [one for one in filters if one is not ignoring]
         if collects:
             gc.enable()
 
