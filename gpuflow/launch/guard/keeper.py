@@ -89,6 +89,7 @@ def main() -> None:
         _kill_descendants()
         if supervisor:
             supervisor.remove_what_was_shared()
+        time.sleep(0.02)  # a process closes its pipes a moment before it is gone
         if not _is_alive(orders["launcher"]):
             remove_scratch(Path(orders["home"]))
         os._exit(0)  # the supervisor's thread never ends
@@ -135,7 +136,7 @@ def _kill_descendants() -> None:
     """Outright, since signal handlers save checkpoints. Until none is left, as one may be starting another."""
     deadline = time.monotonic() + 10
     while time.monotonic() < deadline:
-        living = [process for process in psutil.Process().children(recursive=True) if _is_alive(process.pid, 0)]
+        living = [process for process in psutil.Process().children(recursive=True) if _is_alive(process.pid)]
         if not living:
             return
         for process in living:
@@ -144,8 +145,7 @@ def _kill_descendants() -> None:
         time.sleep(_POLL)
 
 
-def _is_alive(pid: int, patience: float = 0.02) -> bool:
-    time.sleep(patience)  # a process closes its pipes a moment before it is gone
+def _is_alive(pid: int) -> bool:
     with contextlib.suppress(psutil.Error):
         return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
     return False

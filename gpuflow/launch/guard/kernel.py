@@ -11,6 +11,7 @@ from pathlib import Path
 NEW_MOUNT_NAMESPACE, NEW_USER_NAMESPACE = 0x20000, 0x10000000
 READ_ONLY, REMOUNT, BIND, RECURSIVE, PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
 DETACH = 2
+_NO_NEW_PRIVILEGES = 38
 
 
 def call(function: str, *arguments: int | str | bytes | None) -> int:
@@ -23,6 +24,11 @@ def call(function: str, *arguments: int | str | bytes | None) -> int:
         number = ctypes.get_errno()
         raise OSError(number, f"{function}: {os.strerror(number)}")
     return result
+
+
+def forgo_new_privileges() -> None:
+    """An ordinary user must, before confining a process."""
+    call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
 
 
 def version() -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from gpuflow.launch.guard import kernel, seccomp
 from gpuflow.probes.trial.notes import SETTINGS
 
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_ASK_VERSION, _PATH_BENEATH, _NO_NEW_PRIVILEGES = 1, 1, 38
+_ASK_VERSION, _PATH_BENEATH = 1, 1
 _WRITE_FILE, _REMOVE_AND_MAKE, _MOVE, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
 
 
@@ -41,7 +41,7 @@ def confine(scratch: str) -> None:
         rule = struct.pack("=Qi", on_folders if os.path.isdir(path) else on_files, descriptor)
         kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, rule, 0)
         os.close(descriptor)
-    kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    kernel.forgo_new_privileges()
     kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
     os.close(ruleset)
     seccomp.drop_metadata_changes(refuse_truncate=not on_files & _TRUNCATE)

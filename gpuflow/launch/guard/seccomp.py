@@ -37,7 +37,7 @@ _METADATA = """
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _CALL_FIELD, _MACHINE_FIELD, _ARGUMENTS_FIELD = 0, 4, 16
 _ALLOW, FAIL_WITH, ASK = 0x7FFF0000, 0x00050000, 0x7FC00000
-_NO_NEW_PRIVILEGES, _SET_FILTER = 38, 1
+_SET_FILTER = 1
 _KEEP_SPECULATION, _NEW_LISTENER = 1 << 2, 1 << 3  # without the first, older kernels slow a filtered process down
 _WAIT_THROUGH_SIGNALS = 1 << 5  # or a call that is never interrupted alone could be, while it waits for its answer
 
@@ -81,7 +81,7 @@ def install(rules: Iterable[Rule], with_listener: bool = False) -> int:
         program += [(_IF_EQUAL, 0, len(outcome), known[rule.call]), *outcome]
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("=HBBI", *instruction) for instruction in program))
-    kernel.call("prctl", _NO_NEW_PRIVILEGES, 1, 0, 0, 0)
+    kernel.forgo_new_privileges()
     listening = _NEW_LISTENER | _WAIT_THROUGH_SIGNALS * (kernel.version() >= (5, 19))
     flags = _KEEP_SPECULATION | listening * with_listener
     return kernel.call(

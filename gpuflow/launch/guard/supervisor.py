@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import functools
 import ipaddress
@@ -18,7 +19,7 @@ from pathlib import Path
 from gpuflow.launch.guard import kernel, seccomp
 from gpuflow.launch.guard.reach import STOP, Address, Reach
 from gpuflow.launch.guard.seccomp import ASK, FAIL_WITH, Rule
-from gpuflow.probes.trial.write_guard import SHARED_MEMORY, WRITE_FLAGS
+from gpuflow.probes.trial.write_guard import SHARED_MEMORY, WRITE_FLAGS, entry_of
 
 _RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
 _QUESTION, _REPLY = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
@@ -116,11 +117,7 @@ class Supervisor:
         folder = _signed(arguments[position - 1]) if "at" in call[-3:] and position else _HERE
         path = os.path.join(f"/proc/{thread}/{'cwd' if folder == _HERE else f'fd/{folder}'}", name)
         follows = call.startswith(("open", "creat", "truncate"))
-        path = (
-            os.path.realpath(path)
-            if follows
-            else os.path.join(os.path.realpath(os.path.dirname(path)), Path(path).name)
-        )
+        path = os.path.realpath(path) if follows else entry_of(path)
         if not path.startswith(SHARED_MEMORY + "/"):
             return 0
         top = path.split("/")[3]
@@ -131,7 +128,7 @@ class Supervisor:
 
 
 def _signed(argument: int) -> int:
-    return int.from_bytes((argument & 0xFFFFFFFF).to_bytes(4, "little"), "little", signed=True)
+    return ctypes.c_int(argument).value
 
 
 def _read(thread: int, start: int, size: int) -> bytes:

@@ -10,6 +10,7 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.recorder import usable_cores
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.pytorch.device_clock import active_devices
+from gpuflow.record.folders import slurm_restarts
 from gpuflow.record.unpatched import os
 
 # torchrun's come first: its ranks all inherit one Slurm task's values.
@@ -46,7 +47,7 @@ def in_process_group() -> bool:
 
 def rank_fields() -> dict[str, Any]:
     fields = {
-        "attempt": (_number("TORCHELASTIC_RESTART_COUNT") or 0) + (_number("SLURM_RESTART_COUNT") or 0),
+        "attempt": (_number("TORCHELASTIC_RESTART_COUNT") or 0) + slurm_restarts(),
         "cores": usable_cores(),
         "threads": torch.get_num_threads(),
     }
