@@ -130,6 +130,46 @@ def test_a_guest_counts_the_steps_of_each_new_optimizer_but_not_of_a_second_one(
     assert steps_of_guests(job) == steps
 
 
+def loop_of_a_thread(job, steps, passes, with_loader, watched):
+    """It pauses wherever Python may turn to another thread."""
+    optimizer = Optimizer()
+    for _ in range(steps):
+        for _ in range(passes):
+            if with_loader and job.tracker.thread == threading.get_ident():
+                yield job.note(edges.FETCH, job.loader)
+                yield job.note(edges.FETCHED, job.loader)
+            yield job.note(edges.BACKWARD)
+            yield job.note(edges.BACKWARD_END)
+        yield job.note(edges.UPDATE)
+        job.changed |= watched
+        yield job.note(edges.UPDATE_END, weakref.ref(optimizer))
+
+
+@pytest.mark.parametrize("with_loader", [True, False])
+@pytest.mark.parametrize("passes", [1, 3])
+@pytest.mark.parametrize("threads", [2, 3])
+def test_each_update_counts_once_however_threads_take_turns(threads, passes, with_loader, tmp_path_factory):
+    wrong = {}
+    for seed in range(70):
+        job, draw = Job(tmp_path_factory.mktemp("run")), random.Random(seed)
+        steps, stays = draw.choice([2, 12]), draw.choice([0.3, 0.7, 0.97])
+        loops = {
+            ThreadPoolExecutor(1): loop_of_a_thread(job, steps, passes, with_loader, draw.random() < 0.7)
+            for _ in range(threads)
+        }
+        running = None
+        while loops:
+            running = running if running in loops and draw.random() < stays else draw.choice(list(loops))
+            job.now += 2**-10
+            if running.submit(next, loops[running], "ended").result() == "ended":
+                del loops[running]
+                running.shutdown()
+        counted = (job.table()["kind"] == StepKind.OPTIMIZER).sum() + job.tracker.other_loops._steps
+        if counted != threads * steps:
+            wrong[seed] = int(counted) - threads * steps
+    assert not wrong
+
+
 def test_every_step_has_the_same_times_whether_or_not_it_is_detailed(job):
     job.train(3000, unit=2**-10)
     assert set(job.steps("duration", "data", "backward", "optimizer")) == {(6 / 1024, 3 / 1024, 2 / 1024, 1 / 1024)}

@@ -122,6 +122,7 @@ class StepTracker:
                 return False
             if self.thread != get_ident() and (other := self._other_cutter(edge, at)) is not self.cutter:
                 if other:
+                    self.cutter.updates.hooked_elsewhere |= edge == edges.UPDATE
                     READERS[edge](other, at, subject)
                 return False
             return self._read_live(edge, at, subject)

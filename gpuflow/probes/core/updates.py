@@ -16,6 +16,7 @@ class Updates:
         self._is_new, self._weights_changed = is_new, weights_changed
         self.lead: Reference = lambda: None  # the optimizer that counts the steps
         self.hooked = False  # whether any optimizer has been seen
+        self.hooked_elsewhere = False  # whether another thread has one, whose updates may show in the weights too
         self.missed = 0  # updates that passed for a follower's, and turned out to be the next lead's first
         self.accumulates_unhooked = self._weights_rested = False
         self._followers: dict[int, Reference] = {}  # that have stepped since the lead did
@@ -52,6 +53,6 @@ class Updates:
         if self.hooked:
             return False
         changed = self._weights_changed()
-        self.accumulates_unhooked |= changed and self._weights_rested
+        self.accumulates_unhooked |= changed and self._weights_rested and not self.hooked_elsewhere
         self._weights_rested = not changed
         return changed and self.accumulates_unhooked
