@@ -4,6 +4,9 @@ import pytest
 from pasting import apply_edits
 from support import answer, causes, record, script, variant
 
+from gpuflow.advice.advise import advise
+from gpuflow.analysis.compare import compare
+
 MIB = 1 << 20
 HEAD = """
     import json, random, sqlite3, time
@@ -178,9 +181,10 @@ def test_samples_and_real_tokens_are_counted_where_the_sequence_comes_first(tmp_
         update(model, optimizer, x.cuda())
     """
     run = record(tmp_path, script(tmp_path, HEAD + job), gpus=1)
-    comparison = answer("compare", run.folder, run.folder, cwd=tmp_path)
-    assert comparison["samples_per_epoch"] == [481, 481]
-    assert comparison["tokens_per_epoch"][0] == pytest.approx(240 * 50 + 10, rel=0.01)
+    # The command would also need a verdict, and whether so short a job gets one depends on the machine's speed.
+    comparison = compare(advise(run.folder), advise(run.folder))
+    assert comparison.samples_per_epoch == (481, 481)
+    assert comparison.tokens_per_epoch[0] == pytest.approx(240 * 50 + 10, rel=0.01)
     assert run.report["samples_per_second"] * run.report["step_ms"] / 1000 == pytest.approx(8, rel=0.03)
 
 

@@ -13,6 +13,7 @@ FITS_A_LINE = """
             time.sleep(0.005 if torch.is_autocast_enabled("cpu") else 0.03)
             return super().forward(x + OFFSET) - OFFSET * self.weight.sum()
     torch.compile = None  # a script that cannot take that change
+    torch.set_num_threads(1)  # on a busy machine, a pool's wait for its members would outlast the sleeps
     model, x = Net(8, 1), torch.randn(64, 8)
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
     while True:

@@ -369,3 +369,19 @@ def test_a_rare_reading_of_a_workers_other_threads_is_shared_by_the_batches_befo
     read = np.where(np.arange(200) % 50 == 49, 1.0, np.nan)
     run = advise(write_run(tmp_path / "run", workers=2, batch={"cpu": 1e-5 * read, "other_cpu": 0.1 * read}))
     assert run.evidence.feeds[0].record.mean("other_cpu") == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize(
+    ("costs", "probe", "verdict"),
+    [
+        ({"host": 0.006}, 0.002, "inconclusive"),
+        ({"host": 0.006}, 0.0005, "host-bound"),
+        ({"host": 0.03}, 0.004, "host-bound"),
+        ({"data": 0.006}, 0.002, "data-bound"),
+    ],
+)
+def test_a_host_stall_that_may_be_the_probes_own_gets_no_verdict(costs, probe, verdict, tmp_path):
+    with edited(write_run(tmp_path, **costs), STEPS) as steps:
+        steps["probe"] = probe
+    report = advise(tmp_path).report
+    assert (report.verdict, "own measuring" in (report.reason or "")) == (verdict, verdict == "inconclusive")
