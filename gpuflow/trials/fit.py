@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Sequence
 
-import msgspec
 import numpy as np
 
 from gpuflow import units
@@ -66,10 +65,7 @@ class Search:
             fit.largest_batch_by_size = self._batches_by_size(fit)
         fit.points = self._points
         assert self._last_fitting
-        try:
-            (self._trials.keep(self._last_fitting.analysis) / FIT_FILE).write_bytes(msgspec.json.encode(fit))
-        except (GpuflowError, OSError) as error:
-            self._trials.say(f"The trials could not be stored for the dashboard. {error}")
+        self._trials.keep(self._last_fitting.analysis, FIT_FILE, fit)
         return fit
 
     def _value(self, point: Point) -> int:

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.command import users_environment
@@ -27,7 +29,7 @@ from gpuflow.launch.node import Node, Options
 from gpuflow.probes.trial import notes
 from gpuflow.probes.trial.notes import read_note
 from gpuflow.probes.trial.write_guard import DIVERTED_FOLDER
-from gpuflow.record.folders import create_run, merge_runs
+from gpuflow.record.folders import create_run, make_runs_folder, merge_runs
 from gpuflow.record.frames import is_own_file
 from gpuflow.record.masking import mask_shell
 from gpuflow.units import printable
@@ -214,9 +216,15 @@ class Trials:
             )  # fmt: skip
         self._allowed = self._allowed._replace(network=True)
 
-    def keep(self, trial: AdvisedRun, folder: Path | None = None) -> Path:
-        """Stores a trial among the user's runs."""
-        return merge_runs([trial.evidence.run.folder], folder)
+    def keep(self, trial: AdvisedRun, file: str, answer: object, name: Path | None = None) -> bool:
+        """Stores a trial among the user's runs, with the answer in this file. A failure must not lose the answer."""
+        try:
+            folder = merge_runs([trial.evidence.run.folder], name and make_runs_folder() / name)
+            (folder / file).write_bytes(msgspec.json.encode(answer))
+        except (GpuflowError, OSError) as error:
+            self.say(f"The trials could not be stored for the dashboard. {error}")
+            return False
+        return True
 
 
 def _tail(file: Path) -> str:

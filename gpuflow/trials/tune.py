@@ -8,8 +8,6 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import msgspec
-
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.findings import advice_on_settings
@@ -25,7 +23,6 @@ from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError
 from gpuflow.importers.run_folder import import_traces
 from gpuflow.record import events, schema
-from gpuflow.record.folders import make_runs_folder
 from gpuflow.results import plain
 from gpuflow.trials.attempts import Attempts, Options, Tried, of_loaders
 from gpuflow.trials.runner import Trials
@@ -75,12 +72,7 @@ def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
 def _store(tuning: Tuning, baseline: AdvisedRun, trials: Trials) -> None:
     """Apart from the user's own runs, so that their latest stays the latest."""
     name = Path("tune", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    try:
-        folder = trials.keep(baseline, make_runs_folder() / name)
-        (folder / TUNE_FILE).write_bytes(msgspec.json.encode(tuning))
-    except (GpuflowError, OSError) as error:
-        trials.say(f"The trials could not be stored for the dashboard. {error}")
-    else:
+    if trials.keep(baseline, TUNE_FILE, tuning, name):
         trials.say(f"To see the trials as a chart, run: gpuflow dashboard {name}")
 
 
