@@ -42,6 +42,7 @@ def test_hugging_face_from_the_command_line(tmp_path):
     assert report["findings"][0]["paste"].startswith("--dataloader_num_workers ")
 
 
+@pytest.mark.alone  # waits for a core make the replay of its 15 steps unsure, and an unsure gain is not shown
 def test_hugging_face_with_arguments_that_are_changed_later_and_set_two_loaders(tmp_path):
     source = (JOBS / "hugging_face.py").read_text().replace("return 320", "return 120")
     source = source.replace("    config = ", "    arguments = arguments.set_dataloader(8)\n    config = ")
