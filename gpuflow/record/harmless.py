@@ -86,7 +86,7 @@ def _is_word(part: str, is_value: bool) -> bool:
         return True
     if part.isdigit():
         return len(part) <= (LONGEST_NUMBER if is_value else LONGEST_WORD)
-    if not part.isalnum():
+    if not part.isalnum() or (part.isupper() and len(part) > LONGEST_CAPITALS):
         return False
     pieces = _PIECES.findall(part)
     numbers = [piece for piece in pieces if piece.isdigit()]

@@ -10,7 +10,7 @@ import functools
 import re
 import sys
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gpuflow.record import environment
@@ -22,12 +22,13 @@ SHORTEST_REMEMBERED, SHORTEST_FOUND_ANYWHERE, MOST_REMEMBERED = 4, 8, 500  # a s
 LONGEST_COUNT = 5  # digits, as in --max_token 4096
 
 _PASSWORD = (
-    r"pass(?:word|wd|phrase|code)|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secrets?|cred(?:ential)?s?"
+    r"pass(?:word|wd|phrase|code)s?|(?<![a-z])(?<!ward.)(?:pass|pwd|pw|pin|pat)(?![a-z])|secrets?|cred(?:ential)?s?"
 )
-_KEY = r"(?:api|access|private|account|auth|license|wandb|comet|openai|encryption|signing|master|ssh|app).?key"
+_KEY = r"(?:api|access|private|account|auth|license|wandb|comet|openai|encryption|signing|master|ssh|app).?keys?"
 _TOKEN = r"(?<!pad.)(?<![eb]os.)(?<!unk.)(?<!sep.)(?<!cls.)(?<!mask.)(?<!per.)token|(?<![a-z])(?:auth|bearer|cookie)"
+_TOKENS_OF_A_SERVICE = r"(?:api|access|auth|hf|hub).?tokens"  # other tokens in the plural are a text's
 _SECRET_NAME = re.compile(
-    rf"(?:{_PASSWORD}|{_KEY}|{_TOKEN}|authorization|^-*key)(?:.?\d+|.?(?:key|id|read|write|prod|dev|test))?$",
+    rf"(?:{_PASSWORD}|{_KEY}|{_TOKEN}|{_TOKENS_OF_A_SERVICE}|authorization|^-*key)(?:.?\d+|.?(?:key|id|read|write|prod|dev|test))?$",
     re.IGNORECASE,
 )
 _PRECEDES_A_SECRET = re.compile(r"(?:--)?login|-[pP]|--user|-u")  # the last two only before a colon
@@ -55,6 +56,9 @@ _NAMED_IN_CODE = (
     rf"[\"'](?=--){_NAME}[\"'],\s*(?P<value>{_LITERAL})",  # a command as a list
     rf"(?P<name>)(?:login|auth(?:enticate)?|Auth)\((?:(?:{_QUOTED}|[\w.]+),\s*)?(?P<value>{_LITERAL})",
 )
+_ASSIGNED = re.compile(rf"{_NAME}(?:[\"']\]?)?\s*(?:=(?!=)|(?<=[\"']):)")
+_PART_OF_CODE = re.compile(rf"(?:[=!]=|\bin)\s*{_LITERAL}|(?P<value>{_LITERAL}|\d{{4,}}\b)|[\w.]*[\[({{]|[\w.]+|\S")
+_MAY_BE_A_NUMBER = re.compile(r"(?i)pass(?:word|wd|phrase|code)|pwd|pin")
 _MAY_NAME_A_SECRET = re.compile(r"(?i)pass|pw|pin|pat\b|secret|cred|key|token|auth|bearer|cookie|login|curl|hooks")
 _INTERPOLATION = re.compile(r"\$\{(?:now:[%\w:-]*|[a-z_.]+)\}")  # of Hydra
 _BETWEEN_STRINGS = re.compile(r"(?:,| \+| %|\)) .*|\).*")  # as in `print("token:", token, "...")`
@@ -83,14 +87,14 @@ def mask_text(text: str) -> str:
     """A message, or the name of a sample."""
     _learn_from_this_process()
     _learn_from_commands(text)
-    return Masked(_hide_tokens(_hide_named(_NAMED_IN_TEXT, _hide_named(_NAMED_IN_CODE, text)), is_value=False))
+    return Masked(_hide_tokens(_hide_named(_NAMED_IN_TEXT, _hide_in_code(text)), is_value=False))
 
 
 def mask_code(line: str) -> str:
     """Only its strings and comments, so that `token = tokens[0]` can still be read."""
     _learn_from_this_process()
     _learn_from_commands(line)
-    line = _hide_named(_NAMED_IN_CODE, line)
+    line = _hide_in_code(line)
 
     def inside(match: re.Match[str]) -> str:
         closing = match[0][0] if match[0][1:].endswith(match[0][0]) else ""
@@ -104,7 +108,7 @@ def mask_code(line: str) -> str:
 def learn_from(lines: Sequence[str]) -> None:
     """The secrets that a file names, which its other lines and the job's messages may repeat without a name."""
     for line in filter(_MAY_NAME_A_SECRET.search, lines):
-        _hide_named(_NAMED_IN_CODE, line[: 100 * LONGEST_WORD])
+        _hide_in_code(line[: 100 * LONGEST_WORD])
 
 
 def mask_fields(value: Any) -> Any:
@@ -143,7 +147,10 @@ def _learn_from_this_process() -> frozenset[str]:
 
 
 def _learn_from_commands(text: str) -> None:
-    """Those that are written as lists, as `subprocess` takes them and shows them in its errors."""
+    """Those that are written as lists or strings, as `subprocess` takes them and shows them in its errors."""
+    for quoted in re.findall(_QUOTED, text) if " -p " in text else ():
+        if " -p " in quoted:
+            mask_shell(quoted[1:].removesuffix(quoted[0]))
     for listed in re.findall(r"""\[[^\[\]]{0,2000}?["']-[^\[\]]{0,2000}""", text):
         _mask_words([word[1:-1] for word in re.findall(_QUOTED, listed)])
 
@@ -249,14 +256,48 @@ def _hide_tokens(text: str, is_value: bool) -> str:
     return _TOKENS.sub(judge, _hide_known(text))
 
 
+def _hide_in_code(text: str) -> str:
+    for match in reversed(list(_ASSIGNED.finditer(text))) if _MAY_NAME_A_SECRET.search(text) else ():
+        for literal in reversed(list(_possible_values(text, match.end()))) if _names_a_secret(match["name"]) else ():
+            value = _unquoted(literal[0])
+            may_be_secret = value != literal[0] or _MAY_BE_A_NUMBER.search(match["name"])
+            if may_be_secret and not _BETWEEN_STRINGS.fullmatch(value) and _mask_value(match["name"], value) != value:
+                text = f'{text[: literal.start()]}"{MASK}"{text[literal.end() :]}'
+    return _hide_named(_NAMED_IN_CODE, text)
+
+
+def _possible_values(text: str, start: int) -> Iterator[re.Match[str]]:
+    """The literals that the expression there may come to, or hold. Those in a call or a subscript only find it."""
+    opened: list[bool] = []  # for each bracket, whether it is one of those
+    for part in _PART_OF_CODE.finditer(text, start, start + 100 * LONGEST_WORD):
+        if part["value"]:
+            yield from () if any(opened) else [part]
+        elif part[0][-1] in "[({":
+            opened.append(len(part[0]) > 1 or text[part.start() - 1] in ")]")
+        elif part[0] in ")]}" and opened:
+            opened.pop()
+        elif part[0] in ")]}#" or (part[0] in ",;" and not opened):
+            return
+        if not opened and text.startswith("\n", part.end()):
+            return
+
+
+def _unquoted(literal: str) -> str:
+    return re.sub(r"""^[rbuf]{0,2}["']+|["']+$""", "", literal)
+
+
+def _names_a_secret(name: str) -> bool:
+    """In code and messages, a plain `key` is a dictionary's, and a `pass` is one through the data."""
+    return bool(_SECRET_NAME.search(name)) and name.lower() not in ("key", "pass")
+
+
 def _hide_named(patterns: Sequence[str], text: str) -> str:
     """The value that follows each secret's name. A pattern whose name is empty is sure without one."""
     for pattern in patterns if _MAY_NAME_A_SECRET.search(text) else ():
         start, search = 0, re.compile(pattern).search
         while match := search(text, start):
-            name, value = match["name"], re.sub(r"""^[rbuf]{0,2}["']+|["']+$""", "", match["value"])
-            # In code and messages, a plain `key` is a dictionary's, and a `pass` is one through the data.
-            is_secret = not name or (_SECRET_NAME.search(name) and name.lower() not in ("key", "pass"))
+            name, value = match["name"], _unquoted(match["value"])
+            is_secret = not name or _names_a_secret(name)
             start = match.end("name") + (not name)
             if is_secret and not _BETWEEN_STRINGS.fullmatch(value) and _mask_value(name or "token", value) != value:
                 mask = f'"{MASK}"' if patterns is _NAMED_IN_CODE else MASK

@@ -52,6 +52,10 @@ def nothing_hidden_yet(monkeypatch):
         "get_ipython().run_line_magic('env', 'DB_PASSWORD SECRET')",
         'connect("postgresql://alice:a/SECRET@db/x")',
         'run(["curl", "-u", "carol:SECRET", url])',
+        'connect(password="first" if mode == "local" else "SECRET", port=1)',
+        'connect(api_keys=["first", "SECRET"])',
+        'config = {"passwords": ("first", "SECRET"), "lr": 1}',
+        'os.system("sshpass -p SECRET scp model.pt host:")',
         "load()  # password: SECRET",
         'password = "SECRET and the rest of a line that was cut',
     ],
@@ -86,6 +90,9 @@ def test_a_secret_is_known_by_its_shape(text, secret):
         'tokenizer.pad_token = "[PAD]"',
         'image = read(file, key="image")',
         "login(token=args.token)",
+        'login(token=config["hub"]["write"] if mode == "upload" else None, name="alice")',
+        'generate(tokens=["hello", "world"], image_token_id=151655, steps_per_pass=1000, pin=True)',
+        'os.system("mkdir -p logs/first && ls")',
         'print("token:", token.item(), "loss:", loss.item())',
         'print(f"ms per token: {time.item()}")',
         'if token == "<eos>":',
@@ -118,6 +125,16 @@ def test_a_value_from_the_environment_or_the_command_line_is_hidden_without_its_
     assert mask_text("refused correct horse, batterystaple in validation") == "refused ***, *** in validation"
 
 
+def test_a_password_may_be_a_number():
+    assert mask_code("connect(passwd=73915009, port=3306)") == 'connect(passwd="***", port=3306)'
+
+
+def test_no_id_of_an_aws_key_passes_for_a_word():
+    draw = random.Random(0)
+    keys = ["AKIA" + "".join(draw.choices(string.ascii_uppercase + "234567", k=16)) for _ in range(400)]
+    assert set(mask_command(keys)) == {"***"}
+
+
 def test_a_long_line_is_masked_before_it_is_cut(tmp_path):
     (tmp_path / "a.py").write_text(f'call({"1, " * 55}"postgresql://me:{"SECRET" * 9}@db")')
     assert "SECRET" not in source_line(str(tmp_path / "a.py"), 1)
@@ -141,6 +158,9 @@ def test_every_field_of_an_event_is_masked(tmp_path):
         "train.py +logger.wandb.api_key=hunter",
         "train.py 'db.password=a hunter&b'",
         "train.py --key hunter",
+        "train.py --api-keys hunter",
+        "train.py --passwords hunter",
+        "train.py --hf_tokens hunter",
         """train.py --config '{"apiKey": "hunter", "lr": 1}'""",
         "train.py --db 'host=db password=hunter'",
         "train.py --header 'Authorization: Bearer hunter'",
