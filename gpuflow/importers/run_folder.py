@@ -51,7 +51,9 @@ def _refuse_several_jobs(processes: list[_Process]) -> None:
             or (other.ranks.rank == first.ranks.rank and other.pid != first.pid)
         ):
             raise GpuflowError(
-                f"{first.file} and {other.file} are from different jobs. Import each job's traces apart, "
+                f"{first.file} holds traces of different jobs. Unpack it, and import each job's traces apart."
+                if first.file == other.file
+                else f"{first.file} and {other.file} are from different jobs. Import each job's traces apart, "
                 "or give the two to `gpuflow compare`."
             )
 

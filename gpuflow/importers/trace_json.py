@@ -65,6 +65,16 @@ class Header(msgspec.Struct):
 _EVENTS = msgspec.json.Decoder(list[Event], strict=False)
 
 
+def _header_of(fields: dict[str, object]) -> Header:
+    """Field by field, so that an odd description of a card does not cost the trace its rank."""
+    valid = {}
+    for name, value in fields.items():
+        with contextlib.suppress(msgspec.ValidationError):
+            msgspec.convert({name: value}, Header, strict=False)
+            valid[name] = value
+    return msgspec.convert(valid, Header, strict=False)
+
+
 class TraceJson:
     """`header`, `skipped` and `cut_short` are known once `blocks` has ended."""
 
@@ -93,9 +103,12 @@ class TraceJson:
         text = ""
         for piece in self._text:
             searched, text = max(0, len(text) - _SEARCHED_FOR_A_CUT), text + piece
+            # Anything else that has a trace inside, such as an archive of an unknown kind, may have several.
+            if text[:_SEARCHED_FOR_A_CUT].lstrip()[:1] not in ("", "{", "["):
+                break
             if begin := _EVENTS_BEGIN.search(text, searched):
                 return text[: begin.end()], text[begin.end() :]
-            if len(text) > LONGEST_EVENT or text[:_SEARCHED_FOR_A_CUT].lstrip()[:1] not in ("", "{"):
+            if len(text) > LONGEST_EVENT:
                 break
         if not text.strip():
             raise NotATraceError(f"{self._name} is empty. The profiler may not have finished writing it.")
@@ -112,7 +125,7 @@ class TraceJson:
         tail = rest[rest.index("]", end.start()) :].replace("\\", "/") if end else "]}"
         for text in (head + "]}", head + tail):
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
-                self.header = msgspec.json.decode(_NO_NUMBER.sub("null", text), type=Header)
+                self.header = _header_of(msgspec.json.decode(_NO_NUMBER.sub("null", text), type=dict[str, object]))
 
     def _decode(self, text: str) -> list[Event]:
         with contextlib.suppress(msgspec.DecodeError, RecursionError):

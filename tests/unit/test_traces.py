@@ -365,6 +365,25 @@ def test_a_tar_of_traces_gives_the_report_of_its_folder(tmp_path, mode):
         load_report(tmp_path / "cut.tar")
 
 
+def test_an_archive_of_two_jobs_is_refused_and_so_is_one_of_an_unknown_kind(tmp_path):
+    with tarfile.open(tmp_path / "jobs.tar", "w") as archive:
+        for size in (1, 2):
+            archive.add(loop(world_size=size).save(tmp_path / f"{size}.json"))
+    with pytest.raises(GpuflowError, match=r"jobs\.tar holds traces of different jobs"):
+        load_report(tmp_path / "jobs.tar")
+    (tmp_path / "jobs.ar").write_text("".join(f"{size}.json {loop(world_size=size).text()}" for size in (1, 2)))
+    with pytest.raises(GpuflowError, match="not JSON"):
+        load_report(tmp_path / "jobs.ar")
+
+
+@pytest.mark.parametrize("memory", [8e9, "unknown"])
+def test_an_odd_field_in_a_header_does_not_lose_the_rank(memory, tmp_path):
+    for rank in range(2):
+        trace = json.loads(loop(rank=rank, world_size=2).text()) | {"deviceProperties": [{"totalGlobalMem": memory}]}
+        (tmp_path / f"{rank}.json").write_text(json.dumps(trace))
+    assert [one.rank for one in load_report(tmp_path).ranks] == [0, 1]
+
+
 def test_a_folder_may_hold_other_files_and_copies_but_not_two_jobs(tmp_path):
     for name in ("a.json", "a.json.gz"):
         loop().save(tmp_path / name)
