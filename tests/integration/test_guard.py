@@ -114,6 +114,20 @@ def test_without_the_view_python_stops_before_the_change(prepare, project, scrat
     assert stopped_write(scratch) == str(project / STOPPED_AT[way])
 
 
+def test_a_lock_or_a_log_that_exists_already_behaves_as_it_does_unguarded(prepare):
+    job = """if True:
+        import filelock, pathlib
+        with filelock.FileLock("train.log", timeout=5):  # which opens an existing file without O_CREAT
+            pass
+        pathlib.Path("train.log").write_text("new")
+        with open("notes.txt", "a") as notes:
+            notes.write("more")
+        print(open("train.log").read(), open("notes.txt").read())
+    """
+    result = run(prepare(STOP_BEFORE_WRITE, [sys.executable, "-c", job]))
+    assert result.stdout == "new precious notes.txtmore\n", result.stderr
+
+
 @pytest.mark.parametrize(
     "save",
     [

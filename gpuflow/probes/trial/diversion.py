@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import io
@@ -23,6 +24,7 @@ from gpuflow.probes.trial.write_guard import (
     within,
 )
 
+LARGEST_COPIED = 64 << 20  # the twin of a larger log starts empty
 _DISPOSABLE = re.compile(r"\.(log|lock)$")
 _LOG_LIKE = re.compile(r"\.(txt|out|err|csv|tsv|jsonl?|ya?ml|png|jpg)$|\.tfevents\.")
 
@@ -50,6 +52,7 @@ class Diversion:
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
+        self._copied: set[str] = set()  # the names of the user's files for which this process now finds their twins
 
     def install(self) -> None:
         replacements: dict[str, Callable[..., Any]] = {
@@ -84,6 +87,8 @@ class Diversion:
         return twin if really_exists(twin) else None
 
     def look_up(self, original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._copied and is_path(path) and os.path.basename(os.fsdecode(path)) in self._copied:
+            path = self.existing_twin(path, keywords) or path
         try:
             return original(path, *arguments, **keywords)
         except FileNotFoundError:
@@ -130,7 +135,16 @@ class Diversion:
             or (new and name.startswith("."))
             or (_LOG_LIKE.search(name) and (new or appending))
         )
+        if is_log and not new and os.path.isfile(real) and os.path.getsize(real) <= LARGEST_COPIED:
+            self._copy(real)
         return self.make_way(real) if is_log or self._is_fresh_temporary(real) else path
+
+    def _copy(self, path: str) -> None:
+        """The job may count on a file that exists, as a lock does that opens it and then looks it up again."""
+        is_copied_or_unreadable = contextlib.suppress(FileExistsError, PermissionError)
+        with is_copied_or_unreadable, open(path, "rb") as own, open(self.make_way(path), "xb") as twin:
+            twin.write(own.read())
+        self._copied.add(os.path.basename(path))
 
     def _is_fresh_temporary(self, path: str) -> bool:
         return any(
