@@ -39,10 +39,9 @@ _NO_VERDICT = {
     "or what the GPU waits for. Start the job with `gpuflow run` for those.",
     "failed early": "The job failed before its first step ended.",
     "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
-    "no torch": "No steps were recorded, because the job did not import torch, "
-    "or call Keras' fit, evaluate or predict. "
-    "Device, "
-    "host and stack samples were still taken.",
+    "no torch": "No steps were recorded: gpuflow saw no import of torch, and no call of Keras' fit, evaluate or "
+    "predict. If a tool starts the job with a clean environment, have it pass on the GPUFLOW_* variables, as "
+    "`pass_env` does in tox. Device, host and stack samples were still taken.",
     "no python": "No steps were recorded: gpuflow's probes got into no Python 3.10 or later. Install gpuflow in the "
     "environment that trains, and put `gpuflow run` inside any sudo or container.",
     "damaged": "The record is damaged: its steps are missing.",

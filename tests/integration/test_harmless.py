@@ -188,7 +188,7 @@ def test_streams_arguments_and_exit_status_pass_through(tmp_path):
     job = script(tmp_path, "import sys; print(sys.stdin.read().upper(), sys.argv[1:], __name__); sys.exit(3)")
     result = gpuflow("run", job.name, "--port", "x", "--", "-o", cwd=tmp_path, input="hello")
     assert (result.returncode, result.stdout) == (3, "HELLO ['--port', 'x', '--', '-o'] __main__\n")
-    assert "did not import torch" in " ".join(result.stderr.split())
+    assert "saw no import of torch" in " ".join(result.stderr.split())
     assert "\x1b" not in result.stderr
 
 
