@@ -84,19 +84,18 @@ def _require_every_stage(outcome: Outcome, result: Rehearsal) -> None:
         stop = f" gpuflow stopped the trial before a call of {upload}, which could publish its results."
     if result.not_reached:
         calls = "; ".join(f"{short_location(frame)} ({frame.source})" for frame in result.not_reached[:CALLS_LISTED])
-        doubt = (
-            f"What ran fits, but the rehearsal did not reach {calls}. "
-            "Make the script get there sooner, with fewer steps or epochs, or raise --seconds."
-        )
+        doubt = f"What ran fits, but the rehearsal did not reach {calls}."
+        remedy = "Make the script get there sooner, with fewer steps or epochs, or raise --seconds."
     elif not result.evaluation_batches and outcome.status != 0:
-        doubt = (
-            f"No evaluation came after any of {units.plural(result.steps, 'step')}. If it runs every N steps, lower N."
-        )
+        doubt = f"No evaluation came after any of {units.plural(result.steps, 'step')}."
+        remedy = "If it runs every N steps, lower N."
     elif outcome.status != 0 and (outcome.timed_out or not told):
-        doubt = "The trial ended before the script did, so later stages were not reached. Raise --timeout."
+        doubt, remedy = "The trial ended before the script did, so later stages were not reached.", "Raise --timeout."
     else:
+        result.summary += stop
         return
-    result.survives, result.summary = None, doubt + stop
+    result.survives = None
+    result.summary = f"{doubt}{stop} {'Turn that off for the rehearsal.' if stop else remedy}"
 
 
 def _forecast(device: DeviceMemory, feed: Feed, result: Rehearsal) -> None:

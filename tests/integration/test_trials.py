@@ -109,7 +109,31 @@ def test_an_evaluation_just_before_the_guard_stops_a_rehearsal_counts(tmp_path):
         torch.save(model, "best.pt")
     """
     stops = {"GPUFLOW_GUARD_KIND": "stop-before-write"}
-    assert answer("rehearse", "--yes", script(tmp_path, job), cwd=tmp_path, env=stops)["evaluation_batches"] == 1
+    rehearsal = answer("rehearse", "--yes", script(tmp_path, job), cwd=tmp_path, env=stops)
+    assert (rehearsal["evaluation_batches"], "best.pt" in rehearsal["summary"]) == (1, True)
+
+
+def test_a_rehearsal_that_the_guard_stops_before_more_training_does_not_pass(tmp_path):
+    job = """
+        import torch
+        def stage(width):
+            model = torch.nn.Linear(8, width)
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for x in (loader := torch.utils.data.DataLoader(torch.ones(64, 8), 4)):
+                model(x).sum().backward()
+                optimizer.step()
+            with torch.no_grad():
+                for x in loader:
+                    model(x)
+            torch.save(model, "best.pt")
+        stage(1)
+        stage(2)
+        print("done")
+    """
+    stops = {"GPUFLOW_GUARD_KIND": "stop-before-write"}
+    rehearsal = answer("rehearse", "--yes", script(tmp_path, job), cwd=tmp_path, env=stops, status=3)
+    assert [frame["source"] for frame in rehearsal["not_reached"]] == ["stage(2)"]
+    assert rehearsal["summary"].endswith("best.pt. Turn that off for the rehearsal.")
 
 
 CONVOLUTIONS = """

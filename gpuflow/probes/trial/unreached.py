@@ -1,4 +1,4 @@
-"""In a rehearsal, finds the user's calls that look like evaluation and have not run."""
+"""In a rehearsal, finds the user's calls that look like a further stage and have not run."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ _PUBLISHES = {
     "push_to_hub", "upload_folder", "upload_file", "upload_fileobj", "upload_from_filename", "upload_blob",
     "create_commit", "log_artifact", "log_artifacts", "log_model", "register_model",
 }  # fmt: skip
+_TRAINS = {"backward", "fit"}
 _NOT_STAGES = ("__init__", "forward", "step")  # which may turn gradients off for a part of training
 
 
@@ -37,6 +38,7 @@ class _Call(NamedTuple):
     lines: range
     scope: tuple[str, int]  # the name and first line of its function
     loop: range | None  # the lines of the outermost one around it
+    only_trains: bool = False
 
 
 class Coverage:
@@ -55,8 +57,11 @@ class Coverage:
             self._calling.setdefault(caller.f_code, set()).add(caller.f_lineno)
 
     @guarded("unreached")
-    def unreached(self, ended: bool) -> list[RawFrame]:
-        """Those that a loop has passed by so far, and those after the lines that are running."""
+    def unreached(self, ended: bool, cut_off: bool = False) -> list[RawFrame]:
+        """Those that a loop has passed by so far, and those after the lines that are running.
+
+        Where the guard has `cut_off` the script, any training that was still to come counts too.
+        """
         running = {} if ended else {frame.f_code: frame.f_lineno for frame in frames()}
         files = tuple(sorted({code.co_filename for code in list(self._calling)}))
         calls = [
@@ -74,6 +79,8 @@ class Coverage:
         for code, call, lines in calls:
             passed_by = call.loop is not None and not lines.isdisjoint(call.loop)
             later = call.lines[0] > running.get(code, sys.maxsize)
+            if call.only_trains and (passed_by or not cut_off):
+                continue
             if lines.isdisjoint(call.lines) and (call.text not in ran if passed_by else later):
                 found.append((code.co_filename, call.lines[0], code.co_name))
         return sorted(set(found))
@@ -93,13 +100,18 @@ def _stage_calls(file: str, files: tuple[str, ...]) -> list[_Call]:
     used = {function.name: _names_in(function) for function in functions}
     evaluators = {name for name, names in used.items() if "set_grad_enabled" in names}
     others = {name: names for name, names in used.items() if "backward" not in names and name not in _NOT_STAGES}
-    while more := {name for name, names in others.items() if names & (evaluators | _MARKS_A_STAGE)} - evaluators:
-        evaluators |= more
+    evaluators, trainers = _with_callers(evaluators | _MARKS_A_STAGE, others), _with_callers(_TRAINS, used)
     return [
-        call
+        call._replace(only_trains=not evaluates)
         for call in _calls(_tree(file), ("<module>", 1), None)
-        if call.name in evaluators or call.name in _MARKS_A_STAGE or _NAMES_A_STAGE.search(call.name)
+        if (evaluates := call.name in evaluators or _NAMES_A_STAGE.search(call.name)) or call.name in trainers
     ]
+
+
+def _with_callers(called: set[str], functions: dict[str, set[str]]) -> set[str]:
+    while more := {name for name, names in functions.items() if names & called} - called:
+        called = called | more
+    return called
 
 
 def _names_in(function: ast.FunctionDef) -> set[str]:
