@@ -148,7 +148,7 @@ def _learn_from_this_process() -> frozenset[str]:
 
 def _learn_from_commands(text: str) -> None:
     """Those that are written as lists or strings, as `subprocess` takes them and shows them in its errors."""
-    for quoted in re.findall(_QUOTED, text) if " -p " in text else ():
+    for quoted in re.findall(_QUOTED, text):
         if " -p " in quoted:
             mask_shell(quoted[1:].removesuffix(quoted[0]))
     for listed in re.findall(r"""\[[^\[\]]{0,2000}?["']-[^\[\]]{0,2000}""", text):
@@ -257,8 +257,11 @@ def _hide_tokens(text: str, is_value: bool) -> str:
 
 
 def _hide_in_code(text: str) -> str:
-    for match in reversed(list(_ASSIGNED.finditer(text))) if _MAY_NAME_A_SECRET.search(text) else ():
-        for literal in reversed(list(_possible_values(text, match.end()))) if _names_a_secret(match["name"]) else ():
+    if not _MAY_NAME_A_SECRET.search(text):
+        return text
+    named = [match for match in _ASSIGNED.finditer(text) if _names_a_secret(match["name"])]
+    for match in reversed(named):  # from the end, so that a mask moves nothing that is still to be read
+        for literal in reversed(list(_possible_values(text, match.end()))):
             value = _unquoted(literal[0])
             may_be_secret = value != literal[0] or _MAY_BE_A_NUMBER.search(match["name"])
             if may_be_secret and not _BETWEEN_STRINGS.fullmatch(value) and _mask_value(match["name"], value) != value:
@@ -271,7 +274,8 @@ def _possible_values(text: str, start: int) -> Iterator[re.Match[str]]:
     opened: list[bool] = []  # for each bracket, whether it is one of those
     for part in _PART_OF_CODE.finditer(text, start, start + 100 * LONGEST_WORD):
         if part["value"]:
-            yield from () if any(opened) else [part]
+            if not any(opened):
+                yield part
         elif part[0][-1] in "[({":
             opened.append(len(part[0]) > 1 or text[part.start() - 1] in ")]")
         elif part[0] in ")]}" and opened:

@@ -182,7 +182,8 @@ def test_samples_and_real_tokens_are_counted_where_the_sequence_comes_first(tmp_
     """
     run = record(tmp_path, script(tmp_path, HEAD + job), gpus=1)
     # The command would also need a verdict, and whether so short a job gets one depends on the machine's speed.
-    comparison = compare(advise(run.folder), advise(run.folder))
+    analysis = advise(run.folder)
+    comparison = compare(analysis, analysis)
     assert comparison.samples_per_epoch == (481, 481)
     assert comparison.tokens_per_epoch[0] == pytest.approx(240 * 50 + 10, rel=0.01)
     assert run.report["samples_per_second"] * run.report["step_ms"] / 1000 == pytest.approx(8, rel=0.03)

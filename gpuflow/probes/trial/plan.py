@@ -44,7 +44,7 @@ class Trial:
         self._timed_from: int = fields.get("timed_from", 0)  # the step, so that compiling does not use up the seconds
         self._first_step: float | None = None
         self._evaluated_at: int | None = None
-        self._told = self._ended = self._cut_off = False
+        self._told = self._ended = False
         self._stopped_before: str | None = None
         self._coverage = Coverage(self._stop_before) if self._batches else None
         self._seen: set[int] = set()  # the datasets that have been iterated
@@ -80,8 +80,7 @@ class Trial:
         """An evaluation's last batch ends at the next fetch, and the save that stops a trial often comes first."""
         if loader := self.process.tracker.cutter.evaluation.loader:
             self.process.edges.tell(FETCH_WITHOUT_GRAD, loader)
-        self._cut_off = True
-        self.save()
+        self.save(True)
 
     def _end_with_gpuflow(self) -> None:
         """In case the trial's keeper has been killed along with it."""
@@ -176,12 +175,12 @@ class Trial:
         self.save()
 
     @guarded("trial")
-    def save(self) -> None:
+    def save(self, cut_off: bool = False) -> None:
         """A trial is usually killed, and then nothing runs at its exit."""
         if self.process.recorder.started:
             self.process.tracker.read()
             writer = self.process.recorder.writer
-            if self._coverage and (frames := self._coverage.unreached(self._ended, self._cut_off)) is not None:
+            if self._coverage and (frames := self._coverage.unreached(self._ended, cut_off)) is not None:
                 sites = [writer.stack_id([frame], vital=True) for frame in frames]
                 writer.event("unreached", sites=sites, stopped_before=self._stopped_before)
             if self._speedups:
