@@ -23,6 +23,7 @@ from gpuflow.samplers.host import HostSampler
 from gpuflow.samplers.limits import Limits, shared_memory
 from gpuflow.samplers.nvml import GpuSampler
 from gpuflow.samplers.pyspy import StackSampler
+from gpuflow.samplers.silence import SilenceWatch
 
 EAGER_TICK, TICK = 0.1, 0.5  # eager while the job starts, so that a short one is seen too
 EAGER_SECONDS = 5.0
@@ -76,6 +77,7 @@ class Monitor:
                         now + (STATE_INTERVAL / 2 if now < self._eager_until else STATE_INTERVAL * stride) - 0.05
                     )
                     self._gpus.sample_state()
+                    self._silence.check(now)
                     self._warn(self._host.sample(training="rank" in self._roles))
                 self._writer.flush()
                 self._check_disk()
@@ -102,6 +104,7 @@ class Monitor:
         (cores, core_limit), shared = limits.cores(), shared_memory()
         self._cores = cores
         self._gpus, self._host = GpuSampler(self._writer), HostSampler(self._writer, limits)
+        self._silence = SilenceWatch(self._writer, options.stacks == "py-spy")
         self._writer.event(
             "node",
             host=host_name(),
@@ -164,10 +167,11 @@ class Monitor:
             self._host.follow(pid)
             if kind == "rank":
                 self._eager_until, self._writer.roots = now + EAGER_SECONDS, Roots(**note["roots"])
+                self._silence.follow(pid, note["thread"], note["folder"])
             if self._stacks and kind == "rank":
                 self._stacks.follow_loop(pid, note["thread"])
             elif self._stacks:
-                self._stacks.follow_worker(pid)
+                self._stacks.follow_worker(pid, note["owner"], note["loader"])
         elif kind in ("warning", "notice"):
             self._warn(note["text"])
             if kind == "notice":
@@ -185,13 +189,8 @@ class Monitor:
             probed = self._node.options.mode != "attach" and bool(self._roles & {"torch", "rank"})
             with contextlib.suppress(OSError), open(os.path.join(self._node.folder, schema.SAMPLE_IN_PROCESS), "w"):
                 pass
-            outcome = (
-                "Lines are sampled from inside the job, so Python code that runs for under 10 ms at a time may be "
-                "blamed on the next line that uses a tensor or a file"
-                if probed
-                else "The report cannot name lines"
-            )
             self._writer.event("stack_source", source="in-process" if probed else "off")
+            outcome = "Lines are sampled from inside the job" if probed else "The report cannot name lines"
             self._writer.event("notice", text=f"py-spy could not read the job ({refusal[:120]}). {outcome}.")
 
     def _warn(self, text: str | None) -> None:

@@ -8,7 +8,7 @@ REPLACE  The name is bound to another object.
 
 The probes also use hooks that are there for the purpose: torch's global optimizer hooks and out-of-memory observer,
 `gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook,
-`sys.settrace` and the hooks of modules.
+`sys.settrace` and the hooks of modules. Where py-spy is refused, they shorten `sys.getswitchinterval()` for a moment.
 """
 
 from __future__ import annotations

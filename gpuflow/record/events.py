@@ -409,6 +409,16 @@ class Stall(Event, tag="stall"):
     site: Count
 
 
+class Silence(Event, tag="silence"):
+    """The launcher has seen no step from a process for so long. The process itself may be unable to say so."""
+
+    pid: Count
+    seconds: Amount
+    site: Count = 0
+    stopped: bool = False  # by a signal or a debugger
+    holds_gil: bool = False  # the thread at `site` does
+
+
 class Inference(Event, tag="inference"):
     """A trial's extra forward pass without gradients, and the device's memory outside this allocator."""
 
@@ -455,5 +465,5 @@ AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
     | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
-    | Requeued
+    | Requeued | Silence
 )  # fmt: skip

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from gpuflow.record.schema import Phase
 
@@ -86,6 +86,30 @@ def phase_of(stack: Sequence[RawFrame]) -> int:
         if path.endswith("torch/optim/optimizer.py") and function == "wrapper":
             phase = Phase.OPTIMIZER
     return phase
+
+
+def tells_the_phase(frame: RawFrame) -> bool:
+    path = _slashed(frame[0])
+    return path.endswith(("torch/optim/optimizer.py", "_utils/fetch.py")) or phase_of([frame]) != Phase.BETWEEN
+
+
+def with_backward_work(stacks: Mapping[int, list[RawFrame]], loop: int | None) -> dict[int, list[RawFrame]]:
+    """On a GPU, autograd runs hooks and custom functions on a thread of its own, while the loop's thread waits for it.
+
+    Those frames become the top of the loop's stack, where they would be on a CPU.
+    """
+    found = dict(stacks)
+    if loop in found and found[loop] and found[loop][0][2] == "_engine_run_backward":
+        for thread, stack in stacks.items():
+            if thread != loop and stack and not (is_started_by_python(stack) or is_own_file(stack[-1][0])):
+                found[loop] = found.pop(thread) + found[loop]
+                break
+    return found
+
+
+def is_started_by_python(stack: Sequence[RawFrame]) -> bool:
+    """Whether it belongs to a `threading.Thread`."""
+    return stack[-1][2] == "_bootstrap"
 
 
 def loading_part(stack: Sequence[RawFrame]) -> Sequence[RawFrame] | None:

@@ -32,6 +32,7 @@ class SourceFrame(NamedTuple):
     source: str
     is_users: bool
     cell: int | None
+    polls: bool = False  # it sleeps between looks at a queue
 
 
 class _Name(msgspec.Struct):
@@ -40,6 +41,7 @@ class _Name(msgspec.Struct):
     line: int = 0
     function: str = ""
     source: str = ""
+    polls: bool = False
     stack: int | None = None
     frames: list[int] = []
 
@@ -162,7 +164,7 @@ class Source:
     def stacks(self) -> dict[int, tuple[SourceFrame, ...]]:
         """Innermost frame first."""
         names: list[_Name] = self._decode(schema.STACK_NAMES, _NAME)
-        frames = {name.frame: self.run.frame(name.file, name.line, name.function, name.source) for name in names}
+        frames = {name.frame: self.run.frame(name) for name in names}
         return {name.stack: tuple(frames[i] for i in name.frames if i in frames) for name in names if name.stack}
 
     def rows_in(self, table: schema.Table) -> int:
@@ -236,9 +238,10 @@ class Run:
         """The run itself, where this is an excerpt of it."""
         return self
 
-    def frame(self, file: str, line: int, function: str, source: str) -> SourceFrame:
-        source = source or self._cell_lines.get((file, line), "")
-        return SourceFrame(file, line, function, source, self._roots.is_user_file(file), self._cell_numbers.get(file))
+    def frame(self, name: _Name) -> SourceFrame:
+        file, source = name.file, name.source or self._cell_lines.get((name.file, name.line), "")
+        is_users, cell = self._roots.is_user_file(file), self._cell_numbers.get(file)
+        return SourceFrame(file, name.line, name.function, source, is_users, cell, name.polls)
 
     def _sources(self, part: str) -> list[Source]:
         sources = [Source(self, folder) for folder in _subfolders(self.folder / part)]

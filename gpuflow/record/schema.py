@@ -55,6 +55,8 @@ class Pause:
 
 
 STEPS_THAT_ALLOCATE_STATE = 2  # an optimizer's state arrives with the first steps, and is no leak
+SHORTEST_HANG, HANG_FACTOR = 10.0, 2  # the second is times the second longest step, as the longest may never recur
+STEPS_BEFORE_A_HANG = 2  # until then, no step's length is known to compare with
 MAX_MARKS = 4000  # in a step, beside the one that ends it
 NO_LOADER, NO_INDEX = 0xFFFF, 0xFFFFFFFF
 
@@ -90,6 +92,7 @@ DEVICES = Table(
 ACTIVITY = Table("activity", time="d", sm="f", tensor="f", memory="f", device="B")
 DEVICE_PROCESSES = Table("device_processes", time="d", used="f", pid="I", device="B")
 HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
+CORES = Table("cores", time="d", busy="f", own="f")
 USAGE = Table("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
 
 # Written by the importer. Each moment of a trace has the first of these uses that applies.
@@ -106,5 +109,5 @@ IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
 
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, TOKENS, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU,
-    UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
+    UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, CORES, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
 )  # fmt: skip

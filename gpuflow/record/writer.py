@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import linecache
+import re
 import threading
 import zlib
 from collections import deque
@@ -11,11 +12,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpuflow.record import schema
-from gpuflow.record.frames import RELAY, RawFrame, Roots
+from gpuflow.record.frames import RELAY, RawFrame, Roots, tells_the_phase
 from gpuflow.record.masking import Masked, learn_from, mask_code, mask_fields
 from gpuflow.record.unpatched import json, os, time
 
-MAX_STACKS = 20_000
+# Names of stacks and frames. Beyond the first number stacks are shortened, and beyond the second they get no name.
+WHOLE_NAMES, MOST_NAMES = 20_000, 100_000
+POLLING_LINES = 8  # the longest loop that only waits for a queue
+_TAKES_OR_TESTS = re.compile(r"\.(empty|qsize|get|get_nowait|popleft)\(\)|\.pop\(0?\)|block=False")
 MAX_SOURCE_LINE = 200
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _WIDTHS = {table.file: table.width for table in schema.TABLES}
@@ -31,6 +35,17 @@ def source_line(file: str, line: int) -> str:
     # Masked before it is cut, since half of a secret may pass for a word.
     text = mask_code(linecache.getline(file, line).strip()[: 10 * MAX_SOURCE_LINE])
     return Masked(_valid(text[:MAX_SOURCE_LINE]))
+
+
+def _polls_a_queue(file: str, line: int) -> bool:
+    """Whether this line is the sleep of a short `while` loop that looks at a queue. Only the job has its source."""
+    if "sleep(" not in (sleeping := linecache.getline(file, line)):
+        return False
+    indent = len(sleeping) - len(sleeping.lstrip())
+    for first in range(line, line - POLLING_LINES, -1):
+        if linecache.getline(file, first).find("while ") in range(indent + (first == line)):
+            return any(_TAKES_OR_TESTS.search(linecache.getline(file, near)) for near in range(first, line + 3))
+    return False
 
 
 def wall_offset() -> float:
@@ -54,6 +69,7 @@ class Writer:
         self._packers: dict[str, Callable[..., bytes]] = {}
         self._opened: set[str] = set()
         self._named: set[int] = set()
+        self._names_ran_out = False
         self._lock = threading.Lock()
 
     def move_to(self, root: str, *parts: str) -> None:
@@ -78,16 +94,36 @@ class Writer:
     def stack_id(self, stack: Sequence[RawFrame], vital: bool = False) -> int:
         """Ids are hashes, so that workers which reuse a folder agree on them. 0 is an unknown stack.
 
-        Only `vital` stacks, such as a crash's, are still named once there are too many.
+        `vital` stacks, such as a crash's, are always named whole.
         """
         stack = tuple(frame for frame in stack if frame[2] != RELAY)
         identity = _hash(repr(stack))
+        if identity not in self._named and len(self._named) >= WHOLE_NAMES and not vital:
+            identity = _hash(repr(stack := self._shortened(stack)))
         if identity not in self._named:
-            if not stack or (len(self._named) >= MAX_STACKS and not vital):
+            if not stack:
+                return 0
+            if len(self._named) >= MOST_NAMES and not vital:
+                self._run_out_of_names()
                 return 0
             self._named.add(identity)
             self._line(schema.STACK_NAMES, {"stack": identity, "frames": [self._frame_id(frame) for frame in stack]})
         return identity
+
+    def _shortened(self, stack: tuple[RawFrame, ...]) -> tuple[RawFrame, ...]:
+        """The user's line, its caller, what it calls and its phase. Paths through libraries are what has no end."""
+        users = [depth for depth, frame in enumerate(stack) if self.roots.is_user_file(frame[0])][:2]
+        called = max(0, users[0] - 1) if users else 0
+        phase = [depth for depth, frame in enumerate(stack) if tells_the_phase(frame)][-3:]
+        kept = sorted({called, *users, *phase, len(stack) - 1}) if stack else []
+        return tuple(stack[depth] if depth in users else (stack[depth][0], 0, stack[depth][2]) for depth in kept)
+
+    def _run_out_of_names(self) -> None:
+        if not self._names_ran_out:
+            self._names_ran_out = True
+            self.event(
+                "notice", text=f"The job ran over {MOST_NAMES:,} different stacks, so later new ones have no line."
+            )
 
     def flush(self) -> None:
         # A signal handler may interrupt a flush and call it again, so do not wait for ever.
@@ -111,8 +147,10 @@ class Writer:
             self._named.add(identity)
             file, line, function = frame
             source = source_line(file, line) if self.reads_sources and self.roots.is_user_file(file) else ""
-            fields = {"frame": identity, "file": _valid(file), "line": line, "function": function}
-            self._line(schema.STACK_NAMES, {**fields, "source": source})
+            fields = {"frame": identity, "file": _valid(file), "line": line, "function": function, "source": source}
+            self._line(
+                schema.STACK_NAMES, {**fields, "polls": True} if source and _polls_a_queue(file, line) else fields
+            )
         return identity
 
     def _queue(self, file: str) -> deque[Any]:

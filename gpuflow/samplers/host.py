@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections import defaultdict
 
@@ -15,6 +16,7 @@ from gpuflow.record.writer import Writer
 from gpuflow.samplers.limits import Limits, shared_memory
 
 PRIVATE_BUDGET = 0.001  # of one core: reading private memory walks the page tables
+CORES_BUDGET, EAGER_READINGS = 0.0005, 5  # finding the job's children reads every process of the machine
 WARN_AFTER = 0.1  # of the RAM that was free when the growth began
 SMALLEST_LEAK = 256 * units.MIB
 
@@ -25,6 +27,8 @@ class HostSampler:
         self._processes: dict[int, psutil.Process] = {}
         self._private_due = time.perf_counter() + 3
         self._private_read: dict[int, float] = defaultdict(float)
+        self._cores_due, self._core_readings = 0.0, 0
+        self._cpu_so_far: tuple[float, float, float] | None = None  # when, of the job's cores, and of the job
         self._watch = GrowthWatch()
         self._warned = False
         psutil.cpu_percent()
@@ -47,7 +51,33 @@ class HostSampler:
             except (psutil.Error, OSError):
                 del self._processes[pid]
                 self._private_read.pop(pid, None)
+        if training and now >= self._cores_due:
+            self._sample_cores(now)
         return self._leak_warning(now, available) if training else None
+
+    def _sample_cores(self, now: float) -> None:
+        """How busy the cores are that the job may use, and how much of that is the job, with all that it started."""
+        started, own = time.thread_time(), 0.0
+        each, allowed = psutil.cpu_times(percpu=True), self._limits.cpus()
+        busy = sum(
+            times.user + times.system + getattr(times, "nice", 0.0)
+            for number, times in enumerate(each)
+            if number in allowed or not allowed
+        )
+        family: dict[int, psutil.Process] = {}
+        for root in (psutil.Process(os.getpid()), *self._processes.values()):
+            with contextlib.suppress(psutil.Error):
+                if root.pid not in family:
+                    family |= {member.pid: member for member in (root, *root.children(recursive=True))}
+        for member in family.values():
+            with contextlib.suppress(psutil.Error):
+                own += sum(member.cpu_times()[:4])  # with the children that have ended
+        if (before := self._cpu_so_far) and busy >= before[1] and own >= before[2]:
+            self._writer.row(
+                schema.CORES, now, (busy - before[1]) / (now - before[0]), (own - before[2]) / (now - before[0])
+            )
+        self._cpu_so_far, self._core_readings = (now, busy, own), self._core_readings + 1
+        self._cores_due = now + (time.thread_time() - started) / CORES_BUDGET * (self._core_readings > EAGER_READINGS)
 
     def _sample_process(self, process: psutil.Process, now: float, with_private: bool) -> None:
         with process.oneshot():

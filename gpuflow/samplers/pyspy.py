@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -20,18 +21,21 @@ from typing import Any
 import psutil
 
 from gpuflow.record import schema
-from gpuflow.record.frames import RawFrame, is_at_work, loading_part
+from gpuflow.record.frames import RawFrame, is_at_work, is_started_by_python, loading_part, with_backward_work
 from gpuflow.record.writer import Writer
 
-# Seconds, samples a second, and seconds of rest. The last entry repeats.
-LOOP_SCHEDULE = ((3, 70, 0), (6, 20, 0), (20, 10, 0), (20, 10, 0), (20, 6, 0))
-START_SCHEDULE = ((20, 15, 0), (20, 5, 0))  # from the import of torch to the first step
-WORKER_SCHEDULE = ((3, 50, 0), (3, 25, 4), (4, 20, 25))
-MAX_LOOPS = 8
+# The seconds and the samples a second of one recording after another. The last entry repeats.
+LOOP_SCHEDULE = ((3, 70), (6, 20), (20, 10), (20, 10), (20, 6))
+START_SCHEDULE = ((20, 15), (20, 5))  # from the import of torch to the first step
+WORKER_SCHEDULE = ((3, 50), (6, 20), (20, 6), (20, 3))
+SHORTEST_TURN = 0.25  # of a recording's length: starting py-spy costs, and workers may last for only a brief epoch
+MAX_LOOPS = MAX_LOADERS = 8
+DUMP_PATIENCE = 2.0
 FAILURES_TO_GIVE_UP = 2
 EXIT_PATIENCE = 0.4
 
 Sample = tuple[int, float, float, list[RawFrame]]  # thread, start, end, stack
+Slot = tuple[int, int | None]  # a process with its own loop, or with the id of one of its loaders
 
 
 def find_py_spy() -> str | None:
@@ -81,39 +85,57 @@ class _Recording:
         return trace, complaint
 
 
+def stuck_at(pid: int, loop: int) -> tuple[list[RawFrame], bool]:
+    """The stack of the thread that holds the GIL, or else the loop's, and which of the two it is."""
+    command = [find_py_spy() or "py-spy", "dump", "--pid", str(pid), "--json", "--nonblocking", "--full-filenames"]
+    try:
+        dumped = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DUMP_PATIENCE, check=True
+        )
+        threads = json.loads(dumped.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return [], False
+    stacks = {
+        one["thread_id"]: [_frame(frame["filename"], frame["line"], frame["name"]) for frame in one["frames"]]
+        for one in threads
+    }
+    holder = next((one["thread_id"] for one in threads if one["owns_gil"]), None)
+    stacks = with_backward_work(stacks, loop)
+    return stacks.get(holder) or stacks.get(loop, []), holder is not None
+
+
 class StackSampler:
-    """Follows every training loop, and one worker at a time."""
+    """Follows each training loop, and one worker of each of its loaders at a time, without a break."""
 
     def __init__(self, writer: Writer) -> None:
         self._writer, self._program = writer, find_py_spy()
         self.refusal: str | None = None if self._program else "py-spy is not installed"
         self._folder = tempfile.mkdtemp(prefix="stacks-", dir=writer.folder)
-        self._loops: dict[int, _Target] = {}
-        self._workers: list[_Target] = []
-        # Slots are a loop's process id, or 0 for the workers' turn.
-        self._running: dict[int, _Recording] = {}
+        self._targets: dict[Slot, list[_Target]] = {}  # which take turns
+        self._running: dict[Slot, _Recording] = {}
         self._ending: list[_Recording] = []
-        self._rounds: dict[int, int] = defaultdict(int)
-        self._due: dict[int, float] = defaultdict(float)
+        self._began: dict[Slot, float] = {}
+        self._due: dict[Slot, float] = defaultdict(float)
         self._failures, self._succeeded = 0, False
 
     def follow_loop(self, pid: int, thread: int | None, starting: bool = False) -> None:
         if thread is not None:  # a real loop has appeared, so the processes that were guesses make way
-            for guess in [target.pid for target in self._loops.values() if target.whole]:
+            for guess in [targets[0].pid for targets in self._targets.values() if targets[0].whole]:
                 self.forget(guess)
-        if len(self._loops) < MAX_LOOPS:
-            self._loops[pid] = _Target(pid, thread, whole=thread is None, starting=starting)
+        if sum(loader is None for _, loader in self._targets) < MAX_LOOPS:
+            self._targets[pid, None] = [_Target(pid, thread, whole=thread is None, starting=starting)]
 
     def forget(self, pid: int) -> None:
-        for known in (self._loops, self._rounds, self._due):
-            known.pop(pid, None)
-        if recording := self._running.pop(pid, None):
+        for known in (self._targets, self._began, self._due):
+            known.pop((pid, None), None)
+        if recording := self._running.pop((pid, None), None):
             if not recording.interrupt():
                 recording.process.kill()  # or it would sample beside the next
             self._ending.append(recording)
 
-    def follow_worker(self, pid: int) -> None:
-        self._workers = [_Target(pid, None), *(worker for worker in self._workers if _alive(worker.pid))]
+    def follow_worker(self, pid: int, owner: int, loader: int) -> None:
+        living = [worker for worker in self._targets.get((owner, loader), []) if _alive(worker.pid)]
+        self._targets[owner, loader] = [_Target(pid, None), *living]
 
     def poll(self, thinning: int = 1) -> None:
         now = time.perf_counter()
@@ -125,26 +147,26 @@ class StackSampler:
             self._store(recording, stopping=True)
         if self.refusal or not self._program:
             return
-        for slot in [*self._loops, 0]:
-            if slot in self._running or now < self._due[slot] or (target := self._next_target(slot)) is None:
+        for slot in sorted(self._targets, key=self._due.__getitem__):
+            of_workers = slot[1] is not None
+            full = of_workers and sum(loader is not None for _, loader in self._running) >= MAX_LOADERS
+            if full or slot in self._running or now < self._due[slot] or (target := self._next_target(slot)) is None:
                 continue
-            schedule = START_SCHEDULE if target.starting else LOOP_SCHEDULE if slot else WORKER_SCHEDULE
-            seconds, rate, rest = schedule[min(self._rounds[slot], len(schedule) - 1)]
-            self._rounds[slot] += 1
-            self._due[slot] = now + (seconds + rest) * (thinning - 1) + (seconds + rest if rest else 0)
+            schedule = START_SCHEDULE if target.starting else WORKER_SCHEDULE if of_workers else LOOP_SCHEDULE
+            age, ends = now - self._began.setdefault(slot, now), itertools.accumulate(entry[0] for entry in schedule)
+            seconds, rate = next((entry for entry, end in zip(schedule, ends) if age < end), schedule[-1])
+            self._due[slot] = now + seconds * (thinning if thinning > 1 else SHORTEST_TURN)
             try:
                 self._running[slot] = _Recording(self._program, target, seconds, rate, self._folder)
             except OSError as error:
                 self.refusal = f"py-spy cannot run: {error.strerror}"
 
-    def _next_target(self, slot: int) -> _Target | None:
-        if slot:
-            if not _alive(slot):
-                del self._loops[slot]
-            return self._loops.get(slot)
-        living = [worker for worker in self._workers if _alive(worker.pid)]
-        self._workers = living[1:] + living[:1]
-        return living[0] if living else None
+    def _next_target(self, slot: Slot) -> _Target | None:
+        if not (living := [target for target in self._targets[slot] if _alive(target.pid)]):
+            del self._targets[slot]
+            return None
+        self._targets[slot] = living[1:] + living[:1]
+        return living[0]
 
     def stop(self) -> None:
         for recording in self._running.values():
@@ -164,7 +186,7 @@ class StackSampler:
         if not trace:
             if not (self._succeeded or stopping) and _alive(target.pid):
                 self._failures += 1
-                self._rounds.clear()
+                self._began.clear()
                 self._due.clear()
                 if self._failures >= FAILURES_TO_GIVE_UP or "permission" in complaint.lower():
                     self.refusal = complaint or "py-spy returned no samples"
@@ -172,8 +194,8 @@ class StackSampler:
         if not self._succeeded:
             self._succeeded = True
             self._writer.event("stack_source", source="py-spy")
-        for thread, start, end, stack in _whole(list(stacks_in(trace))):
-            wanted = thread == target.thread or (target.whole and not _is_background(stack))
+        for thread, start, end, stack in _whole(list(stacks_in(trace, target.thread))):
+            wanted = thread == target.thread or (target.whole and not is_started_by_python(stack))
             sample = recording.started + start, end - start, target.pid
             if kept := stack if wanted else loading_part(stack):
                 self._writer.row(schema.STACKS, *sample, self._writer.stack_id(kept))
@@ -181,21 +203,28 @@ class StackSampler:
                 self._writer.row(schema.THREAD_STACKS, *sample, self._writer.stack_id(stack), thread)
 
 
-def stacks_in(trace: list[dict[str, Any]]) -> Iterator[Sample]:
-    """The trace opens and closes frames whenever a sample differs from the last."""
+def stacks_in(trace: list[dict[str, Any]], loop: int | None = None) -> Iterator[Sample]:
+    """The trace opens and closes a thread's frames whenever its sample differs from the last."""
     open_frames: dict[int, list[RawFrame]] = defaultdict(list)
-    since: dict[int, float] = {}
-    for event in trace:
-        thread, now = event["tid"], event["ts"] / 1e6
-        frames = open_frames[thread]
-        if frames and now > since[thread]:
-            yield thread, since[thread], now, frames[::-1]
-        since[thread] = now
-        if event["ph"] == "B":
-            function = event["name"].rpartition(".")[2]  # qualified from Python 3.11
-            frames.append((event["args"]["filename"], max(0, event["args"].get("line") or 0), function))
-        elif frames:
-            frames.pop()
+    shown: dict[int, tuple[float, list[RawFrame]]] = {}  # for each thread: since when, and which stack
+    for now, changes in itertools.groupby(trace, lambda event: event["ts"] / 1e6):
+        for event in changes:
+            frames = open_frames[event["tid"]]
+            if event["ph"] == "B":
+                frames.insert(0, _frame(event["args"]["filename"], event["args"].get("line"), event["name"]))
+            elif frames:
+                del frames[0]
+        stacks = with_backward_work(open_frames, loop)
+        for thread in open_frames:
+            (since, before), stack = shown.get(thread, (now, [])), stacks.get(thread, [])
+            if stack != before:
+                shown[thread] = now, stack[:]
+                if before:
+                    yield thread, since, now, before
+
+
+def _frame(file: str, line: int | None, function: str) -> RawFrame:
+    return file, max(0, line or 0), function.rpartition(".")[2]  # names are qualified from Python 3.11
 
 
 def _whole(samples: list[Sample]) -> list[Sample]:
@@ -205,10 +234,6 @@ def _whole(samples: list[Sample]) -> list[Sample]:
         seconds[thread, stack[-1][2]] += end - start
     usual = dict(sorted(seconds, key=seconds.__getitem__))
     return [sample for sample in samples if sample[3][-1][2] == usual[sample[0]]]
-
-
-def _is_background(stack: list[RawFrame]) -> bool:
-    return stack[-1][2] == "_bootstrap"
 
 
 def _alive(pid: int) -> bool:

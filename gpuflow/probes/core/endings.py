@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 from typing import Any
@@ -11,13 +12,14 @@ from gpuflow.probes.core.stacks import stack_of
 from gpuflow.probes.core.steps import StepTracker
 from gpuflow.record.frames import RawFrame, is_own_file
 from gpuflow.record.masking import Masked, mask_text
+from gpuflow.record.schema import HANG_FACTOR, SHORTEST_HANG, STEPS_BEFORE_A_HANG
 from gpuflow.record.unpatched import get_ident, perf_counter
 from gpuflow.record.writer import Writer
 
 MESSAGE_END = 2000  # characters from each end: a worker's error is at the last, and any other at the first
 LONGEST_MASKED = 100_000
-SHORTEST_HANG, HANG_FACTOR = 10.0, 2  # the second is times the second longest step, as the longest may never recur
-STEPS_BEFORE_A_HANG = 2  # until then, no step's length is known to compare with
+_FROM_A_WORKER = re.compile(r"Caught \w+ in [^\n]+\nOriginal Traceback")
+_QUOTED_FRAME = re.compile(r'^  File "([^\n]+)", line (\d{1,9}), in (\S+)$', re.MULTILINE)
 
 
 def last_uncaught_error() -> BaseException | None:
@@ -32,9 +34,16 @@ def training_stack(tracker: StepTracker) -> list[RawFrame]:
 def write_crash(writer: Writer, error: BaseException, fields: dict[str, Any]) -> None:
     frames = reversed(list(traceback.walk_tb(error.__traceback__)))
     stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
-    site = writer.stack_id([frame for frame in stack if not is_own_file(frame[0])], vital=True)
-    message = _ends(mask_text(_ends(message_of(error), LONGEST_MASKED)), MESSAGE_END)
+    text = _ends(message_of(error), LONGEST_MASKED)
+    site = writer.stack_id([frame for frame in _in_the_worker(text) + stack if not is_own_file(frame[0])], vital=True)
+    message = _ends(mask_text(text), MESSAGE_END)
     writer.event("crash", type=type(error).__name__, message=Masked(message), site=site, **fields)
+
+
+def _in_the_worker(message: str) -> list[RawFrame]:
+    """A loader raises its worker's error again, and only the text says where that was."""
+    quoted = message.rpartition("Traceback (most recent call last):")[2] if _FROM_A_WORKER.match(message) else ""
+    return [(file, int(line), function) for file, line, function in reversed(_QUOTED_FRAME.findall(quoted))]
 
 
 def _ends(text: str, length: int) -> str:

@@ -76,7 +76,7 @@ class Process:
         admit_tracer(int(self.settings.get(environment.LAUNCHER, 0)))  # a fork does not inherit that leave
         self.start_recording()
         found = {"libraries": roots.current.libraries, "sources": roots.current.sources}
-        self.recorder.tell_launcher("rank", thread=self.tracker.thread, roots=found)
+        self.recorder.tell_launcher("rank", thread=self.tracker.thread, roots=found, folder=self.recorder.writer.parts)
 
     def uncaught_error(self) -> BaseException | None:
         error = last_uncaught_error()

@@ -58,18 +58,14 @@ class Recorder:
                 self._flush()
                 next_flush = time.perf_counter() + FLUSH_INTERVAL
             self.cpu_seconds = time.thread_time()
-            time.sleep(
-                self._sampler.pause() * self.stride
-                if self._sampler and self.stride < UNSAMPLED_STRIDE
-                else FLUSH_INTERVAL
-            )
-            if self._sampler:
-                self._sample_stacks(self._sampler)
+            if not (self._sampler and self.stride < UNSAMPLED_STRIDE and self._sample_stacks(self._sampler)):
+                time.sleep(FLUSH_INTERVAL)
 
     @guarded("stack")
-    def _sample_stacks(self, sampler: InProcessSampler) -> None:
-        if self.stride < UNSAMPLED_STRIDE:
-            sampler.sample(self.training_thread)
+    def _sample_stacks(self, sampler: InProcessSampler) -> bool:
+        sampler.wait(self.stride)
+        sampler.sample(self.training_thread)
+        return True
 
     def _flush(self) -> None:
         self.on_tick()

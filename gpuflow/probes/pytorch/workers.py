@@ -161,7 +161,7 @@ class WorkerProbe:
         recorder = Recorder(ticket.settings, *ticket.owner_folder, schema.WORKERS, f"{ticket.loader}-{number}")
         recorder.writer.event("worker", pid=os.getpid(), cores=usable_cores())
         admit_tracer(int(ticket.settings.get(environment.LAUNCHER, 0)))
-        recorder.tell_launcher("worker", owner=ticket.owner_pid)
+        recorder.tell_launcher("worker", owner=ticket.owner_pid, loader=ticket.loader)
         recorder.start()
         Finalize(None, recorder.stop, exitpriority=100)  # atexit does not run in a forked worker
         return recorder
