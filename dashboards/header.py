@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.advice.narrative import title, was_stopped
+from gpuflow.advice.narrative import ending, title, was_stopped
 from gpuflow.advice.words import short_location
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
@@ -23,7 +23,7 @@ _COLOURS = dict(zip(CLASSES, CLASS_COLOURS))
 
 def run_line(report: Report) -> list[Element]:
     run = report.run
-    command, state = phrases.command_line(run), "live" if run.state == "running" else phrases.ending(run)
+    command, state = phrases.command_line(run), "live" if run.state == "running" else ending(run)
     return [
         tag("code", "command", command, title=command),
         tag(

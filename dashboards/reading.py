@@ -83,8 +83,8 @@ class Reader:
         known = self._last.analysis.evidence.overall if self._last else self._ledger.with_the_rest(run, [])[0]
         # The other ranks of a large job follow at the ledger's next entry.
         followed = [] if entered else [*telling_processes(run, known.worst_first()), *self._ledger.lacks(run)]
-        division, readings = self._ledger.with_the_rest(run, [*dict.fromkeys(followed)])
-        analysis = advise_from(telling_excerpt(run, division, entered), division, self._recent)
+        table, readings = self._ledger.with_the_rest(run, [*dict.fromkeys(followed)])
+        analysis = advise_from(telling_excerpt(run, table, entered), table, self._recent)
         return Snapshot(analysis, readings, past=None if entered else self._past(run, analysis.report.run))
 
     def _past(self, run: Run, info: RunInfo) -> Past | None:

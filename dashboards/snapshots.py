@@ -12,13 +12,13 @@ import msgspec
 import numpy as np
 
 from gpuflow.advice.advise import AdvisedRun, advise_from
-from gpuflow.analysis.division import Division, measure_tracks
 from gpuflow.analysis.memory.sizing import FIT_FILE, Fit
 from gpuflow.analysis.over_time.choosing import MOST_PROCESSES, most_steps, telling_excerpt, telling_processes
 from gpuflow.analysis.over_time.lanes import Lanes
 from gpuflow.analysis.over_time.readings import Readings, readings_of
 from gpuflow.analysis.over_time.timeline import Timeline
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.track import Track
+from gpuflow.analysis.table.table import Table, measure_tracks
 from gpuflow.analysis.tuning import TUNE_FILE, Tuning
 from gpuflow.record.excerpt import ALL_TIME, Excerpt
 from gpuflow.record.reader import Window
@@ -65,10 +65,10 @@ class Snapshot:
         """`read` is the share of a large run that has been read, while this shows only its last stretch."""
         evidence = analysis.evidence
         self.analysis, self.report, self.read = analysis, analysis.report, read
-        self._run, self._division = evidence.run.whole, evidence.overall
-        self._folded = any(track.worst is not None for track in self._division.tracks)
+        self._run, self._table = evidence.run.whole, evidence.overall
+        self._folded = any(track.worst is not None for track in self._table.tracks)
         readings = readings_of(evidence.run, evidence.gpus, evidence.tracks) if readings is None else readings
-        self.timeline = Timeline(self._division, readings, self.report.run, self.report.hang is not None)
+        self.timeline = Timeline(self._table, readings, self.report.run, self.report.hang is not None)
         self.past, self._last_range = past or Past(), LastRange()
         self._lanes: Lanes | None = None
 
@@ -96,25 +96,25 @@ class Snapshot:
         return replace(found, report=msgspec.structs.replace(found.report, run=self.report.run))  # whose clock runs on
 
     def _analyse(self, window: Window) -> AdvisedRun:
-        cut = self._division.within(window)
+        cut = self._table.within(window)
         if cut.cohort and not (self._folded and len(cut.cohort[0].end) < ROWS_FOR_FIGURES):
             return advise_from(telling_excerpt(self._run, cut, window), cut)
-        around = self._division.within(self._widened(window))
+        around = self._table.within(self._widened(window))
         if around.cohort and around.cohort[0].count.sum() > ROWS_FOR_FIGURES * most_steps(1):
             return advise_from(telling_excerpt(self._run, around, window), around)
         return advise_from(Excerpt(self._run, window, window, telling_processes(self._run, around.worst_first())))
 
     def close_up(self, window: Window, rank: int | None = None) -> CloseUp:
         """With the lanes of this rank, or of the one with most stalls."""
-        if not self._division.cohort:
+        if not self._table.cohort:
             return CloseUp(self.timeline, None)
         rank = self.analysis.evidence.overall_track.rank if rank is None and self.analysis.evidence.cohort else rank
-        track = _fullest([track for track in self._division.tracks if track.rank == rank], window)
+        track = _fullest([track for track in self._table.tracks if track.rank == rank], window)
         if not self._folded:
             if track and not (self._lanes and self._lanes.track is track):  # only one is kept: it holds whole tables
                 self._lanes = Lanes(track)
             return CloseUp(self.timeline, self._lanes if track else None)
-        reference, stretch = track or self._division.cohort[0], self._widened(window)
+        reference, stretch = track or self._table.cohort[0], self._widened(window)
         rows, everyone = reference.rows_in(stretch), self._run.processes
         complete = len(everyone) <= MOST_PROCESSES
         enough = ROWS_FOR_ALL_RANKS if complete else ROWS_FOR_SOME_RANKS
@@ -125,10 +125,10 @@ class Snapshot:
         if (known := kept.close_up) and known[0] == (window, rank):
             return known[1]
         if not complete:
-            everyone = telling_processes(self._run, self._division.most_stalled(stretch), [reference.source])
+            everyone = telling_processes(self._run, self._table.most_stalled(stretch), [reference.source])
         excerpt = Excerpt(self._run, stretch, stretch, everyone)
         tracks, gpus = measure_tracks(excerpt)
-        timeline = Timeline(Division(tracks), readings_of(excerpt, gpus, tracks), self.report.run, False)
+        timeline = Timeline(Table(tracks), readings_of(excerpt, gpus, tracks), self.report.run, False)
         own = next((one for one in tracks if track and one.source.folder == track.source.folder), None)
         found = CloseUp(timeline, Lanes(own) if own else None, None if complete else len(tracks))
         kept.close_up = (window, rank), found
@@ -139,11 +139,11 @@ class Snapshot:
         return self._folded or len(self.analysis.evidence.run.processes) == len(self._run.processes)
 
     def has_rank(self, rank: int) -> bool:
-        return any(track.rank == rank for track in self._division.tracks)
+        return any(track.rank == rank for track in self._table.tracks)
 
     def _widened(self, window: Window) -> Window:
         """To the rows beyond both ends, so that it holds the steps that are only partly in the range."""
-        if not (track := _fullest(self._division.tracks[:: max(1, len(self._division.cohort))], window)):
+        if not (track := _fullest(self._table.tracks[:: max(1, len(self._table.cohort))], window)):
             return window
         rows, edges = track.rows_in(window), np.r_[track.first_start, track.end] + track.time_shift
         start, end = edges[max(0, rows.start - 1)], edges[min(len(edges) - 1, rows.stop + 2)]

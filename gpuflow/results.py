@@ -119,6 +119,25 @@ class Rank(Struct, kw_only=True):
     others_wait_for_it: float | None  # their mean wait, as a share of its time
 
 
+class CardTime(Struct, kw_only=True):
+    """Where one GPU's seconds went. Together they are the whole run."""
+
+    start_up: float = 0.0
+    computing: float = 0.0
+    waiting_for_others: float = 0.0  # for another rank, or for another GPU of its own process
+    stalled: float = 0.0  # by its own data, copies, host code or exchanges
+    after_the_last_step: float = 0.0
+    unused: float = 0.0  # the job was given it, and never used it
+
+
+class Unexplained(Struct, kw_only=True):
+    """The GPUs' time in the steps that the record cannot account for. None of it counts as compute."""
+
+    seconds: float  # of all GPUs together
+    share: float
+    reasons: list[str]
+
+
 class Device(Struct, kw_only=True):
     host: str
     index: int
@@ -132,6 +151,7 @@ class Device(Struct, kw_only=True):
     temperature: float | None
     clock_mhz: float | None
     slowdown_reasons: list[str]
+    time: CardTime | None = None  # null for a GPU that was not the job's
 
 
 class Host(Struct, kw_only=True):
@@ -144,6 +164,7 @@ class Host(Struct, kw_only=True):
     shm: int | None
     peak_shm_used: int | None
     disk_read_bytes: int | None
+    cores_taken: float | None = None  # of the job's cores, by other programs
 
 
 class Transform(Struct):
@@ -409,3 +430,4 @@ class Report(Struct, kw_only=True):
     tokens_per_second: float | None = None
     trace: Trace | None = None  # only for an imported trace
     efficiency: Efficiency = field(default_factory=Efficiency)
+    unexplained: Unexplained | None = None  # null where no step was seen

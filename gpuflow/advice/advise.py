@@ -17,8 +17,8 @@ from gpuflow.advice.memory import holder_name
 from gpuflow.advice.patterns import pattern_of
 from gpuflow.analysis.analyse import Analysis, analyse
 from gpuflow.analysis.diagnosis import Diagnosis
-from gpuflow.analysis.division import Division
-from gpuflow.analysis.stages import job_time
+from gpuflow.analysis.job_time import job_time
+from gpuflow.analysis.table.table import Table
 from gpuflow.importers.opening import are_traces, run_or_traces
 from gpuflow.record.reader import Run
 from gpuflow.results import Finding, Report, plain
@@ -33,7 +33,7 @@ def advise(folder: Path, sources: Sequence[str] = ()) -> AdvisedRun:
     return advise_from(Run(folder, sources))
 
 
-def advise_from(run: Run, overall: Division | None = None, recent: Analysis | None = None) -> AdvisedRun:
+def advise_from(run: Run, overall: Table | None = None, recent: Analysis | None = None) -> AdvisedRun:
     with np.errstate(all="ignore"):  # a damaged record may hold any numbers
         analysis = analyse(run, overall, recent)
         return AdvisedRun(**vars(analysis), report=plain(_report(analysis)))
@@ -83,10 +83,11 @@ def _report(analysis: Analysis) -> Report:
         holder.variable = holder_name(holder)
     report.patterns = [pattern_of(rhythm, on_gpu) for rhythm in analysis.patterns]
     report.hang = narrative.hang_of(analysis.hang) if analysis.hang else None
+    report.unexplained = narrative.unexplained_of(unknown) if (unknown := analysis.caveats.unexplained) else None
     report.reason = narrative.reason(analysis.doubt, report.run) if analysis.doubt else None
     report.straggler_doing = narrative.DOING.get(analysis.straggler_class or "")
     report.model.answer = narrative.model_answer(report.model)
-    report.headline = narrative.headline(report, ranked[0][0] if ranked else None)
+    report.headline = narrative.headline(report, ranked[0][0] if ranked else None, analysis.caveats)
     if analysis.caveats.lost_steps and report.steps:
         report.headline += " That is from a damaged record, which lacks some of the steps."
     report.hints = list(narrative.hints(report, analysis.caveats))

@@ -12,7 +12,7 @@ from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import data
 from gpuflow.analysis.causes.feeding import Costs, Loading
 from gpuflow.analysis.predict.replay import HyperThreads
-from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE
+from gpuflow.analysis.rows.track import EVALUATION, INFERENCE
 from gpuflow.analysis.thresholds import CORES_ARE_FULL, WORTHWHILE
 from gpuflow.results import Edit, SlowSample
 

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import signal
 from collections.abc import Iterator
 from typing import Any
 
-from gpuflow import units
+from gpuflow import results, units
 from gpuflow.advice.efficiency import TRY_THEM
 from gpuflow.advice.words import place
+from gpuflow.analysis.causes import idle, stages
 from gpuflow.analysis.diagnosis import Diagnosis
 from gpuflow.analysis.facts.hang import Stopped
 from gpuflow.analysis.judgement import Caveats, Doubt
-from gpuflow.analysis.thresholds import FEWEST_STEPS, URGENT_LEAK
+from gpuflow.analysis.rows.track import Gap
+from gpuflow.analysis.table.table import Unexplained
+from gpuflow.analysis.thresholds import (
+    FEWEST_STEPS,
+    HEALTHY_STALL,
+    LONG_ENDING,
+    LONG_START,
+    LONG_START_SHARE,
+    SMALLEST_LINE,
+    URGENT_LEAK,
+)
 from gpuflow.results import CLASSES, COMPUTE, Hang, ModelSize, Report, RunInfo
 
 RANKS_LISTED = 8
@@ -31,6 +43,23 @@ _WHILE_COMPUTING = {
     "gil-contention": "Much of that is a wait for another thread.",
     "cpu-oversubscribed": "It does so with more threads than cores.",
     "uneven-work": "The work is uneven, so some ranks wait for the others.",
+}
+_OUTSIDE_THE_STEPS = {
+    stages.SlowStart: "Much of the job goes by before its first step.",
+    idle.HeldAfterTraining: "It then stands idle for long after the last step.",
+    idle.GpusTakeTurns: "That is any of its GPUs, and each alone is far less busy.",
+    idle.UnusedGpus: "Not all of the job's GPUs are used.",
+}
+_STAGE_NAMES = {
+    "checkpoints": "Saving checkpoints",
+    "requeued": "Waiting in the queue",
+    "after the last step": "What follows the last step",
+}
+_GAPS: dict[Gap, str] = {
+    "missing rank": "some ranks have no record",
+    "clocks": "the ranks' clocks could not be matched",
+    "no NVML": "the driver gave no utilisation",
+    "neighbour": "another process computes on the GPU",
 }
 _NO_VERDICT = {
     "waiting": "Waiting for the first step.",
@@ -56,9 +85,23 @@ def was_stopped(run: RunInfo) -> bool:
     return run.error == "KeyboardInterrupt" or (run.exit_status == -signal.SIGINT and not run.error)
 
 
+def died(run: RunInfo) -> bool:
+    return run.state == "failed" and not was_stopped(run)
+
+
+def ending(run: RunInfo) -> str:
+    if was_stopped(run):
+        return "stopped by Ctrl-C"
+    if run.state == "failed" and run.exit_status is not None and run.exit_status < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        return f"killed by {names.get(-run.exit_status, f'signal {-run.exit_status}')}"
+    if run.state == "failed" and run.exit_status:
+        return f"failed with status {run.exit_status}"
+    return "cut off, with no recorded end" if run.state == "interrupted" else run.state
+
+
 def reason(doubt: Doubt, run: RunInfo) -> str:
-    failed = run.state == "failed" and not was_stopped(run)
-    remedy = "The job failed early, so fix its error first." if failed else "Run for longer."
+    remedy = "Fix its error first." if died(run) else "Run for longer."
     match doubt.kind:
         case "no detail":
             return f"No step could be measured in detail, so compute cannot be told from other work. {remedy}"
@@ -133,7 +176,7 @@ def died_of_memory(report: Report) -> bool:
 
 def title(report: Report) -> str:
     if not died_of_memory(report):
-        return report.verdict
+        return "failed" if died(report.run) and report.run.exit_status != -signal.SIGTERM else report.verdict
     return "failed" if report.memory.findings[0].cause == "unknown" and not report.memory.oom else "out of memory"
 
 
@@ -144,15 +187,75 @@ def efficiency_comes_first(report: Report) -> bool:
     return all(
         one.cause not in _WHILE_COMPUTING and (one.predicted_speedup or math.inf) < (faster[0].predicted_speedup or 0)
         for one in report.findings
+        if one.cause != "idle-gpu"
     )
 
 
-def headline(report: Report, first: Diagnosis[Any] | None) -> str:
-    """It names the cause of the finding that the reader is shown first. `first` is the first about speed."""
-    if not memory_comes_first(report):
-        return _speed(report, first)
-    died_early = report.verdict == "inconclusive" and report.run.state == "failed"
-    return _memory_trouble(report) if died_early else f"{_memory_trouble(report)} {_speed(report, first)}"
+def headline(report: Report, first: Diagnosis[Any] | None, caveats: Caveats) -> str:
+    """What became of the job, and then its speed. It names the cause of the finding that the reader is shown first.
+
+    `first` is the first about speed.
+    """
+    trouble = [*_ending(report)] if caveats.ends_in_view else []
+    if memory_comes_first(report) and not (
+        trouble and report.memory.findings[0].cause == "leak" and _ram_growth(report)
+    ):
+        trouble.append(_memory_trouble(report))
+    trouble += _ram_growth(report) if report.run.state in ("failed", "interrupted") else []
+    if report.verdict == "inconclusive" and report.run.state == "failed" and memory_comes_first(report):
+        return " ".join(trouble)
+    sentences = [*trouble, _speed(report, first)]
+    if report.verdict == "compute-bound" and not (first or efficiency_comes_first(report)):
+        clear = [] if trouble or report.memory.findings or died(report.run) else ["Nothing is holding it up."]
+        sentences += [*itertools.islice(_reservations(report), 1)] or clear
+    if caveats.cores_taken and report.verdict != "inconclusive":
+        sentences.append(f"Other programs take {caveats.cores_taken:.1f} of its cores, and none is free.")
+    return " ".join(sentences)
+
+
+def _ending(report: Report) -> Iterator[str]:
+    run = report.run
+    if died_of_memory(report):
+        return
+    if died(run) and run.error:
+        yield f"The job died of {run.error.partition(':')[0]}" + (
+            f" in {place(run.error_at)}." if run.error_at else "."
+        )
+    elif died(run):
+        yield f"The job {'was ' * ((run.exit_status or 0) < 0)}{ending(run)}."
+    elif run.state == "interrupted":
+        yield "The record has no end, so the job may have been killed."
+    if report.hang:
+        yield f"No step {'has' if run.state == 'running' else 'had'} ended for {units.duration(report.hang.seconds)}."
+
+
+def _ram_growth(report: Report) -> list[str]:
+    whose = {"host": "its training process", "workers": "a worker"}
+    grown = [f"{whose[one.where]} by {units.size(one.grown)}" for one in report.memory.leaks if one.where in whose]
+    return [f"RAM had grown: in {', and in '.join(grown)}."] if grown else []
+
+
+def _reservations(report: Report) -> Iterator[str]:
+    """What keeps a job that computes well from a clean bill."""
+    for stage in sorted(report.stages, key=lambda stage: not stage.finding):
+        least = {"start-up": (LONG_START, LONG_START_SHARE), "after the last step": (LONG_ENDING, HEALTHY_STALL)}
+        seconds, share = least.get(stage.name, (0.0, HEALTHY_STALL))
+        if stage.finding or (stage.verdict != "compute-bound" and stage.seconds >= seconds and stage.share >= share):
+            name = _STAGE_NAMES.get(stage.name, stage.name.capitalize())
+            yield f"{name} takes {stage.share:.0%} of the whole run."
+    if report.unexplained and report.unexplained.share >= HEALTHY_STALL:
+        yield f"But {report.unexplained.share:.0%} of the GPUs' time is unexplained."
+    cards = [one.time for one in report.devices if one.time and one.time.computing + one.time.waiting_for_others]
+    if len(cards) > len(report.ranks):
+        shares = [one.computing / (one.computing + one.waiting_for_others + one.stalled) for one in cards]
+        if min(shares) < 1 - HEALTHY_STALL:
+            yield f"That is any of its {len(cards)} GPUs. The least busy one computes {min(shares):.0%} of the time."
+
+
+def unexplained_of(found: Unexplained) -> results.Unexplained:
+    return results.Unexplained(
+        seconds=found.seconds, share=found.share, reasons=[_GAPS[gap] for gap in sorted(found.gaps)]
+    )
 
 
 def _memory_trouble(report: Report) -> str:
@@ -185,16 +288,12 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
     busy = f"The {'GPU' if report.gpu_used else 'CPU'} computes {shares['compute']:.0%} of the time."
     if efficiency_comes_first(report):
         return f"{busy} It could compute faster."
-    if first:
-        return f"{busy} {_aside(first, shares)}"
-    if costly := [stage for stage in report.stages if stage.finding]:
-        return f"{busy} {costly[0].name.capitalize()} takes {costly[0].share:.0%} of the whole run."
-    return busy if report.memory.findings else f"{busy} Nothing is holding it up."
+    return f"{busy} {_aside(first, shares)}" if first else busy
 
 
 def _aside(first: Diagnosis[Any], shares: dict[str, float]) -> str:
     if not first.classes:
-        return "Much of the job goes by before its first step."
+        return _OUTSIDE_THE_STEPS[type(first.facts)]
     if first.classes[0] == COMPUTE:
         return _WHILE_COMPUTING[first.cause]
     kind = max((CLASSES[index] for index in first.classes), key=shares.__getitem__)
@@ -222,8 +321,13 @@ def model_answer(size: ModelSize) -> str:
 def hang_of(stopped: Stopped) -> Hang:
     rank, where = stopped.rank, place(next(iter(stopped.stack), None))
     together = stopped.world_size > 1 and rank in stopped.waiting_ranks
-    if stopped.silent:
-        detail = f"Rank {rank} is silent: it has exited, was killed, or is stuck holding the GIL."
+    who, at = f"Rank {rank}" if stopped.world_size > 1 else "The job", f", in {where}" * bool(stopped.stack)
+    if stopped.frozen == "stopped":
+        detail = f"{who} has been stopped by a signal or a debugger{at}. `kill -CONT` lets a stopped process go on."
+    elif stopped.frozen == "GIL":
+        detail = f"{who} is stuck in a call that holds the GIL{at}."
+    elif stopped.silent:
+        detail = f"{who} is silent{at}: it has exited, was killed, or is stuck holding the GIL."
     elif together and stopped.unrecorded:
         detail = (
             f"Every recorded rank stopped at the same point; rank {rank} is in {where}. They may be waiting for the "
@@ -293,10 +397,10 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
             f"{units.plural(loops.threads + 1, 'thread')} train at once. All of their steps are counted, but the times "
             "are those of one thread, and the others' Python may slow it."
         )
-    if caveats.further_gpus:
+    if (unknown := report.unexplained) and unknown.share >= SMALLEST_LINE:
         yield (
-            f"The process uses {caveats.further_gpus + 1} GPUs. Time counts as compute while any is busy, so one may "
-            "still idle: see their utilisation under Machine."
+            f"{unknown.share:.0%} of the GPUs' time ({units.duration(unknown.seconds)}) is unexplained, because "
+            f"{' and '.join(unknown.reasons)}. None of it counts as compute."
         )
     if caveats.asynchronous and report.verdict != "inconclusive":
         yield "The back end computes in the background, so part of the wait for data may overlap its work."

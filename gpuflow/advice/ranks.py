@@ -19,9 +19,12 @@ def uneven_work(facts: ranks.UnevenWork, context: Context) -> Words:
 
 @words_for.register
 def gradient_sync(facts: ranks.GradientSync, context: Context) -> Words:
+    summary = f"Exchanges between ranks take {units.percent(facts.share)} of the time."
+    if not facts.all_ranks:
+        return Words(summary, ["Without every rank's time, a slow link cannot be told from a wait for a slower rank."])
     sizes = [f"The gradients are {units.size(facts.gradient_bytes)}, sent by {facts.backend}."]
     return Words(
-        f"Exchanges between ranks take {units.percent(facts.share)} of the time.",
+        summary,
         evidence=[
             f"Even the last rank to arrive waits {units.duration(facts.waiting)} a step, "
             f"against {units.duration(facts.compute)} of compute.",

@@ -33,3 +33,12 @@ def slow_producer(facts: sources.SlowProducer, context: Context) -> Words:
         summary = f"The loop waits in {context.culprit} for batches that something else puts on a queue."
         return Words(summary, evidence)
     return Words(f"The thread that makes the batches cannot keep up{most_of_its_time(context)}", evidence)
+
+
+@words_for.register
+def slow_iterator(facts: sources.SlowIterator, context: Context) -> Words:
+    evidence = _waits(context, facts.lost_share)
+    if not facts.in_python:
+        return Words(f"The loop waits in {context.culprit} for an iterator that gpuflow cannot see into.", evidence)
+    after = ", after the loader's workers," * facts.behind_a_loader
+    return Words(f"Batches are made in the training process{after} too slowly{most_of_its_time(context)}", evidence)

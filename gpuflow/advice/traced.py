@@ -67,17 +67,6 @@ def long_gaps(facts: traced.LongGaps, context: Context) -> Words:
     )
 
 
-@words_for.register
-def collectives(facts: traced.Collectives, context: Context) -> Words:
-    words = Words(
-        f"Exchanges between ranks take {facts.share:.0%} of the time, with no computing to hide them.",
-        ["Waits for a slower rank are not in that. The prediction is for half as many exchanges."],
-    )
-    if not facts.all_ranks:
-        words.evidence = ["Without every rank's trace, a slow link cannot be told from a wait for a slower rank."]
-    return words
-
-
 def warnings(report: Report, traces: Traces) -> Iterator[str]:
     for trace in traces.all[:NAMED]:
         if trace.cut_short:

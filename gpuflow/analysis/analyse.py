@@ -14,7 +14,6 @@ from gpuflow.analysis.causes import find_causes
 from gpuflow.analysis.causes.efficiency import efficiency_of, find_inefficiencies
 from gpuflow.analysis.causes.stages import diagnosis_of
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
-from gpuflow.analysis.division import Division
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import status
 from gpuflow.analysis.facts.hang import Stopped, find_hang
@@ -22,9 +21,10 @@ from gpuflow.analysis.lost_time import costliest_lines
 from gpuflow.analysis.memory import analyse_memory
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.over_time.patterns import Rhythm, find_patterns
-from gpuflow.analysis.stages import stages_of
-from gpuflow.analysis.steps.tracks import EVALUATION, MAIN, WARMUP, Track
-from gpuflow.analysis.steps.verdict import breakdown_of, classify, stretch_of, verdict_of
+from gpuflow.analysis.rows.track import EVALUATION, MAIN, WARMUP, Track
+from gpuflow.analysis.rows.verdict import breakdown_of, classify, stretch_of, verdict_of
+from gpuflow.analysis.table.stages import stages_of
+from gpuflow.analysis.table.table import Table
 from gpuflow.analysis.thresholds import CAUSES_LAST, CAUSES_LAST_OF_THE_RUN, SAME_SHARE
 from gpuflow.analysis.work import work_of
 from gpuflow.record import events, schema
@@ -50,7 +50,7 @@ class Analysis:
     caveats: judgement.Caveats = field(default_factory=judgement.Caveats)
 
 
-def analyse(run: Run, overall: Division | None = None, recent: Analysis | None = None) -> Analysis:
+def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = None) -> Analysis:
     """Of an excerpt, the causes come from its own steps, and the verdict and the counts from `overall` if given.
 
     Finding causes costs most. Those of a `recent` analysis of this live run are kept while its shares stay the same.
@@ -147,7 +147,9 @@ def _describe_steps(evidence: Evidence, report: Report) -> None:
         ranks = len(report.ranks)
         report.evaluation = stretch_of(np.maximum(overall.totals - others, 0) / ranks, evaluated / ranks)
     if not evidence.run.span:
-        report.stages = stages_of(evidence, report.run)
+        report.stages = stages_of(evidence.attempts, report.run.seconds, status.seconds_requeued(evidence.run))
+        for device, gpu in zip(report.devices, evidence.gpus.all):
+            device.time = evidence.cards.time_of(gpu, sum(stage.seconds for stage in report.stages))
         report.startup_seconds = max(0.0, min(track.steady_span[0] + track.time_shift for track in overall.tracks))
         report.warmup_steps = 1 + int(
             np.maximum(evidence.overall_track.count, 1)[evidence.overall_track.role == WARMUP].sum()
@@ -183,8 +185,6 @@ def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array
         steps=sum(track.steps for track in tracks),
         step_ms=1e3 * sum(float(main[track][0].sum()) for track in tracks) / steps if steps else None,
         breakdown=breakdown_of(totals),
-        waits_for_others=sum(float(track.waited[track.steady].sum()) for track in tracks) / seconds
-        if together
-        else None,
+        waits_for_others=sum(track.total(track.waited) for track in tracks) / seconds if together else None,
         others_wait_for_it=sum(track.waited_for for track in tracks) / seconds if together else None,
     )

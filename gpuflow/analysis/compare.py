@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpuflow.analysis.analyse import Analysis
-from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.thresholds import (
     COMPARED_BLOCKS,
     CONFIDENCE,

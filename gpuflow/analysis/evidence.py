@@ -7,28 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.analysis.division import Division, measure_tracks
 from gpuflow.analysis.facts.arithmetic import Arithmetic, arithmetic_of
 from gpuflow.analysis.facts.copies import CopyRecord
 from gpuflow.analysis.facts.devices import Gpu, largest, mean
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
-from gpuflow.analysis.facts.nodes import launcher_of, whole_node
+from gpuflow.analysis.facts.nodes import core_use, launcher_of, whole_node
 from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.facts.traces import Traces
 from gpuflow.analysis.predict.machine import Machine
 from gpuflow.analysis.predict.replay import Replay
-from gpuflow.analysis.steps.traced import earlier_seconds
-from gpuflow.analysis.steps.tracks import MAIN, Track, TrackTables
+from gpuflow.analysis.rows.raw import TrackTables
+from gpuflow.analysis.rows.traced import earlier_seconds
+from gpuflow.analysis.rows.track import MAIN, Track
+from gpuflow.analysis.table.cards import Cards
+from gpuflow.analysis.table.table import Table, measure_tracks
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     BUSY_THREADS,
+    CORES_ARE_FULL,
     DEFAULT_PREFETCH,
     HEALTHY_STALL,
     HOLDS_THE_GIL,
     LEAST_LEFT,
     MOST_WORKERS,
     OTHERS_MATTER,
+    OTHERS_TAKE,
     USABLE_RAM,
     USABLE_SHARED_MEMORY,
     WORKER_RAM_GUESS,
@@ -106,8 +110,8 @@ class Feed:
         return int(limits[reason]), reason
 
 
-class Evidence(Division):
-    def __init__(self, run: Run, overall: Division | None = None) -> None:
+class Evidence(Table):
+    def __init__(self, run: Run, overall: Table | None = None) -> None:
         """Where `run` is an excerpt, `overall` has the steps of all the ranks and all the time that it stands for."""
         tracks, self.gpus = measure_tracks(run)
         super().__init__(tracks)
@@ -145,6 +149,20 @@ class Evidence(Division):
     @property
     def gpu(self) -> Gpu | None:
         return self.gpus.of(self.track.source)
+
+    @functools.cached_property
+    def cards(self) -> Cards:
+        return Cards(self.run, self.overall, self.gpus)
+
+    @functools.cached_property
+    def missing_ranks(self) -> list[int]:
+        """Those of which the run has no record."""
+        if self.run.span is None and self.run.whole is self.run:
+            recorded = {member.rank for member in self.overall.cohort}
+        else:
+            recorded = {one.rank for source in self.run.whole.processes for one in source.all(events.Identity)}
+        size = self.track.identity.world_size
+        return [rank for rank in range(size) if rank not in recorded] if size > 1 else []
 
     @functools.cached_property
     def steady_steps(self) -> int:
@@ -219,6 +237,15 @@ class Evidence(Division):
         return None if share is None else share * self.node.machine_cores
 
     @functools.cached_property
+    def cores_taken(self) -> float | None:
+        """By other programs, where the job is held up on the host and has no core to spare."""
+        if not (self.node_source and self.node) or (self.on_gpu and self.shares[COMPUTE] > 1 - HEALTHY_STALL):
+            return None
+        busy, taken = core_use(self.node_source, self.track.steady_span) or (0.0, 0.0)
+        cores = len(self.node.cpus) or self.node.machine_cores
+        return taken if busy > CORES_ARE_FULL * cores and taken > max(OTHERS_MATTER, OTHERS_TAKE * cores) else None
+
+    @functools.cached_property
     def machine(self) -> Machine:
         workers = [feed.record for feed in self.feeds if feed.info.num_workers]
         loading = sum(one.fetches * (one.mean("cpu") + one.mean("other_cpu")) for one in workers) / (self.seconds or 1)
@@ -246,7 +273,8 @@ class Evidence(Division):
     def lost_without_loader(self) -> float:
         """Seconds of waiting for batches that no known loader makes."""
         tables = self.focus[0]
-        return float(tables.own_data[self.track.steady & (tables.steps["loader"] == schema.NO_LOADER)].sum())
+        unnamed = tables.own_data * (tables.steps["loader"] == schema.NO_LOADER)
+        return self.track.total(unnamed + tables.beside_loaders)
 
     @property
     def training_feed(self) -> Feed | None:

@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpuflow.analysis.division import Division
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.status import LostSteps, lost_steps
 from gpuflow.analysis.facts.traces import Traces
-from gpuflow.analysis.steps.tracks import INFERENCE, MAIN
-from gpuflow.analysis.steps.verdict import verdict_of
+from gpuflow.analysis.rows.track import INFERENCE, MAIN
+from gpuflow.analysis.rows.verdict import verdict_of
+from gpuflow.analysis.table.table import Table, Unexplained
 from gpuflow.analysis.thresholds import (
     DISAGREEMENT,
     FEWEST_STEPS,
@@ -96,7 +96,9 @@ class Caveats:
     unfinished_record: bool = False
     lost_steps: list[LostSteps] = field(default_factory=list)
     other_loops: events.OtherLoops | None = None
-    further_gpus: int = 0
+    unexplained: Unexplained | None = None
+    cores_taken: float | None = None  # by other programs, where that matters
+    ends_in_view: bool = True  # otherwise the report is on a range before the job's end
     asynchronous: bool = False
     notices: list[str] = field(default_factory=list)  # as the probes and samplers recorded them
 
@@ -135,7 +137,7 @@ def doubt(evidence: Evidence) -> Doubt | None:
     if isinstance(evidence.run, Excerpt):  # its own steps may be nothing but evaluation
         overall = evidence.overall_track
         earlier = int(overall.count[overall.steady].sum()) - evidence.steady_steps
-        unread = len(evidence.overall.cohort) < len(_recorded_ranks(evidence))
+        unread = len(evidence.overall.cohort) + len(evidence.missing_ranks) < track.identity.world_size
         if unread and verdict_of(evidence.overall.totals) == "communication-bound":
             return Doubt("some ranks")
     if evidence.steady_steps + earlier < FEWEST_STEPS or not evidence.totals.sum() > 0:
@@ -185,14 +187,14 @@ def why_no_steps(run: Run, running: bool) -> NoSteps:
     return "no torch" if "python" in roles else "no python"
 
 
-def straggler_class(division: Division) -> str | None:
+def straggler_class(table: Table) -> str | None:
     """What the rank that the others wait for spends that time on."""
-    if not (track := division.straggler):
+    if not (track := table.straggler):
         return None
-    stalls = division.track_totals[track][: HOST + 1].copy()
-    others = np.mean([float(other.own_stall[other.steady].sum()) for other in division.cohort if other is not track])
+    stalls = table.track_totals[track][: HOST + 1].copy()
+    others = np.mean([other.total(other.own_stall) for other in table.cohort if other is not track])
     stalls[COMPUTE] = 0
-    stalled = float(track.own_stall[track.steady].sum()) - others > track.waited_for / 2
+    stalled = track.total(track.own_stall) - others > track.waited_for / 2
     return CLASSES[int(stalls.argmax()) if stalled else COMPUTE]
 
 
@@ -213,12 +215,6 @@ def model_size(evidence: Evidence) -> ModelSize:
         size.transfer_ms, size.launch_ms = 1e3 * float(main[TRANSFER]), 1e3 * launch
         size.too_small = bool(main[COMPUTE] < main[TRANSFER] + launch)
     return size
-
-
-def _recorded_ranks(evidence: Evidence) -> set[int]:
-    if evidence.run.span is None:
-        return {member.rank for member in evidence.overall.cohort}
-    return {one.rank for source in evidence.run.whole.processes for one in source.all(events.Identity)}
 
 
 def _sampled(evidence: Evidence) -> Sampled | None:
@@ -243,7 +239,6 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
     benchmarks = evidence.model is not None and evidence.model.cudnn_benchmark
     overridden = {name for source in run.processes for info in source.all(events.Loader) for name in info.overridden}
     confirmed = track.nvml_gap is not None
-    size, recorded = track.identity.world_size, _recorded_ranks(evidence)
     datasets = [feed.record.dataset for feed in evidence.feeds]
     return Caveats(
         sampled=_sampled(evidence),
@@ -258,12 +253,14 @@ def caveats(evidence: Evidence, figures: Report) -> Caveats:
         left_out_steps=[other.steps for other in evidence.overall.left_out],
         merged_steps=bool(evidence.cohort[0].count.max() > 1),
         unused_overrides=[name for name in figures.run.overrides if name not in overridden],
-        missing_ranks=[rank for rank in range(size) if rank not in recorded] if size > 1 else [],
-        world_size=size,
+        missing_ranks=evidence.missing_ranks,
+        world_size=track.identity.world_size,
         unfinished_record=unfinished,
         lost_steps=lost_steps(run),
         other_loops=track.source.last(events.OtherLoops),
-        further_gpus=len(evidence.gpus.beside(track)),
+        unexplained=evidence.overall.unexplained(len(evidence.missing_ranks), evidence.cards.unwatched),
+        cores_taken=evidence.cores_taken,
+        ends_in_view=not run.span or run.span[1] >= figures.run.seconds,
         asynchronous=bool(evidence.model and evidence.model.asynchronous),
         notices=notices,
     )

@@ -25,7 +25,7 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
     for feed in evidence.feeds:
         record = feed.record
         if lost := record.lost_in(rows):
-            # Workers are sampled now and then, so a short window may have to borrow from the whole run.
+            # A window that is shorter than the gap between two samples has to borrow from the whole run.
             stacks = record.stacks(window) or record.stacks() or {(): 1.0}
             # A dataset from a library has no line of the user's but the one that made its loader.
             made_at = tuple(frame for frame in record.site if frame.is_users)
@@ -35,7 +35,9 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
     copies = evidence.copies
     copying = lines.combined([lines.weigh(copies.source, copies.sites, copies.seconds), copies.downloads])
     return {
-        "data": lines.combined(loading),
+        "data": lines.combined(
+            [*loading, {} if any(feed.info.background for feed in evidence.feeds) else host.untimed_waits]
+        ),
         "transfer": lines.rescaled(copying, float(track.seconds[results.TRANSFER][rows].sum())),
         "host": lines.combined([host.code, host.launch_stacks, *(loss.sites for loss in host.pauses.values())]),
     }

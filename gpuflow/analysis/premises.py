@@ -17,7 +17,7 @@ from gpuflow.analysis.facts import lines, status
 from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.memory import oom
 from gpuflow.analysis.memory.usage import DeviceMemory, is_a_slice
-from gpuflow.analysis.steps.tracks import EVALUATION
+from gpuflow.analysis.rows.track import EVALUATION
 from gpuflow.analysis.thresholds import MANY_LEAVES, MOSTLY_COMPUTING, MOSTLY_CPU, SMALL_COPY
 from gpuflow.analysis.work import passes_per_step
 from gpuflow.record import events
@@ -430,6 +430,11 @@ def uses_nccl(case: Case) -> bool | None:
 
 def has_several_ranks(case: Case) -> bool:
     return any(one.world_size > 1 for source in case.evidence.run.processes for one in source.all(events.Identity))
+
+
+def fits_on_one_gpu(case: Case) -> bool | None:
+    """Each card also holds a context and a cache, so a sum that is too large settles nothing."""
+    return case.facts.fits or None
 
 
 def batches_differ_in_size(case: Case) -> bool | None:

@@ -19,12 +19,15 @@ WARMUP_SAMPLE = 2000  # later steps that an early one is compared with
 WARMUP_OVER_MEAN = 3  # an early step is warm-up if it is this many times the later mean,
 WARMUP_OVER_SLOWEST = 1.5  # and this many times the slow later steps, since a stall that recurs is no warm-up
 WARMUP_OUTLIER_ONE_IN = 200  # later steps may be slower still, and not count as recurring
+LONG_FIRST_CALL = 0.25  # between steps: a lazy import or a logger's first write takes less
 
 # Stages
 STAGE_MATTERS = 0.05  # of the steps' time: less is not worth a verdict of its own
 SET_UP_GAP = 10  # typical batches: before training, a rare gap in Python that is this long is start-up
 RARER_EVALUATION = 4  # times the interval: it removes most of the cost, and still draws a curve
 SLOW_START, SLOW_START_SHARE = 2.0, 0.15  # in one function, and of the whole job: building a model takes less
+LONG_START, LONG_START_SHARE = 20.0, 0.3  # imports and building a model take less, so it is worth a word
+LONG_ENDING = 3.0  # after the last step: stopping workers and Python takes less
 SLOW_START_OF_A_PART = 60.0  # where the job's length is not known, since it is running or was stopped
 
 # Attribution
@@ -33,7 +36,10 @@ FIRST_DETAILED = 20  # steps, which all get detail, and so would outweigh the la
 LONG_RUN, ENOUGH_DETAILED = 200, 8  # steps, and later detailed ones, from which those first ones are left out
 REACH = 1.3  # how far beyond the longest detailed step its proportions still hold
 SYNC_ROUND_TRIP = 50e-6  # a sync that outlasts this, on a drained stream, waits for work on another stream
-RARE_STALL = 2  # times the usual step: no detailed step can speak for one so long
+MANY_MARKS, CLOCK_ERROR = 100, 20e-6  # in a step; and the most that an event takes to reach an idle card
+LONGEST_COPY_CALL, SLOWEST_LINK = 500e-6, 50e6  # and bytes a second: one lane of the first PCIe is five times that
+SHORTEST_COLLECTIVE = 50e-6  # about what the smallest all-reduce between two cards takes
+SAMPLED_BLOCK = 8.0  # of a run, which has enough stacks to give a share within a few points
 
 # NVML
 BUSY = 0.1  # utilisation that a display or an idle context does not reach
@@ -62,6 +68,11 @@ SPARE_WORKERS = 1.5  # times those that just keep up, since each is slower besid
 PROFILER_DOUBT = 0.6  # the profiler itself slows every operator, so part of the host's time is its own
 
 # Ranks
+MEETING_SLACK = 0.25  # of a usual step: ranks that end one closer together than this ended it together
+OUT_OF_STEP = 0.5  # of the steps whose end was measured: with more that are early, the ranks do not wait for each other
+MOST_DRIFT = 1e-3  # between two hosts' clocks: several times what a poor crystal does
+UNSURE_MATTERS = 0.25  # of a usual step: a shorter excess is jitter
+SURELY_A_WAIT = 0.75  # of a stall, for which NVML saw a kernel: the rest is the error of its windows
 STRAGGLER_COST = 0.05  # of the run, waited for it beyond a typical rank: less is not worth a fix
 STRAGGLER_STALLS = 0.12  # of its stalls: beside a far larger stall, a late rank is a distraction
 STRAGGLER_BLAME = 0.7  # of all waits, among a few ranks
@@ -82,6 +93,9 @@ OVERLAP_DOUBT = 0.25  # the fix hides or evens out time, which is never perfect
 ESTIMATED_DOUBT = 0.3  # the time left after the fix is itself an estimate
 CLOCK_DOUBT = 0.4  # memory-bound kernels do not follow the clock
 DIFFUSE_DOUBT = 0.8  # no line stands out, so the fix is not known
+
+# Other programs
+OTHERS_TAKE = 0.2  # of the job's cores, while all are busy: with less, it hardly ever waits for one
 
 # Loaders
 WORKERS_HELP = 1.15  # a gain from workers or cores that beats changing the code
@@ -276,6 +290,9 @@ LOSS_ROUNDING = 0.03  # of the loss: what lower precision moves it by, in a run 
 SMALLEST_CONTEXT = 150 * MIB  # that a process needs on its GPU, beside its tensors
 SMALLEST_ON_DEVICE = 16 * MIB  # of growth: workspaces and small caches stay under it
 SMALLEST_ON_HOST = 200 * MIB  # of growth: Python's own heap wanders by less
+FEWEST_BURSTS = 3  # the first evaluation and the first checkpoint each take memory once
+BURST_OF_THE_LARGEST = 0.2  # a smaller rise between two readings is the heap's own wandering
+OVERDUE = 1.5  # times the longest gap between bursts, after which they have ended
 KEPT_BLOCKS = 3  # from one line: one or two are just its latest outputs
 LEAK_MATTERS = 0.1  # of the memory in live tensors
 STALE_MATTERS = 0.1  # of the memory in live tensors

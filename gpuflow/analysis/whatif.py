@@ -13,10 +13,10 @@ from gpuflow.analysis.analyse import Analysis
 from gpuflow.analysis.causes.traced import time_with_workers
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts.copies import pinned_time_ratio
+from gpuflow.analysis.job_time import job_time
 from gpuflow.analysis.predict.replay import HyperThreads, Prediction
-from gpuflow.analysis.stages import job_time
-from gpuflow.analysis.steps.tracks import MAIN
-from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.rows.track import MAIN
+from gpuflow.analysis.rows.verdict import classify
 from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL, UNSEEN_LOADER_DOUBT
 from gpuflow.record import schema
 from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, Basis, JobTime, Settings, plain

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.loaders import LoaderRecord
-from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.thresholds import FEWEST_COUNTED
 from gpuflow.record import events, schema
 from gpuflow.record.schema import MarkFlag, Phase

@@ -48,6 +48,8 @@ class StepFlag:
 class MarkFlag:
     PINNED, BLOCKING, SIDE_STREAM, RESUMED = 1, 2, 4, 8
     READ = 16  # a sync that launches no kernel, and waits for the training stream alone
+    # For collectives that the job does not wait for: an earlier one has not finished, and one has just begun.
+    EXCHANGING, EXCHANGE_BEGAN = 32, 64
 
 
 class Pause:

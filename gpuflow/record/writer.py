@@ -121,9 +121,7 @@ class Writer:
     def _run_out_of_names(self) -> None:
         if not self._names_ran_out:
             self._names_ran_out = True
-            self.event(
-                "notice", text=f"The job ran over {MOST_NAMES:,} different stacks, so later new ones have no line."
-            )
+            self.event("notice", text=f"After {MOST_NAMES:,} different stacks, new ones could not be given a line.")
 
     def flush(self) -> None:
         # A signal handler may interrupt a flush and call it again, so do not wait for ever.
@@ -148,9 +146,8 @@ class Writer:
             file, line, function = frame
             source = source_line(file, line) if self.reads_sources and self.roots.is_user_file(file) else ""
             fields = {"frame": identity, "file": _valid(file), "line": line, "function": function, "source": source}
-            self._line(
-                schema.STACK_NAMES, {**fields, "polls": True} if source and _polls_a_queue(file, line) else fields
-            )
+            polls = {"polls": True} if source and _polls_a_queue(file, line) else {}
+            self._line(schema.STACK_NAMES, fields | polls)
         return identity
 
     def _queue(self, file: str) -> deque[Any]:

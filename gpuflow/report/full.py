@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import astuple
+
 from gpuflow import units
 from gpuflow.advice.data import SAMPLES_LISTED, sample_list
-from gpuflow.advice.narrative import efficiency_comes_first, memory_comes_first, title
+from gpuflow.advice.narrative import efficiency_comes_first, ending, memory_comes_first, title
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -22,7 +24,7 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 def report_blocks(report: Report) -> list[Block]:
     advice = (efficiency_blocks, _findings) if efficiency_comes_first(report) else (_findings, efficiency_blocks)
-    speed = *advice, stage_blocks, _time, trace_blocks, _patterns, _lines, _loaders, _ranks
+    speed = *advice, stage_blocks, _time, trace_blocks, _patterns, _lines, _loaders, _ranks, card_time_blocks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -39,7 +41,7 @@ def _opening(report: Report) -> Iterator[Block]:
     yield Paragraph(report.headline)
     facts = [
         f"Command: {phrases.command_line(run)}",
-        f"Run: {units.duration(run.seconds)}, {phrases.ending(run)}" + (f" ({run.error})" if run.error else ""),
+        f"Run: {units.duration(run.seconds)}, {ending(run)}" + (f" ({run.error})" if run.error else ""),
         report.steps
         and f"Steps: {report.steps:,}"
         + (f", {milliseconds(report.step_ms)} each" if report.step_ms else "")
@@ -268,6 +270,24 @@ def _ranks(report: Report) -> Iterator[Block]:
         yield Table(["rank", "device", "steps", "each", "waits", "is waited for"], rows)
 
 
+def card_time_blocks(report: Report) -> Iterator[Block]:
+    cards = [(device, device.time) for device in report.devices if device.time]
+    if len(cards) > 1:
+        yield Heading("Each GPU" if len(cards) <= MAX_ROWS else f"The {MAX_ROWS} least busy GPUs, of {len(cards):,}")
+        several_hosts, rows = len(report.hosts) > 1, []
+        for device, time in (
+            cards if len(cards) <= MAX_ROWS else sorted(cards, key=lambda card: card[1].computing)[:MAX_ROWS]
+        ):
+            seconds = astuple(time)
+            rows.append(
+                [
+                    f"{device.host} " * several_hosts + str(device.index),
+                    *(share(one / (sum(seconds) or 1)) for one in seconds),
+                ]
+            )
+        yield Table(["GPU", "start-up", "computes", "waits for others", "stalls", "after", "unused"], rows)
+
+
 def _memory(report: Report) -> Iterator[Block]:
     if report.memory.findings or report.memory.peak_allocated is not None:
         yield Heading("Memory")
@@ -319,7 +339,7 @@ def _machine(report: Report) -> Iterator[Block]:
     def figure(value: float | None, unit: str) -> str:
         return ABSENT if value is None else f"{value:.0f} {unit}"
 
-    if devices := ([device for device in report.devices if device.ranks] or report.devices)[:MAX_ROWS]:
+    if devices := ([one for one in report.devices if one.ranks or one.time] or report.devices)[:MAX_ROWS]:
         rows = [
             [
                 f"{d.index} {d.name or ''}",

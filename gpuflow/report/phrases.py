@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
-import signal
 from collections.abc import Sequence
 
 from gpuflow import units
-from gpuflow.advice.narrative import was_stopped
+from gpuflow.advice.narrative import ending
 from gpuflow.advice.words import short_location
 from gpuflow.results import Efficiency, Frame, JobTime, Loader, Report, RunInfo
 
@@ -36,17 +35,6 @@ def frame_line(frame: Frame) -> str:
 
 def command_line(run: RunInfo) -> str:
     return shlex.join(run.command)
-
-
-def ending(run: RunInfo) -> str:
-    if was_stopped(run):
-        return "stopped by Ctrl-C"
-    if run.state == "failed" and run.exit_status is not None and run.exit_status < 0:
-        names = {number.value: number.name for number in signal.Signals}
-        return f"killed by {names.get(-run.exit_status, f'signal {-run.exit_status}')}"
-    if run.state == "failed" and run.exit_status:
-        return f"failed with status {run.exit_status}"
-    return "cut off, with no recorded end" if run.state == "interrupted" else run.state
 
 
 def failure(run: RunInfo) -> str:

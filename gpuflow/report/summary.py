@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.advice.narrative import died_of_memory, title, was_stopped
+from gpuflow.advice.narrative import died_of_memory, ending, title, was_stopped
 from gpuflow.report import phrases
 from gpuflow.report.document import WIDTH, wrap
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -58,7 +58,7 @@ def _verdict(report: Report) -> Iterator[Styled]:
     facts = [
         *(facts if report.steps else []),
         phrases.device_line(report),
-        report.run.state != "finished" and phrases.ending(report.run),
+        report.run.state != "finished" and ending(report.run),
     ]
     yield from ((line, "dim") for line in wrap(", ".join(fact for fact in facts if fact), " " * 9)[:1])
 

@@ -16,6 +16,8 @@ from gpuflow.record.writer import Writer
 from gpuflow.samplers.limits import Limits, shared_memory
 
 PRIVATE_BUDGET = 0.001  # of one core: reading private memory walks the page tables
+# Each time that the RAM in use reaches a new height, more is spent: the job may not live long enough for a turn each.
+NEW_HEIGHT, PRIVATE_BUDGET_WHILE_GROWING = 64 * units.MIB, 0.02
 CORES_BUDGET, EAGER_READINGS = 0.0005, 5  # finding the job's children reads every process of the machine
 WARN_AFTER = 0.1  # of the RAM that was free when the growth began
 SMALLEST_LEAK = 256 * units.MIB
@@ -25,7 +27,7 @@ class HostSampler:
     def __init__(self, writer: Writer, limits: Limits) -> None:
         self._writer, self._limits = writer, limits
         self._processes: dict[int, psutil.Process] = {}
-        self._private_due = time.perf_counter() + 3
+        self._private_due, self._private_cost, self._height = time.perf_counter() + 3, 0.0, 0
         self._private_read: dict[int, float] = defaultdict(float)
         self._cores_due, self._core_readings = 0.0, 0
         self._cpu_so_far: tuple[float, float, float] | None = None  # when, of the job's cores, and of the job
@@ -44,16 +46,26 @@ class HostSampler:
         values = (disk, shared and shared[1], self._limits.throttled_seconds(), self._limits.oom_kills())
         known = [schema.UNKNOWN if value is None else value for value in values]
         self._writer.row(schema.HOST, now, psutil.cpu_percent() / 100, available, *known)
-        thorough = min(self._processes, key=self._private_read.__getitem__, default=None)
+        thorough = self._due_for_private(now, self._limits.ram() - available if training else 0)
         for pid, process in list(self._processes.items()):
             try:
-                self._sample_process(process, now, pid == thorough and now >= self._private_due)
+                self._sample_process(process, now, pid in thorough)
             except (psutil.Error, OSError):
                 del self._processes[pid]
                 self._private_read.pop(pid, None)
         if training and now >= self._cores_due:
             self._sample_cores(now)
         return self._leak_warning(now, available) if training else None
+
+    def _due_for_private(self, now: float, used: int) -> list[int]:
+        """The processes whose own pages are counted now. Only that shows the pages that a forked worker has copied."""
+        in_turn = sorted(self._processes, key=self._private_read.__getitem__)
+        if used < self._height + NEW_HEIGHT:
+            return in_turn[: now >= self._private_due]
+        affordable = (now - max(self._private_read.values(), default=0.0)) * PRIVATE_BUDGET_WHILE_GROWING
+        chosen = in_turn[: int(affordable / self._private_cost) if self._private_cost else 1]
+        self._height = used if chosen else self._height
+        return chosen
 
     def _sample_cores(self, now: float) -> None:
         """How busy the cores are that the job may use, and how much of that is the job, with all that it started."""
@@ -73,9 +85,8 @@ class HostSampler:
             with contextlib.suppress(psutil.Error):
                 own += sum(member.cpu_times()[:4])  # with the children that have ended
         if (before := self._cpu_so_far) and busy >= before[1] and own >= before[2]:
-            self._writer.row(
-                schema.CORES, now, (busy - before[1]) / (now - before[0]), (own - before[2]) / (now - before[0])
-            )
+            seconds = now - before[0]
+            self._writer.row(schema.CORES, now, (busy - before[1]) / seconds, (own - before[2]) / seconds)
         self._cpu_so_far, self._core_readings = (now, busy, own), self._core_readings + 1
         self._cores_due = now + (time.thread_time() - started) / CORES_BUDGET * (self._core_readings > EAGER_READINGS)
 
@@ -91,8 +102,8 @@ class HostSampler:
             started = time.thread_time()
             with contextlib.suppress(psutil.AccessDenied):
                 private = process.memory_full_info().uss
-            self._private_read[process.pid] = now
-            self._private_due = now + (time.thread_time() - started) / PRIVATE_BUDGET
+            self._private_read[process.pid], self._private_cost = now, time.thread_time() - started
+            self._private_due = now + self._private_cost / PRIVATE_BUDGET
         resident = memory.rss - getattr(memory, "shared", 0)
         self._writer.row(schema.USAGE, now, times.user + times.system, resident, private, read, threads, process.pid)
 

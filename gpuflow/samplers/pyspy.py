@@ -89,19 +89,17 @@ def stuck_at(pid: int, loop: int) -> tuple[list[RawFrame], bool]:
     """The stack of the thread that holds the GIL, or else the loop's, and which of the two it is."""
     command = [find_py_spy() or "py-spy", "dump", "--pid", str(pid), "--json", "--nonblocking", "--full-filenames"]
     try:
-        dumped = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=DUMP_PATIENCE, check=True
-        )
-        threads = json.loads(dumped.stdout)
+        quiet = subprocess.DEVNULL
+        threads = json.loads(subprocess.check_output(command, stdin=quiet, stderr=quiet, timeout=DUMP_PATIENCE))
     except (OSError, ValueError, subprocess.SubprocessError):
         return [], False
     stacks = {
         one["thread_id"]: [_frame(frame["filename"], frame["line"], frame["name"]) for frame in one["frames"]]
         for one in threads
     }
-    holder = next((one["thread_id"] for one in threads if one["owns_gil"]), None)
+    holder = next((one["thread_id"] for one in threads if one["owns_gil"]), 0)
     stacks = with_backward_work(stacks, loop)
-    return stacks.get(holder) or stacks.get(loop, []), holder is not None
+    return stacks.get(holder) or stacks.get(loop, []), bool(holder)
 
 
 class StackSampler:

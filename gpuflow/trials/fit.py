@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuflow import units
 from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point, accumulation, fit_curve
-from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.thresholds import SMALLEST_CONTEXT
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events

@@ -17,7 +17,7 @@ from gpuflow.advice.remedies.computing import SIDE_EFFECTS
 from gpuflow.analysis.causes.efficiency import with_flops
 from gpuflow.analysis.diagnosis import Change, Knob, changes_of
 from gpuflow.analysis.evidence import Feed
-from gpuflow.analysis.steps.tracks import MAIN
+from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.tuning import TUNE_FILE, Attempt, Rejection, Tuning, describe
 from gpuflow.analysis.whatif import main_feed
 from gpuflow.errors import GpuflowError

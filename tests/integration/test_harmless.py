@@ -300,7 +300,7 @@ def test_a_missing_internal_turns_off_one_probe(tmp_path):
         from harness import Samples, train
         del torch._C._cuda_attach_out_of_memory_observer
         torch.cuda.Stream.synchronize = torch._C._CudaStreamBase.synchronize
-        train(torch.utils.data.DataLoader(Samples(240), 8), ms=120)
+        train(torch.utils.data.DataLoader(Samples(240), 8), ms=20)
         torch.cuda.synchronize()
     """
     report = record(tmp_path, script(tmp_path, job), gpus=1).report

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 STARVED = "starved" in sys.argv
-STEPS, BATCH, MS = 24, 4, 15 if STARVED else 100
+STEPS, BATCH, MS = 24, 4, 15 if STARVED else 40
 
 
 class Rows(Dataset):

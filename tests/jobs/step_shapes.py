@@ -125,7 +125,7 @@ def a_gpu_for_each_fold():
     folds = []
     for device in ("cuda:0", "cuda:1"):
         with torch.cuda.device(device):
-            folds.append(on_gpu(Model(180)))
+            folds.append(on_gpu(Model(60)))
             for x in DataLoader(Samples(STEPS // 2)):
                 update(*folds[-1], x.cuda()).item()
 
@@ -144,7 +144,7 @@ def split_over_two_gpus():
 
 
 def data_parallel():
-    model, optimizer = on_gpu(nn.DataParallel(Model(360)))
+    model, optimizer = on_gpu(nn.DataParallel(Model(60)))
     for x in DataLoader(Samples(4 * STEPS), 4):
         update(model, optimizer, x.cuda()).item()
 

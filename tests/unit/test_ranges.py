@@ -14,8 +14,8 @@ from synthetic import GIB, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.analysis.over_time import choosing, ledger
-from gpuflow.analysis.steps.folding import folded
-from gpuflow.analysis.steps.tracks import EVALUATION, MAIN
+from gpuflow.analysis.rows.track import EVALUATION, MAIN
+from gpuflow.analysis.table.folding import folded
 from gpuflow.record import schema
 from gpuflow.record.reader import Source, dtype_of
 from gpuflow.report.phrases import device_line

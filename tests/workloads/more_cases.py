@@ -208,7 +208,7 @@ class Masked(Model):
 
 @case(verdict="compute-bound", healthy=True)
 def unseen_sync_inside_forward(fixed, **loader):
-    model, optimizer = on_gpu((Model if fixed else Masked)(90))
+    model, optimizer = on_gpu((Model if fixed else Masked)(45))
     for x in DataLoader(Samples(800), 8, **loader):
         update(model, optimizer, x.cuda())
 

@@ -175,6 +175,20 @@ REMEDIES = [
         about=(sources.SlowProducer,),
     ),
     Remedy(
+        "iterate-in-workers",
+        _SLOW_GETITEM,
+        "Move that work into a dataset or a collate_fn, where a DataLoader's workers do it beside the loop.",
+        (p.fact("in_python"),),
+        (
+            Safe(
+                p.fact("behind_a_loader"),
+                mend="Give each worker its own part of the data, with get_worker_info(), or each yields every sample.",
+            ),
+        ),
+        (Effect("If that work shuffles or regroups samples, each worker then mixes only its own.", None, True),),
+        about=(sources.SlowIterator,),
+    ),
+    Remedy(
         "tokenise-before-collating",
         ("slow-collate",),
         "Tokenise all texts once before training, and only pad in collate_fn. `gpuflow help tokenise-once` has the "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.advice.remedies.base import Effect, Remedy, Safe
 from gpuflow.analysis import premises as p
-from gpuflow.analysis.causes import efficiency, host, ranks, sources, threads, traced, transfer
+from gpuflow.analysis.causes import efficiency, host, idle, sources, threads, traced, transfer
 from gpuflow.analysis.diagnosis import Knob
 
 _FRAMEWORKS_WITH_LOOPS = ("transformers", "lightning", "keras", "ultralytics")
@@ -337,9 +337,8 @@ REMEDIES = [
     Remedy(
         "import-all-ranks",
         ("gradient-sync",),
-        "First import the traces of all ranks together, to see whether one is late.",
+        "First record all ranks into one folder, or import all their traces together, to see whether one is late.",
         (p.fact("all_ranks", False),),
-        about=(traced.Collectives,),
     ),
     Remedy(
         "exchange-less-often",
@@ -373,7 +372,6 @@ REMEDIES = [
         "Turn off find_unused_parameters.",
         (p.looks_for_unused_parameters,),
         (Safe(p.uses_every_parameter, "Check that every step uses every parameter. DDP raises an error otherwise."),),
-        about=(ranks.GradientSync,),
         texts={"transformers": "Set ddp_find_unused_parameters=False in TrainingArguments."},
     ),
     Remedy(
@@ -417,5 +415,42 @@ REMEDIES = [
         ("gpu-shared",),
         "Find it with nvidia-smi, or choose a free GPU with CUDA_VISIBLE_DEVICES.",
         (p.fact("busy_before"),),
+    ),
+    Remedy(
+        "ask-for-fewer-gpus",
+        ("idle-gpu",),
+        "If you pay or queue for them, ask only for the GPUs that the job uses.",
+        (p.fact("unused"),),
+        about=(idle.UnusedGpus,),
+    ),
+    Remedy(
+        "a-rank-on-each-gpu",
+        ("idle-gpu",),
+        "To train on all of them, run a process on each GPU, with torchrun and DistributedDataParallel.",
+        (p.trains,),
+        effects=(
+            Effect(
+                "The effective batch grows with the processes, unless you divide batch_size by their number.",
+                None,
+                True,
+            ),
+        ),
+        about=(idle.UnusedGpus,),
+    ),
+    Remedy(
+        "keep-the-model-on-one-gpu",
+        ("idle-gpu",),
+        "Keep the model on one GPU, in place of DataParallel or device_map. Give the others up, or run a process on "
+        "each. A model that is too large for one can be sharded with FSDP.",
+        (p.fact("shares"),),
+        (Safe(p.fits_on_one_gpu, "Check that the model and a whole batch fit on one GPU."),),
+        about=(idle.GpusTakeTurns,),
+    ),
+    Remedy(
+        "finish-without-the-gpu",
+        ("idle-gpu",),
+        "Save what that work needs, and do it in a second job that asks for no GPU.",
+        (p.is_own_code,),
+        about=(idle.HeldAfterTraining,),
     ),
 ]

@@ -4,15 +4,27 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuflow.analysis.causes import data, device, host, ranks, sources, stages, threads, traced, transfer
+from gpuflow.analysis.causes import data, device, host, idle, ranks, sources, stages, threads, traced, transfer
 from gpuflow.analysis.causes.registry import CAUSES, TRACE_CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.rows.verdict import classify
 from gpuflow.analysis.thresholds import NEAR_TIE, WORTHWHILE
 from gpuflow.results import COMPUTE, DATA
 
-__all__ = ["data", "device", "find_causes", "host", "ranks", "sources", "stages", "threads", "traced", "transfer"]
+__all__ = [
+    "data",
+    "device",
+    "find_causes",
+    "host",
+    "idle",
+    "ranks",
+    "sources",
+    "stages",
+    "threads",
+    "traced",
+    "transfer",
+]
 
 GENERAL = ("too-few-workers", "cpu-limited")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,6 +29,7 @@ from gpuflow.analysis.thresholds import (
     REPEATED_COMPILES,
     SITE_STANDS_OUT,
 )
+from gpuflow.record.frames import module_of
 from gpuflow.record.schema import Pause, Phase
 from gpuflow.results import COMPUTE, HOST
 
@@ -86,7 +88,13 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
 
 
 def _in_model(culprit: lines.Culprit) -> bool:
-    return lines.phase_of(max(culprit.stacks, key=culprit.stacks.__getitem__)) != Phase.BETWEEN
+    """A hook on gradients runs inside backward too. Unlike a custom function, it is no part of the model."""
+    stack = max(culprit.stacks, key=culprit.stacks.__getitem__)
+    if (phase := lines.phase_of(stack)) != Phase.BACKWARD:
+        return phase != Phase.BETWEEN
+    inside = list(itertools.takewhile(lambda frame: module_of(frame.file) != "torch.autograd", stack))
+    of_the_model = any(frame.function in ("backward", "forward") for frame in inside)
+    return of_the_model or not any(frame.is_users for frame in inside)
 
 
 def _thread_busy(evidence: Evidence) -> float:

@@ -9,6 +9,8 @@ from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.host_loss import HostLoss
+from gpuflow.analysis.facts.waiting import is_on_a_queue, iterates
 from gpuflow.analysis.thresholds import ESTIMATED_DOUBT, LEAST_LEFT, MOST_WORKERS, MOSTLY_CPU, NOTICEABLE, WORKERS_HELP
 from gpuflow.results import DATA
 
@@ -86,16 +88,26 @@ class SlowProducer(NamedTuple):
         return self.computes is not None
 
 
+class SlowIterator(NamedTuple):
+    lost_share: float
+    in_python: bool  # otherwise native code is behind it, of which stacks show nothing
+    behind_a_loader: bool
+
+
 @cause
 def slow_producer(evidence: Evidence) -> Diagnoses:
-    """The loop takes its batches from a queue that no DataLoader fills."""
-    if (share := evidence.lost_without_loader / (evidence.seconds or 1)) >= NOTICEABLE:
+    """The loop takes its batches from a queue that no DataLoader fills, or through an iterator of another kind."""
+    if (share := evidence.lost_without_loader / (evidence.seconds or 1)) < NOTICEABLE:
+        return
+    tables, gain = evidence.focus[0], Gain(ceiling=evidence.ceiling(DATA), limit="data")
+    waits = (evidence.host if evidence.host.tables is tables else HostLoss(tables)).untimed_waits
+    queued = {stack: weight for stack, weight in waits.items() if is_on_a_queue(stack)}
+    if sum(queued.values()) >= sum(waits.values()) / 2:
         spot = lines.costliest(evidence.threads.in_users_code)
-        facts = SlowProducer(share, evidence.threads.cores >= MOSTLY_CPU if spot else None)
-        waits = lines.combined(
-            lines.weigh(source, ids, lengths) for source, _, lengths, ids in evidence.focus[0].stack_samples
-        )
-        spot = spot or lines.costliest(
-            {stack: weight for stack, weight in waits.items() if lines.waits_on_a_queue(stack)}
-        )
-        yield diagnose(evidence, "slow-getitem", facts, DATA, Gain(ceiling=evidence.ceiling(DATA), limit="data"), spot)
+        producer = SlowProducer(share, evidence.threads.cores >= MOSTLY_CPU if spot else None)
+        yield diagnose(evidence, "slow-getitem", producer, DATA, gain, spot or lines.costliest(queued))
+    else:
+        native = sum(weight for stack, weight in waits.items() if iterates(stack[0]))
+        behind_a_loader = any(feed.info.num_workers for feed in evidence.feeds if not feed.record.evaluates)
+        facts = SlowIterator(share, native < sum(waits.values()) / 2, behind_a_loader)
+        yield diagnose(evidence, "slow-getitem", facts, DATA, gain, lines.costliest(waits))

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuflow.analysis.causes.idle import HeldAfterTraining
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines, status
 from gpuflow.analysis.facts.lines import Stack
-from gpuflow.analysis.steps.tracks import EVALUATION, INFERENCE, MAIN
+from gpuflow.analysis.rows.track import EVALUATION, INFERENCE, MAIN
 from gpuflow.analysis.thresholds import (
     LEAST_LEFT,
     MEASURED_DOUBT,
@@ -94,6 +95,8 @@ def _stage_of(diagnosis: Diagnosis[Any], evidence: Evidence) -> str | int:
     """Its name, or the role of its steps: that of the loader, or else the one that loses most time of its class."""
     if name := _STAGE_OF_CAUSE.get(diagnosis.cause):
         return name
+    if diagnosis.cause == "idle-gpu":
+        return "after the last step" if isinstance(diagnosis.facts, HeldAfterTraining) else "no stage"
     if feed := next((feed for feed in evidence.feeds if feed.info.id == diagnosis.loader), None):
         return feed.record.role
     track = evidence.track

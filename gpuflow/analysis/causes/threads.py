@@ -9,7 +9,7 @@ from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removin
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
-from gpuflow.analysis.steps.detail import MODEL_PHASES
+from gpuflow.analysis.rows.detail import MODEL_PHASES
 from gpuflow.analysis.thresholds import (
     BUSY_THREADS,
     CROWDED,

@@ -32,7 +32,7 @@ from gpuflow.analysis.thresholds import (
     UNSEEN_LOADER_DOUBT,
     USUAL_PINNING_GAIN,
 )
-from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER, Share
+from gpuflow.results import COMPUTE, DATA, HOST, TRANSFER, Share
 
 _ANY_LOADER = Origin(place=Place("DataLoader"))
 
@@ -143,19 +143,3 @@ def long_gaps(evidence: Evidence, traces: Traces) -> Diagnoses:
         facts = LongGaps(share, traces.host_work())
         spot, gain = lines.costliest(traces.stacks("code", "driver")), removing(evidence, HOST, share, PROFILER_DOUBT)
         yield diagnose(evidence, "slow-host-code", facts, HOST, gain, spot)
-
-
-class Collectives(NamedTuple):
-    share: float
-    all_ranks: bool
-    trains: bool
-
-
-@_registered
-def collectives(evidence: Evidence, traces: Traces) -> Diagnoses:
-    if (share := float(evidence.shares[COMMUNICATION])) / 2 >= NOTICEABLE:
-        gain = Gain(ceiling=evidence.ceiling(COMMUNICATION), limit="communication")
-        if traces.all_ranks:
-            gain = removing(evidence, COMMUNICATION, share / 2, ESTIMATED_DOUBT)
-        facts = Collectives(share, traces.all_ranks, evidence.track.trains)
-        yield diagnose(evidence, "gradient-sync", facts, COMMUNICATION, gain)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuflow.analysis.facts.devices import mean
 from gpuflow.analysis.facts.nodes import launcher_of, whole_node
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.track import Track
 from gpuflow.analysis.thresholds import CORES_ARE_FULL, FINEST_TICK, POOLED_TICKS, TICK_ROUNDING
 from gpuflow.record import schema
 from gpuflow.record.reader import Array

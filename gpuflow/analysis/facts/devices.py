@@ -1,4 +1,4 @@
-"""What NVML saw of each GPU, which rank used it, and the check of our busy time against it."""
+"""What NVML saw of each GPU, and which rank used it."""
 
 from __future__ import annotations
 
@@ -7,27 +7,23 @@ import functools
 import numpy as np
 
 from gpuflow import results
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.track import Track
 from gpuflow.analysis.thresholds import (
     BEFORE_THE_JOB,
     BUSY,
     COMPANY,
-    FEWEST_NVML_SAMPLES,
     FEWEST_SAMPLES_BEFORE,
     LASTING_SLOWDOWN,
-    NVML_BLOCK,
-    NVML_EDGE,
-    NVML_TOLERANCE,
+    LONGEST_WARMUP,
     UNDER_LOAD,
     UNLISTED_TENANT,
+    WARMUP_AT_MOST_ONE_IN,
 )
 from gpuflow.record import events, schema
 from gpuflow.record.excerpt import Part
 from gpuflow.record.reader import Array, Rows, Run, Source
-from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 
 SLOWDOWNS = {0x4: "power cap", 0x8: "hardware slowdown", 0x20: "thermal", 0x40: "hardware thermal", 0x80: "power brake"}
-MAX_BLOCKS = 24
 
 
 class NodeTables:
@@ -69,6 +65,17 @@ class Gpu:
         rows = self._own(schema.ACTIVITY)
         rows = rows.where((rows["time"] > start) & (rows["time"] <= end)).where(slice(1, None))
         return [mean(rows[name]) for name in ("sm", "tensor", "memory")]
+
+    def busy_between(self, start: float, end: float) -> float | None:
+        times, busy = self.utilisation
+        return mean(busy[(times > start) & (times <= end)])
+
+    def busy_in_the_first_steps(self, track: Track) -> float | None:
+        """Just after warm-up, before a neighbour that was idle until then is likely to have begun."""
+        source = track.source
+        row = source.stored(schema.STEPS, min(LONGEST_WARMUP, source.rows_in(schema.STEPS) // WARMUP_AT_MOST_ONE_IN), 1)
+        start = float(row["time"].sum()) + source.clock_shift
+        return self.from_the_start.busy_between(start, start + BEFORE_THE_JOB)
 
     def under_load(self) -> Rows:
         times, busy = self.utilisation
@@ -119,7 +126,6 @@ class Gpu:
     def summary(self) -> results.Device:
         spans = [track.steady_span for track in self.tracks] or [(-np.inf, np.inf)]
         start, end = min(span[0] for span in spans), max(span[1] for span in spans)
-        times, busy = self.utilisation
         state = self.state.where((self.state["time"] >= start) & (self.state["time"] <= end))
         peak = largest(self.state["used"])
         return results.Device(
@@ -129,7 +135,7 @@ class Gpu:
             uuid=self.info.uuid,
             ranks=sorted({track.rank for track in self.tracks}),
             memory=self.info.memory,
-            utilisation=mean(busy[(times > start) & (times <= end)]),
+            utilisation=self.busy_between(start, end),
             peak_memory_used=None if peak is None else int(peak),
             power_watts=mean(state["power"]),
             temperature=largest(state["temperature"]),
@@ -190,53 +196,3 @@ class Gpus:
         used = tuple({uuid for binding in bindings for uuid in (binding.uuid, *binding.others) if uuid})
         found = [gpu for gpu in self._by_host.get(track.source.host, []) if (gpu.info.uuid or "").endswith(used)]
         return [gpu for gpu in found if track not in gpu.tracks]
-
-
-def check_against_nvml(track: Track, gpu: Gpu, beside: list[Gpu]) -> None:
-    """Events cannot see kernels that start and finish between two marks, or on another GPU. NVML can, over seconds."""
-    times, own = gpu.utilisation
-    beside = [other for other in beside if len(other.utilisation[0]) and not other.others_may_compute(track)]
-    each = np.array([own, *(np.interp(times, *other.utilisation) for other in beside)], np.float32)
-    busy = each.max(axis=0)  # if they work at once; if they take turns, up to their sum
-    start, end = track.steady_span
-    inside = np.flatnonzero((times > start) & (times <= end))
-    if len(inside) < FEWEST_NVML_SAMPLES or gpu.others_may_compute(track):
-        return
-    if not (busy.any() or len(gpu.processes)):  # it saw neither the job's work nor the job, so it is blind here
-        return
-    launches_in_fetch = any(batch.on_device for batch in track.source.all(events.Batch))
-    ours = np.cumsum(track.seconds[COMPUTE] + track.seconds[COMMUNICATION], dtype=np.float64)
-    count = int(np.clip((end - start) / NVML_BLOCK, 1, min(MAX_BLOCKS, len(inside) // FEWEST_NVML_SAMPLES)))
-    # The first sample's window began earlier, so it only marks where the others begin.
-    theirs = np.cumsum(busy[inside] * np.diff(times[inside], prepend=times[inside[0]]))
-    picked = np.linspace(0, len(inside) - 1, count + 1).astype(int)
-    # A step that outlasts a block is judged whole.
-    apart = np.diff(track.rows_at(times[inside[picked]]), prepend=-1) > 0
-    picked = picked[apart | (np.arange(count + 1) == count)]
-    edges = times[inside[picked]]
-    spans = np.maximum(np.diff(edges), 1e-9)
-    gaps = (np.diff(theirs[picked]) - np.diff(np.interp(edges, track.end, ours))) / spans
-    rows = [int(track.steady.argmax()), *track.rows_at(edges[1:-1]).tolist(), len(track.end)]
-    for block in np.flatnonzero(gaps > NVML_TOLERANCE + NVML_EDGE / spans):
-        classes = (HOST, TRANSFER, DATA) if beside else (HOST, DATA) if launches_in_fetch else (HOST,)
-        _count_as_compute(track, slice(rows[block], rows[block + 1]), float(gaps[block]), classes)
-    in_turns = float(np.mean((np.minimum(each.sum(axis=0), 1) - busy)[inside]))
-    track.nvml_gap = max(float(gaps.mean()), min(0.0, float(gaps.mean()) + in_turns))
-
-
-def _count_as_compute(track: Track, rows: slice, share: float, classes: tuple[int, ...]) -> None:
-    missing = share * float(track.seconds[:, rows].sum())
-    if track.identity.world_size > 1:  # a collective's kernel runs while it waits
-        first, last, _ = rows.indices(len(track.end))
-        rare = track.rare_host_stalls[(track.rare_host_stalls >= first) & (track.rare_host_stalls < last)]
-        stalled = track.seconds[HOST, rare]
-        waited = stalled * np.float32(min(1.0, missing / max(float(stalled.sum()), 1e-9)))
-        track.count_as_wait(rare, waited)
-        missing = max(0.0, missing - float(waited.sum()))
-    for kind in classes:
-        available = float(track.seconds[kind, rows].sum())
-        moved = track.seconds[kind, rows] * np.float32(min(1.0, missing / max(available, 1e-9)))
-        track.seconds[kind, rows] -= moved
-        track.seconds[COMPUTE, rows] += moved
-        track.own_stall[rows] -= moved
-        missing = max(0.0, missing - available)

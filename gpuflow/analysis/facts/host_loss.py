@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.exposure import stacks_during
 from gpuflow.analysis.facts.lines import Stack, Weights
-from gpuflow.analysis.steps.detail import MODEL_PHASES, segments_of
-from gpuflow.analysis.steps.tracks import TrackTables
+from gpuflow.analysis.facts.waiting import Waiting
+from gpuflow.analysis.rows.detail import MODEL_PHASES, segments_of
+from gpuflow.analysis.rows.raw import TrackTables
+from gpuflow.analysis.rows.track import is_nothing
 from gpuflow.analysis.thresholds import (
     LAUNCH_COST,
     LAUNCHES_MATTER,
@@ -41,8 +45,6 @@ class HostLoss:
 
     def __init__(self, tables: TrackTables, window: tuple[float, float] | None = None) -> None:
         self.tables, track = tables, tables.track
-        self.has_feeder = any(info.background for info in tables.source.all(events.Loader))
-        self._queues_are_data = self.has_feeder or track.queue_wait is not None
         self._rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
         self._lost = np.where(self._rows, tables.own_host, 0)
         self.total = float(self._lost.sum())
@@ -94,7 +96,7 @@ class HostLoss:
         self.sync_calls = float(by_phase[list(_WAITS)].sum())
 
         sampled = self._sampled(ordinary)
-        parts = []
+        parts, forward = [], Weights()
         for phase in (Phase.BETWEEN, *MODEL_PHASES):
             stacks = {stack: weight for stack, weight in sampled.items() if lines.phase_of(stack) == phase}
             launching = self._launch_share(phase, stacks)
@@ -102,6 +104,9 @@ class HostLoss:
             self.code_by_phase[phase] = code = float(by_phase[phase]) * (1 - launching)
             others = {stack: weight * (1 - launching if _in_torch(stack) else 1) for stack, weight in stacks.items()}
             parts.append(lines.rescaled(others, code))
+            if phase == Phase.BACKWARD and forward:
+                stacks = _charged_to(forward, stacks)
+            forward = stacks if phase == Phase.FORWARD else forward
             launches = lines.rescaled(stacks, float(by_phase[phase]) * launching)
             self.launch_stacks = lines.combined([self.launch_stacks, launches])
         excess = self._lost - ordinary
@@ -145,29 +150,30 @@ class HostLoss:
             source, sites, segments.host[waits] / steps
         )
 
-    def waited_on_queues(self) -> float:
-        """With no earlier work left on the device. It goes by the stacks of all steps, as few steps are detailed."""
-        exposed = self._exposed(self._lost)
-        sampled = {stack: weight for stack, weight in self._during(exposed).items() if not _of_feeder(stack)}
-        seconds = lines.rescaled(sampled, float(exposed.sum()))
-        return sum(seconds[stack] for stack in seconds if lines.waits_on_a_queue(stack, self.has_feeder))
+    @functools.cached_property
+    def _waits_for_a_batch(self) -> Callable[[Stack], bool]:
+        has_any = not is_nothing(self.tables.track.untimed) or any(
+            one.background for one in self.tables.source.all(events.Loader)
+        )
+        return Waiting(self.tables).for_a_batch if has_any else lambda stack: False
 
-    def _during(self, lost: Array) -> Weights:
-        """Stacks, weighted by the time that was lost while each lasted."""
-        parts, lost_by = [], self._lost_by(lost)
-        for source, times, lengths, identities in self.tables.stack_samples:
-            exposed = np.interp(times + lengths, *lost_by) - np.interp(times, *lost_by)
-            parts.append(lines.weigh(source, identities, np.maximum(exposed, 0)))
-        return lines.combined(parts)
+    @functools.cached_property
+    def untimed_waits(self) -> Weights:
+        """Where the loop stood while it waited for batches that no loader's timer saw."""
+        lost = self.tables.track.untimed * self._rows
+        stacks = stacks_during(self.tables, lost)
+        return lines.rescaled({one: stacks[one] for one in stacks if self._waits_for_a_batch(one)}, float(lost.sum()))
 
     def _sampled(self, lost: Array) -> Weights:
-        """The same for the training thread's own code, without the waits and pauses that are counted elsewhere."""
+        """The loop's own stacks by the time that they lost, without the waits and pauses that are counted elsewhere."""
         tables, duration = self.tables, self.tables.steps.filled("duration")
         seen = []
         for source, times, lengths, identities in tables.stack_samples:
             inside = self._rows[tables.rows_at(times)] & (times < tables.steps["time"][-1])
             seen.append(lines.weigh(source, identities, lengths * inside))
-        everything = {stack: weight for stack, weight in lines.combined(seen).items() if not _of_feeder(stack)}
+        everything = {
+            stack: weight for stack, weight in lines.combined(seen).items() if not lines.is_of_a_feeder(stack)
+        }
         for stack in everything:
             if lines.phase_of(stack) in (Phase.BACKWARD, Phase.FETCH) and (frame := lines.first_user_frame(stack)):
                 self.loop_functions.add((frame.file, frame.function))
@@ -182,27 +188,12 @@ class HostLoss:
         }
         return {
             stack: weight * kept.get(stack[0], 1.0)
-            for stack, weight in self._during(lost).items()
+            for stack, weight in stacks_during(tables, lost).items()
             if lines.phase_of(stack) != Phase.FETCH
-            and not _of_feeder(stack)
+            and not lines.is_of_a_feeder(stack)
             and not _is_pause(stack, paused)
-            and not (self._queues_are_data and lines.waits_on_a_queue(stack, self.has_feeder))
+            and not self._waits_for_a_batch(stack)
         }
-
-    def _exposed(self, lost: Array) -> Array:
-        """The part of each row in which it can have lost that. It loses nothing while earlier work is still queued."""
-        duration, backlog = self.tables.steps.filled("duration"), np.r_[np.float32(0), self.tables.lag[:-1]]
-        return np.where(lost > 0, np.minimum(np.maximum(duration - backlog, lost), duration), 0)
-
-    def _lost_by(self, lost: Array) -> tuple[Array, Array]:
-        """Host times, and the seconds lost until each."""
-        ends, rows = self.tables.steps["time"], np.flatnonzero(lost)
-        if not len(rows):
-            return np.zeros(1), np.zeros(1)
-        exposed = self._exposed(lost)[rows]
-        after = np.cumsum(lost[rows], dtype=np.float64)
-        times = np.maximum.accumulate(np.column_stack((ends[rows] - exposed, ends[rows])).ravel())
-        return times, np.column_stack((after - lost[rows], after)).ravel()
 
     def _not_blocked(self, sampled: Weights, step_seconds: float) -> dict[object, float]:
         """A line that waits for the device is innocent for as long as it was measured to wait."""
@@ -228,14 +219,15 @@ class HostLoss:
         return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * self._ordinary
 
 
+def _charged_to(forward: Weights, backward: Weights) -> Weights:
+    """Autograd launches kernels for each operation of forward, so its time belongs to the lines that made those."""
+    own = {stack: weight for stack, weight in backward.items() if not _in_torch(stack)}
+    return lines.combined([own, lines.rescaled(forward, sum(backward.values()) - sum(own.values()) or (not own))])
+
+
 def _in_torch(stack: Stack, phase: int = Phase.FORWARD) -> bool:
     module = frames.module_of(stack[0].file)
     return module.startswith(("torch.optim", "torch.nn.utils", "torch.amp") if phase == Phase.BETWEEN else "torch.")
-
-
-def _of_feeder(stack: Stack) -> bool:
-    """The samples of a thread that iterates a loader are stored with the loop's, but end at the fetch."""
-    return frames.loading_part(lines.raw(stack[-1:])) is not None
 
 
 def _is_pause(stack: Stack, sites: set[SourceFrame]) -> bool:

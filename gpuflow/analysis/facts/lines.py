@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,22 +13,11 @@ from gpuflow.analysis.diagnosis import Spot
 from gpuflow.analysis.thresholds import LIBRARY_STANDS_OUT
 from gpuflow.record import frames
 from gpuflow.record.reader import Array, Source, SourceFrame
-from gpuflow.record.schema import Phase
 from gpuflow.results import Frame
 
 Stack = tuple[SourceFrame, ...]
 Weights = dict[Stack, float]
 MAX_USER_FRAMES = 8
-_TAKES_FROM_A_QUEUE = {
-    ("queue", "get"), ("multiprocessing.queues", "get"), ("multiprocessing.pool", "next"),
-    ("concurrent.futures._base", "result_iterator"), ("concurrent.futures._base", "as_completed"),
-}  # fmt: skip
-_TAKES_A_RESULT = {("concurrent.futures._base", "result"), ("multiprocessing.pool", "get")}
-# It drops the result, or it has only just asked for the work. Neither is a batch that was made ahead.
-_ONLY_WAITS = re.compile(r"^[\w.\[\]]+\.(result|get)\([^()]*\)$|\.submit\([^;]*\)\.result|\.(map|starmap|apply)\(")
-# SimpleQueue has no frame of its own. A dict's `get` always has a key.
-_NATIVE_GET = re.compile(r"\.get\((\)|block|timeout|True)|\biter\([\w.]+\.get,")
-_ITERATES = re.compile(r"^for\b|\bnext\(|\byield from\b")
 
 
 def stack_at(source: Source, site: int) -> Stack:
@@ -43,16 +31,13 @@ def phase_of(stack: Stack) -> int:
     return frames.phase_of(raw(stack))
 
 
-def waits_on_a_queue(stack: Stack, native_iterators: bool = False) -> bool:
-    """With `native_iterators`, so does a line that stands still in an iterator that has no frame."""
-    if phase_of(stack) != Phase.BETWEEN:
-        return False
-    if stack[0].is_users:
-        return bool(_NATIVE_GET.search(stack[0].source) or (native_iterators and _ITERATES.search(stack[0].source)))
-    calls = {(frames.module_of(frame.file), frame.function) for frame in stack}
-    if calls & _TAKES_A_RESULT and (line := first_user_frame(stack)) and not _ONLY_WAITS.search(line.source):
-        return True
-    return bool(calls & _TAKES_FROM_A_QUEUE)
+def is_of_a_feeder(stack: Stack) -> bool:
+    """The samples of a thread that iterates a loader are stored with the loop's, but end at the fetch."""
+    return frames.loading_part(raw(stack[-1:])) is not None
+
+
+def is_in_a_collective(stack: Stack) -> bool:
+    return frames.module_of(stack[0].file) == "torch.distributed.distributed_c10d"
 
 
 def user_frames(stack: Sequence[SourceFrame]) -> list[Frame]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from msgspec.structs import replace
 
 from gpuflow.record import events, schema
-from gpuflow.record.reader import Source
+from gpuflow.record.reader import Source, Window
 
 
 def launcher_of(process: Source) -> Source | None:
@@ -28,6 +28,18 @@ def whole_node(launcher: Source) -> events.Node | None:
     return replace(
         own, cores=cores, physical_cores=physical, core_limit=own.core_limit if cores < own.machine_cores else None
     )
+
+
+def core_use(launcher: Source, span: Window) -> tuple[float, float] | None:
+    """How many of the job's cores were busy, and how many of those with other programs."""
+    means = {}
+    for one in (one for one in launcher.run.nodes if one.host == launcher.host):
+        rows = one.read(schema.CORES)
+        if len(rows := rows.where((rows["time"] > span[0]) & (rows["time"] <= span[1]))):
+            means[one] = float(rows.filled("busy").mean()), float(rows.filled("own").mean())
+    if launcher not in means:
+        return None
+    return means[launcher][0], max(0.0, means[launcher][0] - sum(own for _, own in means.values()))
 
 
 def _at_once(one: Source, other: Source) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from gpuflow import results
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.devices import largest, mean
-from gpuflow.analysis.facts.nodes import whole_node
+from gpuflow.analysis.facts.nodes import core_use, whole_node
 from gpuflow.analysis.thresholds import SILENCE, TORN_STEPS
 from gpuflow.record import events, schema
 from gpuflow.record.reader import LONGEST_RUN, Run, Source
@@ -94,7 +94,7 @@ def _error_line(crash: events.Crash) -> str:
     if len(line) > LONGEST_ERROR:
         whole, stop, _ = line[:LONGEST_ERROR].rpartition(". ")
         line = f"{whole}." if stop else textwrap.shorten(line, LONGEST_ERROR, placeholder="...")
-    return f"{crash.type}: {line}".removesuffix(": ")
+    return f"{crash.type}: {line.removeprefix(f'{crash.type}: ')}".removesuffix(": ")
 
 
 def _last_stage(run: Run) -> str | None:
@@ -143,6 +143,7 @@ def host_summaries(run: Run) -> list[results.Host]:
                 cores=node.cores,
                 machine_cores=node.machine_cores,
                 cpu=mean(rows["cpu"][1:]),
+                cores_taken=use[1] if (use := core_use(source, (0.0, LONGEST_RUN))) else None,
                 ram=node.ram,
                 least_ram_available=None if least is None else int(-least),
                 shm=node.shm,

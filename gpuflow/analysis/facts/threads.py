@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Weights
-from gpuflow.analysis.steps.tracks import TrackTables
+from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.record import events, schema
 
 

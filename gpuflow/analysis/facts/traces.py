@@ -10,8 +10,8 @@ import numpy as np
 
 from gpuflow import results
 from gpuflow.analysis.facts import lines
-from gpuflow.analysis.steps.traced import CLASS_OF_USE
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.traced import CLASS_OF_USE
+from gpuflow.analysis.rows.track import Track
 from gpuflow.record import events, schema
 from gpuflow.record.excerpt import Part
 from gpuflow.record.reader import Array
@@ -90,7 +90,7 @@ class Traces:
         return sum(float(rows.filled(use).sum()) for rows in tables for use in uses)
 
     def summary(self) -> results.Trace:
-        waited = sum(float(track.waited[track.steady].sum()) for track in self._tracks) / self.seconds
+        waited = sum(track.total(track.waited) for track in self._tracks) / self.seconds
         distributed, exposed = self._focus.identity.world_size > 1, self.share("collective", "host_collective")
         computing = self._in_the_whole_trace("compute")
         idle = [

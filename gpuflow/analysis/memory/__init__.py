@@ -18,7 +18,7 @@ def analyse_memory(evidence: Evidence, info: RunInfo) -> tuple[Memory, DeviceMem
         info.failed_in = "evaluation" if memory.oom.evaluating else "training" if memory.oom.grad_enabled else None
     leak = device and leaks.device_leak(device)
     on_device = leaks.diagnose_device_leak(device, leak, memory) if device and leak else None
-    growth: list[Diagnosis[Any]] = [*filter(None, [on_device]), *leaks.host_leaks(evidence)]
+    growth: list[Diagnosis[Any]] = [*filter(None, [on_device]), *leaks.host_leaks(evidence, host.was_killed(info))]
     memory.leaks = [diagnosis.facts.leak for diagnosis in growth]
     fatal = oom.post_mortem(device, memory, on_device) if device and memory.oom and memory.oom.fatal else []
     if any(diagnosis.facts.growth for diagnosis in fatal):  # the post-mortem tells of it

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -45,6 +46,15 @@ class Death(NamedTuple):
     shared: SharedMemory | None = None
     killed_with_ram_to_spare: bool = False
     stage: str | None = None  # of Keras, on a back end whose allocator gpuflow does not read
+
+
+def was_killed(info: RunInfo) -> bool:
+    """As the kernel does when RAM runs out: the job, one of its processes, or all at once with the launcher."""
+    return info.state == "interrupted" or (
+        info.state == "failed"
+        and (info.exit_status in KILLED or not info.error or bool(_KILLED_CHILD.search(info.error)))
+        and (info.exit_status or 0) not in (-signal.SIGINT, -signal.SIGTERM)
+    )
 
 
 def deaths(evidence: Evidence, info: RunInfo) -> Iterator[Diagnosis[Death]]:

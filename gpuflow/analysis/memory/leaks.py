@@ -11,13 +11,16 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.thresholds import (
+    BURST_OF_THE_LARGEST,
+    FEWEST_BURSTS,
     KEPT_BLOCKS,
     LAST_READINGS,
     LEAKING_TOGETHER,
+    OVERDUE,
     SMALLEST_ON_DEVICE,
     SMALLEST_ON_HOST,
 )
-from gpuflow.growth import Growth, GrowthWatch
+from gpuflow.growth import SLOWEST_PART, Growth, GrowthWatch
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Source
 from gpuflow.record.schema import Phase
@@ -39,8 +42,35 @@ def steady_growth(positions: Array, values: Array, smallest: int) -> Growth | No
         [*positions[:older:stride].tolist(), *positions[older:].tolist()], [*floors.tolist(), *values[older:].tolist()]
     ):
         watch.add(position, value)
-    growth = watch.growth()
-    return growth if growth and growth.grown >= smallest else None
+    found = (growth for growth in (watch.growth(), _in_bursts(positions, values)) if growth)
+    return next((growth for growth in found if growth.grown >= smallest), None)
+
+
+def _in_bursts(positions: Array, values: Array) -> Growth | None:
+    """A staircase of like steps that goes on to the end. Only a long run has enough of them to look like a slope."""
+    floor = np.minimum.accumulate(values[::-1])[::-1].astype(np.float64)  # what was never freed again
+    rises = np.diff(floor)
+    steep = np.flatnonzero(rises > BURST_OF_THE_LARGEST * rises.max(initial=0))
+    firsts = steep[np.diff(steep, prepend=-2) > 1]
+    if len(firsts) < FEWEST_BURSTS:
+        return None
+    sizes, moments = np.diff(np.r_[floor[firsts], floor[-1]]), positions[firsts].astype(np.float64)
+    gaps = np.diff(moments)
+    alike = sizes.min() >= SLOWEST_PART * sizes.mean() and gaps.min() >= SLOWEST_PART * gaps.mean()
+    goes_on = positions[firsts[-1] + 1] + OVERDUE * gaps.max() >= positions[-1]
+    if not (alike and goes_on and np.median((values - floor)[firsts[0] :]) < sizes.mean() / 2):
+        return None
+    return Growth(float(sizes[:-1].sum() / gaps.sum()), float(moments[0]), float(sizes.sum()), float(floor[-1]))
+
+
+def _until_death(times: Array, values: Array, since: float, from_nothing: bool) -> Growth | None:
+    """Of a job that was killed, any growth matters, although it may have been levelling off."""
+    if from_nothing:
+        times, values = np.r_[since, times], np.r_[0, values]
+    if not len(values) or (grown := float(values[-1] - values.min())) < SMALLEST_ON_HOST:
+        return None
+    start = float(times[values.argmin()])
+    return Growth(grown / max(float(times[-1]) - start, 1e-3), start, grown, float(values[-1]))
 
 
 def device_leak(device: DeviceMemory) -> Leak | None:
@@ -102,10 +132,13 @@ class HostLeak(NamedTuple):
     leak: Leak
 
 
-def host_leaks(evidence: Evidence) -> Iterator[Diagnosis[HostLeak]]:
+def host_leaks(evidence: Evidence, killed: bool) -> Iterator[Diagnosis[HostLeak]]:
     """The worst among the training processes, and the worst among the workers."""
     found: dict[str, list[tuple[Growth, Source, int, float]]] = {"rank": [], "worker": []}
     last_step = max((float(track.end[-1]) for track in evidence.overall.tracks), default=np.inf)
+    settled = min((track.steady_span[0] for track in evidence.overall.tracks), default=0.0)
+    loaders = [info for source in evidence.run.processes for info in source.all(events.Loader) if info.num_workers]
+    forks = bool(loaders) and all(info.start_method == "fork" for info in loaders)
     for node in evidence.run.nodes[:MAX_NODES]:
         usage = node.read(schema.USAGE)
         members = [member for member in node.all(events.Member) if member.role in found][-MAX_MEMBERS:]
@@ -115,7 +148,12 @@ def host_leaks(evidence: Evidence) -> Iterator[Diagnosis[HostLeak]]:
             for column in ("resident", "private"):
                 known = own.where(~np.isnan(own[column]))
                 known = known.where(slice(_before_teardown(known["time"], known[column], last_step)))
-                if growth := steady_growth(known["time"], known[column], SMALLEST_ON_HOST):
+                growth = steady_growth(known["time"], known[column], SMALLEST_ON_HOST)
+                if killed and not growth:
+                    begins_empty = forks and (member.role, column) == ("worker", "private")
+                    known = known if begins_empty else known.where(known["time"] > settled)
+                    growth = _until_death(known["time"], known[column], node.when(member), begins_empty)
+                if growth:
                     found[member.role].append((growth, node, member.pid, float(known["time"][-1])))
     for role, growths in found.items():
         if growths:

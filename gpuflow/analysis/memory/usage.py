@@ -11,7 +11,7 @@ from gpuflow.analysis.diagnosis import Origin
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.origins import origin_of
-from gpuflow.analysis.steps.tracks import MAIN, STARTUP
+from gpuflow.analysis.rows.track import MAIN, STARTUP
 from gpuflow.analysis.thresholds import (
     FEWEST_EVALUATION_STEPS,
     MOSTLY_WITH_GRAD,

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpuflow.analysis.division import Division
 from gpuflow.analysis.facts.status import run_info
-from gpuflow.analysis.steps.tracks import Track
-from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.rows.track import Track
+from gpuflow.analysis.rows.verdict import classify
+from gpuflow.analysis.table.table import Table
 from gpuflow.record import events
 from gpuflow.record.excerpt import ALL_TIME, Excerpt
 from gpuflow.record.reader import Run, Source, Window
@@ -40,15 +40,15 @@ def most_steps(processes: int) -> int:
     return min(MOST_ROWS_OF_A_PROCESS, MOST_ROWS // max(1, processes))
 
 
-def telling_excerpt(run: Run, division: Division, span: Window | None) -> Excerpt:
-    """`division` has the steps of the span, or of the whole run."""
-    processes, stretch = telling_processes(run, division.worst_first()), span or ALL_TIME
-    last_step = max((float(track.end[-1]) for track in division.tracks), default=0.0)
+def telling_excerpt(run: Run, table: Table, span: Window | None) -> Excerpt:
+    """`table` has the steps of the span, or of the whole run."""
+    processes, stretch = telling_processes(run, table.worst_first()), span or ALL_TIME
+    last_step = max((float(track.end[-1]) for track in table.tracks), default=0.0)
     end = min(run_info(run).seconds, stretch[1])
     if end > max(last_step, stretch[0]) + LONGEST_STRETCH:  # as in a long hang, or a job that gpuflow attached to
-        stretch = (stretch[0], last_step + LONGEST_STRETCH) if division.cohort else (end - LONGEST_STRETCH, end)
-    if division.cohort:
-        track, kind = division.worst_first()[0], int(classify(division.totals[:, None])[0])
+        stretch = (stretch[0], last_step + LONGEST_STRETCH) if table.cohort else (end - LONGEST_STRETCH, end)
+    if table.cohort:
+        track, kind = table.worst_first()[0], int(classify(table.totals[:, None])[0])
         stretch = _typical_stretch(track, kind, most_steps(len(processes))) or stretch
     return Excerpt(run, stretch, span, processes)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuflow.analysis.steps.detail import MODEL_PHASES, Segments, exposed_transfer, segments_of
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.detail import MODEL_PHASES, Segments, exposed_transfer, segments_of
+from gpuflow.analysis.rows.track import Track
 from gpuflow.record import schema
 from gpuflow.record.reader import Array, Rows, Window
 from gpuflow.record.schema import Phase

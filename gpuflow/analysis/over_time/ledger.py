@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.analysis.division import Division, measure_tracks
 from gpuflow.analysis.over_time.readings import Readings, extended, readings_of
-from gpuflow.analysis.steps.folding import folded, joined
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.track import Track
+from gpuflow.analysis.table.folding import folded, joined
+from gpuflow.analysis.table.table import Table, measure_tracks
 from gpuflow.record import schema, seeking
 from gpuflow.record.excerpt import ALL_TIME, Excerpt
 from gpuflow.record.reader import Run, Source
@@ -55,13 +55,13 @@ class Ledger:
             self.until = min(moment, until)
             yield part / parts
 
-    def with_the_rest(self, run: Run, processes: Sequence[Source]) -> tuple[Division, Readings]:
+    def with_the_rest(self, run: Run, processes: Sequence[Source]) -> tuple[Table, Readings]:
         """All that was entered, and what these processes have written since, which is read afresh each time."""
         ends = {source.folder: source.rows_in(schema.STEPS) for source in processes}
         tracks, readings = self._read(run, processes, ALL_TIME[1], ends)
         tracks = self._tracks | tracks
         current = [replace(tracks[one.folder], source=one) for one in run.processes if one.folder in tracks]
-        return Division(current), extended(self._readings, readings)
+        return Table(current), extended(self._readings, readings)
 
     def _read(
         self, run: Run, processes: Sequence[Source], until: float, ends: dict[Path, int]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from tsdownsample import MinMaxDownsampler
 
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.track import Track
 from gpuflow.record.reader import Array, Window
 
 FACTOR = 8  # between one resolution and the next

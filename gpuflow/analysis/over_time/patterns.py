@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.steps.tracks import EVALUATION, MAIN
-from gpuflow.analysis.steps.verdict import classify, stretch_of
+from gpuflow.analysis.rows.track import EVALUATION, MAIN
+from gpuflow.analysis.rows.verdict import classify, stretch_of
 from gpuflow.analysis.thresholds import (
     CHANGED_SHARE,
     COINCIDES,

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.analysis.facts.devices import Gpus
 from gpuflow.analysis.over_time.levels import extremes
-from gpuflow.analysis.steps.tracks import Track
+from gpuflow.analysis.rows.track import Track
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run
 

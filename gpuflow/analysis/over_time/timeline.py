@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuflow.analysis.division import Division
 from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.over_time.levels import Gauge, StepSeries, around, extremes
 from gpuflow.analysis.over_time.readings import Readings
-from gpuflow.analysis.steps.tracks import Track
-from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.rows.track import Track
+from gpuflow.analysis.rows.verdict import classify
+from gpuflow.analysis.table.table import Table
 from gpuflow.record.reader import Array, Window
 from gpuflow.results import CLASSES, RunInfo
 
@@ -57,9 +57,9 @@ class Gauges:
 
 
 class Timeline:
-    def __init__(self, division: Division, readings: Readings, run: RunInfo, hangs: bool) -> None:
+    def __init__(self, table: Table, readings: Readings, run: RunInfo, hangs: bool) -> None:
         self._run, self._hangs = run, hangs
-        self.bands = _bands([[track for track in cohort if track.steady.any()] for cohort in division.cohorts])
+        self.bands = _bands([[track for track in cohort if track.steady.any()] for cohort in table.cohorts])
         self._series = [series for band in self.bands for series in band.series]
         self.utilisation = _worst(readings, "utilisation", lambda values: -values.mean())
         self.memory = _worst(readings, "memory", np.max)

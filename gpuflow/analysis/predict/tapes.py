@@ -94,7 +94,7 @@ def cut_tape(loader: LoaderRecord, window: Window, uses_pool: bool) -> Tape:
     own, *companions = (_loader_tape(one, window, rows) for one in loaders)
 
     # A wait for another rank is no cost of this one's: the model produces it again.
-    host = tables.own_host[rows].astype(np.float64)
+    host = (tables.own_host[rows] + tables.beside_loaders[rows]).astype(np.float64)
     transfer = np.clip(track.own_stall[rows] - tables.own_data[rows] - host, 0, seconds[TRANSFER])
     charged_to_stalls = seconds[[0, TRANSFER, HOST]].sum(axis=0) - track.own_stall[rows]
     compute = np.maximum(seconds[COMPUTE] - np.maximum(track.waited[rows] - charged_to_stalls, 0), 0)

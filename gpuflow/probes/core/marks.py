@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,9 @@ class Marks:
         self.thread = 0
         self.in_backward = False
         self.on_phase_end: Callable[[int], object] = lambda phase: None
+        # Each says whether a collective is still under way. The first has begun since the last mark.
+        self.new_exchange: Callable[[], bool] | None = None
+        self._exchanges: list[Callable[[], bool]] = []
         self.closer_due = 0.0
         self._writer, self._append = writer, writer.appender(MARKS)
         self._phases = [Phase.BETWEEN]
@@ -47,6 +51,7 @@ class Marks:
 
     def begin(self, step: int, step_start: float, expected_duration: float) -> None:
         self.open, self._phases, self._count = True, [Phase.BETWEEN], 0
+        self.new_exchange, self._exchanges = None, []
         self._step, self._step_start, self.cost = step, step_start, 0.0
         self._closer_gap = max(SHORTEST_CLOSER_GAP, expected_duration / MAX_CLOSER_MARKS)
         self._mark(self._now(), Phase.BETWEEN)
@@ -91,6 +96,8 @@ class Marks:
         self._count += 1
         if self._count > MAX_MARKS:
             return
+        if self._exchanges or self.new_exchange:
+            flags |= self._exchange_flags()
         mark = [self._step, 0.0, 0.0, 0.0, size, site, phase, flags]
         now = self.clock.stamp(self._write, mark) if self.clock else self._now()
         if now is None:
@@ -101,6 +108,14 @@ class Marks:
         self.closer_due = now + self._closer_gap
         if not self.clock:
             self._write(mark, 0.0)
+
+    def _exchange_flags(self) -> int:
+        self._exchanges = list(itertools.dropwhile(lambda is_under_way: not is_under_way(), self._exchanges))
+        flags = MarkFlag.EXCHANGING * bool(self._exchanges)
+        if self.new_exchange:
+            self._exchanges.append(self.new_exchange)
+            self.new_exchange, flags = None, flags | MarkFlag.EXCHANGE_BEGAN
+        return flags
 
     def _write(self, mark: list[float], lag: float) -> None:
         mark[2] = lag

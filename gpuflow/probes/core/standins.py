@@ -10,8 +10,8 @@ from typing import Any
 
 from gpuflow.record.frames import RELAY
 
-# Gets the original and its arguments as a call begins. Returns what to call as it ends, if anything.
-Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], Callable[[], object] | None]
+# Gets the original and its arguments as a call begins. Returns what to call with its result, if anything.
+Watcher = Callable[[Any, tuple[Any, ...], dict[str, Any]], Callable[[Any], object] | None]
 
 on_new_code: list[Callable[[CodeType], object]] = []
 _RELAY = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
@@ -30,16 +30,16 @@ class StandIn:
         caller = sys._getframe().f_back or sys._getframe()
         relay = FunctionType(relay_at(caller.f_code.co_filename, caller.f_lineno or 1), caller.f_globals)
         del caller
-        end = self._watcher(self._original, args, kwargs)
+        end, result = self._watcher(self._original, args, kwargs), None
         try:
-            return relay(self._original, args, kwargs)
+            return (result := relay(self._original, args, kwargs))
         except BaseException as error:
             for _ in range(2):  # this frame and the relay's
                 error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
             if end:
-                end()
+                end(result)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from types import BuiltinFunctionType
 from typing import Any
@@ -16,6 +17,7 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.standins import MethodSwitch, StandIn
+from gpuflow.probes.core.wrapping import End
 from gpuflow.probes.pytorch.device_clock import CudaClock
 from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, is_cuda, is_strided, size_of, undispatched, unseen
 from gpuflow.record.schema import MarkFlag, Phase
@@ -92,7 +94,7 @@ class WaitProbe:
             try:
                 return whole()
             finally:
-                end()
+                end(None)
 
         def waiting(stream: Any) -> Any:
             if is_dynamo_compiling() or not process.tracker.marks.open or not (end := probe._stream_waits(stream)):
@@ -100,7 +102,7 @@ class WaitProbe:
             try:
                 return whole()
             finally:
-                end()
+                end(None)
 
         def switch_copy(owner: type, name: str) -> MethodSwitch | None:
             return self._switch(self._on_tensors, owner, name, self._may_copy, copies[name])
@@ -150,21 +152,34 @@ class WaitProbe:
         return has_own_storage(tensor) and not (self.compiled and self._compiler_callback())
 
     @guarded("copy")
-    def _begins(self, classify: Classifier, called: Any, args: Args, kwargs: Kwargs) -> Callable[[], object] | None:
+    def _begins(self, classify: Classifier, called: Any, args: Args, kwargs: Kwargs) -> End | None:
         # While a model is traced nothing is copied, and even asking for a size would enter the graph.
         if not self.process.tracker.marks.here() or is_compiling() or torch._C._is_tracing():
             return None
         with unseen(), undispatched():
             wait = classify(getattr(called, "__self__", None), args, kwargs)
-        return wait and self._mark(wait)
+        end = wait and self._mark(wait)
+        return functools.partial(self._collective_began, end) if classify == self._collective else end
 
-    def _mark(self, wait: Wait) -> Callable[[], object] | None:
+    @guarded("collective")
+    def _collective_began(self, end: End | None, work: Any) -> None:
+        """One that is not awaited runs on a stream of its own, where no event shows it. Later marks ask after it."""
+        marks = self.process.tracker.marks
+        if runs_beside := self.clock is not None and type(work) is torch.distributed.Work:
+            # The job's own handle, held weakly, since it keeps the collective's tensors alive.
+            marks.new_exchange = functools.partial(_is_under_way, weakref.ref(work))
+        if end:
+            end(work)
+        elif runs_beside and marks.open:
+            marks.closer()
+
+    def _mark(self, wait: Wait) -> End | None:
         """Returns what ends the wait."""
         marks = self.process.tracker.marks
         if not marks.here() or marks.phase in _WAITING:
             return None
         marks.enter(*wait, wait[0] != Phase.COLLECTIVE)
-        return functools.partial(marks.leave, wait[0])
+        return lambda _: marks.leave(wait[0])
 
     def _to(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
         target = kwargs.get("device", args[0] if args else None)
@@ -218,7 +233,7 @@ class WaitProbe:
         return Phase.COLLECTIVE, 0, 0
 
     @guarded("copy")
-    def _stream_waits(self, stream: Any) -> Callable[[], object] | None:
+    def _stream_waits(self, stream: Any) -> End | None:
         """The training stream waits for another one, and so for whatever was last sent to such a stream."""
         clock = self.clock
         if clock is None or self._side_stream_wait is None:
@@ -229,6 +244,10 @@ class WaitProbe:
     def _on_side_stream(self) -> bool:
         clock = self.clock
         return clock is not None and not clock.on_training_stream()
+
+
+def _is_under_way(handle: Callable[[], Any]) -> bool:
+    return (work := handle()) is not None and not work.is_completed()
 
 
 def _is_on_gpu(tensor: Any) -> bool:

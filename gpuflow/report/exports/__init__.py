@@ -14,7 +14,7 @@ from gpuflow.advice.advise import AdvisedRun
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.lines import Weights
 from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
-from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.rows.verdict import classify
 from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
 from gpuflow.report import phrases

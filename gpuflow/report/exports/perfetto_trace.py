@@ -11,8 +11,8 @@ import numpy as np
 from gpuflow.advice.advise import AdvisedRun
 from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes, Span
 from gpuflow.analysis.over_time.levels import extremes
-from gpuflow.analysis.steps.tracks import Track
-from gpuflow.analysis.steps.verdict import classify
+from gpuflow.analysis.rows.track import Track
+from gpuflow.analysis.rows.verdict import classify
 from gpuflow.record import schema
 from gpuflow.record.reader import Array
 from gpuflow.report import phrases

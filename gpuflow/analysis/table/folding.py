@@ -7,16 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.analysis.steps.tracks import INFERENCE, MAIN, Track
+from gpuflow.analysis.rows.track import AMOUNTS, INFERENCE, MAIN, Track, is_nothing, nothing
 from gpuflow.record.reader import Array
 
 _ROLES = INFERENCE + 1
-_SUMMED = ("seconds", "own_stall", "waited", "blame", "count")
+_SUMMED = ("seconds", "count", *AMOUNTS)
 
 
 def _rows(track: Track) -> dict[str, Array]:
     rows = {name: getattr(track, name) for name in ("end", "role", "detailed", *_SUMMED)}
-    rows["blame"] = np.zeros(len(track.end), np.float32) if track.blame is None else track.blame
     return rows | {"count": track.count.astype(np.uint32), "worst": track.worst_steps()}
 
 
@@ -26,22 +25,28 @@ def joined(earlier: Track, later: Track) -> Track:
     if later.trains and not earlier.trains:  # what looked like the job's main loop only came before its training
         before["role"], earlier_steps = np.where(earlier.steady, np.uint8(INFERENCE), earlier.role), 0
     after["end"] = np.maximum(later.end, earlier.end[-1])
-    rows: dict[str, Any] = {name: np.concatenate((before[name], after[name]), axis=-1) for name in before}
+    rows: dict[str, Any] = {name: _after(before[name], after[name]) for name in before}
     return replace(
         later,
         steps=earlier_steps + later.steps,
         trains=earlier.trains or later.trains,
         first_start=earlier.first_start,
         time_shift=earlier.time_shift,
-        queue_wait=None,
-        **{name: getattr(earlier, name) + getattr(later, name) for name in ("skipped", "probe_seconds", "uneven")},
+        gaps=earlier.gaps | later.gaps,
+        **{name: getattr(earlier, name) + getattr(later, name) for name in ("skipped", "probe_seconds")},
         **rows,
     )
 
 
+def _after(earlier: Array, later: Array) -> Array:
+    if is_nothing(earlier) and is_nothing(later):
+        return nothing(len(earlier) + len(later))
+    return np.concatenate((earlier, later), axis=-1)
+
+
 def folded(track: Track, width: float) -> Track:
     """One row for each role in each span of this many seconds. The totals and the worst steps stay exact."""
-    rows = _rows(track)
+    rows = {name: values for name, values in _rows(track).items() if not (name in AMOUNTS and is_nothing(values))}
     # Start-up and warm-up are a few rows, and keep their places.
     early = np.cumsum(np.diff(track.role < MAIN, prepend=False))
     keys = ((track.end // width).astype(np.int64) + early) * _ROLES + track.role
@@ -50,8 +55,8 @@ def folded(track: Track, width: float) -> Track:
         order = np.argsort(keys, kind="stable")
         rows, keys = _merged({name: values[..., order] for name, values in rows.items()}, keys[order])
         rows["end"] = _in_turn(rows, keys // _ROLES)
-    arrays: dict[str, Any] = rows
-    return replace(track, queue_wait=None, **arrays)
+    arrays: dict[str, Any] = dict.fromkeys(AMOUNTS, nothing(len(rows["end"]))) | rows
+    return replace(track, **arrays)
 
 
 def _merged(rows: dict[str, Array], keys: Array) -> tuple[dict[str, Array], Array]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gpuflow.analysis.steps.detail import Detail
+from gpuflow.analysis.rows.detail import Detail
 from gpuflow.analysis.thresholds import DONORS_PER_BLOCK, REACH
 from gpuflow.record.reader import Array, Rows
 from gpuflow.record.schema import Phase, StepKind

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuflow.analysis.thresholds import SYNC_ROUND_TRIP
+from gpuflow.analysis.thresholds import (
+    CLOCK_ERROR,
+    LONGEST_COPY_CALL,
+    MANY_MARKS,
+    SHORTEST_COLLECTIVE,
+    SLOWEST_LINK,
+    SYNC_ROUND_TRIP,
+)
 from gpuflow.record.reader import Array, Rows
 from gpuflow.record.schema import MAX_MARKS, MarkFlag, Phase
 
@@ -23,6 +30,7 @@ class Detail:
     gap: Array  # on the device's clock
     host: Array
     idle: Array  # the stream had drained, and the host was not waiting for it
+    exchanging: Array  # the part of that in which a collective ran on another stream
     transfer: Array
     syncs: Array
 
@@ -46,6 +54,7 @@ class Segments:
     gap: Array
     open: Array
     own: Array
+    flags_after: Array
 
 
 def segments_of(marks: Rows, steps: Rows) -> tuple[Segments, Array, Array]:
@@ -57,7 +66,7 @@ def segments_of(marks: Rows, steps: Rows) -> tuple[Segments, Array, Array]:
     whole = (phase[starts + lengths - 1] == Phase.END) & (lengths > 1) & (steps["step"][rows] == number[starts])
     at = np.flatnonzero(np.repeat(whole, lengths) & (phase != Phase.END))
     host_time = marks.filled("at")
-    device_time = host_time + marks.filled("lag")
+    device_time = host_time + _without_latency(marks.filled("lag"), starts, lengths)
     gap = np.maximum(device_time[at + 1] - device_time[at], 0)
     segments = Segments(
         step=np.repeat(np.cumsum(whole) - 1, lengths)[at],
@@ -72,15 +81,32 @@ def segments_of(marks: Rows, steps: Rows) -> tuple[Segments, Array, Array]:
         # Until this mark finished the device had work, and from the next one's recording it had a backlog again.
         open=np.clip(host_time[at + 1] - device_time[at], 0, gap),
         own=marks.filled("own")[at + 1],
+        flags_after=marks["flags"][at + 1],
     )
     return segments, rows[whole], host_time[starts[whole]]
+
+
+def _without_latency(lag: Array, starts: Array, lengths: Array) -> Array:
+    """The clock's zero is a few microseconds off. Over the hundreds of marks of one step, that adds up to false work.
+
+    Where most of them lag by so little, the stream was empty at them, and their median is that error.
+    """
+    lag = lag.copy()
+    for step in np.flatnonzero(lengths >= MANY_MARKS):
+        part = slice(starts[step], starts[step] + lengths[step])
+        if 0 < (usual := float(np.median(lag[part]))) < CLOCK_ERROR:
+            lag[part] = np.maximum(lag[part] - usual, 0)
+    return lag
 
 
 def exposed_transfer(segments: Segments) -> Array:
     phase, own = segments.phase, np.minimum(segments.own, segments.open)
     copying = (phase == Phase.COPY) | (phase == Phase.COPY_BACK) | (phase == Phase.COPY_WAIT)
     elsewhere = (segments.flags & MarkFlag.SIDE_STREAM) > 0  # it holds up the host, at most
-    return np.where(copying, np.where(elsewhere, segments.open, segments.gap) - own, 0)
+    seconds = np.where(copying, np.where(elsewhere, segments.open, segments.gap) - own, 0)
+    # A host that comes back later than any link could explain was waiting for a core or for the GIL.
+    longest = np.maximum(LONGEST_COPY_CALL + segments.bytes / SLOWEST_LINK, segments.gap - segments.open)
+    return np.where(segments.bytes > 0, np.minimum(seconds, longest), seconds)
 
 
 def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
@@ -106,9 +132,18 @@ def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
         gap=gaps,
         host=by_phase(segments.host),
         idle=by_phase(idle),
+        exchanging=np.bincount(segments.step, _exchanging(segments, idle) * weight, count).astype(np.float32),
         transfer=np.bincount(segments.step, transfer * weight, count).astype(np.float32),
         syncs=np.bincount(segments.step, blocks, count).astype(np.float32),
     )
+
+
+def _exchanging(segments: Segments, idle: Array) -> Array:
+    """A collective that was under way at one mark and not at the next ended between them, at any scale of time."""
+    before = (segments.flags & (MarkFlag.EXCHANGING | MarkFlag.EXCHANGE_BEGAN)) > 0
+    after = (segments.flags_after & MarkFlag.EXCHANGING) > 0
+    share = np.where(after, 1, 1 / np.log(np.e + segments.host / SHORTEST_COLLECTIVE))
+    return np.asarray(idle * share * (before & (segments.phase != Phase.FETCH)))
 
 
 def _weights(segments: Segments, count: int) -> Array:

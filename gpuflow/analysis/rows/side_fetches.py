@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gpuflow.analysis.steps.tracks import TrackTables
+from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.record import schema
 from gpuflow.record.reader import Array
 

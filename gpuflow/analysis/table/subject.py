@@ -1,13 +1,39 @@
-"""Chooses what the report is about, when a command ran more than one loop."""
+"""Groups processes into jobs, and chooses the one that the report is about when a command ran several."""
 
 from __future__ import annotations
 
-from gpuflow.analysis.steps.tracks import Track
-from gpuflow.analysis.steps.verdict import verdict_of
+from collections import defaultdict
+
+from gpuflow.analysis.rows.track import Track
+from gpuflow.analysis.rows.verdict import verdict_of
 from gpuflow.record import events
 from gpuflow.record.reader import Array
 
 Cohort = list[Track]
+
+
+def cohorts_of(tracks: list[Track]) -> list[Cohort]:
+    """The processes of one distributed job. A restart, or a second job in one script, is another cohort."""
+    cohorts: list[Cohort] = []
+    turns: dict[tuple[int, int, int], int] = defaultdict(int)
+    groups: dict[tuple[int, int, int], list[Track]] = defaultdict(list)
+    for track in sorted(tracks, key=lambda track: track.first_start):
+        size, attempt = track.identity.world_size, track.identity.attempt
+        if size == 1:
+            cohorts.append([track])
+        else:
+            turns[size, attempt, track.rank] += 1
+            groups[size, attempt, turns[size, attempt, track.rank]].append(track)
+    return cohorts + [sorted(group, key=lambda track: track.rank) for group in groups.values()]
+
+
+def number_apart(cohorts: list[Cohort]) -> None:
+    """Lone processes that run at once, as in a sweep, would all be rank 0."""
+    alone = [cohort[0] for cohort in cohorts if cohort[0].identity.world_size == 1]
+    for index, track in enumerate(alone):
+        taken = {other.rank for other in alone[:index] if other.end[-1] > track.first_start}
+        while track.rank in taken:
+            track.rank += 1
 
 
 def main_cohort(cohorts: list[Cohort], totals: dict[Track, Array]) -> Cohort:

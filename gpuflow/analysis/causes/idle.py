@@ -1,0 +1,76 @@
+"""GPUs that the job holds, and gives nothing to do."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuflow.analysis.causes.registry import Diagnoses, cause
+from gpuflow.analysis.diagnosis import Diagnosis
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts import lines, status
+from gpuflow.analysis.facts.devices import largest
+from gpuflow.analysis.thresholds import BUSY, HEALTHY_STALL, LONG_ENDING, MEMORY_TO_FILL, SLOW_START_SHARE
+from gpuflow.record import events
+from gpuflow.results import COMPUTE
+
+
+class HeldAfterTraining(NamedTuple):
+    seconds: float
+    share: float  # of the whole job
+    gpus: int
+
+
+@cause
+def held_after_training(evidence: Evidence) -> Diagnoses:
+    info, users = status.run_info(evidence.run), evidence.cards.users
+    if evidence.run.span or info.state != "finished" or not users:
+        return
+    start = max(float(track.end[-1]) for track in (*evidence.overall.tracks, *evidence.overall.left_out))
+    # A process that has ended holds nothing, although the command that started it may go on.
+    ends = [track.source.when(left) for track in evidence.overall.tracks if (left := track.source.last(events.Exit))]
+    end = min(max(ends, default=info.seconds), info.seconds)
+    busy = [gpu.busy_between(start, end) for gpu in users]
+    idle = all(share is not None and share < BUSY for share in busy)
+    if idle and end - start >= max(LONG_ENDING, SLOW_START_SHARE * info.seconds):
+        stacks = lines.combined(
+            lines.weigh(source, identities, np.clip(times + lengths - start, 0, lengths))
+            for tables in evidence.focus
+            for source, times, lengths, identities in tables.stack_samples
+        )
+        own = {stack: weight for stack, weight in stacks.items() if not lines.is_in_a_collective(stack)}
+        facts = HeldAfterTraining(end - start, (end - start) / info.seconds, len(users))
+        yield Diagnosis("idle-gpu", facts, spot=lines.costliest(own))
+
+
+class GpusTakeTurns(NamedTuple):
+    shares: dict[int, float]  # of the steps' time in which each computes
+    fits: bool  # all that they hold, on one of them
+
+
+@cause
+def gpus_take_turns(evidence: Evidence) -> Diagnoses:
+    """Where one card is as busy as the process as a whole, the others are its helpers, and do not hold it up."""
+    track, cards = evidence.overall_track, evidence.cards
+    if len(gpus := [gpu for gpu in cards.spread.get(track, []) if len(gpu.utilisation[0])]) > 1:
+        totals = evidence.overall.track_totals[track]
+        shares = {gpu.info.index: cards.computing(gpu, track) / float(totals.sum()) for gpu in gpus}
+        if max(shares.values()) < totals[COMPUTE] / totals.sum() - HEALTHY_STALL:
+            held = sum(largest(gpu.state["used"]) or np.inf for gpu in gpus)
+            fits = held < MEMORY_TO_FILL * max(gpu.info.memory or 0 for gpu in gpus)
+            yield Diagnosis("idle-gpu", GpusTakeTurns(dict(sorted(shares.items())), bool(fits)))
+
+
+class UnusedGpus(NamedTuple):
+    unused: int
+    indices: list[int]
+    given: int
+
+
+@cause
+def unused_gpus(evidence: Evidence) -> Diagnoses:
+    cards = evidence.cards
+    if cards.unused and not evidence.missing_ranks:
+        indices = sorted({gpu.info.index for gpu in cards.unused})
+        yield Diagnosis("idle-gpu", UnusedGpus(len(cards.unused), indices, len(cards.unused) + len(cards.users)))

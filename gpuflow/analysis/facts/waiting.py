@@ -1,0 +1,87 @@
+"""Tells from a stack whether the loop is waiting for a batch, where no probe times that wait."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.lines import Stack
+from gpuflow.analysis.rows.raw import TrackTables
+from gpuflow.analysis.rows.track import MAIN
+from gpuflow.record import events, frames
+from gpuflow.record.reader import SourceFrame
+from gpuflow.record.schema import Phase
+
+_TAKES_FROM_A_QUEUE = {
+    ("queue", "get"), ("multiprocessing.queues", "get"), ("multiprocessing.pool", "next"),
+    ("concurrent.futures._base", "result_iterator"), ("concurrent.futures._base", "as_completed"),
+}  # fmt: skip
+_TAKES_A_RESULT = {("concurrent.futures._base", "result"), ("multiprocessing.pool", "get")}
+# It drops the result, or it has only just asked for the work. Neither is a batch that was made ahead.
+_ONLY_WAITS = re.compile(r"^[\w.\[\]]+\.(result|get)\([^()]*\)$|\.submit\([^;]*\)\.result|\.(map|starmap|apply)\(")
+# SimpleQueue has no frame of its own. A dict's `get` always has a key.
+_NATIVE_GET = re.compile(r"\.get\((\)|block|timeout|True)|\biter\([\w.]+\.get,")
+_FOR = re.compile(r"for\b")
+_NEXT = re.compile(r"(^|= |^return |^yield )(next\(|[\w.]+\.(next|__next__)\(\))|\byield from\b")
+_PROGRESS_BARS = ("tqdm", "rich.", "fastprogress")
+LOOP_OPENING = 8  # lines between a `for` and the model's call, within which the one is taken to hold the other
+
+
+def is_on_a_queue(stack: Stack) -> bool:
+    if lines.phase_of(stack) != Phase.BETWEEN:
+        return False
+    if stack[0].is_users:
+        return stack[0].polls or bool(_NATIVE_GET.search(stack[0].source))
+    calls = {(frames.module_of(frame.file), frame.function) for frame in stack}
+    if calls & _TAKES_A_RESULT and (line := lines.first_user_frame(stack)) and not _ONLY_WAITS.search(line.source):
+        return True
+    return bool(calls & _TAKES_FROM_A_QUEUE)
+
+
+def iterates(frame: SourceFrame) -> bool:
+    return bool(_FOR.match(frame.source) or _NEXT.search(frame.source))
+
+
+class Waiting:
+    def __init__(self, tables: TrackTables) -> None:
+        source = tables.source
+        self._has_feeder = any(info.background for info in source.all(events.Loader))
+        # Beside a loader that the loop waits for in the open, a queue may hold anything.
+        self._queues_hold_batches = self._has_feeder or not tables.fed[tables.track.role == MAIN].any()
+        seen = [
+            lines.stack_at(writer, site)
+            for writer, _, _, ids in tables.stack_samples
+            for site in np.unique(ids).tolist()
+        ]
+        passes = [(stack, phase) for stack in seen if (phase := lines.phase_of(stack)) > Phase.FETCH]
+        passes += [(lines.stack_at(source, one.forward_site), Phase.FORWARD) for one in source.all(events.Compute)]
+        # For each function on the way to the model: the lines that lead to it, and whether each leads to training.
+        self._steps: dict[tuple[str, str], dict[int, bool]] = defaultdict(dict)
+        for stack, phase in passes:
+            if (trains := phase != Phase.FORWARD) or not any(map(iterates, stack)):  # else a model makes the batches
+                for frame in stack:
+                    known = self._steps[frame.file, frame.function]
+                    known[frame.line] = trains or known.get(frame.line, False)
+
+    def for_a_batch(self, stack: Stack) -> bool:
+        if lines.phase_of(stack) != Phase.BETWEEN or lines.is_of_a_feeder(stack):
+            return False
+        behind_a_feeder = self._has_feeder and iterates(stack[0])
+        return behind_a_feeder or (self._queues_hold_batches and is_on_a_queue(stack)) or self._at_the_loops_head(stack)
+
+    def _at_the_loops_head(self, stack: Stack) -> bool:
+        """In the `for` or the `next()` that gives the model its batches, whatever is behind it."""
+        if stack[0].function != "__iter__" and frames.module_of(stack[0].file).startswith(_PROGRESS_BARS):
+            return False
+        for depth in reversed(range(len(stack))):
+            frame = stack[depth]
+            if (steps := self._steps.get((frame.file, frame.function))) and frame.line not in steps:
+                if not frame.is_users:  # a library's text is not stored
+                    return depth > 0 and stack[depth - 1].function in ("__next__", "__iter__")
+                ahead = ((line - frame.line, trains) for line, trains in steps.items() if line > frame.line)
+                holds_a_step = any(trains or distance <= LOOP_OPENING for distance, trains in ahead)
+                return holds_a_step if _FOR.match(frame.source) else iterates(frame)
+        return False

@@ -1,0 +1,1 @@
+"""One process's rows of the table: its steps, each with a role and with its device's time by class."""

@@ -1,0 +1,115 @@
+"""Makes a process's track from its record, whether probes wrote that or a trace was imported."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpuflow.analysis.rows import attribution, roles
+from gpuflow.analysis.rows.detail import MODEL_PHASES, Detail, measure
+from gpuflow.analysis.rows.traced import measured_seconds
+from gpuflow.analysis.rows.track import AMOUNTS, MAIN, Leeway, Track, nothing
+from gpuflow.analysis.thresholds import FEWEST_STEPS, PROBE_COST_PER_STEP, USUAL_MARGIN
+from gpuflow.record import events, frames, schema
+from gpuflow.record.excerpt import Part
+from gpuflow.record.reader import Array, Rows, Source
+from gpuflow.record.schema import Pause, Phase, StepFlag, StepKind
+from gpuflow.results import DATA, HOST, TRANSFER
+
+
+def read_track(source: Source, max_blocks: int) -> Track | None:
+    if not (isinstance(source, Part) and source.resumed):
+        return _read(source, max_blocks)
+    track = _read(wider := source.with_context(), max_blocks) if source.rows else None
+    context = source.rows.start - wider.rows.start if track else 0
+    return replace(track.cut(slice(context, None)), source=source) if track and len(track.end) > context else None
+
+
+def _read(source: Source, max_blocks: int) -> Track | None:
+    steps = source.read(schema.STEPS)
+    if not len(steps) or (not source.resumed and _died_in_its_first_step(source, steps)):
+        return None
+    binding, identity = source.last(events.Binding), source.last(events.Identity) or events.Identity(time=0)
+    lags = source.read(schema.LAGS)
+    lag = attribution.lags_of(lags, steps)
+    flags, trace = steps["flags"], source.last(events.Trace)
+    count = np.where(flags & StepFlag.NO_BATCH, 0, steps["count"])
+    detailed, amounts = np.full(len(steps), trace is not None), dict.fromkeys(AMOUNTS, nothing(len(steps)))
+    if trace:
+        seconds, count = measured_seconds(source, len(steps)), count * (trace.steps_from is not None)
+        role, counted, leeway = roles.of_a_trace(seconds, source.resumed), int(count.sum()), Leeway()
+    else:
+        detail, pauses = measure(source.read(schema.MARKS), steps, binding is not None), source.read(schema.PAUSES)
+        seconds = attribution.attribute(steps, lag, detail, binding is not None, identity.world_size > 1, max_blocks)
+        saving, compiling = (_paused(pauses, kind, steps, seconds) for kind in (Pause.SAVE, Pause.COMPILE))
+        if isinstance(source, Part) and source.resumed:
+            role, counted = roles.in_the_middle(source, steps, count)
+        else:
+            role, counted = roles.from_the_start(steps, count, seconds, roles.Reasons(saving, compiling, detail))
+        detailed[detail.rows], amounts["saving"] = True, saving
+        leeway = _leeway(detail, seconds, role, steps.filled("probe"))
+        if identity.world_size > 1 and len(lags):
+            leeway.guessed_lag = lag.copy()
+            leeway.guessed_lag[np.minimum(np.searchsorted(steps["step"], lags["step"]), len(lag) - 1)] = np.nan
+    amounts["own_stall"] = seconds[DATA] + seconds[TRANSFER] + seconds[HOST]
+    return Track(
+        source=source,
+        identity=identity,
+        binding=binding,
+        rank=identity.rank,
+        steps=counted,
+        trains=bool(steps["kind"].min() <= StepKind.BACKWARD or (role.max() > MAIN and not (role == MAIN).any())),
+        skipped=int(count[(flags & StepFlag.SKIPPED) > 0].sum()),
+        probe_seconds=float(steps.filled("probe")[role >= MAIN].sum() + PROBE_COST_PER_STEP * counted),
+        clocked=len(lags) > 0,
+        first_start=float(steps["time"][0] - steps.filled("duration")[0]),
+        leeway=leeway,
+        end=np.maximum.accumulate(steps["time"] + lag),
+        role=role,
+        count=count.astype(np.uint8) if count.max() <= np.iinfo(np.uint8).max else count,
+        detailed=detailed,
+        seconds=seconds,
+        **amounts,  # type: ignore[arg-type]
+    )
+
+
+def _paused(pauses: Rows, kind: int, steps: Rows, seconds: Array) -> Array:
+    """The seconds that each row lost to this kind of pause."""
+    if not len(pauses := pauses.where(pauses["kind"] == kind)):
+        return nothing(len(steps))
+    inside = pauses["time"] >= steps["time"][0] - steps.filled("duration")[0]
+    rows = np.searchsorted(steps["time"], pauses["time"])
+    spent = np.bincount(rows, pauses.filled("duration") * inside, len(steps) + 1)[:-1]
+    return np.asarray(np.minimum(spent, seconds[HOST]), np.float32)
+
+
+def _leeway(detail: Detail, seconds: Array, role: Array, probe: Array) -> Leeway:
+    steady = role[detail.rows] >= MAIN
+    if not steady.any():
+        return Leeway()
+    idle = detail.idle[steady].sum(axis=0)
+    total = max(float(idle.sum() - idle[Phase.FETCH]), 1e-12)
+    # The probes stretch the host's time in these steps, and no collective's.
+    unprobed = max(total - float(probe[detail.rows[steady]].sum()), total / 2)
+    return Leeway(
+        usual_host=USUAL_MARGIN * float(np.median(seconds[HOST, detail.rows[steady]])),
+        in_model=float(idle[list(MODEL_PHASES)].sum()) / total,
+        exchanging=min(1.0, float(detail.exchanging[steady].sum()) / unprobed),
+    )
+
+
+def _died_in_its_first_step(source: Source, steps: Rows) -> bool:
+    """Its rows are then a sanity check, or batches of a step that never ended."""
+    crash, oom = source.last(events.Crash), source.last(events.OutOfMemory)
+    if crash is None or (strongest := steps["kind"].min()) == StepKind.OPTIMIZER:
+        return False
+    phase = frames.phase_of([frame[:3] for frame in source.stacks.get(crash.site, ())])
+    if strongest == StepKind.BACKWARD:
+        return phase == Phase.OPTIMIZER
+    meant_to_train = any(origin.role == "training" for origin in source.all(events.Origin))
+    return (
+        meant_to_train
+        or phase in (Phase.BACKWARD, Phase.OPTIMIZER)
+        or (len(steps) <= FEWEST_STEPS and not (oom and not oom.grad_enabled))
+    )

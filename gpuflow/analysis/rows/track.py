@@ -1,0 +1,153 @@
+"""A track is one process's rows of the table. Each row is a stretch of its device's time, usually one step."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from gpuflow.record import events
+from gpuflow.record.reader import Array, Source, Window
+from gpuflow.results import COMMUNICATION, COMPUTE, HOST
+
+STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE = range(5)  # the last is work on batches before training begins
+USUAL_STEP_SAMPLE = 256
+# Seconds for each row, which add up over any rows. A range and a folded run therefore agree with the whole.
+AMOUNTS = ("own_stall", "waited", "blame", "uneven", "saving", "untimed", "unexplained")
+_COLUMNS = ("end", "role", "count", "detailed", "seconds", "worst", *AMOUNTS)
+Gap = Literal["missing rank", "clocks", "no NVML", "neighbour"]  # why time is unexplained
+
+
+def nothing(rows: int) -> Array:
+    """A column of zeros that takes no memory. It is replaced, and never written to."""
+    return np.broadcast_to(np.float32(0), rows)
+
+
+def is_nothing(column: Array) -> bool:
+    return column.strides == (0,)
+
+
+@dataclass
+class Leeway:
+    """What one process's record leaves open. Its peers and the driver settle that."""
+
+    usual_host: float = 0.0  # the most that the host loses in an ordinary detailed step
+    in_model: float = 0.0  # the share of the host's loss in which brief kernels may have run unseen
+    exchanging: float = 0.0  # the share of it in which a collective was under way on another stream
+    guessed_lag: Array | None = None  # for each row, the part of `end` that was interpolated. NaN where none was
+
+
+@dataclass(eq=False)
+class Track:
+    source: Source
+    identity: events.Identity
+    binding: events.Binding | None
+    rank: int
+    steps: int
+    trains: bool
+    skipped: int
+    probe_seconds: float
+    clocked: bool  # whether the device's clock was read
+    first_start: float
+    leeway: Leeway
+    # One entry for each row.
+    end: Array  # on the device's clock, in seconds since the run started
+    role: Array
+    count: Array  # steps in the row: more than 1 once detail has thinned, and 0 for a loader's shutdown
+    detailed: Array
+    seconds: Array  # 5 classes by rows. A wait for another rank has the class of what that rank was doing.
+    own_stall: Array  # data, transfer and host time before any such wait is added
+    waited: Array  # for other ranks
+    blame: Array  # the other ranks' mean wait for this one
+    uneven: Array  # the part of `waited` in which the last rank was computing
+    saving: Array  # the part of the host's time that went on checkpoints
+    untimed: Array  # the part of the wait for data that only stacks showed
+    unexplained: Array  # the part of host and communication time that nothing confirms
+    worst: Array | None = None  # where rows were folded: the longest step in each, and the longest stall of its own
+    gaps: frozenset[Gap] = field(default_factory=frozenset)
+    nvml_gap: float | None = None  # NVML's busy share less ours, before any correction
+    time_shift: float = 0.0  # added to this node's times to align them with rank 0's
+
+    @functools.cached_property
+    def waited_for(self) -> float:
+        return self.total(self.blame)
+
+    def total(self, amounts: Array) -> float:
+        """Over the steady state."""
+        return 0.0 if is_nothing(amounts) else float(amounts[self.steady].sum())
+
+    def worst_steps(self) -> Array:
+        """For each row, the seconds of its longest step and of its longest stall."""
+        if self.worst is not None:
+            return self.worst.copy()
+        return np.asarray(np.array([self.seconds.sum(axis=0), self.own_stall]) / np.maximum(self.count, np.float32(1)))
+
+    def cut(self, rows: slice) -> Track:
+        """Some consecutive rows. They share their arrays with this track."""
+        first, main = rows.start, self.count * (self.role == MAIN)
+        arrays = {name: value[..., rows] for name in _COLUMNS if (value := getattr(self, name)) is not None}
+        portion = float(arrays["seconds"].sum()) / (float(self.seconds.sum()) or 1.0)
+        return replace(
+            self,
+            steps=int(main[rows].sum()) + (0 if first else self.steps - int(main.sum())),
+            first_start=float(self.end[first - 1]) if first else self.first_start,
+            probe_seconds=self.probe_seconds * portion,
+            skipped=round(self.skipped * portion),
+            **arrays,
+        )
+
+    def rows_in(self, window: Window) -> slice:
+        """Those that end in it."""
+        first, last = self.end.searchsorted([moment - self.time_shift for moment in window], "right").tolist()
+        return slice(first, last)
+
+    @property
+    def steady(self) -> Array:
+        return self.role >= MAIN
+
+    @property
+    def start(self) -> Array:
+        return np.concatenate(([self.first_start], self.end[:-1]))
+
+    @property
+    def edges(self) -> Array:
+        return np.concatenate(([self.first_start], self.end))
+
+    @property
+    def usual_step(self) -> float:
+        return float(np.median(self.seconds[:, :: max(1, len(self.end) // USUAL_STEP_SAMPLE)].sum(axis=0)))
+
+    def totals(self, rows: Array | None = None) -> Array:
+        """Seconds by class, over the steady state unless rows are given."""
+        keep = self.steady if rows is None else rows
+        first = int(keep.argmax())
+        if keep[first:].all():
+            return np.asarray(self.seconds[:, first:].sum(axis=1), np.float64)
+        return np.asarray([seconds[keep].sum() for seconds in self.seconds], np.float64)
+
+    @functools.cached_property
+    def steady_span(self) -> tuple[float, float]:
+        first = int(self.steady.argmax())
+        return float(self.end[first - 1] if first else self.first_start), float(self.end[-1])
+
+    def unsure_host(self) -> Array:
+        """Host time that no detailed step speaks for. The host may as well have been waiting for another rank."""
+        beyond = self.seconds[HOST] - self.saving - np.float32(self.leeway.usual_host) * self.count
+        return np.asarray(np.maximum(beyond, 0) * (self.steady & ~self.detailed))
+
+    def move(self, seconds: Array, source: int, target: int, rows: slice = slice(None)) -> None:
+        """From one class of its own stalls to another class."""
+        seconds = np.minimum(seconds, self.seconds[source, rows])
+        self.seconds[source, rows] -= seconds
+        self.seconds[target, rows] += seconds
+        if target in (COMPUTE, COMMUNICATION):
+            self.own_stall[rows] = np.maximum(self.own_stall[rows] - seconds, 0)
+
+    def leave_unexplained(self, seconds: Array, why: Gap) -> None:
+        if seconds.any():
+            self.unexplained, self.gaps = np.maximum(self.unexplained, seconds, dtype=np.float32), self.gaps | {why}
+
+    def rows_at(self, times: Array) -> Array:
+        return np.asarray(np.minimum(np.searchsorted(self.end, times), len(self.end) - 1))

@@ -1,1 +1,0 @@
-"""From each process's rows to its steps, with their device time by class."""

@@ -1,0 +1,131 @@
+"""Runs that were recorded once on the simulator, so that a busy machine cannot turn a test of their analysis.
+
+    python tests/recordings.py            # records those that are missing
+    python tests/recordings.py NAME...    # records these again
+
+Record on an idle machine, and again whenever a workload, or what the probes write, has changed.
+"""
+
+import functools
+import io
+import json
+import re
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).with_name("workloads")))
+
+import drawn
+import score
+from support import ENV, GPUFLOW, JOBS, ROOT, TESTS, TORCHRUN, WORKLOADS, call, on_gpus
+
+from gpuflow.record.folders import host_name
+
+STORED = TESTS / "recorded"
+WORKLOAD_FILES = ("cases.py", "more_cases.py", "reported.py", "premises.py", "platforms.py", "misplaced.py")
+WITHOUT_PTRACE = ("costly_transform", "costly_collate", "blocking_logger", "rank_zero_watches_gradients")
+LOOPS = dict.fromkeys(
+    (
+        "endless", "background_thread", "no_loader", "wrapped_generator", "inference", "inference_without_loader",
+        "two_optimizers", "accumulation", "manual_update", "validation", "cuda_graph", "stateful_loader",
+        "timm_prefetcher", "timm_multi_epoch", "trainer",
+    ),
+    (),
+) | {
+    "accelerate": ("accelerate", "launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", "29633"),
+    "lightning": (sys.executable,),
+    "spawn": (sys.executable,),
+    "fsdp": TORCHRUN,
+    "fsdp2": TORCHRUN,
+}  # fmt: skip
+ON_TWO_GPUS = ("a_gpu_for_each_fold", "split_over_two_gpus", "data_parallel")
+# All the loops on two ranks among the first 48 seeds, and the first of the wider kind.
+SEEDS = [seed for seed in range(48) if drawn.draw(seed).ranks > 1 and drawn.draw(seed).stalls]
+SEEDS += range(drawn.WIDENED_FROM, drawn.WIDENED_FROM + 16)
+
+
+@functools.cache
+def labels():
+    """Each workload's file and label. They are stored too, since reading them imports torch."""
+    return json.loads((STORED / "labels.json").read_text())
+
+
+def read_labels():
+    return {
+        name: [file, label]
+        for file in WORKLOAD_FILES
+        for name, label in json.loads(subprocess.check_output([sys.executable, WORKLOADS / file], env=ENV)).items()
+    }
+
+
+def _profiler(folder):
+    return GPUFLOW, "run", "--no-dashboard", "-o", str(folder / "run"), "--"
+
+
+def run_workload(name, folder, *before):
+    file, label = labels()[name]
+    wrapper = (*before, *_profiler(folder))
+    result = score.launch(WORKLOADS / file, name, label, wrapper=wrapper, truth=folder / "truth.json", env=ENV)
+    assert bool(result.returncode) == score.should_fail(label), result.stderr[-2000:]
+    return result
+
+
+def _run_without_ptrace(name, folder):
+    run_workload(name, folder, sys.executable, str(WORKLOADS / "no_ptrace.py"))
+
+
+def _run_job(gpus, command, folder):
+    result = call(*on_gpus(gpus, folder / "truth.json"), *_profiler(folder), *command, cwd=folder)
+    assert result.returncode == 0, result.stderr[-2000:]
+
+
+def _run_drawn(seed, folder):
+    (folder / "truth.json").write_text(json.dumps({"gain": drawn.record(seed, folder / "run", ENV)[0]}))
+
+
+def recorders():
+    """By name, what fills a folder with a `run` and the `truth.json` that it is held to."""
+    found = {name: functools.partial(run_workload, name) for name in labels()}
+    found |= {f"no-ptrace-{name}": functools.partial(_run_without_ptrace, name) for name in WITHOUT_PTRACE}
+    for shape, launcher in LOOPS.items():
+        for state in ("starved", "healthy"):
+            command = (*launcher, JOBS / "loops.py", shape, state)
+            found[f"{state}-{shape}"] = functools.partial(_run_job, 2 if launcher else 1, command)
+    found |= {shape: functools.partial(_run_job, 2, (JOBS / "step_shapes.py", shape)) for shape in ON_TWO_GPUS}
+    return found | {f"drawn-{seed}": functools.partial(_run_drawn, seed) for seed in SEEDS}
+
+
+def _anonymous(text, folder):
+    """Without the names of the machine that recorded it."""
+    places = {sys.prefix: "/env", sys.base_prefix: "/usr", ROOT: "/project", folder: "/scratch", Path.home(): "/home"}
+    for old, new in places.items():
+        text = re.sub(rf"{re.escape(str(old))}\b", new, text)
+    return re.sub(rf'(?<=["/]){re.escape(host_name())}(?=["-])', "node0", text)
+
+
+def store(name, folder):
+    with tarfile.open(STORED / f"{name}.tar.xz", "w:xz") as archive:
+        for path in sorted([folder / "truth.json", *filter(Path.is_file, (folder / "run").rglob("*"))]):
+            data = path.read_bytes() if path.suffix == ".bin" else _anonymous(path.read_text(), folder).encode()
+            member = tarfile.TarInfo(_anonymous(str(path.relative_to(folder)), folder))
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+
+def unpack(name, folder):
+    with tarfile.open(STORED / f"{name}.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+
+
+if __name__ == "__main__":
+    STORED.mkdir(exist_ok=True)
+    if not sys.argv[1:]:
+        (STORED / "labels.json").write_text(json.dumps(read_labels(), indent=1) + "\n")
+    for name in sys.argv[1:] or [name for name in recorders() if not (STORED / f"{name}.tar.xz").exists()]:
+        with tempfile.TemporaryDirectory() as scratch:
+            recorders()[name](Path(scratch))
+            store(name, Path(scratch))
+        print(name, flush=True)
