@@ -57,7 +57,8 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
     """
     evidence = Evidence(run, overall)
     figures = Report(run=status.run_info(run), hosts=status.host_summaries(run), lines=costliest_lines(evidence))
-    figures.devices, figures.model = [gpu.summary() for gpu in evidence.gpus.all], judgement.model_size(evidence)
+    figures.devices = [gpu.summary(evidence.cards.users.get(gpu, [])) for gpu in evidence.gpus.all]
+    figures.model = judgement.model_size(evidence)
     analysis = Analysis(figures=figures, evidence=evidence, hang=find_hang(run))
     # How the job ended says nothing of a range that lies before its end.
     ending = (

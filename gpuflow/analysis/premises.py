@@ -432,6 +432,11 @@ def has_several_ranks(case: Case) -> bool:
     return any(one.world_size > 1 for source in case.evidence.run.processes for one in source.all(events.Identity))
 
 
+def batches_ignore_training(case: Case) -> bool | None:
+    """Those that a loader's workers have already made do. Stacks cannot show it of any others."""
+    return case.facts.behind_a_loader or None
+
+
 def fits_on_one_gpu(case: Case) -> bool | None:
     """Each card also holds a context and a cache, so a sum that is too large settles nothing."""
     return case.facts.fits or None

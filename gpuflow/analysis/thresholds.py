@@ -37,7 +37,7 @@ LONG_RUN, ENOUGH_DETAILED = 200, 8  # steps, and later detailed ones, from which
 REACH = 1.3  # how far beyond the longest detailed step its proportions still hold
 SYNC_ROUND_TRIP = 50e-6  # a sync that outlasts this, on a drained stream, waits for work on another stream
 MANY_MARKS, CLOCK_ERROR = 100, 20e-6  # in a step; and the most that an event takes to reach an idle card
-LONGEST_COPY_CALL, SLOWEST_LINK = 500e-6, 50e6  # and bytes a second: one lane of the first PCIe is five times that
+LONGEST_COPY_CALL, SLOWEST_LINK = 500e-6, 10e6  # and bytes a second: one lane of the first PCIe is 25 times that
 SHORTEST_COLLECTIVE = 50e-6  # about what the smallest all-reduce between two cards takes
 SAMPLED_BLOCK = 8.0  # of a run, which has enough stacks to give a share within a few points
 
@@ -206,6 +206,7 @@ RECEIVER_SHARE = 0.5  # of an exchange with a worker, in which the two sides tak
 LAUNCH_COST = 25e-6  # the host time that one tensor operation plausibly takes, Python included
 LAUNCHES_MATTER = 0.1  # of a phase's idle time: with fewer operations, time inside torch is something else
 USUAL_QUANTILE, USUAL_MARGIN = 0.9, 1.5  # a step that loses more than this over most detailed ones is a rare stall
+LIKE_STEPS = 3  # detailed ones, the fewest among which one odd step is outvoted
 PAUSE_OWNS_ITS_LINE = 0.02  # of the host's loss: samples at such a line are that pause, counted already
 MOSTLY_UNBLOCKED = 0.5  # of a line's time: with less, the rest is the error of sampling
 SITE_STANDS_OUT = 0.5  # of a pause's time

@@ -104,7 +104,7 @@ class Monitor:
         (cores, core_limit), shared = limits.cores(), shared_memory()
         self._cores = cores
         self._gpus, self._host = GpuSampler(self._writer), HostSampler(self._writer, limits)
-        self._silence = SilenceWatch(self._writer, options.stacks == "py-spy")
+        self._silence = SilenceWatch(self._writer, options.stacks == "py-spy", lambda: self._on_note("stall"))
         self._writer.event(
             "node",
             host=host_name(),

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import psutil
@@ -21,33 +20,35 @@ LONGEST_TICK = 2.0  # after a longer one, this process was suspended too
 class _Loop:
     thread: int
     steps_file: str
+    events_file: str
     size: int = 0
+    events_size: int = 0  # when the last step came. A process that can still write adds its own stall
     quiet: float = 0.0  # seconds since its table of steps last grew
     told: float = 0.0
     longest: list[float] = field(default_factory=lambda: [0.0, 0.0])  # of the earlier quiet spells, the longest last
 
 
 class SilenceWatch:
-    def __init__(self, writer: Writer, reads_stacks: bool) -> None:
-        self._writer, self._reads_stacks = writer, reads_stacks
+    def __init__(self, writer: Writer, reads_stacks: bool, on_frozen: Callable[[], None]) -> None:
+        self._writer, self._reads_stacks, self._on_frozen = writer, reads_stacks, on_frozen
         self._loops: dict[int, _Loop] = {}
         self._checked: float | None = None
 
     def follow(self, pid: int, thread: int, folder: Sequence[str]) -> None:
-        self._loops[pid] = _Loop(thread, os.path.join(self._writer.root, *folder, schema.STEPS.file))
+        steps, events = (os.path.join(self._writer.root, *folder, name) for name in (schema.STEPS.file, schema.EVENTS))
+        self._loops[pid] = _Loop(thread, steps, events)
 
     def check(self, now: float) -> None:
         elapsed, self._checked = min(now - (self._checked or now), LONGEST_TICK), now
         for pid, loop in list(self._loops.items()):
             loop.quiet += elapsed
-            with contextlib.suppress(OSError):
-                if (size := os.path.getsize(loop.steps_file)) != loop.size:
-                    loop.longest = sorted([*loop.longest, loop.quiet])[1:]
-                    loop.size, loop.quiet, loop.told = size, 0.0, 0.0
+            if (size := _size(loop.steps_file)) > loop.size:
+                loop.longest = sorted([*loop.longest, loop.quiet])[1:]
+                loop.size, loop.events_size, loop.quiet, loop.told = size, _size(loop.events_file), 0.0, 0.0
             due = 2 * loop.told or max(schema.SHORTEST_HANG, schema.HANG_FACTOR * loop.longest[0]) + GRACE
             if loop.quiet >= due and loop.size >= schema.STEPS_BEFORE_A_HANG * schema.STEPS.width:
-                loop.told = loop.quiet
                 self._tell(pid, loop)
+                loop.told = loop.quiet
 
     def _tell(self, pid: int, loop: _Loop) -> None:
         try:
@@ -58,11 +59,21 @@ class SilenceWatch:
             del self._loops[pid]
             return
         stack, holds_gil = stuck_at(pid, loop.thread) if self._reads_stacks else ([], False)
+        stopped = status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
         self._writer.event(
             "silence",
             pid=pid,
             seconds=loop.quiet,
             site=self._writer.stack_id(stack, vital=True),
-            stopped=status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP),
+            stopped=stopped,
             holds_gil=holds_gil,
         )
+        if not loop.told and _size(loop.events_file) == loop.events_size:
+            self._on_frozen()
+
+
+def _size(file: str) -> int:
+    try:
+        return os.path.getsize(file)
+    except OSError:  # nothing has been written yet, or the run was deleted
+        return 0

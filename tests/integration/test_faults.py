@@ -66,7 +66,8 @@ def test_a_killed_job_loses_at_most_a_second(victim, number, status, tmp_path):
     report = answer("report", cwd=tmp_path)
     assert report["steps"] >= max([60, *(int(line.split()[2]) for line in output.splitlines())]) - STEPS_A_SECOND
     assert report["verdict"] == "data-bound"
-    assert ("DATA-BOUND" in errors) == (victim != "all")
+    died = victim != "all" and number not in (signal.SIGINT, signal.SIGTERM)
+    assert ("gpuflow: FAILED. The job" in errors, "DATA-BOUND" in errors) == (died, not died and victim != "all")
     assert "leak" not in causes(report["memory"]["findings"])
 
 
@@ -76,6 +77,36 @@ def test_a_killed_rank_ends_a_distributed_job(tmp_path):
         launcher.communicate()
     report = answer("report", cwd=tmp_path)
     assert (launcher.returncode, report["run"]["state"], len(report["ranks"])) == (1, "failed", 2)
+
+
+def test_a_stopped_rank_is_seen_from_outside(tmp_path):
+    with training(tmp_path) as (launcher, rank, _, _):
+        os.kill(rank, signal.SIGSTOP)
+        warning = next(line for line in launcher.stderr if "No step has ended" in line)
+        hang = answer("report", cwd=tmp_path)["hang"]
+        (tmp_path / "stop").touch()
+        os.kill(rank, signal.SIGCONT)
+        launcher.communicate()
+    assert "has been stopped by a signal" in warning
+    assert hang["stack"][0]["file"].endswith("endless.py")
+    assert answer("report", cwd=tmp_path)["hang"] is None
+
+
+def test_a_hang_that_holds_the_gil_is_seen_from_outside(tmp_path):
+    job = """
+        import ctypes, time, torch
+        for x in torch.utils.data.DataLoader(torch.ones(40, 8)):
+            time.sleep(0.05)
+        def stuck():
+            ctypes.PyDLL(None).sleep(300)
+        stuck()
+    """
+    with start(GPUFLOW, "run", script(tmp_path, job), cwd=tmp_path) as launcher:
+        warning = next(line for line in launcher.stderr if "No step has ended" in line)
+        hang = answer("report", cwd=tmp_path)["hang"]
+        launcher.terminate()
+        launcher.communicate()
+    assert ("holds the GIL" in warning, hang["stack"][0]["function"]) == (True, "stuck")
 
 
 def test_the_job_outlives_its_launcher(tmp_path):

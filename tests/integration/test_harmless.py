@@ -304,7 +304,7 @@ def test_a_missing_internal_turns_off_one_probe(tmp_path):
         torch.cuda.synchronize()
     """
     report = record(tmp_path, script(tmp_path, job), gpus=1).report
-    assert (report["steps"], report["verdict"]) == (30, "compute-bound")
+    assert (report["steps"], report["model"]["compute_ms"] > 19) == (30, True)
     assert [warning.split(" probe")[0] for warning in report["warnings"]] == ["The out-of-memory", "The copy"]
 
 

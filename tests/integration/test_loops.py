@@ -1,61 +1,28 @@
 """Frameworks and loops of unusual shapes, unmodified, each once healthy and once starved."""
 
-import sys
-
 import numpy as np
 import pytest
+from expectations import check_loop, check_steps_of_loop
+from recordings import LOOPS, recorders
 from support import JOBS, TORCHRUN, causes, functions, record, script, variant
 
 from gpuflow.record import schema
 from gpuflow.record.reader import Run
 
-STEPS = 24
-ALONE = [
-    "endless", "background_thread", "no_loader", "wrapped_generator", "inference", "inference_without_loader",
-    "two_optimizers", "accumulation", "manual_update", "validation", "cuda_graph", "stateful_loader",
-    "timm_prefetcher", "timm_multi_epoch", "trainer",
-]  # fmt: skip
-LAUNCHERS = {
-    "accelerate": ["accelerate", "launch", "--multi_gpu", "--num_processes", "2", "--main_process_port", "29633"],
-    "lightning": [sys.executable],
-    "spawn": [sys.executable],
-    "fsdp": TORCHRUN,
-    "fsdp2": TORCHRUN,
-}
-WITHOUT_LOADER = ("no_loader", "inference_without_loader")
-EASILY_BLAMED = ("endless", "background_thread", "no_loader", "inference", "validation", "cuda_graph", "fsdp2")
-ONE_SLOW_RANK = ("spawn", "fsdp", "fsdp2")
+
+@pytest.mark.parametrize("shape", LOOPS)
+def test_the_steps_of_a_loop_are_recorded(shape, tmp_path):
+    recorders()[f"starved-{shape}"](tmp_path)
+    check_steps_of_loop(shape, tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("shape", "state"),
-    [
-        *((shape, "starved") for shape in (*ALONE, *LAUNCHERS)),
-        *(
-            (shape, "healthy") if shape in EASILY_BLAMED else variant(shape, "healthy")
-            for shape in (*ALONE, *LAUNCHERS)
-        ),
-    ],
-)
-def test_loop(shape, state, tmp_path):
-    ranks = 2 if shape in LAUNCHERS else 1
-    report = record(tmp_path, *LAUNCHERS.get(shape, []), JOBS / "loops.py", shape, state, gpus=ranks).report
-    assert [rank["steps"] for rank in report["ranks"]] == [STEPS] * ranks
-    assert not [warning for warning in report["warnings"] if "turned itself off" in warning]
-    if state == "healthy":
-        assert (report["verdict"], report["straggler_rank"]) == ("compute-bound", None)
-        return
-    assert report["verdict"] == ("host-bound" if shape in WITHOUT_LOADER else "data-bound")
-    assert report["straggler_rank"] == (1 if shape in ONE_SLOW_RANK else None)
-    assert functions(report["findings"][0])[0] == "__getitem__"
-    if shape in ("endless", "timm_multi_epoch"):
-        assert all("persistent_workers" not in finding["settings"] for finding in report["findings"])
-    if shape == "accelerate":
-        assert "DataLoader(" in report["findings"][0]["change_at"]["source"]
-    if shape == "validation":
-        assert (report["training"]["verdict"], report["evaluation"]["verdict"]) == ("compute-bound", "data-bound")
-        assert report["evaluation"]["steps"] == 20
-        assert report["loaders"][report["findings"][0]["loader"]]["role"] == "evaluation"
+@pytest.mark.variant
+@pytest.mark.alone
+@pytest.mark.parametrize("state", ["starved", "healthy"])
+@pytest.mark.parametrize("shape", LOOPS)
+def test_loop_recorded_now(shape, state, tmp_path):
+    recorders()[f"{state}-{shape}"](tmp_path)
+    check_loop(shape, state, tmp_path)
 
 
 def test_steps_that_gradscaler_skips_still_count(tmp_path):

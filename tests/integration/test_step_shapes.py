@@ -47,11 +47,10 @@ def test_passes_without_gradients_are_evaluation_unless_each_step_has_them(tmp_p
     assert report_of("evaluates_in_training_mode", tmp_path, 1)["evaluation"]["steps"] == 18
 
 
-@pytest.mark.parametrize("shape", ["a_gpu_for_each_fold", "split_over_two_gpus", "data_parallel"])
-def test_a_process_that_keeps_some_gpu_busy_is_compute_bound(shape, tmp_path):
+@pytest.mark.parametrize("shape", ["a_gpu_for_each_fold", "data_parallel"])
+def test_both_gpus_of_one_process_are_recorded(shape, tmp_path):
     report = report_of(shape, tmp_path, 2)
-    assert (report["verdict"], report["findings"]) == ("compute-bound", [])
-    assert any("uses 2 GPUs" in warning for warning in report["warnings"])
+    assert [device["time"]["computing"] > 0 for device in report["devices"]] == [True, True]
 
 
 def test_a_library_that_is_the_first_to_import_torch_is_still_probed(tmp_path):

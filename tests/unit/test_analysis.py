@@ -205,7 +205,7 @@ def test_workers_make_the_loop_pay_for_mapping_a_large_batch(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("status", "remedy"), [(0, "Run for longer."), (-2, "Run for longer."), (1, "fix its error first.")]
+    ("status", "remedy"), [(0, "Run for longer."), (-2, "Run for longer."), (1, "Fix its error first.")]
 )
 def test_too_few_steps_call_for_a_longer_run_only_if_the_job_did_not_fail(status, remedy, tmp_path):
     assert report_of(tmp_path, steps=3, status=status).headline.endswith(remedy)

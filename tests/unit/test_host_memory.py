@@ -32,3 +32,39 @@ def test_a_leak_in_ram_that_is_freed_at_exit_is_still_reported(after_last_step, 
     node.flush()
     (leak,) = advise(tmp_path).report.memory.leaks
     assert (leak.where, leak.bytes_per_second) == ("workers", pytest.approx(100 * MIB))
+
+
+def leaks_of(folder, levels, status=0):
+    node = Writer(str(write_run(folder, steps=100 * len(levels), status=status)), schema.NODES, "node0")
+    node.event("member", time=3, pid=7, role="worker")
+    for second, level in enumerate(levels, 4):
+        node.row(schema.USAGE, second, second, level * MIB, level * MIB, 0, 1, 7)
+    node.flush()
+    return advise(folder).report
+
+
+@pytest.mark.parametrize("seconds", [37, 45, 49, 400, 409])
+def test_growth_in_bursts_gets_one_answer_however_long_the_run(seconds, tmp_path):
+    (leak,) = leaks_of(tmp_path, [500 + second // 10 * 300 + second * 7 % 5 for second in range(seconds)]).memory.leaks
+    assert leak.bytes_per_second == pytest.approx(30 * MIB, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "level",
+    [
+        lambda second: 500 + min(second // 10, 3) * 300,
+        lambda second: 500 + 300 * (second > 10) + 300 * (second > 50),
+        lambda second: 500 + second // 10 % 4 * 300,
+        lambda second: 500 + second * 7919 % 97 * 9,
+    ],
+    ids=["bursts that have ended", "two first times", "freed again", "noise"],
+)
+def test_other_steps_in_memory_are_no_leak(level, tmp_path):
+    assert leaks_of(tmp_path, [level(second) for second in range(77)]).memory.leaks == []
+
+
+def test_a_killed_job_leads_with_its_death_and_with_growth_that_was_levelling_off(tmp_path):
+    levels = [2000 - 1500 * 0.7**second for second in range(30)]
+    assert leaks_of(tmp_path / "finished", levels).memory.leaks == []
+    headline = leaks_of(tmp_path / "killed", levels, status=-9).headline
+    assert headline.startswith("The job was killed by SIGKILL. RAM had grown: in a worker by 1.46 GiB.")

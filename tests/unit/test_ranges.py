@@ -10,7 +10,7 @@ from gpuflow.dashboards.reading import Reader
 from gpuflow.dashboards.snapshots import Snapshot
 from growing import Growing
 from support import TESTS
-from synthetic import GIB, write_run
+from synthetic import GIB, STARTUP, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.analysis.over_time import choosing, ledger
@@ -18,6 +18,7 @@ from gpuflow.analysis.rows.track import EVALUATION, MAIN
 from gpuflow.analysis.table.folding import folded
 from gpuflow.record import schema
 from gpuflow.record.reader import Source, dtype_of
+from gpuflow.record.writer import Writer
 from gpuflow.report.phrases import device_line
 
 
@@ -227,3 +228,13 @@ def test_a_range_of_a_trace_keeps_the_shares_of_its_kernels():
     snapshot = Snapshot(advise(TESTS / "runs" / "format-1-trace"))
     start, end = snapshot.timeline.extent
     assert snapshot.within(((start + end) / 2, end)).report.trace.kernels == snapshot.report.trace.kernels
+
+
+def test_the_stages_of_a_folded_run_hold_its_checkpoints(tmp_path, everything_is_large):
+    run = write_run(tmp_path / "run", steps=5000, host=lambda rank, step: 1e-4 + 2.0 * (step % 1000 == 500))
+    writer = Writer(str(run), schema.PROCESSES, "node0-0")
+    for number in range(5):
+        writer.row(schema.PAUSES, STARTUP + 5.101 + 12.2 * number, 2.0, 0, schema.Pause.SAVE)
+    writer.flush()
+    for report in (advise(run).report, latest(Reader(run)).report):
+        assert {one.name: one.seconds for one in report.stages}["checkpoints"] == pytest.approx(10, abs=0.01)

@@ -8,7 +8,9 @@ import jsonschema
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from recordings import unpack
 from support import ROOT, TESTS
+from synthetic import LOOP, write_run
 
 import gpuflow
 from gpuflow.advice.advise import advise
@@ -16,7 +18,7 @@ from gpuflow.errors import GpuflowError
 from gpuflow.record import schema
 from gpuflow.record.masking import mask_command
 from gpuflow.record.reader import Run
-from gpuflow.record.writer import MAX_STACKS, Writer
+from gpuflow.record.writer import WHOLE_NAMES, Writer
 from gpuflow.report.summary import summary_lines
 from gpuflow.report.view import ReportView
 
@@ -65,14 +67,32 @@ def test_lost_steps_are_said_to_be_lost(tmp_path_factory, share, kept):
     assert f"is damaged: it holds {kept} of at least" in report.warnings[0]
 
 
-def test_a_crash_keeps_its_lines_however_many_stacks_came_before(tmp_path):
+def test_a_crash_keeps_its_lines_however_many_stacks_came_before(tmp_path, monkeypatch):
+    monkeypatch.setattr("gpuflow.record.writer.MOST_NAMES", 100)
     writer = Writer(str(tmp_path), "process")
-    sampled = [writer.stack_id([("a.py", line, "f")]) for line in range(MAX_STACKS)]
+    sampled = [writer.stack_id([("a.py", line, "f")]) for line in range(100)]
     assert (sampled[-1], bool(writer.stack_id([("a.py", -1, "f")], vital=True))) == (0, True)
+    writer.flush()
+    assert (tmp_path / "process" / schema.EVENTS).read_text().count("could not be given a line") == 1
 
 
-def test_every_table_is_in_a_stored_run():
-    assert {table.file for table in schema.TABLES} <= {path.name for path in (TESTS / "runs").rglob("*.bin")}
+def test_a_new_line_is_still_named_after_endless_paths_through_a_library(tmp_path):
+    writer = Writer(str(write_run(tmp_path)), schema.PROCESSES, "node0-0")
+    library, call = "/lib/site-packages/deep.py", ("/lib/site-packages/torch/nn/modules/module.py", 9, "_call_impl")
+    for line in range(3 * WHOLE_NAMES):
+        writer.stack_id([(library, line, "inner"), (library, 1, "entry"), ("/project/train.py", 5, "main")])
+    new = [(library, 7, "inner"), (library, 1, "entry"), ("/project/model.py", 77, "forward"), call, LOOP]
+    identity = writer.stack_id(new)
+    writer.flush()
+    (process,) = Run(tmp_path).processes
+    assert [frame.function for frame in process.stacks[identity]] == ["entry", "forward", "_call_impl", "main"]
+    assert (process.stacks[identity][1].line, len(process.stacks) < WHOLE_NAMES) == (77, True)
+
+
+def test_every_table_is_in_a_stored_run(tmp_path):
+    unpack("busy_gpu", tmp_path)
+    stored = {path.name for folder in (TESTS / "runs", tmp_path) for path in folder.rglob("*.bin")}
+    assert {table.file for table in schema.TABLES} <= stored
 
 
 def with_end_replaced(factory, table, share, junk):

@@ -178,11 +178,12 @@ REMEDIES = [
         "iterate-in-workers",
         _SLOW_GETITEM,
         "Move that work into a dataset or a collate_fn, where a DataLoader's workers do it beside the loop.",
-        (p.fact("in_python"),),
+        (p.fact("in_python"), p.fact("runs_a_model", False)),
         (
             Safe(
-                p.fact("behind_a_loader"),
-                mend="Give each worker its own part of the data, with get_worker_info(), or each yields every sample.",
+                p.batches_ignore_training,
+                "Check that the batches do not depend on the state of training, since workers make them ahead. An "
+                "IterableDataset must give each worker its own part, or each yields every sample.",
             ),
         ),
         (Effect("If that work shuffles or regroups samples, each worker then mixes only its own.", None, True),),

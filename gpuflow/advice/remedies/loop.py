@@ -339,6 +339,7 @@ REMEDIES = [
         ("gradient-sync",),
         "First record all ranks into one folder, or import all their traces together, to see whether one is late.",
         (p.fact("all_ranks", False),),
+        gains=True,  # so that it leads: the others gain nothing if a rank is late
     ),
     Remedy(
         "exchange-less-often",

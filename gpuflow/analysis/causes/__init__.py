@@ -9,7 +9,7 @@ from gpuflow.analysis.causes.registry import CAUSES, TRACE_CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.rows.verdict import classify
-from gpuflow.analysis.thresholds import NEAR_TIE, WORTHWHILE
+from gpuflow.analysis.thresholds import HEALTHY_STALL, NEAR_TIE, WORTHWHILE
 from gpuflow.results import COMPUTE, DATA
 
 __all__ = [
@@ -42,7 +42,8 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
     found = [diagnosis for cause in (TRACE_CAUSES if evidence.traces else CAUSES) for diagnosis in cause(evidence)]
     worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
     worthwhile = [one for one in worthwhile if one.gain.is_sure]
-    if verdict == DATA and not (evidence.traces or any(DATA in one.classes for one in worthwhile)):
+    starved = verdict == DATA or evidence.shares[DATA] >= HEALTHY_STALL
+    if starved and not (evidence.traces or any(DATA in one.classes for one in worthwhile)):
         worthwhile += data.unexplained(evidence)
     return one_for_each_cause(sorted(_joined(worthwhile), key=order))
 

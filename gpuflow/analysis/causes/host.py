@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -29,7 +28,6 @@ from gpuflow.analysis.thresholds import (
     REPEATED_COMPILES,
     SITE_STANDS_OUT,
 )
-from gpuflow.record.frames import module_of
 from gpuflow.record.schema import Pause, Phase
 from gpuflow.results import COMPUTE, HOST
 
@@ -78,7 +76,8 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
     for culprit in named:
         share = evidence.host_share(culprit.weight)
         line = SlowLine(share, evidence.per_step(share), _thread_busy(evidence), _in_model(culprit))
-        yield diagnose(evidence, "slow-host-code", line, HOST, removing(evidence, HOST, share * scale), culprit.spot)
+        gain = removing(evidence, HOST, evidence.host_share(host.freed_by_removing(culprit)) * scale)
+        yield diagnose(evidence, "slow-host-code", line, HOST, gain, culprit.spot)
     share = evidence.host_share(sum(host.code_by_phase.values())) * scale
     if not named and share / 2 >= least:  # twice the batch halves the steps
         phase = Phase.NAMES[max(host.code_by_phase, key=host.code_by_phase.__getitem__)]
@@ -92,7 +91,7 @@ def _in_model(culprit: lines.Culprit) -> bool:
     stack = max(culprit.stacks, key=culprit.stacks.__getitem__)
     if (phase := lines.phase_of(stack)) != Phase.BACKWARD:
         return phase != Phase.BETWEEN
-    inside = list(itertools.takewhile(lambda frame: module_of(frame.file) != "torch.autograd", stack))
+    inside = lines.inside_backward(stack)
     of_the_model = any(frame.function in ("backward", "forward") for frame in inside)
     return of_the_model or not any(frame.is_users for frame in inside)
 

@@ -48,7 +48,7 @@ def gradient_sync(evidence: Evidence) -> Diagnoses:
             compute=evidence.per_step(evidence.shares[COMPUTE]),
             gradient_bytes=(model.gradient_bytes or None) if model and model.parallel in (None, "ddp") else None,
             backend=evidence.track.identity.backend,
-            all_ranks=not evidence.missing_ranks and "clocks" not in evidence.track.gaps,
+            all_ranks=not evidence.missing_ranks and not any("clocks" in one.gaps for one in evidence.cohort),
         )
         gain = removing(evidence, COMMUNICATION, share / 2, ESTIMATED_DOUBT if evidence.traces else MEASURED_DOUBT)
         changes = [Change(Knob.ACCUMULATION, 2)] * facts.all_ranks

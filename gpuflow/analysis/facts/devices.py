@@ -68,7 +68,8 @@ class Gpu:
 
     def busy_between(self, start: float, end: float) -> float | None:
         times, busy = self.utilisation
-        return mean(busy[(times > start) & (times <= end)])
+        inside = np.diff(np.clip(times, start, end))  # of each sample's window, which begins at the one before it
+        return float(busy[1:] @ inside / inside.sum()) if inside.sum() > 0 else None
 
     def busy_in_the_first_steps(self, track: Track) -> float | None:
         """Just after warm-up, before a neighbour that was idle until then is likely to have begun."""
@@ -123,9 +124,11 @@ class Gpu:
         bits = np.minimum(self.under_load().filled("slowdown"), 1 << 30).astype(np.int64)
         return [name for bit, name in SLOWDOWNS.items() if len(bits) and ((bits & bit) > 0).mean() >= LASTING_SLOWDOWN]
 
-    def summary(self) -> results.Device:
-        spans = [track.steady_span for track in self.tracks] or [(-np.inf, np.inf)]
+    def summary(self, users: list[Track]) -> results.Device:
+        """`users` are the processes that compute on it, whether or not it is the card that their events follow."""
+        spans = [track.steady_span for track in self.tracks or users] or [(-np.inf, np.inf)]
         start, end = min(span[0] for span in spans), max(span[1] for span in spans)
+        times, busy = self.utilisation
         state = self.state.where((self.state["time"] >= start) & (self.state["time"] <= end))
         peak = largest(self.state["used"])
         return results.Device(
@@ -135,7 +138,7 @@ class Gpu:
             uuid=self.info.uuid,
             ranks=sorted({track.rank for track in self.tracks}),
             memory=self.info.memory,
-            utilisation=self.busy_between(start, end),
+            utilisation=mean(busy[(times > start) & (times <= end)]),
             peak_memory_used=None if peak is None else int(peak),
             power_watts=mean(state["power"]),
             temperature=largest(state["temperature"]),

@@ -19,6 +19,7 @@ from gpuflow.analysis.rows.track import is_nothing
 from gpuflow.analysis.thresholds import (
     LAUNCH_COST,
     LAUNCHES_MATTER,
+    LIKE_STEPS,
     MOSTLY_UNBLOCKED,
     PAUSE_OWNS_ITS_LINE,
     USUAL_MARGIN,
@@ -52,6 +53,7 @@ class HostLoss:
         self.launch = self.sync_calls = self._ordinary = 0.0
         self.launch_stacks: Weights = {}
         self.code: Weights = {}
+        self._seen: Weights = {}  # the seconds in each stack, lost or not
         self.code_by_phase: dict[int, float] = defaultdict(float)
         self.loop_functions: set[tuple[str, str]] = set()
         self._split_the_rest()
@@ -92,7 +94,7 @@ class HostLoss:
         )
         ordinary = np.minimum(self._lost, usual * count)
         self._ordinary = float(ordinary.sum())
-        by_phase = idle.sum(axis=0) / max(float(idle.sum()), 1e-12) * self._ordinary
+        by_phase = _as_in_like_steps(idle, ordinary, count)
         self.sync_calls = float(by_phase[list(_WAITS)].sum())
 
         sampled = self._sampled(ordinary)
@@ -174,8 +176,10 @@ class HostLoss:
         everything = {
             stack: weight for stack, weight in lines.combined(seen).items() if not lines.is_of_a_feeder(stack)
         }
+        self._seen = everything
         for stack in everything:
-            if lines.phase_of(stack) in (Phase.BACKWARD, Phase.FETCH) and (frame := lines.first_user_frame(stack)):
+            calling = stack[len(lines.inside_backward(stack)) :]
+            if lines.phase_of(stack) in (Phase.BACKWARD, Phase.FETCH) and (frame := lines.first_user_frame(calling)):
                 self.loop_functions.add((frame.file, frame.function))
         kept = self._not_blocked(
             everything, float(duration[self._rows].sum() / max(1, tables.track.count[self._rows].sum()))
@@ -206,6 +210,17 @@ class HostLoss:
         shares = {line: 1 - seconds / spent[line] for line, seconds in blocked.items() if spent[line]}
         return {line: share if share > MOSTLY_UNBLOCKED else 0.0 for line, share in shares.items()}
 
+    def freed_by_removing(self, culprit: lines.Culprit) -> float:
+        """Its own loss, and that of other code which could then run while the device still has work, as it did."""
+        if self.tables.track.binding is None:
+            return culprit.weight
+        hidden = max(0.0, sum(self._seen.get(stack, 0.0) for stack in culprit.stacks) - culprit.weight)
+        known = self.tables.steady_detail
+        # A sync empties the queue, so the launches after it stay exposed.
+        waits = known.any() and np.median(self.tables.detail.syncs[known]) > 0
+        others = self.code_by_phase[Phase.BETWEEN] if waits else float(self._lost.sum())
+        return culprit.weight + float(np.clip(min(others - culprit.weight, self._ordinary), 0, hidden))
+
     def hidden_without_syncs(self) -> float:
         """What the loop would gain if the host could run ahead of the device. No launch queue outlasts a rare stall."""
         tables, detail, known = self.tables, self.tables.detail, self.tables.steady_detail
@@ -217,6 +232,20 @@ class HostLoss:
         lost = tables.track.seconds[HOST, detail.rows[known]]
         hidden = np.clip(step - host - detail.first_mark[known], 0, lost)  # the probes' own time comes before that mark
         return float(hidden.sum() / max(float(lost.sum()), 1e-12)) * self._ordinary
+
+
+def _as_in_like_steps(idle: Array, lost: Array, count: Array) -> Array:
+    """Seconds by phase. Each row's loss divides as it does in the few detailed steps that lost about as much."""
+    by_phase, totals = np.zeros(idle.shape[1]), np.maximum(idle.sum(axis=1), 1e-9)
+    by_size = np.bincount((2 * np.log2(np.maximum(lost / count / 1e-6, 1))).astype(np.intp), lost)
+    for size in np.flatnonzero(by_size) if len(totals) else ():
+        distance = np.abs(2 * np.log2(totals / 1e-6) - size - 0.5)
+        like = np.argsort(distance)[: max(LIKE_STEPS, int((distance <= 1).sum()))]
+        shares = idle[like] / totals[like, None]
+        # The median keeps one odd step from speaking for all. It is zero throughout where the steps take turns.
+        shares = typical if (typical := np.median(shares, axis=0)).sum() > 1 / 2 else shares.mean(axis=0)
+        by_phase += by_size[size] * shares / max(float(shares.sum()), 1e-12)
+    return by_phase
 
 
 def _charged_to(forward: Weights, backward: Weights) -> Weights:

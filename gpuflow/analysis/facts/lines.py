@@ -36,6 +36,12 @@ def is_of_a_feeder(stack: Stack) -> bool:
     return frames.loading_part(raw(stack[-1:])) is not None
 
 
+def inside_backward(stack: Stack) -> Stack:
+    """The frames that autograd called, with its own."""
+    depth = next((depth for depth, frame in enumerate(stack) if frames.module_of(frame.file) == "torch.autograd"), 0)
+    return stack[:depth]
+
+
 def is_in_a_collective(stack: Stack) -> bool:
     return frames.module_of(stack[0].file) == "torch.distributed.distributed_c10d"
 

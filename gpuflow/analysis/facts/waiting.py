@@ -60,11 +60,14 @@ class Waiting:
         passes += [(lines.stack_at(source, one.forward_site), Phase.FORWARD) for one in source.all(events.Compute)]
         # For each function on the way to the model: the lines that lead to it, and whether each leads to training.
         self._steps: dict[tuple[str, str], dict[int, bool]] = defaultdict(dict)
+        self.runs_a_model = False  # while it makes the batches
         for stack, phase in passes:
-            if (trains := phase != Phase.FORWARD) or not any(map(iterates, stack)):  # else a model makes the batches
-                for frame in stack:
-                    known = self._steps[frame.file, frame.function]
-                    known[frame.line] = trains or known.get(frame.line, False)
+            if phase == Phase.FORWARD and any(map(iterates, stack)):
+                self.runs_a_model = True
+                continue
+            for frame in stack:
+                known = self._steps[frame.file, frame.function]
+                known[frame.line] = phase != Phase.FORWARD or known.get(frame.line, False)
 
     def for_a_batch(self, stack: Stack) -> bool:
         if lines.phase_of(stack) != Phase.BETWEEN or lines.is_of_a_feeder(stack):

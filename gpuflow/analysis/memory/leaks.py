@@ -19,6 +19,7 @@ from gpuflow.analysis.thresholds import (
     OVERDUE,
     SMALLEST_ON_DEVICE,
     SMALLEST_ON_HOST,
+    USUAL_QUANTILE,
 )
 from gpuflow.growth import SLOWEST_PART, Growth, GrowthWatch
 from gpuflow.record import events, schema
@@ -58,7 +59,9 @@ def _in_bursts(positions: Array, values: Array) -> Growth | None:
     gaps = np.diff(moments)
     alike = sizes.min() >= SLOWEST_PART * sizes.mean() and gaps.min() >= SLOWEST_PART * gaps.mean()
     goes_on = positions[firsts[-1] + 1] + OVERDUE * gaps.max() >= positions[-1]
-    if not (alike and goes_on and np.median((values - floor)[firsts[0] :]) < sizes.mean() / 2):
+    is_flat_between = np.median((values - floor)[firsts[0] :]) < sizes.mean() / 2
+    is_new = np.quantile(values[: firsts[0] + 1], USUAL_QUANTILE) < floor[-1] - sizes.mean() / 2  # and no cycle
+    if not (alike and goes_on and is_flat_between and is_new):
         return None
     return Growth(float(sizes[:-1].sum() / gaps.sum()), float(moments[0]), float(sizes.sum()), float(floor[-1]))
 

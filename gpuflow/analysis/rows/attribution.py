@@ -25,7 +25,7 @@ def lags_of(lags: Rows, steps: Rows) -> Array:
 
 
 def learn(known_x: Array, known_y: Array, x: Array) -> Array:
-    """Mean y for similar x. Beyond what was seen y stays put, so the excess of a rare long step stays unexplained."""
+    """Mean y for similar x. Far beyond what was seen y is that of the longest, so a rare stall keeps all its excess."""
     if not len(known_x):
         return np.zeros_like(x)
     bucket = (2 * np.log2(np.maximum(known_x, 1e-6) / 1e-6)).astype(np.intp)
@@ -33,8 +33,8 @@ def learn(known_x: Array, known_y: Array, x: Array) -> Array:
     seen = counts > 0
     xs, ys = np.bincount(bucket, known_x)[seen] / counts[seen], np.bincount(bucket, known_y)[seen] / counts[seen]
     last = REACH * max(float(known_x.max()), 1e-6)
-    points = np.concatenate(([0], xs, [last])), np.concatenate(([0], ys, [ys[-1] * last / max(xs[-1], 1e-6)]))
-    return np.interp(x, *points).astype(np.float32)
+    beyond = ys[-1] * last / max(xs[-1], 1e-6), ys[-1]
+    return np.interp(x, np.r_[0, xs, last, REACH * last], np.r_[0, ys, beyond]).astype(np.float32)
 
 
 def attribute(steps: Rows, lag: Array, detail: Detail, on_gpu: bool, distributed: bool, max_blocks: int) -> Array:

@@ -48,7 +48,7 @@ def _read(source: Source, max_blocks: int) -> Track | None:
         else:
             role, counted = roles.from_the_start(steps, count, seconds, roles.Reasons(saving, compiling, detail))
         detailed[detail.rows], amounts["saving"] = True, saving
-        leeway = _leeway(detail, seconds, role, steps.filled("probe"))
+        leeway = _leeway(detail, seconds, role, count)
         if identity.world_size > 1 and len(lags):
             leeway.guessed_lag = lag.copy()
             leeway.guessed_lag[np.minimum(np.searchsorted(steps["step"], lags["step"]), len(lag) - 1)] = np.nan
@@ -84,18 +84,18 @@ def _paused(pauses: Rows, kind: int, steps: Rows, seconds: Array) -> Array:
     return np.asarray(np.minimum(spent, seconds[HOST]), np.float32)
 
 
-def _leeway(detail: Detail, seconds: Array, role: Array, probe: Array) -> Leeway:
+def _leeway(detail: Detail, seconds: Array, role: Array, count: Array) -> Leeway:
     steady = role[detail.rows] >= MAIN
     if not steady.any():
         return Leeway()
     idle = detail.idle[steady].sum(axis=0)
-    total = max(float(idle.sum() - idle[Phase.FETCH]), 1e-12)
-    # The probes stretch the host's time in these steps, and no collective's.
-    unprobed = max(total - float(probe[detail.rows[steady]].sum()), total / 2)
+    total, exchanging = max(float(idle.sum() - idle[Phase.FETCH]), 1e-12), float(detail.exchanging[steady].mean())
+    # The probes stretch the host's time in detailed steps, and no collective's. So that is set against all steps.
+    host = float(seconds[HOST, role >= MAIN].sum()) / max(1, int(count[role >= MAIN].sum())) if exchanging else 0.0
     return Leeway(
         usual_host=USUAL_MARGIN * float(np.median(seconds[HOST, detail.rows[steady]])),
         in_model=float(idle[list(MODEL_PHASES)].sum()) / total,
-        exchanging=min(1.0, float(detail.exchanging[steady].sum()) / unprobed),
+        exchanging=exchanging / max(host, exchanging, 1e-12),
     )
 
 

@@ -48,7 +48,8 @@ class Cards:
         return found
 
     def _given(self, host: str, here: list[Gpu], free: list[Gpu]) -> list[Gpu]:
-        bindings = [one for source in self._run.processes if source.host == host for one in source.all(events.Binding)]
+        processes = (source for source in self._run.processes if source.host == host)
+        bindings = [binding for source in processes if (binding := source.last(events.Binding))]
         used = [gpu for gpu in here if gpu in self.users]
         if any(one.visible is None for one in bindings):
             return free if len(free) + len(used) == len(here) else []

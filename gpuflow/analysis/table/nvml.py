@@ -113,7 +113,7 @@ class _Check:
 def _in_collectives(unseen: float, idle: float, share: float) -> float:
     """Collectives ran for `share` of the idle time. Brief kernels fill the rest of `unseen`, and overlap them too."""
     running = share * idle
-    kernels = np.clip((unseen - running) / max(idle - running, 1e-9), 0, 1)
+    kernels = np.clip((min(unseen, idle) - running) / max(idle - running, NVML_TOLERANCE * idle, 1e-9), 0, 1)
     return float(min(unseen, running * (1 - kernels)))
 
 
