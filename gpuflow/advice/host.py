@@ -18,8 +18,8 @@ def _keeps_waiting(context: Context, share: float) -> str:
     return f"keeps the {context.device} waiting for {units.percent(share)} of the run"
 
 
-def _thread(busy: float) -> str:
-    return f"The training thread uses a core for {busy:.0%} of the run, and otherwise waits."
+def _thread(busy: float | None) -> list[str]:
+    return [] if busy is None else [f"The training thread uses a core for {busy:.0%} of the run, and otherwise waits."]
 
 
 @words_for.register
@@ -27,7 +27,7 @@ def slow_line(facts: host.SlowLine, context: Context) -> Words:
     who = f"On rank {context.rank}, " if context.rank is not None else ""
     return Words(
         f"{who}{context.culprit} {_keeps_waiting(context, facts.share)}.",
-        evidence=[f"That is {units.duration(facts.seconds)} a step on average.", _thread(facts.thread_busy)],
+        evidence=[f"That is {units.duration(facts.seconds)} a step on average.", *_thread(facts.thread_busy)],
     )
 
 
@@ -36,7 +36,7 @@ def slow_code(facts: host.SlowCode, context: Context) -> Words:
     spread = "No single line stands out." if facts.sampled else "No stacks were sampled, so the line is not known."
     return Words(
         f"Python code {_keeps_waiting(context, facts.share)} (mostly: {facts.phase}).",
-        evidence=[spread, _thread(facts.thread_busy)],
+        evidence=[spread, *_thread(facts.thread_busy)],
     )
 
 

@@ -139,7 +139,7 @@ def host_leak(facts: leaks.HostLeak, context: Context) -> Words:
     who = "DataLoader workers" if leak.where == "workers" else "the training process"
     return Words(
         f"The RAM of {who} grows by {units.size(leak.bytes_per_second * 60)} a minute, "
-        f"which fills it in about {units.duration(leak.seconds_left)}.",
+        f"which would fill the machine in about {units.duration(leak.seconds_left)}.",
         evidence=[f"One process grew by {units.size(leak.grown)}, to {units.size(leak.level)}."],
     )
 

@@ -47,7 +47,7 @@ _WHILE_COMPUTING = {
 _OUTSIDE_THE_STEPS = {
     stages.SlowStart: "Much of the job goes by before its first step.",
     idle.HeldAfterTraining: "It then stands idle for long after the last step.",
-    idle.GpusTakeTurns: "That is any of its GPUs, and each alone is far less busy.",
+    idle.GpusTakeTurns: "They take turns, so each one is often idle.",
     idle.UnusedGpus: "Not all of the job's GPUs are used.",
 }
 _STAGE_NAMES = {
@@ -59,6 +59,7 @@ _GAPS: dict[Gap, str] = {
     "missing rank": "some ranks have no record",
     "clocks": "the ranks' clocks could not be matched",
     "no NVML": "the driver gave no utilisation",
+    "suspended": "a signal had stopped the job for a while",
     "neighbour": "another process computes on the GPU",
 }
 _NO_VERDICT = {
@@ -205,8 +206,8 @@ def headline(report: Report, first: Diagnosis[Any] | None, caveats: Caveats) -> 
     if report.verdict == "inconclusive" and report.run.state == "failed" and memory_comes_first(report):
         return " ".join(trouble)
     sentences = [*trouble, _speed(report, first)]
-    if report.verdict == "compute-bound" and not (first or efficiency_comes_first(report)):
-        clear = [] if trouble or report.memory.findings or died(report.run) else ["Nothing is holding it up."]
+    if report.verdict == "compute-bound" and not (trouble or first or efficiency_comes_first(report)):
+        clear = [] if report.memory.findings or died(report.run) else ["Nothing is holding it up."]
         sentences += [*itertools.islice(_reservations(report), 1)] or clear
     if caveats.cores_taken and report.verdict != "inconclusive":
         sentences.append(f"Other programs take {caveats.cores_taken:.1f} of its cores, and none is free.")
@@ -245,11 +246,14 @@ def _reservations(report: Report) -> Iterator[str]:
             yield f"{name} takes {stage.share:.0%} of the whole run."
     if report.unexplained and report.unexplained.share >= HEALTHY_STALL:
         yield f"But {report.unexplained.share:.0%} of the GPUs' time is unexplained."
-    cards = [one.time for one in report.devices if one.time and one.time.computing + one.time.waiting_for_others]
-    if len(cards) > len(report.ranks):
+    if len(cards := _cards_in_use(report)) > len(report.ranks):
         shares = [one.computing / (one.computing + one.waiting_for_others + one.stalled) for one in cards]
         if min(shares) < 1 - HEALTHY_STALL:
-            yield f"That is any of its {len(cards)} GPUs. The least busy one computes {min(shares):.0%} of the time."
+            yield f"The least busy of the {len(cards)} computes {min(shares):.0%} of the time."
+
+
+def _cards_in_use(report: Report) -> list[results.CardTime]:
+    return [one.time for one in report.devices if one.time and one.time.computing + one.time.waiting_for_others]
 
 
 def unexplained_of(found: Unexplained) -> results.Unexplained:
@@ -279,13 +283,17 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
     if kind != "compute":
         # A trace may be of inference, or of a model that is split between ranks.
         what = "for other ranks" if report.trace and kind == "communication" else WAITS_FOR[kind]
+        if kind == "host" and not first and report.unexplained and _GAPS["suspended"] in report.unexplained.reasons:
+            what = "for a process that a signal had stopped"
         verdict = f"The {'GPU' if report.gpu_used else 'model'} waits {shares[kind]:.0%} of the time {what}."
         if first is None or CLASSES.index(kind) in first.classes:
             return verdict
         return f"{verdict} gpuflow found no change for that. {_aside(first, shares)}"
     if first and first.cause == "uneven-work":
         return "Some rank is nearly always computing, but the work is uneven and the others wait for it."
-    busy = f"The {'GPU' if report.gpu_used else 'CPU'} computes {shares['compute']:.0%} of the time."
+    several = len(_cards_in_use(report)) > len(report.ranks)
+    who = "At least one of the GPUs" if several else "The GPU" if report.gpu_used else "The CPU"
+    busy = f"{who} computes {shares['compute']:.0%} of the time."
     if efficiency_comes_first(report):
         return f"{busy} It could compute faster."
     return f"{busy} {_aside(first, shares)}" if first else busy

@@ -25,6 +25,7 @@ from gpuflow.analysis.table.table import Table, measure_tracks
 from gpuflow.analysis.thresholds import (
     AT_THE_FLOOR,
     BUSY_THREADS,
+    CLEARLY_NOTICEABLE,
     CORES_ARE_FULL,
     DEFAULT_PREFETCH,
     HEALTHY_STALL,
@@ -322,6 +323,15 @@ class Evidence(Table):
     @functools.cached_property
     def host(self) -> HostLoss:
         return HostLoss(max(self.focus, key=lambda tables: tables.own_host[tables.track.steady].sum()))
+
+    @functools.cached_property
+    def host_losses(self) -> list[HostLoss]:
+        """With another rank's, where the ranks hold each other up in turn, perhaps at different lines."""
+        ranks = [self.host]
+        for tables in self.focus:
+            if tables is not self.host.tables and tables.track.waited_for >= CLEARLY_NOTICEABLE * self.seconds:
+                ranks.append(HostLoss(tables))
+        return ranks
 
     def host_share(self, seconds: float) -> float:
         """The share of all devices' time that these seconds of one rank's host loss stand for."""

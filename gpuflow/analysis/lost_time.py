@@ -31,7 +31,7 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
             made_at = tuple(frame for frame in record.site if frame.is_users)
             owned = {stack + (() if lines.user_frames(stack) else made_at): weight for stack, weight in stacks.items()}
             loading.append(lines.rescaled({stack: weight for stack, weight in owned.items() if stack}, lost))
-    host = evidence.host if window is None else HostLoss(evidence.host.tables, window)
+    host, *others = (loss if window is None else HostLoss(loss.tables, window) for loss in evidence.host_losses)
     copies = evidence.copies
     copying = lines.combined([lines.weigh(copies.source, copies.sites, copies.seconds), copies.downloads])
     return {
@@ -39,7 +39,14 @@ def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -
             [*loading, {} if any(feed.info.background for feed in evidence.feeds) else host.untimed_waits]
         ),
         "transfer": lines.rescaled(copying, float(track.seconds[results.TRANSFER][rows].sum())),
-        "host": lines.combined([host.code, host.launch_stacks, *(loss.sites for loss in host.pauses.values())]),
+        "host": lines.combined(
+            [
+                host.code,
+                *(other.code for other in others),
+                host.launch_stacks,
+                *(loss.sites for loss in host.pauses.values()),
+            ]
+        ),
     }
 
 

@@ -409,6 +409,12 @@ class Stall(Event, tag="stall"):
     site: Count
 
 
+class Suspended(Event, tag="suspended"):
+    """A signal has stopped this process since the launcher last looked."""
+
+    pid: Count
+
+
 class Silence(Event, tag="silence"):
     """The launcher has seen no step from a process for so long. The process itself may be unable to say so."""
 
@@ -465,5 +471,5 @@ AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
     | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
-    | Requeued | Silence
+    | Requeued | Silence | Suspended
 )  # fmt: skip

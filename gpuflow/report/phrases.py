@@ -43,7 +43,7 @@ def failure(run: RunInfo) -> str:
 
 
 def device_line(report: Report) -> str:
-    used = [device for device in report.devices if device.ranks]
+    used = [device for device in report.devices if device.ranks or (device.time and device.time.computing)]
     if report.gpu_used is False:
         return "no GPU used" + (f", {len(report.ranks)} ranks" if len(report.ranks) > 1 else "")
     if report.trace and report.trace.gpu:

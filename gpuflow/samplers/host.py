@@ -31,6 +31,7 @@ class HostSampler:
         self._private_read: dict[int, float] = defaultdict(float)
         self._cores_due, self._core_readings = 0.0, 0
         self._cpu_so_far: tuple[float, float, float] | None = None  # when, of the job's cores, and of the job
+        self._stopped: set[int] = set()
         self._watch = GrowthWatch()
         self._warned = False
         psutil.cpu_percent()
@@ -92,9 +93,12 @@ class HostSampler:
 
     def _sample_process(self, process: psutil.Process, now: float, with_private: bool) -> None:
         with process.oneshot():
-            if process.status() == psutil.STATUS_ZOMBIE:
+            if (status := process.status()) == psutil.STATUS_ZOMBIE:
                 raise psutil.ZombieProcess(process.pid)
             times, memory, threads = process.cpu_times(), process.memory_info(), process.num_threads()
+        if status == psutil.STATUS_STOPPED and process.pid not in self._stopped:
+            self._writer.event("suspended", pid=process.pid)
+        (self._stopped.add if status == psutil.STATUS_STOPPED else self._stopped.discard)(process.pid)
         read = private = schema.UNKNOWN
         with contextlib.suppress(AttributeError, ValueError, OSError, psutil.AccessDenied):
             read = process.io_counters().read_bytes

@@ -165,3 +165,14 @@ def test_other_programs_are_named_only_where_they_leave_no_core_free(busy, own, 
     append_rows(node, schema.CORES, time=np.arange(4, 9), busy=busy, own=own)
     node.flush()
     assert ("Other programs take 3.0 of its cores" in load_report(tmp_path).headline) == said
+
+
+def test_no_line_is_blamed_for_the_time_that_a_signal_stopped_the_job(tmp_path):
+    write_run(tmp_path, host=lambda rank, step: 1e-4 + 2.0 * (step == 100))
+    assert load_report(tmp_path).findings[0].cause == "slow-host-code"
+    node = Writer(str(tmp_path), schema.NODES, "node0")
+    node.event("suspended", time=STARTUP + 2, pid=1000)
+    node.flush()
+    report = load_report(tmp_path)
+    assert (report.findings, report.unexplained.share) == ([], pytest.approx(0.5, abs=0.02))
+    assert "a signal had stopped" in report.headline

@@ -26,6 +26,7 @@ SOURCE = """def main():
         (2, [], "data"),
         (2, [("/lib/site-packages/webdataset/filters.py", 3, "_batched")], "data"),
         (2, [("/lib/site-packages/tqdm/std.py", 3, "refresh")], "host"),
+        (2, [("/usr/lib/python3.11/queue.py", 3, "put")], "host"),
         (3, [], "data"),
         (5, [], "data"),
         (7, [], "host"),

@@ -45,6 +45,26 @@ def one_rank_pauses_without_nvml(fixed):
     pause_now_and_then(1, fixed)
 
 
+def upload_samples():
+    time.sleep(0.3)
+
+
+def flush_logs():
+    time.sleep(0.3)
+
+
+@case(verdict="host-bound", rank=[None], share=["host", 0.45, 0.55], lines={"upload_samples": 0.5, "flush_logs": 0.5},
+      not_cause=["gradient-sync", "uneven-work"], gpus=2)  # fmt: skip
+def ranks_stall_in_turn(fixed):
+    model, optimizer = on_gpu(Model(30))
+    for step, x in enumerate(DataLoader(Samples(8 * 120), 8)):
+        loss = update(model, optimizer, x.cuda()).detach()
+        if step % 20 == 5 + 10 * dist.get_rank() and not fixed:
+            (upload_samples, flush_logs)[dist.get_rank()]()
+        dist.all_reduce(loss)
+        loss.item()
+
+
 @case(verdict="host-bound", cause="recompilation", never=LOADER_ADVICE, whole=True)
 def scheduler_recompiles_the_step(fixed, **loader):
     """Each new float learning rate recompiles the optimizer's step, until the compiler gives up."""

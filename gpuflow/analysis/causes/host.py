@@ -21,6 +21,7 @@ from gpuflow.analysis.thresholds import (
     ESTIMATED_DOUBT,
     LEAST_LEFT,
     MANY_SYNCS,
+    MINOR_PART,
     MODEL_MATTERS,
     NOTICEABLE,
     ON_CPU_SHORTEST_STALL,
@@ -51,7 +52,7 @@ def _unsynced(evidence: Evidence) -> float:
 class SlowLine(NamedTuple):
     share: float
     seconds: float  # a step
-    thread_busy: float
+    thread_busy: float | None
     in_model: bool  # so that the step cannot go on without it
 
 
@@ -71,13 +72,22 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
         return
     scale = _unsynced(evidence) if sum(host.sync_sites[0].values()) >= MANY_SYNCS else 1.0
     least = NOTICEABLE if evidence.on_gpu else ON_CPU_SHORTEST_STALL
-    ranked = lines.culprits(host.code, host.loop_functions)
-    named = [culprit for culprit in ranked[:MAX_LINES] if evidence.host_share(culprit.weight) * scale >= least]
+    losses = evidence.host_losses
+    each = float(evidence.shares[HOST]) / (sum(loss.total for loss in losses) or 1.0)  # the share that a second costs
+    ranked = lines.culprits(
+        lines.combined(loss.code for loss in losses), {f for one in losses for f in one.loop_functions}
+    )
+    # A line that the GPU would hide but for the syncs is not worth changing.
+    named = [culprit for culprit in ranked[:MAX_LINES] if culprit.weight * each * scale >= least]
     for culprit in named:
-        share = evidence.host_share(culprit.weight)
-        line = SlowLine(share, evidence.per_step(share), _thread_busy(evidence), _in_model(culprit))
-        gain = removing(evidence, HOST, evidence.host_share(host.freed_by_removing(culprit)) * scale)
-        yield diagnose(evidence, "slow-host-code", line, HOST, gain, culprit.spot)
+        own = [sum(loss.code.get(stack, 0.0) for stack in culprit.stacks) for loss in losses]
+        busy = None if lines.inside_backward(culprit.heaviest) else _thread_busy(evidence)  # that is another thread
+        line = SlowLine(culprit.weight * each, evidence.per_step(culprit.weight * each), busy, _in_model(culprit))
+        gain = removing(evidence, HOST, losses[own.index(max(own))].freed_by_removing(culprit) * each)
+        found = diagnose(evidence, "slow-host-code", line, HOST, gain, culprit.spot)
+        if len(losses) > 1 and min(own) < MINOR_PART * max(own):
+            found.rank = losses[own.index(max(own))].tables.track.rank
+        yield found
     share = evidence.host_share(sum(host.code_by_phase.values())) * scale
     if not named and share / 2 >= least:  # twice the batch halves the steps
         phase = Phase.NAMES[max(host.code_by_phase, key=host.code_by_phase.__getitem__)]
@@ -88,7 +98,7 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
 
 def _in_model(culprit: lines.Culprit) -> bool:
     """A hook on gradients runs inside backward too. Unlike a custom function, it is no part of the model."""
-    stack = max(culprit.stacks, key=culprit.stacks.__getitem__)
+    stack = culprit.heaviest
     if (phase := lines.phase_of(stack)) != Phase.BACKWARD:
         return phase != Phase.BETWEEN
     inside = lines.inside_backward(stack)

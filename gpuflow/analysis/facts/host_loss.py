@@ -12,6 +12,7 @@ import numpy as np
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.exposure import stacks_during
 from gpuflow.analysis.facts.lines import Stack, Weights
+from gpuflow.analysis.facts.nodes import suspended_rows
 from gpuflow.analysis.facts.waiting import Waiting
 from gpuflow.analysis.rows.detail import MODEL_PHASES, segments_of
 from gpuflow.analysis.rows.raw import TrackTables
@@ -49,6 +50,7 @@ class HostLoss:
         self._rows = track.steady if window is None else (track.end > window[0]) & (track.start < window[1])
         self._lost = np.where(self._rows, tables.own_host, 0)
         self.total = float(self._lost.sum())
+        self._lost[suspended_rows(track)] = 0
         self.pauses = self._take_pauses()
         self.launch = self.sync_calls = self._ordinary = 0.0
         self.launch_stacks: Weights = {}

@@ -18,12 +18,26 @@ from gpuflow.results import Frame
 Stack = tuple[SourceFrame, ...]
 Weights = dict[Stack, float]
 MAX_USER_FRAMES = 8
+LONGEST_STATEMENT = 3  # lines between a comprehension and the call that runs it
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 
 
 def stack_at(source: Source, site: int) -> Stack:
     """Without the probes' frames, except the one that shows a wrapped iterable is being fetched from."""
-    stack = source.stacks.get(site, ())
-    return tuple(frame for frame in stack if not frames.is_own_file(frame.file) or frame.file.endswith("iterables.py"))
+    found: list[SourceFrame] = []
+    for frame in source.stacks.get(site, ()):
+        if found and _is_a_comprehension_in(frame, found[-1]):
+            found[-1] = found[-1]._replace(function=frame.function)
+        elif not frames.is_own_file(frame.file) or frame.file.endswith("iterables.py"):
+            found.append(frame)
+    return tuple(found)
+
+
+def _is_a_comprehension_in(outer: SourceFrame, inner: SourceFrame) -> bool:
+    """Python gives it a frame of its own, which would split one line's time in two."""
+    if inner.function not in _COMPREHENSIONS or outer.file != inner.file or outer.source.startswith("for "):
+        return False
+    return abs(outer.line - inner.line) <= LONGEST_STATEMENT
 
 
 @functools.lru_cache(maxsize=8192)
@@ -112,6 +126,10 @@ class Culprit:
     stacks: Weights = field(default_factory=dict)
 
     @property
+    def heaviest(self) -> Stack:
+        return max(self.stacks, key=self.stacks.__getitem__)
+
+    @property
     def stack(self) -> list[Frame]:
         """At its costliest line."""
         lines: dict[tuple[Frame, ...], float] = defaultdict(float)
@@ -138,12 +156,15 @@ def culprits(weights: Weights, by_line: Iterable[tuple[str, str]] = ()) -> list[
     """Costliest first. Functions in `by_line`, such as the training loop itself, are split into their lines."""
     split = set(by_line)
     groups: dict[object, Culprit] = defaultdict(Culprit)
-    for stack, weight in weights.items():
+    at_line: dict[tuple[str, int], object] = {}
+    for stack, weight in sorted(weights.items(), key=lambda item: -item[1]):
         own = user_frames(stack)
         key: object = library_call(stack)
         if own:
             function = (own[0].file, own[0].function)
             key = own[0] if function in split else (function, *own[1:2])
+            usual = at_line.setdefault((own[0].file, own[0].line), key)
+            key = usual if own[0].function in _COMPREHENSIONS else key  # it was read without the frame that runs it
         groups[key].weight += weight
         groups[key].stacks[stack] = weight
     return sorted(groups.values(), key=lambda culprit: -culprit.weight)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import numpy as np
 from msgspec.structs import replace
 
+from gpuflow.analysis.rows.track import Track
 from gpuflow.record import events, schema
-from gpuflow.record.reader import Source, Window
+from gpuflow.record.reader import Array, Source, Window
 
 
 def launcher_of(process: Source) -> Source | None:
@@ -40,6 +42,14 @@ def core_use(launcher: Source, span: Window) -> tuple[float, float] | None:
     if launcher not in means:
         return None
     return means[launcher][0], max(0.0, means[launcher][0] - sum(own for _, own in means.values()))
+
+
+def suspended_rows(track: Track) -> Array:
+    """Those in which a signal had stopped its process. No line of the job is to blame for them."""
+    header, nodes = track.source.last(events.Process), track.source.run.nodes
+    seen = ((node, event) for node in nodes if node.host == track.source.host for event in node.all(events.Suspended))
+    moments = np.array([node.when(event) for node, event in seen if header and event.pid == header.pid])
+    return track.rows_at(moments[(moments > track.first_start) & (moments < track.end[-1])])
 
 
 def _at_once(one: Source, other: Source) -> bool:

@@ -79,6 +79,10 @@ class Waiting:
         """In the `for` or the `next()` that gives the model its batches, whatever is behind it."""
         if stack[0].function != "__iter__" and frames.module_of(stack[0].file).startswith(_PROGRESS_BARS):
             return False
+        if any(
+            frame.function == "put" and "queue" in frames.module_of(frame.file) for frame in stack if not frame.is_users
+        ):
+            return False  # a generator may hand on logs between two batches
         for depth in reversed(range(len(stack))):
             frame = stack[depth]
             if (steps := self._steps.get((frame.file, frame.function))) and frame.line not in steps:

@@ -9,13 +9,13 @@ import numpy as np
 from gpuflow.analysis.rows import attribution, roles
 from gpuflow.analysis.rows.detail import MODEL_PHASES, Detail, measure
 from gpuflow.analysis.rows.traced import measured_seconds
-from gpuflow.analysis.rows.track import AMOUNTS, MAIN, Leeway, Track, nothing
-from gpuflow.analysis.thresholds import FEWEST_STEPS, PROBE_COST_PER_STEP, USUAL_MARGIN
+from gpuflow.analysis.rows.track import AMOUNTS, MAIN, USUAL_STEP_SAMPLE, Leeway, Track, nothing
+from gpuflow.analysis.thresholds import FEWEST_STEPS, PROBE_COST_PER_STEP, UNSURE_MATTERS, USUAL_MARGIN
 from gpuflow.record import events, frames, schema
 from gpuflow.record.excerpt import Part
 from gpuflow.record.reader import Array, Rows, Source
 from gpuflow.record.schema import Pause, Phase, StepFlag, StepKind
-from gpuflow.results import DATA, HOST, TRANSFER
+from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 
 
 def read_track(source: Source, max_blocks: int) -> Track | None:
@@ -50,6 +50,7 @@ def _read(source: Source, max_blocks: int) -> Track | None:
         detailed[detail.rows], amounts["saving"] = True, saving
         leeway = _leeway(detail, seconds, role, count)
         if identity.world_size > 1 and len(lags):
+            leeway.guessed_wait = _guessed_wait(seconds, lag, detailed & (role >= MAIN), detailed)
             leeway.guessed_lag = lag.copy()
             leeway.guessed_lag[np.minimum(np.searchsorted(steps["step"], lags["step"]), len(lag) - 1)] = np.nan
     amounts["own_stall"] = seconds[DATA] + seconds[TRANSFER] + seconds[HOST]
@@ -82,6 +83,19 @@ def _paused(pauses: Rows, kind: int, steps: Rows, seconds: Array) -> Array:
     rows = np.searchsorted(steps["time"], pauses["time"])
     spent = np.bincount(rows, pauses.filled("duration") * inside, len(steps) + 1)[:-1]
     return np.asarray(np.minimum(spent, seconds[HOST]), np.float32)
+
+
+def _guessed_wait(seconds: Array, lag: Array, teaching: Array, detailed: Array) -> Array | None:
+    """Waits that were only inferred from detailed steps, where too few of those were as long, or they disagree."""
+    usual = float(np.median(seconds[:, :: max(1, len(lag) // USUAL_STEP_SAMPLE)].sum(axis=0)))
+    stalls_and_waits = all((seconds[kind, teaching] > UNSURE_MATTERS * usual).any() for kind in (HOST, COMMUNICATION))
+    rows = np.flatnonzero(seconds[COMMUNICATION] > (UNSURE_MATTERS if stalls_and_waits else 1) * usual)
+    if not len(rows := rows[~detailed[rows]]):
+        return None
+    guessed = np.zeros(len(lag), np.float32)
+    certain = np.maximum(lag[rows] - seconds[COMPUTE, rows], 0)  # a backlog beyond the step's own work
+    guessed[rows] = np.maximum(seconds[COMMUNICATION, rows] - certain, 0)
+    return guessed
 
 
 def _leeway(detail: Detail, seconds: Array, role: Array, count: Array) -> Leeway:

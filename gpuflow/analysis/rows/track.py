@@ -10,14 +10,14 @@ import numpy as np
 
 from gpuflow.record import events
 from gpuflow.record.reader import Array, Source, Window
-from gpuflow.results import COMMUNICATION, COMPUTE, HOST
+from gpuflow.results import DATA, HOST, TRANSFER
 
 STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE = range(5)  # the last is work on batches before training begins
 USUAL_STEP_SAMPLE = 256
 # Seconds for each row, which add up over any rows. A range and a folded run therefore agree with the whole.
 AMOUNTS = ("own_stall", "waited", "blame", "uneven", "saving", "untimed", "unexplained")
 _COLUMNS = ("end", "role", "count", "detailed", "seconds", "worst", *AMOUNTS)
-Gap = Literal["missing rank", "clocks", "no NVML", "neighbour"]  # why time is unexplained
+Gap = Literal["missing rank", "clocks", "no NVML", "neighbour", "suspended"]  # why time is unexplained
 
 
 def nothing(rows: int) -> Array:
@@ -36,6 +36,7 @@ class Leeway:
     usual_host: float = 0.0  # the most that the host loses in an ordinary detailed step
     in_model: float = 0.0  # the share of the host's loss in which brief kernels may have run unseen
     exchanging: float = 0.0  # the share of it in which a collective was under way on another stream
+    guessed_wait: Array | None = None  # for each row: communication that may as well be a stall of its own host
     guessed_lag: Array | None = None  # for each row, the part of `end` that was interpolated. NaN where none was
 
 
@@ -138,12 +139,11 @@ class Track:
         return np.asarray(np.maximum(beyond, 0) * (self.steady & ~self.detailed))
 
     def move(self, seconds: Array, source: int, target: int, rows: slice = slice(None)) -> None:
-        """From one class of its own stalls to another class."""
+        """From one class to another, before any wait for another rank has been charged."""
         seconds = np.minimum(seconds, self.seconds[source, rows])
         self.seconds[source, rows] -= seconds
         self.seconds[target, rows] += seconds
-        if target in (COMPUTE, COMMUNICATION):
-            self.own_stall[rows] = np.maximum(self.own_stall[rows] - seconds, 0)
+        self.own_stall[rows] = self.seconds[DATA, rows] + self.seconds[TRANSFER, rows] + self.seconds[HOST, rows]
 
     def leave_unexplained(self, seconds: Array, why: Gap) -> None:
         if seconds.any():

@@ -51,6 +51,8 @@ class _Check:
     def _find_waits(self) -> None:
         """A rank that is itself late leaves its GPU idle. One that waits for it has a collective's kernel running."""
         track = self.track
+        if track.leeway.guessed_wait is not None:
+            track.move(track.leeway.guessed_wait, COMMUNICATION, HOST)
         unsure = track.unsure_host()
         if not (matters := unsure > UNSURE_MATTERS * track.usual_step).any():
             return

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuflow.analysis.facts.devices import Gpus
+from gpuflow.analysis.facts.nodes import suspended_rows
 from gpuflow.analysis.rows.reading import read_track
 from gpuflow.analysis.rows.track import Gap, Track
 from gpuflow.analysis.table import subject, waits
@@ -16,7 +17,7 @@ from gpuflow.analysis.table.sampled import count_sampled_waits
 from gpuflow.analysis.thresholds import FEWEST_TRACED_STEPS
 from gpuflow.record import events
 from gpuflow.record.reader import Array, Run, Window
-from gpuflow.results import CLASSES, COMMUNICATION
+from gpuflow.results import CLASSES, COMMUNICATION, HOST
 
 BLOCKS_IN_ALL, BLOCKS_FOR_EACH_RANK = 128, 16  # which bound the work on a large run
 
@@ -29,10 +30,12 @@ def measure_tracks(run: Run) -> tuple[list[Track], Gpus]:
     jobs = [Meetings(cohort) for cohort in cohorts if len(cohort) > 1]
     for meetings in jobs:
         meetings.hold_until_the_last()
-    for track in tracks:
-        track.leeway.guessed_lag = None  # it takes room, and has served
     for cohort in cohorts:
         check_against_nvml(cohort, gpus)
+    for track in tracks:
+        track.leeway.guessed_lag = track.leeway.guessed_wait = None  # they take room, and have served
+        if len(rows := suspended_rows(track)):
+            track.leave_unexplained(track.seconds[HOST] * np.isin(np.arange(len(track.end)), rows), "suspended")
     count_sampled_waits(tracks)
     for meetings in jobs:
         waits.charge_waits(meetings)

@@ -16,9 +16,11 @@ from gpuflow.analysis.thresholds import (
     STRAGGLER_LEAST_BLAME,
     STRAGGLER_OVER_FAIR_SHARE,
     STRAGGLER_STALLS,
+    UNSURE_MATTERS,
+    USUAL_MARGIN,
 )
 from gpuflow.record.reader import Array
-from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST
+from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 
 UNEVEN_SAMPLE = 500  # steps, which bound the work on a long run
 
@@ -35,6 +37,7 @@ class _Cells:
         self.edges = meetings.edges(leader)
         cells = len(self.edges) - 1
         least_wait, most_stall = np.full(cells, np.inf, np.float32), np.zeros(cells, np.float32)
+        self.second_stall = np.zeros(cells, np.float32)
         waited_least, stalled_most = np.zeros(cells, np.intp), np.zeros(cells, np.intp)
         detailed, apart = np.ones(cells, bool), np.zeros(cells, bool)
         for index, track in enumerate(ranks):
@@ -42,6 +45,7 @@ class _Cells:
             wait, stall = carried(track.seconds[COMMUNICATION]), carried(track.own_stall)
             waited_least[wait < least_wait], stalled_most[stall > most_stall] = index, index
             np.minimum(least_wait, wait, out=least_wait)
+            np.maximum(self.second_stall, np.minimum(most_stall, stall), out=self.second_stall)
             np.maximum(most_stall, stall, out=most_stall)
             detailed &= track.detailed[carried.middles]
             apart |= (track.role[carried.middles] == EVALUATION) != (leader.role == EVALUATION)
@@ -69,6 +73,7 @@ class _Cells:
             compute[index], wait[index] = track.seconds[COMPUTE, rows], track.seconds[COMMUNICATION, rows]
         least, last = wait.min(axis=0), wait.argmin(axis=0)
         uneven = np.minimum(wait - least, np.maximum(compute[last, np.arange(len(taught))] - compute, 0)).sum(axis=0)
+        self.usual_exchange = USUAL_MARGIN * float(least.mean()) if len(taught) else np.inf
         total = max(float(uneven.sum()), 1e-12)
         self.uneven_share = total / (total + len(self.ranks) * float(least.sum()) + 1e-9)
         self.uneven_blame = np.bincount(last, uneven, len(self.ranks)) / total
@@ -99,6 +104,7 @@ def _charge(cells: _Cells) -> None:
         waited = np.clip(seconds[COMMUNICATION] - to_rows(cells.exchange), 0, explained)
         excess *= waited / np.maximum(explained, 1e-12)
         blame += lateness * to_cells.mean(waited / np.maximum(to_rows(lateness), 1e-12))
+        waited += _charge_stalls_in_turn(cells, track, waited, exact, excess)
         guessed = (
             (seconds[COMMUNICATION] - waited) * np.maximum(1 - exact, 0, dtype="f") * np.float32(cells.uneven_share)
         )
@@ -111,6 +117,21 @@ def _charge(cells: _Cells) -> None:
     for index, track in enumerate(cells.ranks):
         own = blame * (cells.last == index) + guessed_uneven * np.float32(cells.uneven_blame[index])
         track.blame = cells.to_rows(track)(own / np.float32(len(cells.ranks) - 1))
+
+
+def _charge_stalls_in_turn(cells: _Cells, track: Track, waited: Array, exact: Array, charged: Array) -> Array | float:
+    """Ranks that stall one after another within a step each wait for the other, although neither stalls more.
+
+    What is left of a wait, beyond the exchange that detailed steps measured, is added to `charged` and returned.
+    """
+    usual = np.float32(cells.usual_exchange) * np.maximum(track.count, 1)
+    left = np.clip(track.seconds[COMMUNICATION] - waited - usual, 0, track.own_stall) * (exact < 1 / 2)
+    if not (matters := left > UNSURE_MATTERS * track.usual_step).any():
+        return 0.0
+    left = np.minimum(left, cells.to_rows(track)(cells.second_stall)) * matters
+    for kind in (DATA, TRANSFER, HOST):
+        charged[kind] += left * track.seconds[kind] / np.maximum(track.own_stall, 1e-12)
+    return np.asarray(left, np.float32)
 
 
 def _count_as_waits_for_timed_stalls(meetings: Meetings, ranks: list[Track]) -> None:
