@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.advice.narrative import ending, title, was_stopped
+from gpuflow.advice.narrative import died_of_memory, ending, title, was_stopped
 from gpuflow.advice.words import short_location
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
@@ -101,7 +101,8 @@ def _verdict(report: Report, window: tuple[float, float] | None) -> Element:
     waiting = report.verdict == "inconclusive" and report.run.state == "running" and not window
     colour = _COLOURS.get(report.verdict.removesuffix("-bound"))
     dot = tag("i", "dot", style={"background": colour}) if colour else None
-    verdict = tag("span", "", "no verdict yet" if waiting else title(report), id="verdict")
+    name = report.verdict if window and not died_of_memory(report) else title(report)
+    verdict = tag("span", "", "no verdict yet" if waiting else name, id="verdict")
     straggler = report.straggler_rank
     parts = [(f"{name} {units.percent(s)}", s, _COLOURS[name]) for name, s in report.breakdown.shares().items()]
     figures = {

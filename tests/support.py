@@ -14,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gpuflow import load_report
+
 TESTS = Path(__file__).resolve().parent
 ROOT, JOBS, WORKLOADS = TESTS.parent, TESTS / "jobs", TESTS / "workloads"
 GPUFLOW = str(Path(sys.executable).with_name("gpuflow"))
@@ -60,7 +62,8 @@ class Recorded:
 
     @functools.cached_property
     def report(self):
-        return answer("report", self.folder, cwd=self.folder.parent)
+        """As `gpuflow report --json` prints it, without the half second that starting the command takes."""
+        return json.loads(load_report(self.folder).to_json())
 
 
 def record(cwd, *command, options=(), status=0, **more):

@@ -60,6 +60,7 @@ class Rows:
     def __init__(self, rows: Array, source: Source, table: schema.Table) -> None:
         self._rows, self._source, self._table = rows, source, table
         self._columns: dict[str, Array] = {}
+        self._complete: set[str] = set()  # the columns that are known to have no NaN
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -71,26 +72,30 @@ class Rows:
             if name == "time":
                 column = column + self._source.clock_shift
             elif column.dtype.kind == "f" and len(column):
-                column = self._checked(column)
+                column = self._checked(name, column)
             self._columns[name] = column
         return self._columns[name]
 
     def filled(self, name: str) -> Array:
         """The column with 0 for what was not measured, for sums."""
         column = self[name]
-        return np.where(np.isnan(column), np.float32(0), column) if np.isnan(column.sum()) else column
+        if name in self._complete or not np.isnan(column.sum()):
+            return column
+        return np.where(np.isnan(column), np.float32(0), column)
 
     def correct(self, name: str, column: Array) -> None:
         self._columns[name] = column
+        self._complete.discard(name)
 
     def where(self, keep: Array | slice) -> Rows:
         # `compress` copies packed rows several times faster than a boolean index does.
         rows = self._rows[keep] if isinstance(keep, slice) else self._rows.compress(keep)
         return Rows(rows, self._source, self._table)
 
-    def _checked(self, column: Array) -> Array:
+    def _checked(self, name: str, column: Array) -> Array:
         with np.errstate(invalid="ignore"):
             if column.min() >= 0 and column.max() < LARGEST_VALUE:
+                self._complete.add(name)
                 return column
             good = (column >= 0) & (column < LARGEST_VALUE)
             if not (good | np.isnan(column)).all():

@@ -210,7 +210,7 @@ def matching(text):
     return send
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, variant(signal.SIGUSR1), variant(signal.SIGHUP)])
 @pytest.mark.parametrize("send", [os.kill, os.killpg, matching("job.py"), matching("python"), matching("--no-dash")])
 def test_a_signal_arrives_exactly_once(number, send, tmp_path):
     with start(

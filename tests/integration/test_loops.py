@@ -9,8 +9,11 @@ from support import JOBS, TORCHRUN, causes, functions, record, script, variant
 from gpuflow.record import schema
 from gpuflow.record.reader import Run
 
+# Other tests record these kinds too.
+COVERED = ("endless", "no_loader", "inference", "timm_multi_epoch", "trainer", "lightning", "fsdp", "accumulation")
 
-@pytest.mark.parametrize("shape", LOOPS)
+
+@pytest.mark.parametrize("shape", [variant(shape) if shape in COVERED else shape for shape in LOOPS])
 def test_the_steps_of_a_loop_are_recorded(shape, tmp_path):
     recorders()[f"starved-{shape}"](tmp_path)
     check_steps_of_loop(shape, tmp_path)

@@ -6,7 +6,7 @@ import sysconfig
 
 import pytest
 from pasting import apply_edits
-from support import call, functions, record, script
+from support import call, functions, record, script, variant
 
 ROWS = """
     import time, torch
@@ -48,7 +48,7 @@ def installed(tmp_path):
     return tmp_path / "env/bin/python", packages
 
 
-@pytest.mark.parametrize("way", ["module", "command", "installed from here", "source", "none"])
+@pytest.mark.parametrize("way", ["module", variant("command"), "installed from here", variant("source"), "none"])
 def test_a_project_that_pip_installed_is_the_users_code(way, installed, tmp_path):
     python, packages = installed
     command = ["-m", "mine"] if way == "module" else [script(tmp_path, "import mine\nmine.main()")]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import GPUFLOW, TORCHRUN, answer, gpuflow, is_gone, script, start, wait_until
+from support import GPUFLOW, TORCHRUN, answer, gpuflow, is_gone, script, start, variant, wait_until
 
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.guard import reach, supervisor
@@ -191,7 +191,7 @@ def test_a_trial_and_its_orphans_end_when_gpuflow_is_killed(tmp_path):
 @pytest.mark.parametrize("guard", [COPY_ON_WRITE, STOP_BEFORE_WRITE])
 @pytest.mark.parametrize(
     ("failure", "error"),
-    [("open('absent')", "FileNotFoundError"), ("len(torch.utils.data.DataLoader(1))", "TypeError")],
+    [("open('absent')", "FileNotFoundError"), variant("len(torch.utils.data.DataLoader(1))", "TypeError")],
 )
 def test_a_failed_rehearsal_shows_only_the_scripts_own_traceback(guard, failure, error, tmp_path):
     job = script(tmp_path, f"{TRAINING}\n    train(model)\n    {failure}")

@@ -10,6 +10,7 @@ from gpuflow.record import environment, schema
 from gpuflow.record.reader import Run
 
 
+@pytest.mark.variant
 def test_each_loader_has_its_own_batches_and_waits_when_rows_are_merged_too(tmp_path):
     job = """
         import time, torch

@@ -1,7 +1,7 @@
 """What counts as a step, and as evaluation, in loops as people write them."""
 
 import pytest
-from support import JOBS, record, script
+from support import JOBS, record, script, variant
 
 STEPS = 30
 
@@ -47,7 +47,7 @@ def test_passes_without_gradients_are_evaluation_unless_each_step_has_them(tmp_p
     assert report_of("evaluates_in_training_mode", tmp_path, 1)["evaluation"]["steps"] == 18
 
 
-@pytest.mark.parametrize("shape", ["a_gpu_for_each_fold", "data_parallel"])
+@pytest.mark.parametrize("shape", [variant("a_gpu_for_each_fold"), "data_parallel"])
 def test_both_gpus_of_one_process_are_recorded(shape, tmp_path):
     report = report_of(shape, tmp_path, 2)
     assert [device["time"]["computing"] > 0 for device in report["devices"]] == [True, True]

@@ -157,6 +157,7 @@ def test_fit_starts_from_a_batch_that_dies_and_shows_a_smaller_image(tmp_path):
     assert fit["largest_batch_by_size"]["256"] == pytest.approx(4 * fit["largest"], rel=0.15)
 
 
+@pytest.mark.variant
 def test_fit_varies_the_size_and_answers_for_another_card(tmp_path):
     options = ["--yes", "--size", 256, "--gpu-memory", "32GiB"]
     fit = answer("fit", *options, script(tmp_path, CONVOLUTIONS), 8, "{size}", cwd=tmp_path, gpus=1)
@@ -228,6 +229,7 @@ def test_rehearse_stops_before_the_script_publishes_its_model(tmp_path):
     assert "before a call of push_to_hub" in rehearsal["summary"]
 
 
+@pytest.mark.variant
 def test_fit_does_not_confirm_a_batch_that_was_never_formed(tmp_path):
     job = """
         import sys, torch

@@ -22,7 +22,9 @@ def test_workload_recorded_now(name, tmp_path):
     expectations.check_workload(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", [name for name, (_, label) in labels().items() if label.get("oom")])
+@pytest.mark.parametrize(
+    "name", ["outputs_kept", "dies_in_evaluation", "shared_gpu", "one_long_sample", "capped_by_a_fraction"]
+)
 def test_a_death_on_the_gpu_is_recorded_with_its_cause(name, tmp_path):
     result = run_workload(name, tmp_path)
     expectations.check_workload(name, tmp_path)
@@ -35,7 +37,11 @@ def sampled_functions(report):
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    [("rank_zero_watches_gradients", "histogram"), ("one_worker", "read_remote"), ("a_polled_queue", "a_polled_queue")],
+    [
+        ("rank_zero_watches_gradients", "histogram"),
+        variant("one_worker", "read_remote"),
+        ("a_polled_queue", "a_polled_queue"),
+    ],
 )
 def test_stacks_are_sampled_inside_backward_in_workers_and_at_queues(name, function, tmp_path):
     run_workload(name, tmp_path)

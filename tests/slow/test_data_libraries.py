@@ -65,6 +65,7 @@ def test_albumentations_is_given_workers_that_reseed_it(tmp_path):
     assert "worker_init_fn" in finding["paste"]
 
 
+@pytest.mark.variant
 def test_monai_is_told_to_cache_before_it_is_given_workers(tmp_path):
     def use_the_cache(finding, job):
         assert "CacheDataset" in finding["fixes"][0]
@@ -76,6 +77,7 @@ def test_monai_is_told_to_cache_before_it_is_given_workers(tmp_path):
     assert loader["batch_bytes"] >= 4 * 4 * 32**3
 
 
+@pytest.mark.variant
 def test_torch_geometric_is_told_to_cache_and_keeps_its_own_batching(tmp_path):
     def use_the_recipe(finding, job):
         assert (finding["remedies"][0], "(AddRandomWalkPE)" in finding["fixes"][0]) == ("cache-transforms", True)

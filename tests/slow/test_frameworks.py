@@ -55,7 +55,7 @@ def test_hugging_face_with_arguments_that_are_changed_later_and_set_two_loaders(
     assert finding["predicted_speedup"] > 2.5  # each loader alone holds about half of the time
 
 
-@pytest.mark.parametrize(("batch", "rows", "paste"), [(64, 64, "per_device_eval_batch_size=32, "), (4, 400, "")])
+@pytest.mark.parametrize(("batch", "rows", "paste"), [(64, 64, "per_device_eval_batch_size=32, "), variant(4, 400, "")])
 def test_hugging_face_out_of_memory_in_evaluation(batch, rows, paste, tmp_path):
     job = f"""
         import torch
@@ -91,6 +91,7 @@ def test_lightning(tmp_path):
     assert "builds this loader" not in str(finding)
 
 
+@pytest.mark.variant
 def test_lightning_is_told_of_its_trainers_argument(tmp_path):
     source = (JOBS / "lightning_module.py").read_text().replace("max_epochs=1", "max_epochs=1, detect_anomaly=True")
     findings = record(tmp_path, script(tmp_path, source)).report["findings"]
@@ -108,7 +109,7 @@ def test_keras(tmp_path):
     assert report["loaders"][0]["settings"]["batch_size"] == 8
 
 
-@pytest.mark.parametrize("constructor", ["super().__init__()", "pass"])
+@pytest.mark.parametrize("constructor", ["super().__init__()", variant("pass")])
 def test_keras_with_a_dataset_that_passes_no_arguments_on(constructor, tmp_path):
     source = (
         (JOBS / "keras_fit.py").read_text().replace(", **kwargs", "").replace("super().__init__(**kwargs)", constructor)
@@ -120,6 +121,7 @@ def test_keras_with_a_dataset_that_passes_no_arguments_on(constructor, tmp_path)
 
 
 @pytest.mark.alone
+@pytest.mark.variant
 def test_keras_threads_that_compute_are_told_to_be_processes_in_the_class_that_can_take_it(tmp_path):
     source = (JOBS / "keras_fit.py").read_text().replace("time.sleep(0.1)", "sum(n * n for n in range(1_500_000))")
     source = source.replace(", **kwargs", "").replace("**kwargs", "workers=2").replace("= Scans(", "= More(")
@@ -154,6 +156,7 @@ SMALL = {"epochs": 1, "batch": 4, "imgsz": 64, "plots": False, "amp": False, "nb
 
 @pytest.mark.alone
 @pytest.mark.parametrize("entry", ["api", variant("command")])
+@pytest.mark.variant
 def test_ultralytics_on_a_cpu_is_told_to_cache_since_it_ignores_workers(entry, photos, tmp_path):
     settings = {**SMALL, "data": str(photos / "data.yaml"), "project": str(tmp_path)}
     command = ["yolo", "train", "model=yolo11n.yaml", *(f"{name}={value}" for name, value in settings.items())]
@@ -168,6 +171,7 @@ def test_ultralytics_on_a_cpu_is_told_to_cache_since_it_ignores_workers(entry, p
 
 
 @pytest.mark.alone
+@pytest.mark.variant
 def test_ultralytics_on_a_gpu_gets_its_workers(photos, tmp_path):
     settings = {**SMALL, "data": photos / "classes", "project": tmp_path}
     command = ["yolo", "train", "model=yolo11n-cls.yaml", *(f"{name}={value}" for name, value in settings.items())]

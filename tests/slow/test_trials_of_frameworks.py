@@ -6,7 +6,7 @@ import pytest
 from support import JOBS, answer, call, gpuflow, script, variant
 
 
-@pytest.fixture(scope="module", params=["hf_trainer_saves.py", "lightning_saves.py"])
+@pytest.fixture(scope="module", params=["hf_trainer_saves.py", variant("lightning_saves.py")])
 def saving_job(request, tmp_path_factory):
     """A job that has already run once, so that it has checkpoints to overwrite and delete."""
     folder = tmp_path_factory.mktemp("project")

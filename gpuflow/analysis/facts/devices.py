@@ -41,6 +41,9 @@ class Gpu:
     def __init__(self, node: NodeTables, info: events.Device) -> None:
         self._node, self.info, self.source = node, info, node.source
         self.tracks: list[Track] = []
+        # Several checks ask each of these, and a run may have a thousand cards.
+        self.has_company, self.slowdown_reasons = functools.cache(self._has_company), functools.cache(self._slowdowns)
+        self.utilisation_before = functools.cache(self._utilisation_before)
 
     def _own(self, table: schema.Table) -> Rows:
         rows = self._node.read(table)
@@ -88,7 +91,7 @@ class Gpu:
     def from_the_start(self) -> Gpu:
         return self if (node := self._node.from_the_start) is self._node else Gpu(node, self.info)
 
-    def utilisation_before(self, track: Track) -> float | None:
+    def _utilisation_before(self, track: Track) -> float | None:
         """While the job was still importing, so it belongs to others."""
         (times, busy), moment = self.from_the_start.utilisation, _first_start(track)
         early = times < moment - BEFORE_THE_JOB
@@ -104,7 +107,7 @@ class Gpu:
         unlisted = (state["used"] - held)[(state["time"] >= start) & (state["time"] <= end)]
         return float(np.median(known)) if len(known := unlisted[~np.isnan(unlisted)]) else None
 
-    def has_company(self, start: float, end: float) -> bool:
+    def _has_company(self, start: float, end: float) -> bool:
         """Counted, not matched by process id, which a container changes."""
         times = self.processes["time"]
         _, at_once = np.unique(times[(times >= start) & (times <= end)], return_counts=True)
@@ -120,7 +123,9 @@ class Gpu:
             return not idle_before or unlisted > (early._unlisted(-np.inf, before) or 0.0) + UNLISTED_TENANT
         return not (idle_before and (early.processes["time"] < before).any())
 
-    def slowdown_reasons(self) -> list[str]:
+    def _slowdowns(self) -> list[str]:
+        if not self.state.filled("slowdown").any():
+            return []
         bits = np.minimum(self.under_load().filled("slowdown"), 1 << 30).astype(np.int64)
         return [name for bit, name in SLOWDOWNS.items() if len(bits) and ((bits & bit) > 0).mean() >= LASTING_SLOWDOWN]
 

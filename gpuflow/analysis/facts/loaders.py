@@ -58,6 +58,7 @@ class Restart(NamedTuple):
 class LoaderRecord:
     def __init__(self, tables: TrackTables, info: events.Loader) -> None:
         self.tables, self.info, self.source = tables, info, tables.source
+        self.mean = functools.cache(self._mean)
         self.fetched = own_part(tables, info.id, "fetches")
         self.rows = (tables.steps["loader"] == info.id) | (self.fetched > 0)
         self.steady = self.rows & tables.track.steady
@@ -231,7 +232,7 @@ class LoaderRecord:
         inside = (pauses["time"] >= began[batch]) & (pauses["time"] < began[batch] + wall[batch])
         return np.bincount(batch, pauses.filled("duration") * inside, len(began))
 
-    def mean(self, column: str) -> float:
+    def _mean(self, column: str) -> float:
         """Over the batches of the steady state."""
         values = self.batches[column]
         steady = values[self.batches["time"] >= self.tables.track.steady_span[0]]

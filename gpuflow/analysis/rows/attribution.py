@@ -34,7 +34,8 @@ def learn(known_x: Array, known_y: Array, x: Array) -> Array:
     xs, ys = np.bincount(bucket, known_x)[seen] / counts[seen], np.bincount(bucket, known_y)[seen] / counts[seen]
     last = REACH * max(float(known_x.max()), 1e-6)
     beyond = ys[-1] * last / max(xs[-1], 1e-6), ys[-1]
-    return np.interp(x, np.r_[0, xs, last, REACH * last], np.r_[0, ys, beyond]).astype(np.float32)
+    points = np.concatenate(([0], xs, [last, REACH * last])), np.concatenate(([0], ys, beyond))
+    return np.interp(x, *points).astype(np.float32)
 
 
 def attribute(steps: Rows, lag: Array, detail: Detail, on_gpu: bool, distributed: bool, max_blocks: int) -> Array:

@@ -140,7 +140,8 @@ def measure(marks: Rows, steps: Rows, on_gpu: bool) -> Detail:
 
 def _exchanging(segments: Segments, idle: Array) -> Array:
     """A collective that was under way at one mark and not at the next ended between them, at any scale of time."""
-    before = (segments.flags & (MarkFlag.EXCHANGING | MarkFlag.EXCHANGE_BEGAN)) > 0
+    if not (before := (segments.flags & (MarkFlag.EXCHANGING | MarkFlag.EXCHANGE_BEGAN)) > 0).any():
+        return np.zeros_like(idle)
     after = (segments.flags_after & MarkFlag.EXCHANGING) > 0
     share = np.where(after, 1, 1 / np.log(np.e + segments.host / SHORTEST_COLLECTIVE))
     return np.asarray(idle * share * (before & (segments.phase != Phase.FETCH)))

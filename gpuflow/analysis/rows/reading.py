@@ -9,13 +9,15 @@ import numpy as np
 from gpuflow.analysis.rows import attribution, roles
 from gpuflow.analysis.rows.detail import MODEL_PHASES, Detail, measure
 from gpuflow.analysis.rows.traced import measured_seconds
-from gpuflow.analysis.rows.track import AMOUNTS, MAIN, USUAL_STEP_SAMPLE, Leeway, Track, nothing
-from gpuflow.analysis.thresholds import FEWEST_STEPS, PROBE_COST_PER_STEP, UNSURE_MATTERS, USUAL_MARGIN
+from gpuflow.analysis.rows.track import AMOUNTS, MAIN, Leeway, Track, nothing
+from gpuflow.analysis.thresholds import ENOUGH_DETAILED, FEWEST_STEPS, PROBE_COST_PER_STEP, UNSURE_MATTERS, USUAL_MARGIN
 from gpuflow.record import events, frames, schema
 from gpuflow.record.excerpt import Part
 from gpuflow.record.reader import Array, Rows, Source
 from gpuflow.record.schema import Pause, Phase, StepFlag, StepKind
 from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
+
+USUAL_STEP_SAMPLE = 256
 
 
 def read_track(source: Source, max_blocks: int) -> Track | None:
@@ -38,7 +40,11 @@ def _read(source: Source, max_blocks: int) -> Track | None:
     detailed, amounts = np.full(len(steps), trace is not None), dict.fromkeys(AMOUNTS, nothing(len(steps)))
     if trace:
         seconds, count = measured_seconds(source, len(steps)), count * (trace.steps_from is not None)
-        role, counted, leeway = roles.of_a_trace(seconds, source.resumed), int(count.sum()), Leeway()
+        role, counted, leeway = (
+            roles.of_a_trace(seconds, source.resumed),
+            int(count.sum()),
+            Leeway(_usual_step(seconds)),
+        )
     else:
         detail, pauses = measure(source.read(schema.MARKS), steps, binding is not None), source.read(schema.PAUSES)
         seconds = attribution.attribute(steps, lag, detail, binding is not None, identity.world_size > 1, max_blocks)
@@ -50,9 +56,8 @@ def _read(source: Source, max_blocks: int) -> Track | None:
         detailed[detail.rows], amounts["saving"] = True, saving
         leeway = _leeway(detail, seconds, role, count)
         if identity.world_size > 1 and len(lags):
-            leeway.guessed_wait = _guessed_wait(seconds, lag, detailed & (role >= MAIN), detailed)
-            leeway.guessed_lag = lag.copy()
-            leeway.guessed_lag[np.minimum(np.searchsorted(steps["step"], lags["step"]), len(lag) - 1)] = np.nan
+            leeway.guessed_wait = _guessed_wait(seconds, lag, detail.rows[role[detail.rows] >= MAIN], leeway.usual_step)
+            leeway.guessed_lag = _guessed_lag(lag, steps, lags)
     amounts["own_stall"] = seconds[DATA] + seconds[TRANSFER] + seconds[HOST]
     return Track(
         source=source,
@@ -85,28 +90,44 @@ def _paused(pauses: Rows, kind: int, steps: Rows, seconds: Array) -> Array:
     return np.asarray(np.minimum(spent, seconds[HOST]), np.float32)
 
 
-def _guessed_wait(seconds: Array, lag: Array, teaching: Array, detailed: Array) -> Array | None:
-    """Waits that were only inferred from detailed steps, where too few of those were as long, or they disagree."""
-    usual = float(np.median(seconds[:, :: max(1, len(lag) // USUAL_STEP_SAMPLE)].sum(axis=0)))
-    stalls_and_waits = all((seconds[kind, teaching] > UNSURE_MATTERS * usual).any() for kind in (HOST, COMMUNICATION))
-    rows = np.flatnonzero(seconds[COMMUNICATION] > (UNSURE_MATTERS if stalls_and_waits else 1) * usual)
-    if not len(rows := rows[~detailed[rows]]):
-        return None
-    guessed = np.zeros(len(lag), np.float32)
-    certain = np.maximum(lag[rows] - seconds[COMPUTE, rows], 0)  # a backlog beyond the step's own work
-    guessed[rows] = np.maximum(seconds[COMMUNICATION, rows] - certain, 0)
+def _guessed_lag(lag: Array, steps: Rows, measured: Rows) -> Array:
+    if len(measured) >= len(steps):
+        return np.broadcast_to(np.float32("nan"), len(lag))
+    guessed = lag.copy()
+    guessed[np.minimum(np.searchsorted(steps["step"], measured["step"]), len(lag) - 1)] = np.nan
     return guessed
+
+
+def _guessed_wait(seconds: Array, lag: Array, detailed: Array, usual_step: float) -> Array | None:
+    """Waits that were only inferred from detailed steps, where too few of those were as long, or they disagree."""
+    stalls, waits = (
+        int((seconds[kind, detailed] > UNSURE_MATTERS * usual_step).sum()) for kind in (HOST, COMMUNICATION)
+    )
+    if waits >= ENOUGH_DETAILED and not stalls:
+        return None
+    long = seconds[COMMUNICATION] > (UNSURE_MATTERS if stalls and waits else 1) * usual_step
+    long[detailed] = False
+    if not len(rows := np.flatnonzero(long)):
+        return None
+    guessed, certain = np.zeros(len(lag), np.float32), np.maximum(lag[rows] - seconds[COMPUTE, rows], 0)
+    guessed[rows] = np.maximum(seconds[COMMUNICATION, rows] - certain, 0)  # a backlog beyond its own work is a wait
+    return guessed
+
+
+def _usual_step(seconds: Array) -> float:
+    return float(np.median(seconds[:, :: max(1, seconds.shape[1] // USUAL_STEP_SAMPLE)].sum(axis=0)))
 
 
 def _leeway(detail: Detail, seconds: Array, role: Array, count: Array) -> Leeway:
     steady = role[detail.rows] >= MAIN
     if not steady.any():
-        return Leeway()
-    idle = detail.idle[steady].sum(axis=0)
+        return Leeway(_usual_step(seconds))
+    idle = steady.astype(np.float32) @ detail.idle
     total, exchanging = max(float(idle.sum() - idle[Phase.FETCH]), 1e-12), float(detail.exchanging[steady].mean())
     # The probes stretch the host's time in detailed steps, and no collective's. So that is set against all steps.
     host = float(seconds[HOST, role >= MAIN].sum()) / max(1, int(count[role >= MAIN].sum())) if exchanging else 0.0
     return Leeway(
+        usual_step=_usual_step(seconds),
         usual_host=USUAL_MARGIN * float(np.median(seconds[HOST, detail.rows[steady]])),
         in_model=float(idle[list(MODEL_PHASES)].sum()) / total,
         exchanging=exchanging / max(host, exchanging, 1e-12),

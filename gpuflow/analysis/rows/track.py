@@ -13,7 +13,6 @@ from gpuflow.record.reader import Array, Source, Window
 from gpuflow.results import DATA, HOST, TRANSFER
 
 STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE = range(5)  # the last is work on batches before training begins
-USUAL_STEP_SAMPLE = 256
 # Seconds for each row, which add up over any rows. A range and a folded run therefore agree with the whole.
 AMOUNTS = ("own_stall", "waited", "blame", "uneven", "saving", "untimed", "unexplained")
 _COLUMNS = ("end", "role", "count", "detailed", "seconds", "worst", *AMOUNTS)
@@ -33,6 +32,7 @@ def is_nothing(column: Array) -> bool:
 class Leeway:
     """What one process's record leaves open. Its peers and the driver settle that."""
 
+    usual_step: float  # beside which a stall is long or brief
     usual_host: float = 0.0  # the most that the host loses in an ordinary detailed step
     in_model: float = 0.0  # the share of the host's loss in which brief kernels may have run unseen
     exchanging: float = 0.0  # the share of it in which a collective was under way on another stream
@@ -77,7 +77,12 @@ class Track:
 
     def total(self, amounts: Array) -> float:
         """Over the steady state."""
-        return 0.0 if is_nothing(amounts) else float(amounts[self.steady].sum())
+        return 0.0 if is_nothing(amounts) else float(amounts[self._steady_rows].sum())
+
+    @functools.cached_property
+    def _steady_rows(self) -> Array | slice:
+        first = int((steady := self.steady).argmax())
+        return slice(first, None) if steady[first:].all() else steady
 
     def worst_steps(self) -> Array:
         """For each row, the seconds of its longest step and of its longest stall."""
@@ -116,12 +121,10 @@ class Track:
     def edges(self) -> Array:
         return np.concatenate(([self.first_start], self.end))
 
-    @property
-    def usual_step(self) -> float:
-        return float(np.median(self.seconds[:, :: max(1, len(self.end) // USUAL_STEP_SAMPLE)].sum(axis=0)))
-
     def totals(self, rows: Array | None = None) -> Array:
         """Seconds by class, over the steady state unless rows are given."""
+        if rows is None and isinstance(self._steady_rows, slice):
+            return np.asarray(self.seconds[:, self._steady_rows].sum(axis=1), np.float64)
         keep = self.steady if rows is None else rows
         first = int(keep.argmax())
         if keep[first:].all():

@@ -44,6 +44,10 @@ class Overlap:
         index = np.minimum(position.astype(np.intp), len(self._edges) - 2)
         return index, 1 - (position - index)
 
+    @property
+    def changes_nothing(self) -> bool:
+        return self._same
+
     def __call__(self, amounts: Array) -> Array:
         if self._same:
             return amounts
@@ -72,7 +76,7 @@ class Meetings:
         for track, rows in zip(cohort, self._rows):
             if track.source.host not in self._clocks:
                 self._clocks[track.source.host] = _clock(
-                    track.end[rows], cohort[0].end[self._rows[0]], track.usual_step
+                    track.end[rows], cohort[0].end[self._rows[0]], track.leeway.usual_step
                 )
             track.time_shift = float(np.median(self._clocks[track.source.host].offsets))
 
@@ -102,7 +106,7 @@ class Meetings:
                 for (track, rows), lag in zip(members, lags)
                 if lag is not None
             )
-            latest, slack = functools.reduce(np.maximum, certain), MEETING_SLACK * self.cohort[0].usual_step
+            latest, slack = functools.reduce(np.maximum, certain), MEETING_SLACK * self.cohort[0].leeway.usual_step
             for track, rows in members:
                 _hold(track, rows, latest - self._clocks[track.source.host].to_common(track.end[rows]), slack)
 

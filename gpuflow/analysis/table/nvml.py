@@ -51,12 +51,15 @@ class _Check:
     def _find_waits(self) -> None:
         """A rank that is itself late leaves its GPU idle. One that waits for it has a collective's kernel running."""
         track = self.track
-        if track.leeway.guessed_wait is not None:
-            track.move(track.leeway.guessed_wait, COMMUNICATION, HOST)
-        unsure = track.unsure_host()
-        if not (matters := unsure > UNSURE_MATTERS * track.usual_step).any():
+        if track.leeway.guessed_wait is None and track.seconds[HOST].max() <= UNSURE_MATTERS * track.leeway.usual_step:
+            return
+        guessed = 0 if track.leeway.guessed_wait is None else track.leeway.guessed_wait * track.steady
+        unsure = track.unsure_host() + guessed
+        if not (matters := unsure > UNSURE_MATTERS * track.leeway.usual_step).any():
             return
         unsure *= matters
+        if track.leeway.guessed_wait is not None:
+            track.move(guessed * matters, COMMUNICATION, HOST)
         # Stretches from one sample to another, each of which holds whole stalls.
         cuts = np.unique(np.r_[0, np.flatnonzero(~matters[track.rows_at(self._times)]), len(self._times) - 1])
         surplus, stalled, idle = (

@@ -38,6 +38,6 @@ def _count_waits_for_ranks(tables: TrackTables) -> None:
     """Gloo's run no kernel, so not even NVML shows them."""
     track = tables.track
     unsure = track.unsure_host()
-    unsure *= unsure > UNSURE_MATTERS * track.usual_step
+    unsure *= unsure > UNSURE_MATTERS * track.leeway.usual_step
     if unsure.any():
         track.move(seconds_in(tables, unsure, lines.is_in_a_collective), HOST, COMMUNICATION)

@@ -22,6 +22,7 @@ from gpuflow.analysis.thresholds import (
 from gpuflow.record.reader import Array
 from gpuflow.results import COMMUNICATION, COMPUTE, DATA, HOST, TRANSFER
 
+ROUNDING = 1e-4  # of a rank's time: a smaller sum is not worth the memory of a column
 UNEVEN_SAMPLE = 500  # steps, which bound the work on a long run
 
 
@@ -35,13 +36,14 @@ class _Cells:
         self._meetings, self.ranks = meetings, ranks
         leader = max(ranks, key=lambda track: len(track.end) if meetings.traced else track.end[-1] + track.time_shift)
         self.edges = meetings.edges(leader)
+        self._unchanged, self._in_step = Overlap(self.edges, self.edges), {leader}  # ranks whose rows are the cells
         cells = len(self.edges) - 1
         least_wait, most_stall = np.full(cells, np.inf, np.float32), np.zeros(cells, np.float32)
         self.second_stall = np.zeros(cells, np.float32)
         waited_least, stalled_most = np.zeros(cells, np.intp), np.zeros(cells, np.intp)
         detailed, apart = np.ones(cells, bool), np.zeros(cells, bool)
         for index, track in enumerate(ranks):
-            carried = self.from_rows(index)
+            carried = self.from_rows(track)
             wait, stall = carried(track.seconds[COMMUNICATION]), carried(track.own_stall)
             waited_least[wait < least_wait], stalled_most[stall > most_stall] = index, index
             np.minimum(least_wait, wait, out=least_wait)
@@ -49,24 +51,27 @@ class _Cells:
             np.maximum(most_stall, stall, out=most_stall)
             detailed &= track.detailed[carried.middles]
             apart |= (track.role[carried.middles] == EVALUATION) != (leader.role == EVALUATION)
+        self.longest_second_stall = float(self.second_stall[leader.steady].max(initial=0))
         self.exact = detailed | apart  # a rank that evaluates alone is known to compute
         self.last = np.where(self.exact, waited_least, stalled_most)
         self.exchange = np.where(self.exact, least_wait, 0)
         taught = np.flatnonzero(detailed & ~apart & leader.steady)
         self._look_at_the_last(taught[:: max(1, len(taught) // UNEVEN_SAMPLE)])
 
-    def from_rows(self, index: int) -> Overlap:
-        return Overlap(self._meetings.edges(self.ranks[index]), self.edges)
+    def from_rows(self, track: Track) -> Overlap:
+        if track not in self._in_step and (found := Overlap(self._meetings.edges(track), self.edges)).changes_nothing:
+            self._in_step.add(track)
+        return self._unchanged if track in self._in_step else found
 
     def to_rows(self, track: Track) -> Overlap:
-        return Overlap(self.edges, self._meetings.edges(track))
+        return self._unchanged if track in self._in_step else Overlap(self.edges, self._meetings.edges(track))
 
     def _look_at_the_last(self, taught: Array) -> None:
         """What it did in each cell. The `taught` ones also show how much of an exchange is a wait for uneven work."""
         self.doing = np.zeros((COMMUNICATION, len(self.last)), np.float32)
         compute, wait = np.zeros((2, len(self.ranks), len(taught)), np.float32)
         for index, track in enumerate(self.ranks):
-            carried, cells = self.from_rows(index), np.flatnonzero(self.last == index)
+            carried, cells = self.from_rows(track), np.flatnonzero(self.last == index)
             for kind in range(COMMUNICATION) if len(cells) else ():
                 self.doing[kind, cells] = carried(track.seconds[kind])[cells]
             rows = taught if isinstance(carried.middles, slice) else carried.middles[taught]
@@ -94,8 +99,8 @@ def charge_waits(meetings: Meetings) -> None:
 def _charge(cells: _Cells) -> None:
     lateness = cells.doing.sum(axis=0) - cells.doing[COMPUTE] * ~cells.exact
     blame, guessed_uneven = np.zeros((2, len(lateness)), np.float32)
-    for index, track in enumerate(cells.ranks):
-        to_rows, to_cells, seconds = cells.to_rows(track), cells.from_rows(index), track.seconds
+    for track in cells.ranks:
+        to_rows, to_cells, seconds = cells.to_rows(track), cells.from_rows(track), track.seconds
         exact = to_rows.mean(cells.exact)
         excess = np.array([to_rows(doing) for doing in cells.doing])
         np.maximum(np.subtract(excess, seconds[:COMMUNICATION], out=excess), 0, out=excess)
@@ -111,7 +116,7 @@ def _charge(cells: _Cells) -> None:
         guessed_uneven += to_cells(guessed)
         excess[COMPUTE] += guessed
         track.waited = waited + guessed
-        track.uneven = excess[COMPUTE].copy() if excess[COMPUTE].any() else track.uneven
+        track.uneven = excess[COMPUTE].copy() if excess[COMPUTE].sum() > ROUNDING * seconds.sum() else track.uneven
         seconds[:COMMUNICATION] += excess
         seconds[COMMUNICATION] = np.maximum(seconds[COMMUNICATION] - track.waited, 0)
     for index, track in enumerate(cells.ranks):
@@ -124,9 +129,11 @@ def _charge_stalls_in_turn(cells: _Cells, track: Track, waited: Array, exact: Ar
 
     What is left of a wait, beyond the exchange that detailed steps measured, is added to `charged` and returned.
     """
+    if cells.longest_second_stall <= UNSURE_MATTERS * track.leeway.usual_step:
+        return 0.0
     usual = np.float32(cells.usual_exchange) * np.maximum(track.count, 1)
     left = np.clip(track.seconds[COMMUNICATION] - waited - usual, 0, track.own_stall) * (exact < 1 / 2)
-    if not (matters := left > UNSURE_MATTERS * track.usual_step).any():
+    if not (matters := left > UNSURE_MATTERS * track.leeway.usual_step).any():
         return 0.0
     left = np.minimum(left, cells.to_rows(track)(cells.second_stall)) * matters
     for kind in (DATA, TRANSFER, HOST):
