@@ -8,6 +8,8 @@ import recordings
 from synthetic import edited
 
 from gpuflow.advice.advise import advise
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.record.excerpt import Excerpt
 from gpuflow.record.schema import MARKS
 
 
@@ -63,3 +65,11 @@ def test_a_clock_that_is_microseconds_off_adds_no_compute_over_hundreds_of_copie
 
 def test_a_hook_on_gradients_is_not_taken_for_the_model(stored):
     assert advise(stored("rank_zero_watches_gradients") / "run").report.findings[0].remedies == ["do-it-less-often"]
+
+
+@pytest.mark.parametrize("name", ["one_rank_pauses_now_and_then", "ranks_stall_in_turn", "drawn-12", "drawn-10001"])
+def test_the_later_half_read_alone_has_the_shares_of_those_rows_in_the_whole(name, stored):
+    whole = advise(stored(name) / "run").evidence
+    window = (sum(whole.track.steady_span) / 2, 1e6)
+    alone, expected = Evidence(Excerpt(whole.run, window, window, whole.run.processes)), whole.within(window).totals
+    assert alone.shares == pytest.approx(expected / expected.sum(), abs=0.05)

@@ -39,6 +39,12 @@ class Leeway:
     guessed_wait: Array | None = None  # for each row: communication that may as well be a stall of its own host
     guessed_lag: Array | None = None  # for each row, the part of `end` that was interpolated. NaN where none was
 
+    def cut(self, rows: slice) -> Leeway:
+        if self.guessed_lag is None:
+            return self
+        wait = None if self.guessed_wait is None else self.guessed_wait[rows]
+        return replace(self, guessed_wait=wait, guessed_lag=self.guessed_lag[rows])
+
 
 @dataclass(eq=False)
 class Track:
@@ -101,6 +107,7 @@ class Track:
             first_start=float(self.end[first - 1]) if first else self.first_start,
             probe_seconds=self.probe_seconds * portion,
             skipped=round(self.skipped * portion),
+            leeway=self.leeway.cut(rows),
             **arrays,
         )
 
