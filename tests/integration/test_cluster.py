@@ -3,6 +3,7 @@
 import shutil
 import sys
 
+import pytest
 from score import free_port
 from support import GPUFLOW, TORCHRUN, answer, functions, gpuflow, record, script, start
 
@@ -65,6 +66,7 @@ def test_two_nodes_join_one_run(tmp_path):
     assert_rank_one_is_blamed(answer("report", "shared", cwd=tmp_path))
 
 
+@pytest.mark.variant
 def test_separate_folders_merge_and_a_missing_node_is_named(tmp_path):
     run_two_nodes(tmp_path, ["first", "second"])
     assert any(

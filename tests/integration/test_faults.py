@@ -130,6 +130,7 @@ def test_a_deleted_run_folder_stays_deleted(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.variant
 def test_two_runs_at_once_on_a_port_in_use(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -68,6 +68,7 @@ def test_tune_rejects_a_faster_change_whose_loss_diverges(tmp_path):
     assert "Its loss differed" in tuning["rejected"][0]["reason"]
 
 
+@pytest.mark.variant
 def test_ctrl_c_prints_the_best_so_far(tmp_path):
     tune = start(GPUFLOW, *TUNE, "--json", script(tmp_path, FITS_A_LINE.replace("OFFSET", "0")), cwd=tmp_path)
     while "bfloat16, compile" not in (line := tune.stderr.readline()):

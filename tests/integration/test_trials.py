@@ -250,6 +250,7 @@ def test_fit_does_not_confirm_a_batch_that_was_never_formed(tmp_path):
 
 
 @pytest.mark.parametrize("platform", [{"SIMGPU_SPILL_GIB": "64"}, variant({"SIMGPU_UNIFIED_MEMORY": "1"})], ids=str)
+@pytest.mark.variant
 def test_fit_stays_on_a_card_whose_driver_never_refuses_memory(platform, tmp_path):
     job = """
         import torch

@@ -190,7 +190,7 @@ def test_a_live_run_from_its_start_to_its_crash(page, job, tmp_path):
     page.click("#open-timeline")
     drag(page, 0.2, 0.4)
     page.wait_for_timeout(2000)
-    expect(page.locator("#verdict")).to_have_text("data-bound")
+    expect(page.locator("#verdict")).to_have_text("failed")
     assert [url for url in page.requested[requests:] if url.startswith("http")] == []
     assert page.errors == []
     own = job.url.partition("?")[0]

@@ -13,11 +13,12 @@ STACKS = sorted(f"stacks/{page.name}" for page in (ROOT / "docs/stacks").glob("*
 CLAIMS = r"[A-Z]+-BOUND|\[[a-z-]+\]|\w*workers=|--workers|cache=ram|wait for rank \d|as fast as A|the speed"
 
 
-# Its model trains on every core, and a gain is promised only where the replay matches the recorded time.
-ALONE = {"stacks/ultralytics.md": pytest.mark.alone}
+# These models train on every core, and a gain is promised only where the replay matches the recorded time.
+MARKS = {"stacks/ultralytics.md": pytest.mark.alone, "stacks/hugging-face.md": [pytest.mark.alone, pytest.mark.variant]}
+MARKS |= dict.fromkeys(("stacks/keras.md", "stacks/lightning.md"), pytest.mark.variant)  # as in test_frameworks.py
 
 
-@pytest.mark.parametrize("page", [pytest.param(page, marks=ALONE.get(page, ())) for page in ("tutorial.md", *STACKS)])
+@pytest.mark.parametrize("page", [pytest.param(page, marks=MARKS.get(page, ())) for page in ("tutorial.md", *STACKS)])
 def test_a_page_can_be_followed(page, tmp_path):
     steps = list(follow(page, tmp_path))
     assert steps and all(printed.strip() for printed, _ in steps)
