@@ -44,6 +44,7 @@ LOOPS = dict.fromkeys(
 ON_TWO_GPUS = ("a_gpu_for_each_fold", "split_over_two_gpus", "data_parallel")
 # All the loops on two ranks among the first 48 seeds, and the first of the wider kind.
 SEEDS = [seed for seed in range(48) if drawn.draw(seed).ranks > 1 and drawn.draw(seed).stalls]
+SEEDS += [5018]  # its later fetches in a step wait only while the GPU works
 SEEDS += range(drawn.WIDENED_FROM, drawn.WIDENED_FROM + 16)
 
 

@@ -144,7 +144,8 @@ def _exchanging(segments: Segments, idle: Array) -> Array:
         return np.zeros_like(idle)
     after = (segments.flags_after & MarkFlag.EXCHANGING) > 0
     share = np.where(after, 1, 1 / np.log(np.e + segments.host / SHORTEST_COLLECTIVE))
-    return np.asarray(idle * share * (before & (segments.phase != Phase.FETCH)))
+    head_start = segments.own * ((segments.flags_after & MarkFlag.EXCHANGE_BEGAN) > 0)  # before its mark was made
+    return np.asarray(np.minimum(idle * share * before + head_start, idle) * (segments.phase != Phase.FETCH))
 
 
 def _weights(segments: Segments, count: int) -> Array:

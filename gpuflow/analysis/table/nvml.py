@@ -99,8 +99,8 @@ class _Check:
     def count_unseen_kernels(self, waiting: float) -> None:
         """`waiting` is the share of them that are collectives which wait for a late rank."""
         track, foreign = self.track, np.zeros(len(self.track.end), np.float32) if self._foreign.any() else None
-        launches_in_fetch = any(batch.on_device for batch in track.source.all(events.Batch))
-        classes = (HOST, TRANSFER, DATA) if self._several else (HOST, DATA) if launches_in_fetch else (HOST,)
+        # What the host's time cannot hold ran during a fetch: a loader's own kernels, or an earlier batch of the step.
+        classes = (HOST, TRANSFER, DATA) if self._several else (HOST, DATA)
         for block in np.flatnonzero(self._clear):
             rows = slice(self._rows[block], self._rows[block + 1])
             unseen, host = float(self._gaps[block] * track.seconds[:, rows].sum()), track.seconds[HOST, rows]
