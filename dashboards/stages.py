@@ -7,9 +7,16 @@ from gpuflow.report.full import stage_blocks
 from gpuflow.results import Report
 
 from .markup import Element, from_blocks, shares_bar, tag
-from .plotting import BLUE, GREEN, GREY, PINK, SKY, faded
+from .plotting import BLUE, GREEN, GREY, ORANGE, PINK, SKY, faded
 
-COLOURS = {"training": GREEN, "evaluation": SKY, "inference": BLUE, "checkpoints": PINK, "start-up": GREY}
+COLOURS = {
+    "training": GREEN,
+    "evaluation": SKY,
+    "inference": BLUE,
+    "generation": ORANGE,
+    "checkpoints": PINK,
+    "start-up": GREY,
+}
 
 
 def stages_card(report: Report | None) -> Element | None:

@@ -156,6 +156,10 @@ def _efficiency(snapshot: Snapshot, choices: Choices) -> Contents:
     found, blocks = report.efficiency, list(efficiency_blocks(report))[1:]
     figures = {
         "of the GPU's peak (MFU)": found.mfu and units.percent(found.mfu),
+        "MFU on real tokens": found.padding_share
+        and found.mfu_on_real_tokens
+        and units.percent(found.mfu_on_real_tokens),
+        "of positions are padding": found.padding_share and units.percent(found.padding_share),
         "TFLOP/s": found.tflops and f"{found.tflops:.3g}",
         "TFLOP/s at its peak": found.peak_tflops and f"{found.peak_tflops:g}",
         "precision": found.precision,

@@ -8,6 +8,9 @@ from msgspec import Struct, convert, field, to_builtins
 
 Verdict = Literal["data-bound", "transfer-bound", "compute-bound", "host-bound", "communication-bound", "inconclusive"]
 Basis = Literal["measured", "replayed", "assumed"]
+StageName = Literal[
+    "start-up", "inference", "training", "generation", "evaluation", "checkpoints", "requeued", "after the last step"
+]
 Settings = dict[str, int | bool]
 CLASSES = ("data", "transfer", "compute", "host", "communication")
 DATA, TRANSFER, COMPUTE, HOST, COMMUNICATION = range(5)
@@ -83,6 +86,7 @@ class Finding(Struct, kw_only=True):
     framework: str | None = None
     job: JobTime | None = None  # the gain for the whole job, if it ran to its end
     remedies: list[str] = []  # the names of those whose premises may hold, the best first. Empty where none is known
+    library_line: Frame | None = None  # where the time goes inside a library's model or loop, which `stack` only starts
 
 
 class Stretch(Struct, kw_only=True):
@@ -99,7 +103,7 @@ class Stretch(Struct, kw_only=True):
 class Stage(Struct, kw_only=True):
     """A part of the run's wall time. Together the stages are all of it."""
 
-    name: Literal["start-up", "inference", "training", "evaluation", "checkpoints", "requeued", "after the last step"]
+    name: StageName
     seconds: float
     share: float
     steps: int | None = None
@@ -335,6 +339,26 @@ class Memory(Struct, kw_only=True):
 Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 
 
+class Part(Struct, kw_only=True):
+    """Work in the steps beside the forward and backward passes that train."""
+
+    kind: Literal["generation", "rewards", "frozen", "gradient-free", "recompute"]
+    name: str  # the class of the model, or of what called for the work
+    share: float  # of the steps' time
+    stack: list[Frame] = []
+    library_call: str | None = None
+
+
+class Generation(Struct, kw_only=True):
+    """Sampling from a model, or stepping environments, on one rank. Rates are for the time that this takes."""
+
+    seconds: float
+    batch: float | None = None  # the sequences of one call, or the environments
+    tokens_per_second: float | None = None  # null where some sequences of a batch may have ended early
+    positions_per_second: float | None = None  # with the padding after those
+    environment_steps_per_second: float | None = None
+
+
 class Efficiency(Struct, kw_only=True):
     """How well the training steps use one device."""
 
@@ -350,6 +374,9 @@ class Efficiency(Struct, kw_only=True):
     tensor_core_activity: float | None = None
     memory_activity: float | None = None
     findings: list[Finding] = []  # changes that make the same computing faster
+    padding_share: float | None = None  # of the positions in the batches
+    mfu_on_real_tokens: float | None = None  # `mfu` without the arithmetic on padding
+    parts: list[Part] = []
 
 
 class Share(Struct):
@@ -431,3 +458,4 @@ class Report(Struct, kw_only=True):
     trace: Trace | None = None  # only for an imported trace
     efficiency: Efficiency = field(default_factory=Efficiency)
     unexplained: Unexplained | None = None  # null where no step was seen
+    generation: Generation | None = None

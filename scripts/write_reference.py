@@ -69,6 +69,7 @@ keys, and keep the existing ones. [Reading a report](../report.md) explains what
     source = inspect.getsource(results)
     kinds = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)}
     aliases = {"Verdict": "str", "Basis": "measured, replayed or assumed", "Precision": "str", "Settings": "dict"}
+    aliases["StageName"] = "one of " + ", ".join(f"`{name}`" for name in results.StageName.__args__)
 
     def named(match: re.Match[str]) -> str:
         word = match[0]

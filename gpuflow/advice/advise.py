@@ -72,8 +72,10 @@ def _report(analysis: Analysis) -> Report:
     report.efficiency.findings = [
         finding
         for found in analysis.efficiency_diagnoses
-        if all(can_make(change.knob, found.origins) for change in found.changes) and (finding := worded(found)).remedies
+        if all(can_make(change.knob, found.origins) for change in found.changes)
+        and ((finding := worded(found)).remedies or found.cause in narrative.NEEDLESS)
     ]
+    report.efficiency.findings.sort(key=lambda finding: -(finding.predicted_speedup or 0))
     for stage in report.stages:
         stage.finding = worded(found) if (found := analysis.stage_diagnoses.get(stage.name)) else None
     report.memory.findings = [

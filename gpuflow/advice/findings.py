@@ -6,7 +6,20 @@ from dataclasses import replace
 from typing import Any
 
 from gpuflow import units
-from gpuflow.advice import data, device, efficiency, host, memory, ranks, sources, stages, threads, traced, transfer
+from gpuflow.advice import (
+    data,
+    device,
+    efficiency,
+    host,
+    memory,
+    needless,
+    ranks,
+    sources,
+    stages,
+    threads,
+    traced,
+    transfer,
+)
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
@@ -28,6 +41,7 @@ __all__ = [
     "finding_of",
     "host",
     "memory",
+    "needless",
     "ranks",
     "sources",
     "stages",
@@ -50,6 +64,7 @@ _CEILINGS: dict[Limit, str] = {
     "uneven": "if every rank had the same work",
     "start": "for the whole job, if this work took no time",
     "stage": "if this stage took no time",
+    "work": "if this cost nothing",
 }
 
 
@@ -97,6 +112,7 @@ def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemo
         next_bottleneck=gain.next_bottleneck,
         stack=stack,
         library_call=spot.library_call if spot else None,
+        library_line=spot.library_line if spot and premises.is_own_code(case) is False else None,
         rank=diagnosis.rank,
         loader=diagnosis.loader,
         framework=origins[0].framework if origins else None,

@@ -10,7 +10,6 @@ _PAUSES: dict[host.PauseKind, str] = {
     "saving": "Saving checkpoints",
     "collecting by call": "Collecting garbage or emptying the cache",
     "collecting": "Collecting garbage or emptying the cache",
-    "compiling": "Compiling again after warm-up",
 }
 
 

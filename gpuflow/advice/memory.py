@@ -48,6 +48,15 @@ def stale_tensors(facts: oom.StaleTensors, context: Context) -> Words:
 
 
 @words_for.register
+def large_logits(facts: oom.LargeLogits, context: Context) -> Words:
+    kept = "Evaluation keeps them for every batch." if facts.are_gathered else "The loss makes several copies of them."
+    return Words(
+        f"The logits fill the card: {facts.positions:,} positions in a batch, each with a score for a vocabulary of "
+        f"{facts.vocabulary:,}. {kept}"
+    )
+
+
+@words_for.register
 def evaluation_with_grad(facts: oom.EvaluationWithGrad, context: Context) -> Words:
     held = [f"{units.size(facts.held)} was still held from earlier batches."] if facts.held else []
     return Words(

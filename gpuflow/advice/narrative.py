@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import signal
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from gpuflow import results, units
 from gpuflow.advice.efficiency import TRY_THEM
 from gpuflow.advice.words import place
 from gpuflow.analysis.causes import idle, stages
-from gpuflow.analysis.diagnosis import Diagnosis
+from gpuflow.analysis.diagnosis import Diagnosis, Gain
 from gpuflow.analysis.facts.hang import Stopped
 from gpuflow.analysis.judgement import Caveats, Doubt
 from gpuflow.analysis.rows.track import Gap
@@ -42,8 +41,12 @@ _WHILE_COMPUTING = {
     "model-on-cpu": "This machine's GPU is not used.",
     "gil-contention": "Much of that is a wait for another thread.",
     "cpu-oversubscribed": "It does so with more threads than cores.",
+    "slow-generation": "Much of that is generation.",
+    "unbatched-inference": "It does so for one item at a time.",
     "uneven-work": "The work is uneven, so some ranks wait for the others.",
 }
+# Their costs were measured, where those of the other changes to a model's computing are rules of thumb.
+NEEDLESS = ("padding", "needless-recompute", "repeated-frozen-work", "emulated-precision", "graph-breaks")
 _OUTSIDE_THE_STEPS = {
     stages.SlowStart: "Much of the job goes by before its first step.",
     idle.HeldAfterTraining: "It then stands idle for long after the last step.",
@@ -182,14 +185,25 @@ def title(report: Report) -> str:
 
 
 def efficiency_comes_first(report: Report) -> bool:
-    """On a busy GPU, a small stall gives way to a change of the model's computing that gains more."""
-    if report.verdict != "compute-bound" or not (faster := report.efficiency.findings):
+    """A stall gives way to a change of the model's computing that gains more. A rule of thumb needs a busy GPU."""
+    if not (faster := report.efficiency.findings):
         return False
-    return all(
-        one.cause not in _WHILE_COMPUTING and (one.predicted_speedup or math.inf) < (faster[0].predicted_speedup or 0)
-        for one in report.findings
-        if one.cause != "idle-gpu"
-    )
+    if report.verdict != "compute-bound" and not (faster[0].cause in NEEDLESS and faster[0].predicted_speedup):
+        return False
+
+    def stays_ahead(stall: results.Finding) -> bool:
+        gain = Gain(stall.predicted_speedup, ceiling=stall.ceiling).worth
+        is_a_fault = stall.cause in _WHILE_COMPUTING and stall.cause != "slow-generation"
+        return (
+            is_a_fault or not (stall.predicted_speedup or stall.ceiling) or gain >= (faster[0].predicted_speedup or 0)
+        )
+
+    return not any(stays_ahead(one) for one in report.findings if one.cause != "idle-gpu")
+
+
+def can_be_tried(report: Report) -> bool:
+    """By `gpuflow tune --numerics`."""
+    return any(finding.cause not in NEEDLESS for finding in report.efficiency.findings)
 
 
 def headline(report: Report, first: Diagnosis[Any] | None, caveats: Caveats) -> str:
@@ -286,6 +300,8 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
         if kind == "host" and not first and report.unexplained and _GAPS["suspended"] in report.unexplained.reasons:
             what = "for a process that a signal had stopped"
         verdict = f"The {'GPU' if report.gpu_used else 'model'} waits {shares[kind]:.0%} of the time {what}."
+        if efficiency_comes_first(report):
+            return f"{verdict} Its needless work costs more."
         if first is None or CLASSES.index(kind) in first.classes:
             return verdict
         return f"{verdict} gpuflow found no change for that. {_aside(first, shares)}"
@@ -295,7 +311,8 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
     who = "At least one of the GPUs" if several else "The GPU" if report.gpu_used else "The CPU"
     busy = f"{who} computes {shares['compute']:.0%} of the time."
     if efficiency_comes_first(report):
-        return f"{busy} It could compute faster."
+        is_needless = report.efficiency.findings[0].cause in NEEDLESS[:3]
+        return f"{busy} {'Part of that work is needless.' if is_needless else 'It could compute faster.'}"
     return f"{busy} {_aside(first, shares)}" if first else busy
 
 
@@ -357,7 +374,7 @@ def hang_of(stopped: Stopped) -> Hang:
 
 
 def hints(report: Report, caveats: Caveats) -> Iterator[str]:
-    if report.efficiency.findings:
+    if can_be_tried(report):
         yield TRY_THEM
     elif report.verdict == "compute-bound" and report.gpu_used and not (report.findings or _spills(report)):
         yield "Loader settings will gain nothing. More speed must come from the model, or from a faster GPU."

@@ -22,6 +22,8 @@ def gradient_sync(facts: ranks.GradientSync, context: Context) -> Words:
     summary = f"Exchanges between ranks take {units.percent(facts.share)} of the time."
     if not facts.all_ranks:
         return Words(summary, ["Without every rank's time, a slow link cannot be told from a wait for a slower rank."])
+    if facts.repeats_exchanges:
+        summary += f" Each update has {facts.exchanges} of them, and needs one."
     sizes = [f"The gradients are {units.size(facts.gradient_bytes)}, sent by {facts.backend}."]
     return Words(
         summary,
@@ -29,6 +31,8 @@ def gradient_sync(facts: ranks.GradientSync, context: Context) -> Words:
             f"Even the last rank to arrive waits {units.duration(facts.waiting)} a step, "
             f"against {units.duration(facts.compute)} of compute.",
             *sizes * (facts.gradient_bytes is not None),
-            "The prediction is for half as many exchanges, or half as many bytes.",
+            f"They are exchanged {facts.exchanges} times for each update. The prediction is for once."
+            if facts.repeats_exchanges
+            else "The prediction is for half as many exchanges, or half as many bytes.",
         ],
     )

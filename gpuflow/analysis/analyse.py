@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpuflow.analysis import judgement
 from gpuflow.analysis.causes import find_causes
 from gpuflow.analysis.causes.efficiency import efficiency_of, find_inefficiencies
+from gpuflow.analysis.causes.generation import generation_of
 from gpuflow.analysis.causes.stages import diagnosis_of
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
@@ -67,7 +68,7 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
     figures.memory, analysis.memory, analysis.memory_diagnoses = analyse_memory(evidence, ending)
     if evidence.cohort:
         _describe_steps(evidence, figures)
-        figures.efficiency = efficiency_of(evidence, figures)
+        figures.efficiency, figures.generation = efficiency_of(evidence, figures), generation_of(evidence)
         analysis.doubt = judgement.doubt(evidence)
     elif run.span and any(source.rows_in(schema.STEPS) for source in run.processes):
         analysis.doubt = judgement.Doubt("short range")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from gpuflow.analysis.thresholds import LEAST_LEFT
+from gpuflow.analysis.thresholds import LEAST_LEFT, WORTHWHILE
 from gpuflow.record.events import Flag
 from gpuflow.results import Basis, Frame, Settings
 
@@ -14,7 +14,7 @@ Facts = TypeVar("Facts")
 # What would have to vanish for a gain to reach its ceiling: a class of time, or something narrower.
 Limit = Literal[
     "data", "transfer", "compute", "host", "communication",
-    "loader", "loaders", "crowding", "clock", "sharing", "uneven", "start", "stage"
+    "loader", "loaders", "crowding", "clock", "sharing", "uneven", "start", "stage", "work"
 ]  # fmt: skip
 
 
@@ -40,6 +40,12 @@ class Knob(Enum):
     USE_GPU = "use GPU"
     RESEED = "worker_init_fn"
     NO_PREFETCH = "no prefetching"  # which a loader without workers refuses
+    GROUP_BY_LENGTH = "group by length"
+    PADDING_FREE = "padding-free batches"
+    RECOMPUTE = "recompute"  # 0 for no layer, or n for every nth
+    STORE_REFERENCE = "store the reference's results"
+    NATIVE_HALF = "float16 in place of bfloat16"
+    VLLM = "vLLM"
     # These switches change how the model computes. The values are their names in a trial's settings.
     TF32 = "tf32"
     BFLOAT16 = "bfloat16"
@@ -110,6 +116,7 @@ class Spot(NamedTuple):
 
     stack: list[Frame]
     library_call: str | None = None
+    library_line: Frame | None = None  # the innermost of a library other than torch
 
 
 @dataclass(frozen=True)
@@ -126,6 +133,11 @@ class Gain:
     def is_sure(self) -> bool:
         """A range that reaches down to 1, as it is printed, promises nothing."""
         return self.range is None or round(self.range[0], 2) > 1
+
+    @property
+    def worth(self) -> float:
+        """For ranking. Without a prediction, only half of what could be gained counts."""
+        return self.speedup or (1 + (self.ceiling or 2 * WORTHWHILE - 1)) / 2
 
     @property
     def only_ceiling(self) -> Gain:

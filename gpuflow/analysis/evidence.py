@@ -13,6 +13,8 @@ from gpuflow.analysis.facts.devices import Gpu, largest, mean
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
 from gpuflow.analysis.facts.nodes import core_use, launcher_of, whole_node
+from gpuflow.analysis.facts.padding import Lengths, lengths_of
+from gpuflow.analysis.facts.parts import TimedPart, parts_of
 from gpuflow.analysis.facts.threads import OtherThreads
 from gpuflow.analysis.facts.traces import Traces
 from gpuflow.analysis.predict.machine import Machine
@@ -198,8 +200,41 @@ class Evidence(Table):
         return next(filter(None, (source.last(events.Model) for source in sources)), None)
 
     @functools.cached_property
+    def counted(self) -> Arithmetic | None:
+        """Of the main loop's steps, whether they train or not."""
+        found = arithmetic_of(self.track.source)
+        return found if found and (found.compute.trains or not self.track.trains) else None
+
+    @property
     def arithmetic(self) -> Arithmetic | None:
-        return arithmetic_of(self.track.source)
+        """Of a training step."""
+        return self.counted if self.counted and self.counted.compute.trains else None
+
+    @functools.cached_property
+    def parts(self) -> list[TimedPart]:
+        return parts_of(self.focus[0])
+
+    def part(self, *kinds: str) -> TimedPart | None:
+        return next((part for part in self.parts if part.info.kind in kinds), None)
+
+    @functools.cached_property
+    def generation_shares(self) -> Array:
+        """Of the time, by class, in a job that trains."""
+        return self.track.generation_totals() / (self.seconds or 1.0)
+
+    @property
+    def model_share(self) -> float:
+        """Of the time, in which the GPU computes anything but generation."""
+        return max(0.0, float(self.shares[COMPUTE] - self.generation_shares[COMPUTE]))
+
+    @functools.cached_property
+    def lengths(self) -> Lengths | None:
+        return lengths_of(self.training_feed.record, self.model) if self.training_feed else None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The arguments of the framework that runs the loop."""
+        return self.training_feed.record.origin.values if self.training_feed else {}
 
     @functools.cached_property
     def node_source(self) -> Source | None:

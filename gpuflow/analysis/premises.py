@@ -185,6 +185,16 @@ def clips_no_scaled_gradients(case: Case) -> bool | None:
     return None if "lightning" in case.origin.framework and not runs_in_full_precision(case) else True
 
 
+def takes_any_shape(case: Case) -> bool | None:
+    """Compiled code is compiled again for each new shape, unless its shapes are dynamic."""
+    counted = case.evidence.counted
+    return None if counted and counted.compute.compiled else True
+
+
+def padding_is_masked(case: Case) -> bool | None:
+    return case.facts.is_told or None
+
+
 # The line
 
 
@@ -407,6 +417,11 @@ def uses_ddp(case: Case) -> bool | None:
 
 def uses_fsdp(case: Case) -> bool:
     return bool(case.model and case.model.parallel == "fsdp")
+
+
+def exchanges_for_each_batch(case: Case) -> bool:
+    """Of those that make one update."""
+    return bool(case.facts.repeats_exchanges or any(one.knob is Knob.BATCH for one in case.diagnosis.changes))
 
 
 def looks_for_unused_parameters(case: Case) -> bool:

@@ -249,6 +249,21 @@ BRIEF_OPERATION = 300e-6  # for a product with its backward pass and the work ar
 ROOM_FOR_MORE = 0.35  # of the card's memory in use, so that twice the batch fits
 RULE_OF_THUMB_DOUBT = 0.7  # of the gain: published ones for mixed precision run from 1.5x to 5.5x
 
+# Needless work
+MOST_TEXTS_READ = 200_000  # of each worker: far more than a share within one point needs
+MOST_GROUPED = 50  # batches that Transformers sorts together
+WORTH_ANOTHER_ORDER = 1.15  # a gain for which samples may be grouped by length
+SLOWEST_LAUNCH = 2 * LAUNCH_COST  # a host that seems to take longer for each tensor is waiting for its queue
+UNHINDERED = 0.25  # of the detailed steps, the quickest on the host: there it waited least for its queue
+SAME_SIZE = 1.05  # times the usual batch
+NEVER_FULLER = 0.9  # of the card, with what other processes and libraries hold
+MOST_IN_EMULATION = 0.95  # of compute: such products are so slow that little else counts
+ENOUGH_ENVIRONMENTS = 8  # with more, a policy's launches are a small part of each of their steps
+MOSTLY_IN_ENVIRONMENTS = 0.5  # of a rollout: more of them then help only if they run side by side
+LARGEST_INFERENCE_BATCH = 32  # beyond it, what stays with each item is most of the time
+UNBATCHED_DOUBT = 0.7  # of the time that is left, which is itself a small remainder
+LOGITS_MATTER, SAME_REQUEST = 0.05, 0.03  # of the card; and by how much a request may differ from their size
+
 # Patterns
 FEWEST_STEPS_FOR_DIPS, FEWEST_DIPS = 10, 3  # a period needs two gaps
 DIP_OVER_STALL, DIP_OVER_STEP = 3, 0.5  # a dip is this many usual stalls, and this much of a usual step on top

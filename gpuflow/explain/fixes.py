@@ -79,6 +79,14 @@ _PYTORCH = {
         "If the shape is meant, work in pieces: resize or tile the input, or split the operation along one axis.",
         "For attention, use torch.nn.functional.scaled_dot_product_attention, which can avoid the full score matrix.",
     ],
+    "large-logits": [
+        "Lower the batch size, and accumulate gradients to keep the effective batch.",
+        "Compute the loss in chunks, which never holds all the logits: use_liger_kernel=True in TrainingArguments "
+        "(with the package liger-kernel), or apply the last layer and the loss to a few positions at a time, inside "
+        "torch.utils.checkpoint.",
+        "If evaluation keeps them, reduce each batch's logits to what the metric needs: give the Trainer "
+        "preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1), and adapt compute_metrics to that.",
+    ],
     "memory-fraction-limit": [
         "Raise or remove the limit. Search your code and its libraries for set_per_process_memory_fraction, "
         "and PYTORCH_CUDA_ALLOC_CONF for per_process_memory_fraction.",

@@ -86,6 +86,21 @@ PATCHES = {
     "emptying the cache":  Patch(SPLICE,  ALWAYS,         ("torch.cuda:empty_cache",)),
     "compile start":       Patch(WRAP,    ALWAYS,         ("torch._dynamo:callback_handler.run_start_callbacks",)),
     "compile end":         Patch(WRAP,    ALWAYS,         ("torch._dynamo:callback_handler.run_end_callbacks",)),
+    "compiled graphs":     Patch(WRAP,    ALWAYS,         (
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler",
+    )),
+    "generating":          Patch(WRAP,    ALWAYS,         ("transformers.generation.utils:GenerationMixin.generate",)),
+    "generating in bulk":  Patch(WRAP,    ALWAYS,         (
+        "vllm.entrypoints.llm:LLM.generate", "trl.generation.vllm_generation:VLLMGeneration.generate",
+    )),
+    "rollouts":            Patch(WRAP,    ALWAYS,         (
+        "stable_baselines3.common.on_policy_algorithm:OnPolicyAlgorithm.collect_rollouts",
+        "stable_baselines3.common.off_policy_algorithm:OffPolicyAlgorithm.collect_rollouts",
+    )),
+    "rewards":             Patch(WRAP,    ALWAYS,         (
+        "trl.trainer.grpo_trainer:GRPOTrainer._calculate_rewards",
+        "trl.trainer.rloo_trainer:RLOOTrainer._calculate_rewards",
+    )),
     "memory history":      Patch(SPLICE,  ONCE_NEEDED,    ("torch.cuda.memory:_record_memory_history",)),
     "syncs":               Patch(SPLICE,  ONCE_NEEDED,    _in("torch.cuda:", "synchronize Stream.synchronize")
                                                           + _in("torch.cuda:", "Event.synchronize")),

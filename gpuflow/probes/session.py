@@ -11,15 +11,19 @@ import torch
 from gpuflow.probes.core import process, roots, safety
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.spans import Spans
 from gpuflow.probes.pytorch import delivery
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
+from gpuflow.probes.pytorch.compiling import CompilerProbe
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.probes.pytorch.device_clock import CudaClock, active_devices
 from gpuflow.probes.pytorch.efficiency import EfficiencyProbe
 from gpuflow.probes.pytorch.forwards import ForwardProbe
+from gpuflow.probes.pytorch.generation import GenerationProbe
 from gpuflow.probes.pytorch.identity import Identity
 from gpuflow.probes.pytorch.loaders import LoaderProbe
 from gpuflow.probes.pytorch.model import ModelProbe, gpu_of
+from gpuflow.probes.pytorch.passes import PassProbe
 from gpuflow.probes.pytorch.pauses import PauseProbe
 from gpuflow.probes.pytorch.postmortem import PostMortem
 from gpuflow.probes.pytorch.training import TrainingProbe
@@ -43,10 +47,16 @@ class Session:
     def __init__(self, settings: dict[str, str], import_seconds: float) -> None:
         self.process, self._import_seconds = Process(settings), import_seconds
         self.model, self.allocator, self.identity = ModelProbe(), AllocatorProbe(self.process), Identity(self.process)
-        self.detail = DetailSwitch(self.process, ForwardProbe(self.process, self.model), WaitProbe(self.process))
+        self.spans, self.compiler = Spans(self.process), CompilerProbe(self.process)
+        self.passes, self.generation = (
+            PassProbe(self.process, self.spans, self.model),
+            GenerationProbe(self.process, self.spans),
+        )
+        forwards = ForwardProbe(self.process, self.model, self.passes, self.generation)
+        self.detail = DetailSwitch(self.process, forwards, WaitProbe(self.process))
         self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
         self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
-        self.efficiency = EfficiencyProbe(self.process, self.model)
+        self.efficiency = EfficiencyProbe(self.process, self.model, self.compiler, self.generation)
         self.detail.forwards.on_model_begins.append(self.efficiency.forward_begins)
         self.training = TrainingProbe(self.process, self.detail, self.efficiency)
         self.training.on_update = self.model.update_begins
@@ -70,9 +80,10 @@ class Session:
         self.process.on_end.append(lambda: safety.listeners.remove(self._probe_failed))
         self.process.patches.apply()
         delivery.install(self.process)
-        pauses = PauseProbe(self.process, self.detail)
+        pauses = PauseProbe(self.process, self.detail, self.compiler)
         for probe in (self.loaders, self.workers, self.training, self.detail.forwards, pauses, self.postmortem):
             probe.install()
+        self.generation.install()
         if self.trial:
             self.trial.install(self.loaders)
         self.detail.resume_scouting()
@@ -116,6 +127,8 @@ class Session:
         if describes or self._lead is not tracker.cutter.updates.lead or (tracker.clock is None and detailed):
             self._find_device()
         self.efficiency.step_ended(self.detail.waits.compiled)
+        self.detail.forwards.on_call = None
+        self.passes.step_ended()
         if self.detail.forwards.on and not detailed:  # an evaluation may be over
             self.detail.turn_off()
         if tracker.clock and (detailed or now >= self.allocator.due):
@@ -147,7 +160,9 @@ class Session:
             return
         if self.process.tracker.clock and not was_detailed:
             self.allocator.read(schema.Phase.END)  # so that the step's allocations can be counted
-        self.efficiency.step_begins()
+        counts = self.efficiency.step_begins()
+        self.detail.forwards.on_call = self.efficiency.module_called if counts else None
+        self.passes.step_begins(counts)
         self.detail.turn_on()
 
     def _describe_rank(self) -> None:
@@ -191,6 +206,8 @@ class Session:
         _inherited_clocks.extend(self._clocks.values())
         for probe in (self.model, self.allocator, self.identity, self.efficiency):
             probe.reset()
+        for part in (self.spans, self.passes, self.generation, self.compiler):
+            part.reset()
         self._open_record()
         if ticket:
             self.become_worker(ticket)

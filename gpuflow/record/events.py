@@ -110,6 +110,9 @@ class Binding(Event, tag="binding"):
     capability: Amount | None = None  # of an NVIDIA card
     ordinal: Count | None = None
     visible: str | None = None
+    multiprocessors: Count | None = None
+    kilohertz: Count | None = None  # its rated clock
+    bytes_per_second: Amount | None = None  # of its memory
     others: list[str] = []  # the UUIDs of further GPUs on which it holds tensors
 
 
@@ -309,6 +312,34 @@ class Model(Event, tag="model"):
     compresses: bool | None = None  # its gradients, by a hook of DDP's
     checkpointing: bool | None = None  # of activations
     frozen_bytes: Count | None = None  # of the parameters
+    trained_dtype: str | None = None  # of the largest weight that an optimizer has
+    pad_tokens: list[int] = []
+    vocabulary: Count | None = None  # where it ends in a score for each token
+    attention: str | None = None  # the implementation that Transformers has chosen
+    recurs_or_convolves: bool = False  # so that it mixes positions in ways that no mask of attention stops
+    exchanging: Amount | None = None  # the share of its training passes after which DDP exchanges gradients
+    has_environments: bool = False  # the job has imported a library for reinforcement learning
+
+
+PartKind = Literal["generation", "rollout", "rewards", "frozen", "gradient-free", "recompute"]
+
+
+class Part(Event, tag="part"):
+    """What some spans time. A `frozen` part never trains, and a `gradient-free` one does at other times."""
+
+    id: Count
+    kind: PartKind
+    name: str
+    site: Count = 0
+    is_copy: bool = False  # it has the class and the size of the model that trains
+
+
+class CompilerNote(Event, tag="compiler_note"):
+    """Why torch.compile broke its graph, or compiled a function again."""
+
+    kind: Literal["break", "recompile"]
+    reason: str
+    site: Count = 0
 
 
 class Compute(Event, tag="compute"):
@@ -316,7 +347,9 @@ class Compute(Event, tag="compute"):
 
     flops: list[tuple[str, str, Amount]] = []  # by kind (matmul, convolution or attention) and dtype
     complete: bool = False  # whether that covers the whole model
+    trains: bool = True  # otherwise it is for a step of inference
     operations: Amount = 0.0
+    elements: Amount = 0.0  # of the batches of the steps that were counted, on average
     score_bytes: Amount = 0.0  # of attention scores that are written to memory
     tf32_matmul: bool = False
     tf32_convolution: bool = False
@@ -471,5 +504,5 @@ AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
     | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
-    | Requeued | Silence | Suspended
+    | Requeued | Silence | Suspended | Part | CompilerNote
 )  # fmt: skip

@@ -22,7 +22,7 @@ E = TypeVar("E", bound=events.Event)
 LONGEST_RUN = 4e7  # seconds, over a year
 LARGEST_VALUE = 1e15
 _EVENT = msgspec.json.Decoder(events.AnyEvent)
-_NUMPY_CODES = {"d": "<f8", "f": "<f4", "Q": "<u8", "I": "<u4", "H": "<u2", "B": "u1"}
+_NUMPY_CODES = {"d": "<f8", "f": "<f4", "Q": "<u8", "I": "<u4", "i": "<i4", "H": "<u2", "B": "u1"}
 
 
 class SourceFrame(NamedTuple):

@@ -52,6 +52,13 @@ class MarkFlag:
     EXCHANGING, EXCHANGE_BEGAN = 32, 64
 
 
+class SpanFlag:
+    """What shows that a pass without gradients would not give the same result again."""
+
+    DRAWS, AFTER_DRAWS, AFTER_TRAINED, WEIGHTS_CHANGED = 1, 2, 4, 8
+    TAKES_IDS = 16
+
+
 class Pause:
     GARBAGE, SAVE, COMPILE, EMPTY_CACHE = range(4)
 
@@ -61,6 +68,7 @@ SHORTEST_HANG, HANG_FACTOR = 10.0, 2  # the second is times the second longest s
 STEPS_BEFORE_A_HANG = 2  # until then, no step's length is known to compare with
 MAX_MARKS = 4000  # in a step, beside the one that ends it
 NO_LOADER, NO_INDEX = 0xFFFF, 0xFFFFFFFF
+TOLD, NOT_FILLED = -1, -2  # in place of the token that pads a text: a mask or the labels tell, or none does
 
 # Written inside the job. `time` is the node's monotonic clock, and durations are seconds.
 STEPS = Table(
@@ -76,6 +84,8 @@ BATCHES = Table(
     samples="I", loader="H", first="B",
 )  # fmt: skip
 TOKENS = Table("tokens", time="d", samples="I", real="I", positions="I", named="B", loader="H")
+LENGTHS = Table("lengths", time="d", length="I", width="I", filler="i", field="B", loader="H")
+SPANS = Table("spans", time="d", duration="f", items="f", amount="f", part="H", flags="B")
 EPOCHS = Table("epochs", time="d", duration="f", step="I", loader="H", ended="B")
 PAUSES = Table("pauses", time="d", duration="f", site="I", kind="B")
 MEMORY = Table(
@@ -112,4 +122,5 @@ IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, TOKENS, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU,
     UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, CORES, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
+    LENGTHS, SPANS,
 )  # fmt: skip

@@ -13,7 +13,8 @@ from gpuflow.report import phrases
 from gpuflow.results import Basis, Edit, Finding, Report
 
 CALLERS_SHOWN = 3
-WITH_THE_EDITS = ("copy-without-blocking",)  # remedies that the gain needs, and that have no text to paste
+# Remedies that the gain needs, and that the text to paste does not cover.
+WITH_THE_EDITS = ("copy-without-blocking", "pad-to-the-longest", "use-vllm")
 Role = Literal[
     "cause", "line", "caller", "call", "where", "paste", "fix", "note", "gain", "job", "evidence", "side effect"
 ]
@@ -50,6 +51,9 @@ def rows_of(finding: Finding) -> list[Row]:
     callers = finding.stack[1 : 1 + CALLERS_SHOWN]
     rows += [Row("caller", "from", phrases.frame_line(frame), not depth) for depth, frame in enumerate(callers)]
     rows += [Row("call", "calls", finding.library_call)] if finding.library_call else []
+    if inside := finding.library_line:  # it says more than the call does, so that gives way where room is short
+        rows[-1:] = [row._replace(brief=row.role != "call") for row in rows[-1:]]
+        rows.append(Row("call", "in", phrases.library_line(inside)))
     rows += edit_rows(finding.edits)
     fixes = [fix for fix in finding.fixes if fix not in finding.notes]
     needed = (name in WITH_THE_EDITS for name in chain(finding.remedies, repeat("")))

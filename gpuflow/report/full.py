@@ -10,6 +10,7 @@ from msgspec.structs import astuple
 from gpuflow import units
 from gpuflow.advice.data import SAMPLES_LISTED, sample_list
 from gpuflow.advice.narrative import efficiency_comes_first, ending, memory_comes_first, title
+from gpuflow.advice.needless import rate_of
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -101,6 +102,15 @@ def _findings(report: Report) -> Iterator[Block]:
         yield from finding_blocks(finding, number)
 
 
+_PARTS = {
+    "generation": "Generating with {}",
+    "rewards": "Computing rewards in {}",
+    "frozen": "{}, which does not train,",
+    "gradient-free": "Running {} without gradients",
+    "recompute": "Computing the activations of {} again",
+}
+
+
 def efficiency_blocks(report: Report) -> Iterator[Block]:
     efficiency, facts = report.efficiency, []
     if rate := phrases.efficiency_line(efficiency):
@@ -110,9 +120,16 @@ def efficiency_blocks(report: Report) -> Iterator[Block]:
         )
     elif efficiency.precision and report.gpu_used and not efficiency.tflops:
         facts.append(
-            "The FLOPs of a step could not be counted, as happens when part of the model is compiled or frozen. "
+            "The FLOPs of a step could not be counted, as happens when part of the model is recurrent or unused. "
             "`gpuflow tune --numerics` counts them in a trial."
         )
+    if efficiency.padding_share is not None:
+        facts.append(f"{share(efficiency.padding_share)} of the positions in the batches are padding.")
+    if report.generation and (rate := rate_of(report.generation)):
+        facts.append(f"Generation makes {rate}.")
+    facts += [
+        f"{_PARTS[part.kind].format(part.name)} takes {share(part.share)} of the time." for part in efficiency.parts
+    ]
     activity = {"SMs": efficiency.sm_activity, "tensor cores": efficiency.tensor_core_activity}
     if known := [
         f"{name} {share(value)}"

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Sequence
+
+from msgspec.structs import replace
 
 from gpuflow import units
 from gpuflow.advice.narrative import ending
@@ -12,6 +15,7 @@ from gpuflow.advice.words import short_location
 from gpuflow.results import Efficiency, Frame, JobTime, Loader, Report, RunInfo
 
 ABSENT = "-"
+SOME_PADDING = 0.01
 LEAST_TFLOPS = 0.001  # below it, the arithmetic is no part of the step's time
 
 
@@ -62,7 +66,13 @@ def efficiency_line(efficiency: Efficiency) -> str | None:
     line = f"{rate}{f' in {efficiency.precision}' if efficiency.precision else ''}"
     if efficiency.mfu is None:
         return f"{line}."
-    return f"{line}, which is {efficiency.mfu:.0%} of this GPU's peak of {efficiency.peak_tflops:g} (MFU)."
+    real = f", and {efficiency.mfu_on_real_tokens:.0%} on real tokens" if efficiency.mfu_on_real_tokens else ""
+    real *= (efficiency.padding_share or 0) >= SOME_PADDING
+    return f"{line}, which is {efficiency.mfu:.0%} of this GPU's peak of {efficiency.peak_tflops:g} (MFU){real}."
+
+
+def library_line(frame: Frame) -> str:
+    return frame_line(replace(frame, file=re.sub(r".*[/\\](site|dist)-packages[/\\]", "", frame.file)))
 
 
 def job_time(job: JobTime) -> str:

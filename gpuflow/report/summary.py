@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator
 
 from gpuflow import units
-from gpuflow.advice.narrative import died_of_memory, ending, title, was_stopped
+from gpuflow.advice.narrative import NEEDLESS, can_be_tried, died_of_memory, ending, title, was_stopped
 from gpuflow.report import phrases
 from gpuflow.report.document import WIDTH, wrap
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -104,7 +104,7 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
         yield "Also     ", ", ".join(dict.fromkeys(others))
     if shown:
         yield "Help     ", f"gpuflow help {shown.cause}"
-    if report.efficiency.findings:
+    if can_be_tried(report) and not (shown and shown.cause in NEEDLESS):
         yield "Try it   ", "gpuflow tune --numerics -- COMMAND"
     if report.gpu_used and report.verdict == "compute-bound" and (rate := phrases.efficiency_line(report.efficiency)):
         yield "Rate     ", rate

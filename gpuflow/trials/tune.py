@@ -11,6 +11,7 @@ from pathlib import Path
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.findings import advice_on_settings
+from gpuflow.advice.narrative import can_be_tried
 from gpuflow.advice.offers import Advice
 from gpuflow.advice.questions import what_if
 from gpuflow.advice.remedies.computing import SIDE_EFFECTS
@@ -59,7 +60,7 @@ def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
         _add_efficiency(tuning, search.choice(), looked)
         if not baseline.evidence.arithmetic:
             tuning.notes.append("No training step of a torch model was seen, so no change to the model was tried.")
-    elif baseline.report.efficiency.findings:
+    elif can_be_tried(baseline.report):
         tuning.notes.append("The model itself could compute faster. Pass --numerics to try that too.")
     if interrupted:
         tuning.notes.insert(0, "The search was stopped. This is the best so far, and it may rest on single runs.")

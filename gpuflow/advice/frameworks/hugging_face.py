@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
+from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, Name, NotOffered, Phrase, scaled
 from gpuflow.analysis.diagnosis import Change, Knob, Origin
 
 _SCALED = {
@@ -13,6 +13,13 @@ _SCALED = {
     Knob.ACCUMULATION: "gradient_accumulation_steps",
     Knob.SAVE_INTERVAL: "save_steps",
     Knob.EVALUATION_INTERVAL: "eval_steps",
+}
+_SWITCHES: dict[Knob, list[tuple[str, bool | str]]] = {
+    Knob.GROUP_BY_LENGTH: [("train_sampling_strategy", "group_by_length"), ("group_by_length", True)],
+    Knob.PADDING_FREE: [("padding_free", True)],
+    Knob.RECOMPUTE: [("activation_checkpointing", False), ("gradient_checkpointing", False)],
+    Knob.STORE_REFERENCE: [("precompute_ref_log_probs", True)],
+    Knob.VLLM: [("use_vllm", True)],
 }
 
 
@@ -43,4 +50,12 @@ class HuggingFace(Framework):
             return scaled(_SCALED[knob], change, origin)
         if knob is Knob.OFFLOAD_PREDICTIONS and origin.values.get("eval_accumulation_steps") != 1:
             return [Argument("eval_accumulation_steps", 1)]
+        if knob is Knob.NATIVE_HALF:
+            return [Argument("bf16", False), Argument("fp16", True)] * bool(origin.values.get("bf16"))
+        if knob is Knob.RECOMPUTE and change.value:
+            layers = Argument("activation_checkpointing_kwargs", Name(f'{{"every_n_layers": {change.value}}}'))
+            return [layers] * bool(origin.values.get("activation_checkpointing"))
+        if knob in _SWITCHES:  # by the name that this version has
+            name, value = next((pair for pair in _SWITCHES[knob] if pair[0] in origin.values), (None, None))
+            return [Argument(name, value)] if name and origin.values[name] != value else []
         return [Argument("use_cpu", False)] if knob is Knob.USE_GPU and origin.values.get("use_cpu") else []

@@ -25,4 +25,6 @@ class Lightning(Framework):
             return [Argument("detect_anomaly", False, of_trainer=True)]
         if knob is Knob.USE_GPU and values.get("accelerator") == "cpu":
             return [Argument("accelerator", "gpu", of_trainer=True)]
+        if knob is Knob.NATIVE_HALF:
+            return [Argument("precision", "16-mixed", of_trainer=True)]
         return super().phrase(change, origin)

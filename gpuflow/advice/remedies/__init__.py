@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpuflow.advice.remedies import computing, loading, loop, memory, settings
+from gpuflow.advice.remedies import computing, loading, loop, memory, needless, settings
 from gpuflow.advice.remedies.base import Remedy
 
 REMEDIES = [
@@ -11,6 +11,7 @@ REMEDIES = [
     *loading.LATER,
     *loop.REMEDIES,
     *computing.REMEDIES,
+    *needless.REMEDIES,
     *memory.REMEDIES,
 ]
 # What a remedy says in the manual, where there is no run to take its values from.
@@ -27,6 +28,9 @@ GENERAL_VALUES = {
     "copy": "the copy",
     "framework": "The framework",
     "stage": "evaluation",
+    "items": "32",
+    "environments": "8",
+    "times": "the same factor",
 }
 
 

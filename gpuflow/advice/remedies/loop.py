@@ -219,14 +219,6 @@ REMEDIES = [
         gains=True,
     ),
     Remedy(
-        "find-why-it-compiles",
-        ("recompilation",),
-        "See why with TORCH_LOGS=recompiles. If shapes change, use dynamic=True, or pad to a few fixed ones. If a "
-        "Python number changes, such as a learning rate, make it a tensor.",
-        (p.fact("recurs"),),
-        gains=True,
-    ),
-    Remedy(
         "stop-detecting-anomalies",
         ("anomaly-detection",),
         "Remove torch.autograd.set_detect_anomaly(True).",
@@ -342,11 +334,29 @@ REMEDIES = [
         gains=True,  # so that it leads: the others gain nothing if a rank is late
     ),
     Remedy(
+        "exchange-once",
+        ("gradient-sync",),
+        "The job already accumulates gradients. Put both forward and backward inside `with model.no_sync():` for all "
+        "but the last batch of each update. With Accelerate, use `with accelerator.accumulate(model):`.",
+        (p.fact("repeats_exchanges"),),
+        gains=True,
+        texts={"transformers": 'Leave "sync_each_batch" out of gradient_accumulation_kwargs in accelerator_config.'},
+    ),
+    Remedy(
+        "larger-micro-batch",
+        ("gradient-sync",),
+        "Double the batch on each GPU, and accumulate over half as many batches. The effective batch stays the same.",
+        (p.exchanges_for_each_batch, p.batch_can_grow),
+        effects=(Effect("A larger batch needs more memory, and batch normalisation sees other statistics."),),
+        knobs=(Knob.BATCH, Knob.ACCUMULATION),
+        gains=True,
+    ),
+    Remedy(
         "exchange-less-often",
         ("gradient-sync",),
         "Accumulate gradients over twice as many batches, with forward and backward inside model.no_sync() for all "
         "but the last.",
-        (p.trains, p.uses_ddp),
+        (p.trains, p.uses_ddp, p.fact("repeats_exchanges", False)),
         effects=(Effect("That doubles the effective batch, which may need another learning rate.", None, True),),
         knobs=(Knob.ACCUMULATION,),
         gains=True,
@@ -387,8 +397,8 @@ REMEDIES = [
         "more-work-for-each-exchange",
         ("gradient-sync",),
         "Use a larger batch on each GPU. FSDP gathers the weights for every batch, so accumulating saves little.",
-        (p.uses_fsdp, p.batch_can_grow),
-        effects=(Effect("Accumulate over fewer batches to match, or the effective batch grows.", p.trains, True),),
+        (p.uses_fsdp, p.is_not_known_to_accumulate, p.batch_can_grow),
+        effects=(Effect("The effective batch grows, which may need another learning rate.", p.trains, True),),
         gains=True,
     ),
     Remedy(

@@ -9,7 +9,7 @@ from gpuflow.analysis.memory import leaks, oom
 from gpuflow.analysis.premises import Premise
 from gpuflow.explain import fixes_for
 
-_OF_THE_BATCH = ("capacity", "spilled-to-host", "single-huge-allocation")
+_OF_THE_BATCH = ("capacity", "spilled-to-host", "single-huge-allocation", "large-logits")
 _LEAKS = (leaks.DeviceLeak, leaks.HostLeak)
 _FIT = "`gpuflow fit -- COMMAND` finds the largest that fits."
 
@@ -27,6 +27,7 @@ REMEDIES = [
         "A slice keeps the whole tensor that it was cut from. Keep a copy of it, with .clone() or .cpu().",
         (p.keeps_slices,),
     ),
+    Remedy("shrink-the-logits", ("large-logits",), fixes_for("large-logits")[2], (p.fact("are_gathered"),)),
     Remedy(
         "offload-predictions",
         ("leak", "capacity", "single-huge-allocation", "fragmentation", "unknown"),
@@ -101,7 +102,7 @@ REMEDIES = [
     ),
     Remedy(
         "smaller-evaluation-batch",
-        ("capacity", "single-huge-allocation"),
+        ("capacity", "single-huge-allocation", "large-logits"),
         "Lower the batch size of evaluation. That leaves training as it is.",
         (p.batch_matters,),
         knobs=(Knob.EVALUATION_BATCH,),
@@ -145,6 +146,13 @@ REMEDIES = [
         (p.batch_matters, p.is_known_to_accumulate),
         knobs=(Knob.ACCUMULATION,),
         needs_knob=True,
+    ),
+    Remedy("chunked-loss", ("large-logits",), fixes_for("large-logits")[1], (p.fact("are_gathered", False), p.trains)),
+    Remedy(
+        "last-position-alone",
+        ("large-logits",),
+        "If you need only the last position, pass logits_to_keep=1. If you need no logits, call the base model.",
+        (p.never_trains,),
     ),
     Remedy(
         "update-one-tensor-at-a-time",

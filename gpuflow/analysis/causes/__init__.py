@@ -4,18 +4,33 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpuflow.analysis.causes import data, device, host, idle, ranks, sources, stages, threads, traced, transfer
+from gpuflow.analysis.causes import (
+    compiling,
+    data,
+    device,
+    generation,
+    host,
+    idle,
+    ranks,
+    sources,
+    stages,
+    threads,
+    traced,
+    transfer,
+)
 from gpuflow.analysis.causes.registry import CAUSES, TRACE_CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.rows.verdict import classify
 from gpuflow.analysis.thresholds import HEALTHY_STALL, NEAR_TIE, WORTHWHILE
-from gpuflow.results import COMPUTE, DATA
+from gpuflow.results import COMPUTE, DATA, HOST
 
 __all__ = [
+    "compiling",
     "data",
     "device",
     "find_causes",
+    "generation",
     "host",
     "idle",
     "ranks",
@@ -34,18 +49,23 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
     verdict = int(classify(evidence.totals[:, None])[0])
 
     def order(diagnosis: Diagnosis[Any]) -> tuple[bool, float]:
-        # Without a prediction, only half of what could be gained counts.
-        gain = diagnosis.gain.speedup or (1 + (diagnosis.gain.ceiling or 2 * WORTHWHILE - 1)) / 2
         aside = verdict not in diagnosis.classes and (verdict != COMPUTE or not diagnosis.classes)
-        return aside, -gain / (NEAR_TIE if diagnosis.cause in GENERAL else 1)
+        return aside, -diagnosis.gain.worth / (NEAR_TIE if diagnosis.cause in GENERAL else 1)
 
     found = [diagnosis for cause in (TRACE_CAUSES if evidence.traces else CAUSES) for diagnosis in cause(evidence)]
     worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
     worthwhile = [one for one in worthwhile if one.gain.is_sure]
+    if unbatched := next((one for one in worthwhile if one.cause == "unbatched-inference"), None):
+        worthwhile = [one for one in worthwhile if one is unbatched or not _is_mended_by_batching(one, unbatched)]
     starved = verdict == DATA or evidence.shares[DATA] >= HEALTHY_STALL
     if starved and not (evidence.traces or any(DATA in one.classes for one in worthwhile)):
         worthwhile += data.unexplained(evidence)
     return one_for_each_cause(sorted(_joined(worthwhile), key=order))
+
+
+def _is_mended_by_batching(diagnosis: Diagnosis[Any], unbatched: Diagnosis[Any]) -> bool:
+    at_the_call = diagnosis.spot and unbatched.spot and diagnosis.spot.stack[:1] == unbatched.spot.stack[:1]
+    return HOST in diagnosis.classes and bool(at_the_call or diagnosis.cause in ("kernel-launch", "host-sync"))
 
 
 def _joined(diagnoses: list[Diagnosis[Any]]) -> list[Diagnosis[Any]]:

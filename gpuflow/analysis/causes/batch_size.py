@@ -10,8 +10,28 @@ from gpuflow.analysis.thresholds import (
     LARGEST_BATCH,
     LARGEST_TRAINING_BATCH,
     MEMORY_TO_FILL,
+    NEVER_FULLER,
 )
 from gpuflow.record import schema
+
+
+def peak_and_room(evidence: Evidence) -> tuple[float, float] | None:
+    """The most bytes that the job's tensors have taken, and the most that they should."""
+    track = evidence.track
+    peak = float(track.source.read(schema.MEMORY).filled("peak").max(initial=0))
+    if not (peak and track.binding and (total := track.binding.memory)):
+        return None
+    reserved = float(track.source.read(schema.MEMORY).filled("reserved").max(initial=0))
+    used = evidence.gpu and evidence.gpu.summary([]).peak_memory_used
+    return peak, min(MEMORY_TO_FILL * total, NEVER_FULLER * total - max(0.0, (used or 0) - reserved))
+
+
+def growth_in_memory(evidence: Evidence) -> float:
+    if not (found := peak_and_room(evidence)):
+        return math.inf
+    (peak, room), model = found, evidence.model
+    fixed = model.parameter_bytes + model.gradient_bytes + model.optimizer_bytes if model else 0
+    return (room - min(fixed, peak)) / max(peak - fixed, 1)
 
 
 def most_growth(evidence: Evidence) -> float | None:
@@ -21,11 +41,7 @@ def most_growth(evidence: Evidence) -> float | None:
     limits = [(LARGEST_TRAINING_BATCH if track.trains else LARGEST_BATCH) / size] if size else []
     if feed and feed.info.length:
         limits.append(feed.info.length / FEWEST_BATCHES_IN_AN_EPOCH)
-    total = track.binding and track.binding.memory
-    if total and (peak := float(track.source.read(schema.MEMORY).filled("peak").max(initial=0))):
-        fixed = model.parameter_bytes + model.gradient_bytes + model.optimizer_bytes if model else 0
-        limits.append((MEMORY_TO_FILL * total - min(fixed, peak)) / max(peak - fixed, 1))
-    most = min(limits, default=math.inf)
+    most = min([*limits, growth_in_memory(evidence)])
     return most if size or most / 2 < 1 else None
 
 

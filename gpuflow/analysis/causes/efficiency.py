@@ -8,11 +8,15 @@ from typing import Any, NamedTuple
 
 from gpuflow.analysis import thresholds as limits
 from gpuflow.analysis.causes.batch_size import growth_for
+from gpuflow.analysis.causes.compiling import graph_breaks
+from gpuflow.analysis.causes.needless import needless_work
 from gpuflow.analysis.causes.registry import Diagnoses, diagnose, removing
-from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob
 from gpuflow.analysis.evidence import Evidence
-from gpuflow.analysis.facts.arithmetic import Arithmetic
-from gpuflow.results import COMPUTE, Efficiency, Report
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.arithmetic import PRECISIONS, Arithmetic
+from gpuflow.analysis.rows.track import MAIN
+from gpuflow.results import COMPUTE, Efficiency, Part, Report
 
 
 def efficiency_of(evidence: Evidence, report: Report) -> Efficiency:
@@ -20,11 +24,32 @@ def efficiency_of(evidence: Evidence, report: Report) -> Efficiency:
     if evidence.gpu:
         activity = evidence.gpu.activity(*evidence.track.steady_span)
         found.sm_activity, found.tensor_core_activity, found.memory_activity = activity
-    if arithmetic := evidence.arithmetic:
+    found.padding_share = evidence.lengths.padding_share if evidence.lengths else None
+    found.parts = [
+        Part(
+            kind="generation" if part.info.kind == "rollout" else part.info.kind,
+            name=part.info.name,
+            share=part.share,
+            stack=part.spot.stack,
+            library_call=part.spot.library_call,
+        )
+        for part in evidence.parts
+        if part.share >= limits.SMALLEST_LINE and evidence.track.trains
+    ]
+    # The passes of one call of `generate` differ too much for a few of them to stand for all.
+    if (arithmetic := evidence.counted) and (evidence.track.trains or not evidence.part("generation")):
         found.precision = arithmetic.precision
         found.peak_tflops = arithmetic.peaks.at(found.precision) if arithmetic.peaks else None
-        return with_flops(found, arithmetic.total, report.step_ms)
+        return with_flops(found, _usual_flops(evidence, arithmetic), report.step_ms)
     return found
+
+
+def _usual_flops(evidence: Evidence, arithmetic: Arithmetic) -> float | None:
+    """The few steps that were counted may have had longer or shorter texts than most."""
+    steps, main = evidence.focus[0].steps, evidence.track.role == MAIN
+    if not (arithmetic.total and evidence.lengths and (counted := arithmetic.compute.elements) and main.any()):
+        return arithmetic.total
+    return arithmetic.total * float(steps.filled("elements")[main].sum() / steps["count"][main].sum()) / counted
 
 
 def with_flops(efficiency: Efficiency, flops: float | None, step_ms: float | None) -> Efficiency:
@@ -33,6 +58,8 @@ def with_flops(efficiency: Efficiency, flops: float | None, step_ms: float | Non
         # Beyond the peak, the work is on several GPUs or was counted wrongly.
         if efficiency.peak_tflops and efficiency.tflops <= efficiency.peak_tflops:
             efficiency.mfu = efficiency.tflops / efficiency.peak_tflops
+            if efficiency.padding_share is not None:
+                efficiency.mfu_on_real_tokens = efficiency.mfu * (1 - efficiency.padding_share)
     return efficiency
 
 
@@ -58,23 +85,23 @@ class SmallBatch(NamedTuple):
 
 def find_inefficiencies(evidence: Evidence, report: Report) -> list[Diagnosis[Any]]:
     """The largest gain first."""
-    arithmetic = evidence.arithmetic
-    if not (arithmetic and evidence.on_gpu and evidence.shares[COMPUTE] >= limits.MOSTLY_COMPUTING):
+    if not evidence.on_gpu or evidence.traces:
         return []
-    found = [one for one in _causes(evidence, arithmetic, report) if (one.gain.speedup or 0) >= limits.SMALL_GAIN]
-    found = [one for one in found if one.gain.is_sure]
+    found = [one for one in needless_work(evidence) if one.gain.worth >= limits.WORTHWHILE]
+    if evidence.arithmetic and evidence.shares[COMPUTE] >= limits.MOSTLY_COMPUTING:
+        found += [one for one in _causes(evidence, evidence.arithmetic, report) if one.gain.worth >= limits.SMALL_GAIN]
+    found = [one for one in (*found, *graph_breaks(evidence)) if one.gain.is_sure]
     return sorted(found, key=lambda one: -(one.gain.speedup or 0))
 
 
 def _causes(evidence: Evidence, arithmetic: Arithmetic, report: Report) -> Diagnoses:
-    share, compute = float(evidence.shares[COMPUTE]), arithmetic.compute
-    seconds = max((report.model.compute_ms or 0.0) / 1e3, 1e-9)
+    share, compute, seconds = evidence.model_share, arithmetic.compute, _step_seconds(evidence)
 
     def found(name: str, facts: Any, saved: float, site: int, *changes: Change) -> Diagnosis[Any]:
         gain = removing(evidence, COMPUTE, share * saved)
         added, doubt = (gain.speedup or 1) - 1, limits.RULE_OF_THUMB_DOUBT
         gain = replace(gain, range=(1 + added * (1 - doubt), 1 + added * (1 + doubt)), ceiling=None, limit=None)
-        diagnosis = diagnose(evidence, name, facts, COMPUTE, gain, Spot(arithmetic.frames(site)), changes)
+        diagnosis = diagnose(evidence, name, facts, COMPUTE, gain, lines.spot_at(arithmetic.source, site), changes)
         return replace(diagnosis, places=arithmetic.places, rank=None)
 
     untried = arithmetic.untried()
@@ -83,7 +110,9 @@ def _causes(evidence: Evidence, arithmetic: Arithmetic, report: Report) -> Diagn
             site = compute.optimizer_site if knob is Knob.FUSED_OPTIMIZER else compute.forward_site
             yield found(name, Speedup(knob, share * part), part * saved, site, Change(knob, True))
     if compute.score_bytes:
-        bandwidth = 1e9 * arithmetic.peaks.gigabytes_per_second if arithmetic.peaks else limits.UNKNOWN_CARD_BANDWIDTH
+        bandwidth = (
+            1e9 * ((arithmetic.peaks and arithmetic.peaks.gigabytes_per_second) or 0) or limits.UNKNOWN_CARD_BANDWIDTH
+        )
         saved = min(limits.MOST_IN_SCORES, limits.SCORE_PASSES * compute.score_bytes / bandwidth / seconds)
         facts = EagerAttention(compute.score_bytes, compute.attention)
         yield found("eager-attention", facts, saved, compute.attention_site or compute.forward_site)
@@ -107,13 +136,17 @@ def _speedups(
     updating = min(1.0, report.phases_ms.get("optimizer", 0.0) / 1e3 / seconds)
     yield "unfused-optimizer", Knob.FUSED_OPTIMIZER, updating, limits.SAVED_BY_FUSING
     # Work that is neither counted nor in a large model may be anything, such as the job's own kernels.
-    is_a_network = any(_in_products(evidence, arithmetic, seconds, name) >= limits.NOTICEABLE for name in _PRECISIONS)
+    is_a_network = any(_in_products(evidence, arithmetic, seconds, name) >= limits.NOTICEABLE for name in PRECISIONS)
     convolves = arithmetic.share("convolution") >= limits.MOSTLY_CONVOLUTIONS and arithmetic.precision != "float32"
     yield "channels-first", Knob.CHANNELS_LAST, is_a_network and convolves, limits.SAVED_BY_CHANNELS_LAST
     yield "not-compiled", Knob.COMPILE, is_a_network, limits.SAVED_BY_COMPILING
 
 
-_PRECISIONS = {"float32": 1, "tf32": 2, "float16": 4, "bfloat16": 4}  # times the float32 rate, on an unknown card
+def _step_seconds(evidence: Evidence) -> float:
+    """Of compute in a training step."""
+    track = evidence.track
+    seconds = track.totals(track.role == MAIN)[COMPUTE] - track.generating_totals()[COMPUTE]
+    return max(float(seconds) / max(1, evidence.steady_steps), 1e-9)
 
 
 def _in_products(evidence: Evidence, arithmetic: Arithmetic, seconds: float, precision: str) -> float:
@@ -121,6 +154,4 @@ def _in_products(evidence: Evidence, arithmetic: Arithmetic, seconds: float, pre
     if arithmetic.total is None:
         large = evidence.model is not None and evidence.model.parameters >= limits.LARGE_MODEL
         return limits.UNCOUNTED_IN_PRODUCTS * (large and arithmetic.precision == precision)
-    peak = (arithmetic.peaks and arithmetic.peaks.at(precision)) or limits.UNKNOWN_CARD_TFLOPS * _PRECISIONS[precision]
-    flops = arithmetic.total * arithmetic.share(precision=precision)
-    return min(limits.MOST_IN_PRODUCTS, flops / (limits.REACHED_OF_PEAK * 1e12 * peak) / seconds)
+    return min(limits.MOST_IN_PRODUCTS, arithmetic.seconds_in(precision) / seconds)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from gpuflow.analysis.causes import threads
 from gpuflow.analysis.causes.batch_size import growth_for
+from gpuflow.analysis.causes.generation import generation_holds_up_the_host
 from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removing
 from gpuflow.analysis.causes.transfer import syncs_are_stray_copies
 from gpuflow.analysis.diagnosis import Change, Gain, Knob, Spot
@@ -26,7 +27,6 @@ from gpuflow.analysis.thresholds import (
     NOTICEABLE,
     ON_CPU_SHORTEST_STALL,
     RARER_SAVES,
-    REPEATED_COMPILES,
     SITE_STANDS_OUT,
 )
 from gpuflow.record.schema import Pause, Phase
@@ -74,9 +74,10 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
     least = NOTICEABLE if evidence.on_gpu else ON_CPU_SHORTEST_STALL
     losses = evidence.host_losses
     each = float(evidence.shares[HOST]) / (sum(loss.total for loss in losses) or 1.0)  # the share that a second costs
-    ranked = lines.culprits(
-        lines.combined(loss.code for loss in losses), {f for one in losses for f in one.loop_functions}
-    )
+    stacks = lines.combined(loss.code for loss in losses)
+    if evidence.generation_shares.any():  # which has causes of its own, and cannot be done less often
+        stacks = {stack: weight for stack, weight in stacks.items() if not lines.generates(stack)}
+    ranked = lines.culprits(stacks, {f for one in losses for f in one.loop_functions})
     # A line that the GPU would hide but for the syncs is not worth changing.
     named = [culprit for culprit in ranked[:MAX_LINES] if culprit.weight * each * scale >= least]
     for culprit in named:
@@ -89,7 +90,9 @@ def slow_host_code(evidence: Evidence) -> Diagnoses:
             found.rank = losses[own.index(max(own))].tables.track.rank
         yield found
     share = evidence.host_share(sum(host.code_by_phase.values())) * scale
-    if not named and share / 2 >= least:  # twice the batch halves the steps
+    if (
+        not named and share / 2 >= least and not generation_holds_up_the_host(evidence)
+    ):  # twice the batch halves the steps
         phase = Phase.NAMES[max(host.code_by_phase, key=host.code_by_phase.__getitem__)]
         code, factor = SlowCode(share, phase, bool(ranked), _thread_busy(evidence)), growth_for(evidence, share / least)
         gain, spot = removing(evidence, HOST, share / 2, DIFFUSE_DOUBT), ranked[0].spot if ranked else None
@@ -123,7 +126,8 @@ class KernelLaunch(NamedTuple):
 def kernel_launch(evidence: Evidence) -> Diagnoses:
     host, compute = evidence.host, float(evidence.shares[COMPUTE])
     share = evidence.host_share(host.launch) * _unsynced(evidence)
-    if share >= NOTICEABLE and not _explained_otherwise(evidence):
+    share = min(share, float(evidence.shares[HOST] - evidence.generation_shares[HOST]))
+    if share >= NOTICEABLE and not (_explained_otherwise(evidence) or generation_holds_up_the_host(evidence)):
         facts = KernelLaunch(sum(host.operations.values()), evidence.per_step(share), evidence.per_step(compute))
         factor = growth_for(evidence, (share + compute) / max(compute, LEAST_LEFT))
         gain = removing(evidence, HOST, min(share, (share + compute) * (1 - 1 / factor)), ESTIMATED_DOUBT)
@@ -144,6 +148,7 @@ def host_sync(evidence: Evidence) -> Diagnoses:
         share >= CLEARLY_NOTICEABLE
         and calls
         and not (_explained_otherwise(evidence) or syncs_are_stray_copies(evidence))
+        and not generation_holds_up_the_host(evidence)
     ):
         sites = lines.culprits(calls, {(frame.file, frame.function) for stack in calls for frame in stack})
         facts = HostSync(sum(calls.values()), [(site.weight, site.spot) for site in sites[:MAX_LINES]])
@@ -152,7 +157,7 @@ def host_sync(evidence: Evidence) -> Diagnoses:
         )
 
 
-PauseKind = Literal["saving", "collecting by call", "collecting", "compiling"]
+PauseKind = Literal["saving", "collecting by call", "collecting"]
 
 
 class Paused(NamedTuple):
@@ -191,12 +196,6 @@ def garbage_collection(evidence: Evidence) -> Diagnoses:
     top = lines.first_user_frame(max(sites, key=sites.__getitem__)) if sites else None
     called = top and re.search(r"collect|empty_cache", top.source)
     return _pause(evidence, "garbage-collection", "collecting by call" if called else "collecting", pauses)
-
-
-@cause
-def recompilation(evidence: Evidence) -> Diagnoses:
-    if evidence.host.pauses[Pause.COMPILE].count >= REPEATED_COMPILES:
-        yield from _pause(evidence, "recompilation", "compiling", [Pause.COMPILE])
 
 
 class AnomalyDetection(NamedTuple):

@@ -9,6 +9,7 @@ from gpuflow.analysis.causes.registry import Diagnoses, cause, diagnose, removin
 from gpuflow.analysis.diagnosis import Change, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.thresholds import CLEARLY_NOTICEABLE, ESTIMATED_DOUBT, MEASURED_DOUBT, NOTICEABLE, OVERLAP_DOUBT
+from gpuflow.analysis.work import passes_per_step
 from gpuflow.results import COMMUNICATION, COMPUTE
 
 
@@ -35,6 +36,11 @@ class GradientSync(NamedTuple):
     gradient_bytes: int | None
     backend: str | None
     all_ranks: bool  # otherwise it may be a wait for one that has no record
+    exchanges: int | None = None  # for each update, where DDP makes them
+
+    @property
+    def repeats_exchanges(self) -> bool:
+        return (self.exchanges or 1) > 1
 
 
 @cause
@@ -49,8 +55,12 @@ def gradient_sync(evidence: Evidence) -> Diagnoses:
             gradient_bytes=(model.gradient_bytes or None) if model and model.parallel in (None, "ddp") else None,
             backend=evidence.track.identity.backend,
             all_ranks=not evidence.missing_ranks and not any("clocks" in one.gaps for one in evidence.cohort),
+            exchanges=round(model.exchanging * passes_per_step(evidence)) if model and model.exchanging else None,
         )
-        gain = removing(evidence, COMMUNICATION, share / 2, ESTIMATED_DOUBT if evidence.traces else MEASURED_DOUBT)
-        changes = [Change(Knob.ACCUMULATION, 2)] * facts.all_ranks
+        saved = share * (1 - 1 / max(facts.exchanges or 0, 2))
+        gain = removing(evidence, COMMUNICATION, saved, ESTIMATED_DOUBT if evidence.traces else MEASURED_DOUBT)
+        changes = [Change(Knob.ACCUMULATION, 2)] * (facts.all_ranks and not facts.repeats_exchanges)
+        if facts.all_ranks and model and model.parallel == "fsdp" and passes_per_step(evidence) % 2 == 0:
+            changes = [Change(Knob.BATCH, 2), Change(Knob.ACCUMULATION, 1 / 2)]
         gain = gain if facts.all_ranks else gain.only_ceiling
         yield diagnose(evidence, "gradient-sync", facts, COMMUNICATION, gain, changes=changes)

@@ -13,7 +13,7 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines, status
 from gpuflow.analysis.facts.lines import Stack
-from gpuflow.analysis.rows.track import EVALUATION, INFERENCE, MAIN
+from gpuflow.analysis.rows.track import EVALUATION, INFERENCE, MAIN, ROLES
 from gpuflow.analysis.thresholds import (
     LEAST_LEFT,
     MEASURED_DOUBT,
@@ -30,7 +30,7 @@ from gpuflow.results import CLASSES, HOST, Stage
 # What every job of its kind pays, and no line of the user's could avoid.
 _UNAVOIDABLE = ("<frozen importlib", "importlib", "torch.cuda", "torch._dynamo", "torch._inductor", "torch.distributed")
 _COMPILING = ("tensorflow.python.eager", "tensorflow.python.autograph", "jax._src")
-_STAGE_OF_CAUSE = {"slow-start": "start-up", "checkpoint": "checkpoints"}
+_STAGE_OF_CAUSE = {"slow-start": "start-up", "checkpoint": "checkpoints", "slow-generation": "generation"}
 _STARTING_WORKERS = ("multiprocessing.process", "multiprocessing.popen")
 
 
@@ -100,7 +100,7 @@ def _stage_of(diagnosis: Diagnosis[Any], evidence: Evidence) -> str | int:
     if feed := next((feed for feed in evidence.feeds if feed.info.id == diagnosis.loader), None):
         return feed.record.role
     track = evidence.track
-    return MAIN + int(np.bincount(track.role, track.seconds[diagnosis.classes[0]], INFERENCE + 1)[MAIN:].argmax())
+    return MAIN + int(np.bincount(track.role, track.seconds[diagnosis.classes[0]], len(ROLES))[MAIN:].argmax())
 
 
 def diagnosis_of(stage: Stage, evidence: Evidence, found: list[Diagnosis[Any]]) -> Diagnosis[Any] | None:

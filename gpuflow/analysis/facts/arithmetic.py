@@ -8,17 +8,19 @@ from typing import cast, get_args
 from gpuflow.analysis.diagnosis import Knob, Places
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.peaks import peaks_of
-from gpuflow.analysis.thresholds import AMPERE, VOLTA
+from gpuflow.analysis.thresholds import AMPERE, REACHED_OF_PEAK, UNKNOWN_CARD_TFLOPS, VOLTA
 from gpuflow.record import events
 from gpuflow.record.reader import Source
 from gpuflow.results import Frame, Precision
+
+PRECISIONS = {"float32": 1, "tf32": 2, "float16": 4, "bfloat16": 4}  # times the float32 rate, on an unknown card
 
 
 class Arithmetic:
     def __init__(self, source: Source, compute: events.Compute) -> None:
         self.source, self.compute = source, compute
         binding, self._model = source.last(events.Binding), source.last(events.Model)
-        self.on_gpu, self.peaks = binding is not None, peaks_of(binding.name if binding else None)
+        self.on_gpu, self.peaks = binding is not None, peaks_of(binding)
         self.capability = (binding.capability if binding else None) or 0.0
         self.flops: Counter[tuple[str, str]] = Counter()  # by kind and precision
         for kind, dtype, flops in compute.flops:
@@ -43,6 +45,13 @@ class Arithmetic:
 
     def frames(self, site: int) -> list[Frame]:
         return lines.user_frames(lines.stack_at(self.source, site))
+
+    def seconds_in(self, precision: str) -> float:
+        """What a step's products of this precision take, where they are large."""
+        peak = (self.peaks and self.peaks.at(precision)) or UNKNOWN_CARD_TFLOPS * PRECISIONS[precision]
+        if precision == "bfloat16" and 0 < self.capability < AMPERE and not self.peaks:
+            peak = UNKNOWN_CARD_TFLOPS
+        return sum(self.flops.values()) * self.share(precision=precision) / (REACHED_OF_PEAK * 1e12 * peak)
 
     @property
     def places(self) -> Places:

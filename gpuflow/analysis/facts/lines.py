@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ Stack = tuple[SourceFrame, ...]
 Weights = dict[Stack, float]
 MAX_USER_FRAMES = 8
 LONGEST_STATEMENT = 3  # lines between a comprehension and the call that runs it
+_PASSING_ON = ("_call_impl", "wrapper", "decorate_context", "wrapped_func")
+_GENERATING = ("generate", "collect_rollouts", "_calculate_rewards")
+_ENVIRONMENTS = ("gymnasium.", "gym.", "envpool.", "pettingzoo.", "stable_baselines3.common.vec_env.")
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 
 
@@ -60,6 +64,15 @@ def is_in_a_collective(stack: Stack) -> bool:
     return frames.module_of(stack[0].file) == "torch.distributed.distributed_c10d"
 
 
+def steps_an_environment(stack: Stack) -> bool:
+    return any(frames.module_of(frame.file).startswith(_ENVIRONMENTS) for frame in stack)
+
+
+def generates(stack: Stack) -> bool:
+    """Or scores what was generated."""
+    return steps_an_environment(stack) or any(one.function in _GENERATING and not one.is_users for one in stack)
+
+
 def user_frames(stack: Sequence[SourceFrame]) -> list[Frame]:
     return [as_frame(frame) for frame in stack if frame.is_users][:MAX_USER_FRAMES]
 
@@ -80,11 +93,24 @@ def library_call(stack: Stack) -> str | None:
             break
         beneath.append(frame)
     # Calls of a module or a decorator say nothing about what was called.
-    telling = [frame for frame in beneath if not frame.function.endswith(("_call_impl", "wrapper", "decorate_context"))]
+    telling = [frame for frame in beneath if not frame.function.endswith(_PASSING_ON)]
     if not telling:
         return None
     entry, leaf = (f"{frames.module_of(frame.file)}.{frame.function}" for frame in (telling[-1], telling[0]))
     return leaf if entry == leaf or len(beneath) == len(stack) else f"{entry} > {leaf}"
+
+
+def library_line(stack: Stack) -> Frame | None:
+    """Beneath the user's line, the innermost that is not torch's own: a layer of the model, or a part of a trainer."""
+    for frame in itertools.takewhile(lambda frame: not frame.is_users, stack):
+        if not (frames.module_of(frame.file).startswith("torch.") or frame.function.endswith(_PASSING_ON)):
+            return as_frame(frame)
+    return None
+
+
+def spot_at(source: Source, site: int) -> Spot:
+    stack = stack_at(source, site)
+    return Spot(user_frames(stack), library_call(stack), library_line(stack))
 
 
 def weigh(source: Source, identities: Array, weights: Array) -> Weights:
@@ -149,7 +175,10 @@ class Culprit:
 
     @property
     def spot(self) -> Spot:
-        return Spot(self.stack, self.library_call)
+        top, inside = self.stack[:1], defaultdict[Frame | None, float](float)
+        for stack, weight in self.stacks.items():
+            inside[library_line(stack)] += weight * (user_frames(stack)[:1] == top)
+        return Spot(self.stack, self.library_call, max(inside, key=inside.__getitem__))
 
 
 def culprits(weights: Weights, by_line: Iterable[tuple[str, str]] = ()) -> list[Culprit]:

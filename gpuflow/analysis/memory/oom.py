@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from gpuflow.analysis.thresholds import (
     EVALUATION_MARGIN,
     EVALUATION_OVER_TRAINING,
     LEAK_MATTERS,
+    LOGITS_MATTER,
+    SAME_REQUEST,
     SPIKE,
     STALE_MATTERS,
     UNLIMITED,
@@ -54,6 +57,12 @@ class StaleTensors(NamedTuple):
     others: list[str]
 
 
+class LargeLogits(NamedTuple):
+    positions: int  # of the batch
+    vocabulary: int
+    are_gathered: bool  # over the batches of an evaluation
+
+
 class ByNumbers(NamedTuple):
     numbers: Numbers
 
@@ -62,7 +71,16 @@ class ByNumbers(NamedTuple):
 class Fatal:
     """A cause's own facts, with those of the error."""
 
-    own: EvaluationWithGrad | NeedlessGraph | InputSpike | StrayContexts | StaleTensors | ByNumbers | DeviceLeak
+    own: (
+        EvaluationWithGrad
+        | NeedlessGraph
+        | InputSpike
+        | StrayContexts
+        | StaleTensors
+        | LargeLogits
+        | ByNumbers
+        | DeviceLeak
+    )
     oom: OutOfMemory
     growth: DeviceLeak | None = None  # that this cause accounts for
     split: MemorySplit | None = None
@@ -100,6 +118,9 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     if not history and cause == "capacity" and (stale := _stale_tensors(device, oom)):
         made = device.frames(stale.variable.site)
         history.append(replace(found("stale-tensors", stale), spot=Spot(made), change_at=next(iter(made), None)))
+    if cause in BY_SIZE_ALONE and not history and (logits := _large_logits(device, oom)):
+        changes = _smaller_batches(oom.evaluating) * (not logits.are_gathered)
+        history.append(replace(found("large-logits", logits), changes=changes))
     # One huge tensor in the user's training code is more often a mistake. Elsewhere it is usually the batch's outputs.
     half_fits = oom.evaluating and oom.allocated + oom.requested / 2 < oom.total
     of_the_batch = half_fits or (oom.batch and not dies_in_own_code(device))
@@ -119,6 +140,21 @@ def _stale_tensors(device: DeviceMemory, oom: events.OutOfMemory) -> StaleTensor
     (first, most), *others = device.stale
     named = [one.name for one, held in others if held >= STALE_MATTERS * most]
     return StaleTensors(size, first, not (first.unused or first.copies_weights), named)
+
+
+def _large_logits(device: DeviceMemory, oom: events.OutOfMemory) -> LargeLogits | None:
+    """The request is for a score for each token of the vocabulary, at each position of the batch."""
+    model, crash = device.model, device.source.last(events.Crash)
+    if not (model and model.vocabulary) or oom.requested < LOGITS_MATTER * oom.total:
+        return None
+    are_gathered = oom.evaluating and any("concat" in frame.function for frame in device.stack_at_error)
+    for text in [*(crash.inputs if crash else ()), *oom.batch, *model.inputs]:
+        if shape := re.fullmatch(r"(?:int\d+)?\[(\d+), (\d+)\]", text):
+            positions = int(shape[1]) * int(shape[2])
+            each = oom.requested / max(positions * model.vocabulary, 1)  # bytes
+            if (are_gathered and each >= 1) or any(abs(each / size - 1) < SAME_REQUEST for size in (2, 4)):
+                return LargeLogits(positions, model.vocabulary, are_gathered)
+    return None
 
 
 def dies_in_own_code(device: DeviceMemory) -> bool:

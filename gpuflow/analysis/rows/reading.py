@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuflow.analysis.rows import attribution, roles
 from gpuflow.analysis.rows.detail import MODEL_PHASES, Detail, measure
+from gpuflow.analysis.rows.generation import mark_generation
 from gpuflow.analysis.rows.traced import measured_seconds
 from gpuflow.analysis.rows.track import AMOUNTS, MAIN, Leeway, Track, nothing
 from gpuflow.analysis.thresholds import ENOUGH_DETAILED, FEWEST_STEPS, PROBE_COST_PER_STEP, UNSURE_MATTERS, USUAL_MARGIN
@@ -59,7 +60,7 @@ def _read(source: Source, max_blocks: int) -> Track | None:
             leeway.guessed_wait = _guessed_wait(seconds, lag, detail.rows[role[detail.rows] >= MAIN], leeway.usual_step)
             leeway.guessed_lag = _guessed_lag(lag, steps, lags)
     amounts["own_stall"] = seconds[DATA] + seconds[TRANSFER] + seconds[HOST]
-    return Track(
+    track = Track(
         source=source,
         identity=identity,
         binding=binding,
@@ -78,6 +79,8 @@ def _read(source: Source, max_blocks: int) -> Track | None:
         seconds=seconds,
         **amounts,  # type: ignore[arg-type]
     )
+    mark_generation(track, steps)
+    return track
 
 
 def _paused(pauses: Rows, kind: int, steps: Rows, seconds: Array) -> Array:

@@ -10,11 +10,22 @@ import numpy as np
 
 from gpuflow.record import events
 from gpuflow.record.reader import Array, Source, Window
-from gpuflow.results import DATA, HOST, TRANSFER
+from gpuflow.results import COMPUTE, DATA, HOST, TRANSFER
 
-STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE = range(5)  # the last is work on batches before training begins
+# Inference is work on batches before training begins. Generation may also lie inside a row of the main loop.
+STARTUP, WARMUP, MAIN, EVALUATION, INFERENCE, GENERATION = ROLES = range(6)
 # Seconds for each row, which add up over any rows. A range and a folded run therefore agree with the whole.
-AMOUNTS = ("own_stall", "waited", "blame", "uneven", "saving", "untimed", "unexplained")
+AMOUNTS = (
+    "own_stall",
+    "waited",
+    "blame",
+    "uneven",
+    "saving",
+    "untimed",
+    "unexplained",
+    "generating",
+    "generating_idle",
+)
 _COLUMNS = ("end", "role", "count", "detailed", "seconds", "worst", *AMOUNTS)
 Gap = Literal["missing rank", "clocks", "no NVML", "neighbour", "suspended"]  # why time is unexplained
 
@@ -72,6 +83,8 @@ class Track:
     saving: Array  # the part of the host's time that went on checkpoints
     untimed: Array  # the part of the wait for data that only stacks showed
     unexplained: Array  # the part of host and communication time that nothing confirms
+    generating: Array  # the part of a training step that samples from the model, or steps environments
+    generating_idle: Array  # the part of that which is the host's time
     worst: Array | None = None  # where rows were folded: the longest step in each, and the longest stall of its own
     gaps: frozenset[Gap] = field(default_factory=frozenset)
     nvml_gap: float | None = None  # NVML's busy share less ours, before any correction
@@ -138,6 +151,21 @@ class Track:
             return np.asarray(self.seconds[:, first:].sum(axis=1), np.float64)
         return np.asarray([seconds[keep].sum() for seconds in self.seconds], np.float64)
 
+    def generating_totals(self) -> Array:
+        """Seconds by class, inside the training steps alone."""
+        seconds = np.zeros(len(self.seconds))
+        if not is_nothing(self.generating):
+            main = self.totals(self.role == MAIN)
+            seconds[HOST] = self.total(self.generating_idle)
+            seconds[COMPUTE] = min(self.total(self.generating) - seconds[HOST], main[COMPUTE])
+            seconds[HOST] = min(self.total(self.generating) - seconds[COMPUTE], main[HOST])
+        return seconds
+
+    def generation_totals(self) -> Array:
+        """With the rows that do nothing else."""
+        rows = self.role == GENERATION
+        return self.generating_totals() + (self.totals(rows) if rows.any() else 0)
+
     @functools.cached_property
     def steady_span(self) -> tuple[float, float]:
         first = int(self.steady.argmax())
@@ -151,6 +179,8 @@ class Track:
     def move(self, seconds: Array, source: int, target: int, rows: slice = slice(None)) -> None:
         """From one class to another, before any wait for another rank has been charged."""
         seconds = np.minimum(seconds, self.seconds[source, rows])
+        if source == HOST and not is_nothing(self.generating_idle):
+            self.generating_idle[rows] *= 1 - seconds / np.maximum(self.seconds[HOST, rows], 1e-9)
         self.seconds[source, rows] -= seconds
         self.seconds[target, rows] += seconds
         self.own_stall[rows] = self.seconds[DATA, rows] + self.seconds[TRANSFER, rows] + self.seconds[HOST, rows]

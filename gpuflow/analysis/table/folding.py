@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.analysis.rows.track import AMOUNTS, INFERENCE, MAIN, Track, is_nothing, nothing
+from gpuflow.analysis.rows.track import AMOUNTS, INFERENCE, MAIN, ROLES, Track, is_nothing, nothing
 from gpuflow.record.reader import Array
 
-_ROLES = INFERENCE + 1
+_ROLES = len(ROLES)
 _SUMMED = ("seconds", "count", *AMOUNTS)
 
 

@@ -39,7 +39,7 @@ def _stepping_stages(tracks: list[Track], wall: float) -> Iterator[Stage]:
         totals, steps = np.zeros(len(CLASSES)), 0
         for track in tracks:
             if (rows := track.role == role).any():
-                totals += track.totals(rows)
+                totals += track.totals(rows) - track.generating_totals() * (role == MAIN)
                 totals[HOST] = max(0.0, totals[HOST] - track.saving[rows].sum())
                 steps += int(track.count[rows].sum())
         if steps:
@@ -52,6 +52,9 @@ def _stepping_stages(tracks: list[Track], wall: float) -> Iterator[Stage]:
                 verdict=verdict_of(totals),
                 breakdown=breakdown_of(totals),
             )
+    if seconds := float((totals := np.sum([track.generation_totals() for track in tracks], axis=0)).sum()):
+        verdict, breakdown = verdict_of(totals), breakdown_of(totals)
+        yield Stage(name="generation", seconds=seconds, share=seconds / wall, verdict=verdict, breakdown=breakdown)
 
 
 def _saving_after(track: Track) -> float:

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import re
+
 from gpuflow.explain import figures, fixes
 from gpuflow.explain.causes import because, diagnose
 from gpuflow.explain.families import intel
 from gpuflow.explain.model import Diagnosis
 from gpuflow.explain.wording import Message, Wording, always
-from gpuflow.units import size
+from gpuflow.units import GIB, size
+
+LOGITS_MATTER, USUAL_CARD = 0.05, 16 * GIB  # of the card: a smaller request only came last
+_LAST_FRAMES = 700  # squashed characters of the traceback
+# Only a language model's. Attention has logits too, and so has every classifier.
+_LOGITS = re.compile(
+    r"lm_?head|lm_?logits|shift_?logits|vocab_?size|causallmloss|logits=logits\.float|nested_?concat\w*\(?\S*logits"
+)
 
 _MPS_FIXES = [
     "Lower the batch size or the input size, and accumulate gradients to keep the effective batch.",
@@ -22,7 +31,16 @@ def _allocator(message: Message) -> Diagnosis:
         return because("single-huge-allocation", "The request is for more than an exabyte: a shape is wrong.")
     if message.before.endswith("xpu") or message.text.startswith("xpu"):
         return intel.allocator(message.numbers)
-    return diagnose(message.numbers)
+    diagnosis, numbers = diagnose(message.numbers), message.numbers
+    is_large = (numbers.requested or 0) >= LOGITS_MATTER * (numbers.total or USUAL_CARD)
+    if (
+        diagnosis.cause in ("capacity", "single-huge-allocation")
+        and is_large
+        and _LOGITS.search(message.before[-_LAST_FRAMES:])
+    ):
+        reason = f"The traceback shows that the {size(numbers.requested)} was for logits: batch x length x vocabulary."
+        return because("large-logits", f"{diagnosis.reason} {reason}")
+    return diagnosis
 
 
 def _retry(message: Message) -> Diagnosis:

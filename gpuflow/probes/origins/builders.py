@@ -15,7 +15,9 @@ from gpuflow.record.unpatched import os
 LOADER_SETTINGS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
 _TRAINING_ARGUMENTS = (
     *(f"dataloader_{name}" for name in LOADER_SETTINGS), "per_device_train_batch_size", "per_device_eval_batch_size",
-    "gradient_accumulation_steps", "eval_accumulation_steps", "save_steps", "eval_steps", "use_cpu",
+    "gradient_accumulation_steps", "eval_accumulation_steps", "save_steps", "eval_steps", "use_cpu", "bf16", "fp16",
+    "num_train_epochs", "max_steps", "train_sampling_strategy", "group_by_length", "activation_checkpointing",
+    "gradient_checkpointing", "packing", "padding_free", "precompute_ref_log_probs", "sync_ref_model", "use_vllm",
 )  # fmt: skip
 
 

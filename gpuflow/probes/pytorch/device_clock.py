@@ -24,11 +24,11 @@ def active_devices() -> list[int]:
     if not torch.cuda.is_initialized():
         return []
     in_use = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
-    held = {index: _held_on(index) for index in in_use}
+    held = {index: held_on(index) for index in in_use}
     return sorted(filter(held.__getitem__, held), key=held.__getitem__, reverse=True)
 
 
-def _held_on(device: int) -> int:
+def held_on(device: int) -> int:
     try:
         return int(torch._C._cuda_memoryStats(device)["allocated_bytes"]["all"]["current"])
     except RuntimeError:  # the job's own allocator keeps no statistics

@@ -14,7 +14,9 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.origins.statements import attention_line, optimizer_call
-from gpuflow.probes.pytorch.flops import Work
+from gpuflow.probes.pytorch.compiling import CompilerProbe
+from gpuflow.probes.pytorch.flops import LOOK_UPS, Work, group_of
+from gpuflow.probes.pytorch.generation import GenerationProbe
 from gpuflow.probes.pytorch.model import ModelProbe, modules_of, own_parameters, uses_tf32
 from gpuflow.probes.pytorch.tensors import TENSOR, is_plain_tensor, leaves, unseen
 from gpuflow.record.frames import RawFrame
@@ -24,15 +26,16 @@ from gpuflow.record.unpatched import perf_counter
 # Of the run's time. Shapes may vary, so the first few counts come soon after each other.
 EARLY_COUNTS, EARLY_SHARE, LATER_SHARE = 6, 0.01, 0.0001
 LONGEST_COUNT = 0.1  # seconds in one step, after which its further passes are taken to be like those before
-EXPLAINED_WEIGHTS = 0.9  # with less, part of the model is compiled, frozen, or inside a function of its own
+EXPLAINED_WEIGHTS = 0.9  # with less, part of the model is recurrent or unused, or computes in a way of its own
 IMAGE_FILTER_DIMENSIONS = 4
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
-_LOOK_UPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 class EfficiencyProbe:
-    def __init__(self, process: Process, model: ModelProbe) -> None:
-        self._process, self._model = process, model
+    def __init__(
+        self, process: Process, model: ModelProbe, compiler: CompilerProbe, generation: GenerationProbe
+    ) -> None:
+        self._process, self._model, self._compiler, self._generation = process, model, compiler, generation
         self.reset()
 
     def reset(self) -> None:
@@ -47,20 +50,20 @@ class EfficiencyProbe:
         self._awaits_backward = True  # until then, a later forward pass may be the one that trains
         self._layout: bool | None = None
         self._of_main: set[int] = set()  # the ids of its parameters
-        self._sparse = False
+        self._sparse = self.counts_this_pass = False
+        self._trainable = 0  # of the weights in this step
 
-    def step_begins(self) -> None:
-        """A detailed one."""
-        if (
-            self._kind == self._process.tracker.cutter.strongest_kind <= StepKind.BACKWARD
-            and perf_counter() >= self._due
-        ):
+    def step_begins(self) -> bool:
+        """A detailed one. Returns whether it is counted."""
+        cutter = self._process.tracker.cutter
+        if self._kind == cutter.strongest_kind and cutter.steps and perf_counter() >= self._due:
             self._work, self._cost, self._weights = Work(), 0.0, {}
-            self._passes = self._counted_passes = self._copied = 0
+            self._passes = self._counted_passes = self._copied = self._trainable = 0
+        return self._work is not None
 
     @guarded("FLOP")
     def forward_begins(self, module: Any, is_main: bool) -> None:
-        if self._work is None:
+        if self._work is None or self._generates:
             return
         if is_main and self._awaits_backward and torch.is_grad_enabled():
             self._sites["forward_site"] = self._process.recorder.writer.stack_id(call_site())
@@ -71,6 +74,9 @@ class EfficiencyProbe:
             weights, copy = _weights_of(modules), self._model.copy_in(module)
             self._weights[id(module)] = sum(map(TENSOR.numel, weights))
             self._copied += sum(map(TENSOR.numel, _weights_of([part for part in modules if id(part) in copy])))
+            self._trainable += sum(TENSOR.numel(one) for one in weights if TENSOR.requires_grad.__get__(one))
+            if not any("FSDP" in kind.__name__ for kind in set(map(type, modules))):  # which gathers whole weights
+                self._work.group = max([self._work.group, *map(group_of, weights)])
             if is_main and not self._of_main:
                 self._sites |= self._attention_in(modules)
                 self._of_main = {id(one) for part in modules for one in own_parameters(part)}
@@ -78,12 +84,36 @@ class EfficiencyProbe:
                 self._layout = _is_channels_last(weights)
         self._spent(started)
 
+    @property
+    def _generates(self) -> bool:
+        """Between updates. That is no part of training's arithmetic."""
+        return self._kind <= StepKind.BACKWARD and self._generation.is_under_way
+
+    @guarded("FLOP")
+    def module_called(self, module: Any, args: Any) -> None:
+        if self._work is not None and args and not (self._process.tracker.in_backward or self._generates):
+            started = perf_counter()
+            with unseen():
+                self._work.add_call(module, args[0])
+            if torch.is_autocast_enabled("cuda"):
+                self._work.dtype = torch.get_autocast_dtype("cuda")
+            self._spent(started)
+
+    @guarded("FLOP")
+    def inner_backward_begins(self, roots: Any) -> None:
+        if self._work is not None and self._process.tracker.marks.here():
+            started = perf_counter()
+            with unseen():
+                self._work.add(roots, is_inner=True)
+            self._spent(started)
+
     @guarded("FLOP")
     def backward_begins(self, roots: Any) -> None:
         if self._work is not None:
             self._passes += 1
             self._awaits_backward = "forward_site" not in self._sites
-            if self._cost < LONGEST_COUNT or not self._counted_passes:
+            self.counts_this_pass = self._cost < LONGEST_COUNT or not self._counted_passes
+            if self.counts_this_pass:
                 started, self._counted_passes = perf_counter(), self._counted_passes + 1
                 with unseen():
                     self._work.add(roots)
@@ -97,21 +127,32 @@ class EfficiencyProbe:
     @guarded("FLOP")
     def step_ended(self, compiled: bool) -> None:
         cutter, work, self._work = self._process.tracker.cutter, self._work, None
+        self.counts_this_pass, trains = False, self._kind <= StepKind.BACKWARD
         if self._kind != cutter.strongest_kind:  # what passed for steps until now were only their parts
             self._kind, self._steps, self._totals, self._due = cutter.strongest_kind, 0, Counter(), 0.0
-        elif work and self._counted_passes and cutter.last_kind == self._kind:
+        elif work and (self._counted_passes if trains else work.unseen_flops) and cutter.last_kind == self._kind:
             self._steps += 1
             self._due = perf_counter() + self._cost / (EARLY_SHARE if self._steps < EARLY_COUNTS else LATER_SHARE)
             counts = [*work.flops.items(), ("operations", work.operations), ("score_bytes", work.score_bytes)]
-            self._totals.update({key: count * self._passes // self._counted_passes for key, count in counts})
+            self._totals.update({key: count * self._passes // (self._counted_passes or 1) for key, count in counts})
+            self._totals.update(work.unseen_flops, elements=cutter.step.elements)
             in_use = sum(self._weights.values()) - (0 if self._model.a_copy_runs else self._copied)
-            self._totals["explained"] += work.weights >= EXPLAINED_WEIGHTS * in_use
+            if work.has_compiled_part:
+                self._totals["explained"] += self._add_compiled(in_use - work.weights, self._trainable / (in_use or 1))
+            else:
+                self._totals["explained"] += work.weights >= EXPLAINED_WEIGHTS * in_use
             # By most steps, since one that follows an evaluation also holds the modules that ran there.
-            self._write(2 * self._totals["explained"] > self._steps and not work.has_compiled_part, compiled)
+            self._write(2 * self._totals["explained"] > self._steps, compiled)
+
+    def _add_compiled(self, weights: int, trainable_share: float) -> bool:
+        """The weights that nothing else explains do as much as those of the graphs that the compiler was given."""
+        each, passes = self._compiler.flops_per_weight(), self._passes * (2 + trainable_share)
+        self._totals.update({key: int(flops * weights * passes) for key, flops in each.items() if weights > 0})
+        return bool(each) and weights > 0
 
     def _write(self, complete: bool, compiled: bool) -> None:
         writer, optimizer = self._process.recorder.writer, self._process.tracker.cutter.updates.lead()
-        if "optimizer" not in self._sites:
+        if "optimizer" not in self._sites and self._kind <= StepKind.BACKWARD:
             frame, model = optimizer_call(type(optimizer).__name__) if optimizer is not None else (None, None)
             whole = self._of_main <= set(map(id, leaves(field(optimizer, "param_groups"))))
             self._sites |= {"optimizer": type(optimizer).__name__, "model": model if whole else None}
@@ -124,7 +165,8 @@ class EfficiencyProbe:
         writer.event(
             "compute", flops=flops, complete=complete, operations=means["operations"], score_bytes=means["score_bytes"],
             tf32_matmul=uses_tf32("matmul"), tf32_convolution=uses_tf32("conv"), channels_last=self._layout,
-            fused=all(group.get("fused") for group in groups) if groups else None, compiled=compiled, **self._sites,
+            fused=all(group.get("fused") for group in groups) if groups else None, compiled=compiled,
+            elements=means["elements"], trains=self._kind <= StepKind.BACKWARD, **self._sites,
         )  # fmt: skip
 
     def _attention_in(self, modules: list[Any]) -> dict[str, Any]:
@@ -140,7 +182,7 @@ class EfficiencyProbe:
 
 def _weights_of(modules: list[Any]) -> list[Any]:
     """The parameters that are factors in a product."""
-    multiplying = (part for part in modules if not any(is_a(part, kind) for kind in _LOOK_UPS))
+    multiplying = (part for part in modules if not is_a(part, *LOOK_UPS))
     held = {id(one): one for part in multiplying for one in own_parameters(part)}
     return [one for one in held.values() if TENSOR.dim(one) > 1]
 

@@ -18,7 +18,7 @@ from gpuflow.probes.pytorch.habits import Habits
 from gpuflow.probes.pytorch.lengths import length_of
 from gpuflow.probes.pytorch.samples import sample_name
 from gpuflow.probes.pytorch.transforms import TransformTimer
-from gpuflow.record.schema import BATCHES, NO_INDEX, TOKENS, UNKNOWN
+from gpuflow.record.schema import BATCHES, LENGTHS, NO_INDEX, TOKENS, UNKNOWN
 from gpuflow.record.unpatched import perf_counter, process_time
 
 SLOW_SAMPLE = 100e-6  # below this, finer timing would cost more than a hundredth of the work
@@ -29,6 +29,7 @@ PRICE_OF_WATCHING, MOST_WATCHED = 100e-6, 20_000
 # Transforms are timed in every batch that is watched closely. Their totals are written for the job's first batches,
 # and then whenever the loader has grown a tenth older, within these bounds in seconds.
 BATCHES_WITH_TRANSFORMS, TRANSFORM_INTERVALS = 3, (0.5, 10.0)
+MOST_LENGTHS = 1024  # in a batch whose every text is recorded
 COUNTING_SHARE = 0.002  # of the time, for counting tokens. With a mask, that is enough for nearly every batch
 SAMPLES_NAMED = 10  # as many as a report lists
 _UNMEASURED: tuple[float, ...] = (UNKNOWN, UNKNOWN, UNKNOWN, 0.0, NO_INDEX)
@@ -140,7 +141,11 @@ class BatchTimer:
         started = perf_counter()
         if (tokens := work.tokens_in(batch, samples)) is None:
             return None
-        self.recorder.writer.row(TOKENS, made, samples, *tokens, self.loader)
+        row = self.recorder.writer.row
+        row(TOKENS, made, samples, tokens.real, tokens.positions, tokens.named, self.loader)
+        for number, (lengths, width, filler) in enumerate(tokens.texts):
+            for length in lengths if len(lengths) <= MOST_LENGTHS and abs(filler) < 1 << 31 else ():
+                row(LENGTHS, made, length, width, filler, number, self.loader)
         now = perf_counter()
         return now + (now - started) / COUNTING_SHARE * self.recorder.stride * (self._count >= BATCHES_WITH_TRANSFORMS)
 

@@ -18,7 +18,9 @@ from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.wrapping import FAILED
+from gpuflow.probes.pytorch.generation import GenerationProbe
 from gpuflow.probes.pytorch.model import ModelProbe
+from gpuflow.probes.pytorch.passes import PassProbe
 from gpuflow.record.schema import Phase
 from gpuflow.record.unpatched import perf_counter
 
@@ -26,13 +28,15 @@ CALL_COST = 0.4e-6  # seconds that the probe adds to a nested module
 
 
 class ForwardProbe:
-    def __init__(self, process: Process, model: ModelProbe) -> None:
-        self.process, self._model = process, model
+    def __init__(self, process: Process, model: ModelProbe, passes: PassProbe, generation: GenerationProbe) -> None:
+        self.process, self._model, self.passes, self._generation = process, model, passes, generation
+        self.on_call: Callable[[Any, Any], None] | None = None  # of any module, while a step's arithmetic is counted
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
         self.on_model_begins: list[Callable[[Any, bool], None]] = []  # with whether it is the main one
         self.patches = Patches()
         self.on = self.has_run = self._stays = self.wants_precision = False
         self.depth = 0
+        self._recomputing: Callable[[], None] | None = None  # what ends that
         self.copy: frozenset[int] = frozenset()  # inside the module that is being trained now
 
     @guarded("forward")
@@ -49,6 +53,10 @@ class ForwardProbe:
                     probe._model.a_copy_runs = True
                 if probe.wants_precision:
                     probe._read_precision()
+                if id(self) in probe.passes.awaited:
+                    probe.passes.reaches_trainable(self, args)
+                if probe.on_call:
+                    probe.on_call(self, args)
                 if marks.open and perf_counter() >= marks.closer_due and marks.here():
                     marks.closer()
                 return whole()
@@ -58,9 +66,7 @@ class ForwardProbe:
             try:
                 return (output := whole())
             finally:
-                probe.depth = 0
-                process.tracker.marks.leave(Phase.FORWARD)
-                if output is not FAILED:
+                if probe._leaves() and output is not FAILED:
                     probe._ended(self, args, kwargs)
 
         self.patches.splice("forward", calling)
@@ -124,10 +130,14 @@ class ForwardProbe:
         tracker = self.process.tracker
         self.has_run = True
         tracker.read()
-        if Phase.FETCH in tracker.cutter.began or tracker.in_backward or tracker.capturing or self.process.dormant:
+        if Phase.FETCH in tracker.cutter.began or tracker.capturing or self.process.dormant:
             return False
         if is_compiling() or torch._C._is_tracing():
             return False
+        if tracker.in_backward:
+            self._recomputing = self.passes.recomputes() if tracker.marks.here() else None
+            self.depth = int(self._recomputing is not None)
+            return bool(self.depth)
         if not self.process.fetches.may_be_training_thread():
             return False
         is_model = self._model.saw_forward(module, args, kwargs)
@@ -135,10 +145,24 @@ class ForwardProbe:
         for listener in self.on_model_begins if is_model else ():
             listener(module, self._model.is_main(module))
         self.depth = int(tracker.forward_begins(is_model, is_grad_enabled()))
+        if is_model and not self._generation.is_under_way:
+            self.passes.begins(module, args, kwargs)
+        if self.on_call:
+            self.on_call(module, args)
         if self._model.is_main(module) and is_grad_enabled():
             self._read_precision()
             self.wants_precision = True
         return bool(self.depth)
+
+    def _leaves(self) -> bool:
+        """Whether the outermost call that has ended was a forward pass."""
+        recomputing, self._recomputing, self.depth = self._recomputing, None, 0
+        if recomputing:
+            recomputing()
+        else:
+            self.passes.ended()
+            self.process.tracker.marks.leave(Phase.FORWARD)
+        return not recomputing
 
     @guarded("forward")
     def _ended(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -71,6 +71,12 @@ def cuda_fields(device: int) -> dict[str, Any]:
         "uuid": None if uuid is None else str(uuid),
         "memory": properties.total_memory,
         "capability": None if torch.version.hip else properties.major + properties.minor / 10,
+        "multiprocessors": properties.multi_processor_count,
+        "kilohertz": getattr(properties, "clock_rate", None),  # older versions of torch have no clocks
+        "bytes_per_second": 2e3
+        * getattr(properties, "memory_clock_rate", 0)
+        * getattr(properties, "memory_bus_width", 0)
+        / 8,
         "ordinal": device,
         "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
     }

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+import sys
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -20,6 +23,8 @@ MAX_ROOTS = 64
 SEARCHED_FOR_A_COPY = 12  # modules, from the outermost inwards
 _TABLE, _IMAGES = 2, 4  # dimensions, of which torch's own layers take the first for the batch
 _CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "activation_checkpointing", "use_checkpoint")
+_ENVIRONMENTS = ("gymnasium", "gym", "envpool", "pettingzoo")
+_MIXES_POSITIONS = re.compile("Conv1d|Mamba|LinearAtt|DeltaNet|Recurrent|RNN|LSTM|GRU|Rwkv")
 
 
 class _Root(NamedTuple):
@@ -41,7 +46,9 @@ class ModelProbe:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._main: _Root | None = None
         self._inputs: tuple[int, list[str]] = (0, [])
-        self._passes = self._samples = self._tokens = 0  # of the training forward passes that were seen
+        self._passes = self._samples = self._tokens = self._exchanges = (
+            0  # of the training forward passes that were seen
+        )
         self._masked = self._rows_are_samples = False
         self._updating: weakref.ref[Any] | None = None
         self._autocast: dict[str, Any] = {}  # by device, where it was on
@@ -98,6 +105,7 @@ class ModelProbe:
             self._rows_are_samples = agree and (is_usual or "attention_mask" in kwargs)
             self._passes, self._samples = self._passes + 1, self._samples + shape[0]
             self._tokens += _count(inputs[0]) * are_ids(inputs[0])
+            self._exchanges += field(self.main, "require_backward_grad_sync") is True
 
     def note_running(self, module: Any) -> None:
         """For a job that dies in its first step, in which the probe for forward passes may have been off."""
@@ -110,6 +118,14 @@ class ModelProbe:
 
     def copy_in(self, module: Any) -> frozenset[int]:
         return self._roots[id(module)].copy if id(module) in self._roots else frozenset()
+
+    def trains(self, module: Any) -> bool:
+        return id(module) in self._roots and self._roots[id(module)].trained
+
+    def is_a_copy(self, module: Any) -> bool:
+        """Of the model that trains, as a reference model is, and a moving average."""
+        alike = self._main and id(module) in self._roots and self._roots[id(module)].size == self._main.size
+        return bool(alike) and not self.is_main(module)
 
     def has_parameters(self, module: Any) -> bool:
         return id(module) in self._roots and self._roots[id(module)].size > 0
@@ -179,9 +195,8 @@ class ModelProbe:
         orders = {field(part, "batch_first") for part in modules if type(field(part, "batch_first")) is bool}
         has_samples = self._passes and False not in orders and (self._rows_are_samples or True in orders)
         pads = any(is_a(part, torch.nn.Embedding) and field(part, "padding_idx") is not None for part in modules)
-        inner = main = self.main
-        while wrapped := [part for name, part in _members(inner, "_modules") if name in ("module", "_orig_mod")]:
-            inner = wrapped[0]
+        main, inner, parallel = self.main, core_of(self.main), _parallelism(modules, parameters)
+        heaviest = max(trained, key=_count, default=None)
         return {
             "name": type(inner).__name__ if inner is not None else "model",
             "parameters": sum(map(_count, counted)),
@@ -198,11 +213,37 @@ class ModelProbe:
             "samples": self._samples / self._passes if has_samples else None,
             "tokens": self._tokens / self._passes if self._tokens else None,
             "may_pad": self._masked or pads,
-            "parallel": _parallelism(modules, parameters),
+            "parallel": parallel,
+            "exchanging": self._exchanges / self._passes if self._passes and parallel == "ddp" else None,
+            "trained_dtype": None if heaviest is None else str(TENSOR.dtype.__get__(heaviest)).removeprefix("torch."),
+            "has_environments": any(name in sys.modules for name in _ENVIRONMENTS),
+            **_as_a_language_model(modules),
             "compresses": bool(field(main, "_comm_hooks")),
             "checkpointing": _checkpoints(modules),
             "frozen_bytes": sum(local_bytes(one) for one in here if not TENSOR.requires_grad.__get__(one)),
         }
+
+
+def core_of(module: Any) -> Any:
+    """Without the wrappers of DDP and of torch.compile."""
+    while wrapped := [part for name, part in _members(module, "_modules") if name in ("module", "_orig_mod")]:
+        module = wrapped[0]
+    return module
+
+
+def _as_a_language_model(modules: list[Any]) -> dict[str, Any]:
+    tables = [part for part in modules if is_a(part, torch.nn.Embedding)]
+    configs = _distinct([field(part, "config") for part in modules])
+    fillers = [field(part, "padding_idx") for part in tables] + [field(one, "pad_token_id") for one in configs]
+    words = max((size for part in tables if type(size := field(part, "num_embeddings")) is int), default=0)
+    scores = (size for part in modules if type(size := field(part, "out_features")) is int)
+    attentions = (field(one, "_attn_implementation_internal") for one in configs)
+    return {
+        "pad_tokens": sorted({one for one in fillers if type(one) is int}),
+        "vocabulary": words if words in scores else None,
+        "attention": next((one for one in attentions if type(one) is str), None),
+        "recurs_or_convolves": any(_MIXES_POSITIONS.search(kind.__name__) for kind in set(map(type, modules))),
+    }
 
 
 def _parallelism(modules: list[Any], parameters: list[Any]) -> str:
@@ -263,13 +304,17 @@ def _members(module: Any, kind: str) -> list[tuple[str, Any]]:
 
 
 def modules_of(root: Any) -> list[Any]:
-    modules, seen = [root], {id(root)}
-    for module in modules:
-        for _, part in _members(module, "_modules"):
+    return [module for _, module in named_modules(root)]
+
+
+def named_modules(root: Any) -> Iterator[tuple[str, Any]]:
+    named, seen = [("", root)], {id(root)}
+    for path, module in named:
+        yield path, module
+        for name, part in _members(module, "_modules"):
             if id(part) not in seen:
                 seen.add(id(part))
-                modules.append(part)
-    return modules
+                named.append((f"{path}.{name}" if path else name, part))
 
 
 def own_parameters(module: Any) -> list[Any]:

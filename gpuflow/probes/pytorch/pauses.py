@@ -17,6 +17,7 @@ from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.core.wrapping import WRAPPER_CODE, End
+from gpuflow.probes.pytorch.compiling import CompilerProbe
 from gpuflow.probes.pytorch.detail import DetailSwitch
 from gpuflow.record.schema import PAUSES, Pause
 from gpuflow.record.unpatched import get_ident, perf_counter
@@ -25,8 +26,8 @@ SHORTEST_PAUSE = 0.5e-3
 
 
 class PauseProbe:
-    def __init__(self, process: Process, detail: DetailSwitch) -> None:
-        self.process, self._detail = process, detail
+    def __init__(self, process: Process, detail: DetailSwitch, compiler: CompilerProbe) -> None:
+        self.process, self._detail, self._compiler = process, detail, compiler
         self._collection_started = self._compile_started = 0.0
         self._pausing_threads: set[int] = set()
 
@@ -100,11 +101,13 @@ class PauseProbe:
 
         def ending(*_: Any) -> None:
             self._paused(Pause.COMPILE, self._compile_started)
+            self._compiler.compile_ended()
             self._detail.resume_scouting()
 
         # Not registered as callbacks, since torch._dynamo.reset() clears those.
         self.process.patches.wrap("compile start", starting, "compile")
         self.process.patches.wrap("compile end", ending, "compile")
+        self.process.patches.wrap_once_imported("compiled graphs", self._compiler.saw_graph, "compiled FLOP")
 
 
 def _code_objects(module: types.ModuleType) -> list[types.CodeType]:

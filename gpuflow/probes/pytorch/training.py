@@ -57,6 +57,8 @@ class TrainingProbe:
             try:
                 if note(BACKWARD):
                     hook = probe._look_at_graph(tensors)
+                elif probe._efficiency.counts_this_pass:
+                    probe._efficiency.inner_backward_begins(tensors)
                 return (result := whole())
             finally:
                 if hook:

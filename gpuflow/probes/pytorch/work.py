@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import Counter, UserDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
@@ -13,26 +13,37 @@ import torch
 from gpuflow.probes.core.objects import field, is_a
 from gpuflow.probes.pytorch import tensors
 from gpuflow.probes.pytorch.tensors import TENSOR, shape_of, undispatched, unseen
+from gpuflow.record.schema import NOT_FILLED, TOLD
 
 MOST_FIELDS = 16
 FINGERPRINTED = 256  # values of each tensor
+NO_LABEL = -100  # the default of torch's losses
 TOKEN_DIMENSIONS = 2  # batch and sequence, in either order
+
+
+class Texts(NamedTuple):
+    """One table of a batch."""
+
+    lengths: list[int]
+    width: int
+    filler: int
 
 
 class Tokens(NamedTuple):
     real: int
     positions: int
     named: bool  # as `input_ids`. Any other table of integers holds tokens only if the model embeds it.
+    texts: list[Texts]
 
 
 def _top_level(batch: Any) -> list[Any]:
     return [one for one in islice(tensors.leaves(batch, 2), MOST_FIELDS) if tensors.is_readable(one)]
 
 
-def _named(batch: Any, name: str) -> Any:
+def _fields(batch: Any) -> dict[str, Any]:
     batch = field(batch, "data") if is_a(batch, UserDict) else batch
-    value = dict.get(batch, name) if is_a(batch, dict) else None
-    return value if tensors.is_readable(value) else None
+    items = islice(dict.items(batch), MOST_FIELDS) if is_a(batch, dict) else ()
+    return {name: value for name, value in items if type(name) is str and tensors.is_readable(value)}
 
 
 def samples_in(batch: Any) -> int | None:
@@ -40,7 +51,9 @@ def samples_in(batch: Any) -> int | None:
     with unseen():
         shapes = [shape for shape in map(shape_of, _top_level(batch)) if shape]
         has_labels = len(shapes) > 1 and min(map(len, shapes)) == 1 < max(map(len, shapes))
-        has_mask = (mask := _named(batch, "attention_mask")) is not None and len(shape_of(mask)) == TOKEN_DIMENSIONS
+        has_mask = (mask := _fields(batch).get("attention_mask")) is not None and len(
+            shape_of(mask)
+        ) == TOKEN_DIMENSIONS
     return int(shapes[0][0]) if (has_labels or has_mask) and len({shape[0] for shape in shapes}) == 1 else None
 
 
@@ -48,33 +61,62 @@ def are_ids(tensor: Any) -> bool:
     return TENSOR.dtype.__get__(tensor) in (torch.int64, torch.int32) and len(shape_of(tensor)) == TOKEN_DIMENSIONS
 
 
+def _is_a_table_on_the_cpu(tensor: Any) -> bool:
+    return bool(len(shape_of(tensor)) == TOKEN_DIMENSIONS and TENSOR.is_cpu.__get__(tensor) and TENSOR.numel(tensor))
+
+
 def tokens_in(batch: Any, samples: int) -> Tokens | None:
     with unseen(), undispatched():
-        named, mask = _named(batch, "input_ids"), _named(batch, "attention_mask")
+        fields = {name: one for name, one in _fields(batch).items() if _is_a_table_on_the_cpu(one)}
+        if masked := _masked(fields):
+            return masked
+        named, labels = fields.get("input_ids"), fields.get("labels")
         ids = named if named is not None else next(iter(_top_level(batch)), None)
-        if ids is None or not (are_ids(ids) and TENSOR.is_cpu.__get__(ids) and (positions := TENSOR.numel(ids))):
+        if ids is None or not (are_ids(ids) and _is_a_table_on_the_cpu(ids)):
             return None
-        if named is not None and mask is not None and shape_of(mask) == shape_of(ids) and TENSOR.is_cpu.__get__(mask):
-            return Tokens(int(torch.count_nonzero(mask)), positions, True)
         rows, (first, second) = TENSOR.tolist(ids), shape_of(ids)
+        unlabelled = TENSOR.tolist(labels) if labels is not None and shape_of(labels) == shape_of(ids) else None
     layouts: list[Sequence[Sequence[int]]] = [rows] * (first == samples or second != samples or named is not None)
     layouts += [list(zip(*rows))] * (first != samples and named is None)
-    return Tokens(positions - max(map(padding_in, layouts)), positions, named is not None)
+    texts = min(map(texts_in, layouts), key=lambda texts: sum(texts.lengths))
+    if unlabelled and texts.filler != NOT_FILLED:
+        # Padding has no label. Nor has a prompt, so the labels only confirm what the filler shows.
+        runs = [_run_of(NO_LABEL, reversed(row)) for row in unlabelled]
+        if any(runs) and all(run + 1 >= texts.width - length for run, length in zip(runs, texts.lengths)):
+            texts = Texts([max(n, texts.width - run) for run, n in zip(runs, texts.lengths)], texts.width, TOLD)
+    return Tokens(sum(texts.lengths), first * second, named is not None, [texts])
 
 
-def padding_in(rows: Sequence[Sequence[int]]) -> int:
-    """The positions that one repeated token fills at the end of the rows or, failing that, at their start."""
+def _masked(fields: dict[str, Any]) -> Tokens | None:
+    """A batch may have several texts for each sample, each with its mask, such as `anchor_attention_mask`."""
+    found = []
+    for name, mask in fields.items():
+        prefix, is_a_mask, rest = name.partition("attention_mask")
+        given = (fields.get(prefix + kind) for kind in ("input_ids", "input_values"))
+        if is_a_mask and not rest and any(one is not None and shape_of(one) == shape_of(mask) for one in given):
+            found.append(Texts(TENSOR.tolist(torch.count_nonzero(mask, 1)), shape_of(mask)[1], TOLD))
+    real, positions = sum(sum(one.lengths) for one in found), sum(len(one.lengths) * one.width for one in found)
+    return Tokens(real, positions, "input_values" not in fields, found) if found else None
+
+
+def _run_of(token: int, row: Iterable[int]) -> int:
+    return len(list(takewhile(token.__eq__, row)))
+
+
+def texts_in(rows: Sequence[Sequence[int]]) -> Texts:
+    """By the one repeated token that fills the end of the rows or, failing that, their start."""
+    width = len(rows[0])
     for side in (reversed, iter):
+        edges = [(token := next(side(row)), _run_of(token, side(row))) for row in rows]
         runs: Counter[int] = Counter()
         longest: Counter[int] = Counter()
-        for row in rows:
-            token = next(side(row))
-            length = len(list(takewhile(token.__eq__, side(row))))
+        for token, length in edges:
             runs[token], longest[token] = runs[token] + length, max(longest[token], length)
         # A mark that ends each text never repeats, and padding never fills a whole row.
-        if padding := max((runs[token] for token in runs if 1 < longest[token] < len(rows[0])), default=0):
-            return padding
-    return 0
+        if fillers := [token for token in runs if 1 < longest[token] < width]:
+            filler = max(fillers, key=runs.__getitem__)
+            return Texts([width - length * (token == filler) for token, length in edges], width, filler)
+    return Texts([width] * len(rows), width, NOT_FILLED)
 
 
 def fingerprint(found: list[Any]) -> int | None:

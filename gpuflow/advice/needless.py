@@ -1,0 +1,153 @@
+"""The words for work that a job does not need, for generation, and for what torch.compile ran into."""
+
+from __future__ import annotations
+
+from gpuflow import units
+from gpuflow.advice.words import Context, Words, name_of, words_for
+from gpuflow.analysis.causes import compiling, generation, needless
+from gpuflow.results import Edit, Generation
+
+_CHANGED = {
+    "learning rate": "the learning rate changes",
+    "shape": "the shape of an input changes",
+    "number": "a Python number changes",
+    "length": "a list changes its length",
+    "object": "it gets another object each time",
+}
+_BROKEN_BY = {
+    "branch": "branches on a tensor's value",
+    "read": "reads a tensor's value",
+    "print": "prints or logs",
+    "shape": "makes a tensor whose shape depends on the data",
+}
+
+
+@words_for.register
+def padding(facts: needless.Padding, context: Context) -> Words:
+    gains = {
+        "Padding to the longest text": facts.longest,
+        "Grouping by length": facts.grouping,
+        "Packing": facts.packing,
+    }
+    edits = []
+    if facts.longest and not facts.packing and context.case.origin.framework == "transformers":
+        where = 'the tokenizer\'s call, in place of padding="max_length"'
+        edits = [Edit(paste="padding=False", kind="code", where=where)]
+    return Words(
+        f"{units.percent(facts.share)} of the positions in a batch are padding, on which the GPU computes too.",
+        [
+            f"A text has {facts.length:,.0f} tokens on average, and is padded to {facts.width:,.0f}.",
+            *(f"{change} gains about {units.ratio(gain, 1)}." for change, gain in gains.items() if gain),
+        ],
+        edits=edits,
+    )
+
+
+@words_for.register
+def recomputing(facts: needless.Recomputing, context: Context) -> Words:
+    return Words(
+        f"Computing activations again in backward takes {units.percent(facts.share)} of the time, although "
+        f"{'they' if facts.all_fit else 'half of them'} would fit in memory.",
+        [
+            f"Storing them takes about {units.size(facts.activations)} for the largest batch. The job's peak is "
+            f"{units.size(facts.peak)}, and {units.size(facts.room)} would be safe."
+        ],
+    )
+
+
+@words_for.register
+def frozen_work(facts: needless.FrozenWork, context: Context) -> Words:
+    name = "the reference model" if facts.is_a_reference else " and ".join(name for name, _ in facts.parts[:2])
+    epochs = f"The prediction is for computing them in one epoch of {facts.epochs:.3g}." if facts.epochs else None
+    return Words(
+        f"Each epoch repeats the work of a part that never trains, which takes {units.percent(facts.share)} of the "
+        f"time: {name}.",
+        [
+            *(f"{name} takes {units.percent(share)}." for name, share in facts.parts),
+            epochs or "The record has less than two epochs, so it is not known how often the samples recur.",
+        ],
+    )
+
+
+@words_for.register
+def emulation(facts: needless.Emulation, context: Context) -> Words:
+    return Words(
+        f"The model computes in bfloat16, which this GPU ({facts.card}) only emulates, without its tensor cores.",
+        [f"Those products take about {units.percent(facts.share)} of the time."],
+    )
+
+
+def rate_of(rates: Generation) -> str | None:
+    if rates.environment_steps_per_second:
+        return f"{units.quantity(rates.environment_steps_per_second)} environment steps a second"
+    if rates.tokens_per_second:
+        return f"{units.quantity(rates.tokens_per_second)} tokens a second"
+    return (
+        f"at most {units.quantity(rates.positions_per_second)} tokens a second" if rates.positions_per_second else None
+    )
+
+
+@words_for.register
+def slow_generation(facts: generation.SlowGeneration, context: Context) -> Words:
+    of_tokens, batch = (
+        facts.in_environments is None and facts.kind not in ("Stable-Baselines3", "environments"),
+        facts.rates.batch,
+    )
+    rate, state = rate_of(facts.rates), "mostly waits for Python code" if facts.is_idle else "is busy"
+    evidence = (
+        [f"It runs {units.plural(round(batch), 'sequence' if of_tokens else 'environment')} at a time."]
+        if batch
+        else []
+    )
+    if facts.in_environments is not None:
+        evidence.append(f"The environments' own steps take {units.percent(facts.in_environments)} of it.")
+    return Words(
+        f"{'Generating' if of_tokens else 'Collecting experience'} takes {units.percent(facts.share)} of the time"
+        f"{f', at {rate}' if rate else ''}. In it the {context.device} {state}.",
+        evidence,
+        {"environments": round(facts.more * (batch or 1)), "times": facts.more},
+    )
+
+
+@words_for.register
+def slow_rewards(facts: generation.SlowRewards, context: Context) -> Words:
+    return Words(
+        f"Computing rewards takes {units.percent(facts.share)} of the time, most of it in {context.culprit}.",
+        [f"That is {units.duration(facts.seconds_each)} for each batch of completions."],
+    )
+
+
+@words_for.register
+def unbatched(facts: generation.Unbatched, context: Context) -> Words:
+    return Words(
+        f"{facts.name} runs on one item at a time, which takes hardly less than a whole batch would.",
+        [f"An item takes {units.duration(facts.seconds_each)}.", f"The prediction is for batches of {facts.size}."],
+        {"items": facts.size},
+    )
+
+
+def _listed(reasons: list[compiling.Reason]) -> list[str]:
+    return [f"At {name_of(one.spot)}, the compiler says: {one.text}" for one in reasons]
+
+
+@words_for.register
+def recompiling(facts: compiling.Recompiling, context: Context) -> Words:
+    why = f", because {_CHANGED[facts.why]}" if facts.why in _CHANGED else ""
+    check = f" The check that fails is: {facts.reasons[0].text}" if facts.reasons else ""
+    return Words(
+        f"Compiling again keeps the {context.device} waiting for {units.percent(facts.share)} of the run{why}.{check}",
+        [
+            f"It happened {units.plural(facts.times, 'time')}, for {units.duration(facts.seconds_each)} each.",
+            *_listed(facts.reasons[1:]),
+        ],
+    )
+
+
+@words_for.register
+def graph_breaks(facts: compiling.GraphBreaks, context: Context) -> Words:
+    why = f"which {_BROKEN_BY[facts.why]}" if facts.why in _BROKEN_BY else f"where it says: {facts.reasons[0].text}"
+    return Words(
+        f"torch.compile breaks its graph at {units.plural(facts.lines, 'line')} of yours. The first is in "
+        f"{name_of(context.spot)}, {why.rstrip('.')}.",
+        _listed(facts.reasons),
+    )

@@ -1,0 +1,246 @@
+"""Work that keeps a GPU busy and that the job does not need: padding, recomputing, frozen models and emulation."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuflow.analysis import thresholds as limits
+from gpuflow.analysis.causes.batch_size import peak_and_room
+from gpuflow.analysis.causes.registry import Diagnoses, diagnose, removing
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, Spot
+from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts import lines, status
+from gpuflow.analysis.facts.parts import TimedPart
+from gpuflow.analysis.rows.detail import MODEL_PHASES
+from gpuflow.analysis.rows.track import MAIN
+from gpuflow.record.reader import Array
+from gpuflow.record.schema import Phase, SpanFlag
+from gpuflow.results import COMPUTE
+
+_HAS_PIXELS = re.compile(r"float\d+\[\d+, \d+, ")  # or the frames of a sound, or a mask that was made ahead
+
+
+def needless_work(evidence: Evidence) -> Diagnoses:
+    for find in (padding, recomputing, frozen_work, emulation):
+        yield from find(evidence)
+
+
+def _found(
+    evidence: Evidence, name: str, facts: Any, gain: Gain, spot: Spot | None, *changes: Change
+) -> Diagnosis[Any]:
+    found = diagnose(evidence, name, facts, COMPUTE, gain, spot, changes)
+    return replace(found, rank=None, places=evidence.arithmetic.places if evidence.arithmetic else found.places)
+
+
+def _without(evidence: Evidence, share: float, whole: float, doubt: float = limits.MEASURED_DOUBT) -> Gain:
+    """Of removing this share of the time, where the waste takes `whole`."""
+    gain = removing(evidence, COMPUTE, share, doubt)
+    return replace(gain, ceiling=max(evidence.speedup(whole), (gain.range or (1, 1))[1]), limit="work")
+
+
+def _forward_spot(evidence: Evidence) -> Spot | None:
+    return lines.spot_at(evidence.track.source, evidence.counted.compute.forward_site) if evidence.counted else None
+
+
+def _saved_by_shorter_kernels(evidence: Evidence, left: float) -> float:
+    """The share of the time that goes if the model's kernels take `left` of theirs. Launching them takes as long."""
+    tables, track = evidence.focus[0], evidence.track
+    main = track.role[tables.detail.rows] == MAIN
+    if not main.any():
+        return 0.0
+    phases = [phase for phase in MODEL_PHASES if phase != Phase.OPTIMIZER]
+    gap, idle, host = (
+        np.asarray(seconds[main], float) for seconds in (tables.detail.gap, tables.detail.idle, tables.detail.host)
+    )
+    busy = gap - idle
+    in_model = 1 - busy[:, Phase.OPTIMIZER].sum() / max(busy[:, [*MODEL_PHASES, Phase.BETWEEN]].sum(), 1e-9)
+    saved = evidence.model_share * in_model * (1 - left)
+    # A host that is far ahead waits for room in the queue, which is no cost of its own.
+    launching = sum(
+        min(float(np.quantile(host[:, phase], limits.UNHINDERED)), limits.SLOWEST_LAUNCH * (count or math.inf))
+        for phase, count in ((phase, evidence.host.operations.get(phase)) for phase in phases)
+    )
+    in_passes = float(gap[:, phases].sum(axis=1).mean())
+    steps = float(track.totals(track.role == MAIN).sum()) / max(1, evidence.steady_steps)
+    room = (in_passes / max(float(gap.sum(axis=1).mean()), 1e-9) - launching / steps) * steps / evidence.per_step(1)
+    return float(np.clip(room, 0, saved))
+
+
+class Padding(NamedTuple):
+    share: float  # of the positions
+    width: float  # of a batch, on average
+    length: float  # of a text
+    # What each change gains. None where it does not apply, or gains too little.
+    longest: float | None
+    grouping: float | None  # on top of that
+    packing: float | None
+    is_told: bool
+    has_one_text: bool
+
+
+def padding(evidence: Evidence) -> Diagnoses:
+    """A model that also takes images or sounds may need its texts at a fixed width, and spends little on them."""
+    lengths, model, feed = evidence.lengths, evidence.model, evidence.training_feed
+    if not (lengths and model and feed and model.inputs) or any(map(_HAS_PIXELS.match, model.inputs)):
+        return
+    if evidence.part("generation"):  # the loader's texts are then only the prompts
+        return
+    in_attention = evidence.counted.share("attention") if evidence.counted else 0.0
+
+    def saved(widths: Array) -> float:
+        linear, square = (float((widths**power).sum() / (lengths.width**power).sum()) for power in (1, 2))
+        return _saved_by_shorter_kernels(evidence, (1 - in_attention) * linear + in_attention * square)
+
+    def gain(share: float, over: float = 0.0, least: float = limits.WORTHWHILE) -> float | None:
+        return evidence.speedup(share) if evidence.speedup(share) >= least * evidence.speedup(over) else None
+
+    values, whole, longest = evidence.settings, saved(lengths.real), saved(lengths.at_the_longest)
+    is_grouped = values.get("group_by_length") or values.get("train_sampling_strategy") == "group_by_length"
+    can_group = lengths.is_one_table and not (is_grouped or feed.info.iterable)
+    grouped = saved(lengths.grouped(feed.info.length)) if can_group else 0.0
+    keeps_apart = "flash" in (model.attention or "") and not model.recurs_or_convolves
+    facts = Padding(
+        share=lengths.padding_share,
+        width=float(lengths.width.mean()),
+        length=float(lengths.real.mean()),
+        longest=gain(longest),
+        grouping=gain(grouped, longest, limits.WORTH_ANOTHER_ORDER),
+        packing=gain(whole) if keeps_apart and values.get("padding_free") is False else None,
+        is_told=lengths.is_told,
+        has_one_text=lengths.is_one_table,
+    )
+    changes = (
+        [Change(Knob.PADDING_FREE, True)]
+        if facts.packing
+        else [Change(Knob.GROUP_BY_LENGTH, True)] * bool(facts.grouping)
+    )
+    share = whole if facts.packing else grouped if facts.grouping else longest
+    if facts.longest or changes:
+        yield _found(evidence, "padding", facts, _without(evidence, share, whole), _forward_spot(evidence), *changes)
+    elif gain(whole, least=limits.MUCH_TO_GAIN) and not is_grouped:
+        yield _found(evidence, "padding", facts, _without(evidence, 0, whole).only_ceiling, _forward_spot(evidence))
+
+
+class Recomputing(NamedTuple):
+    share: float
+    activations: float  # bytes that it saves, for the largest batch
+    peak: float
+    room: float
+    all_fit: bool
+    saw_the_largest: bool | None  # batch
+
+
+def recomputing(evidence: Evidence) -> Diagnoses:
+    part, memory, tables = evidence.part("recompute"), peak_and_room(evidence), evidence.focus[0]
+    if not (part and memory and len(read := part.spans.where(np.isfinite(part.spans["amount"])))):
+        return
+    sizes = tables.steps.filled("elements") / np.maximum(tables.steps["count"], 1)
+    usual, lengths = float(sizes[evidence.track.role == MAIN].mean()), evidence.lengths
+    # For a pass of the usual size. A step's own size is a sum over its passes, which hides the longest.
+    each = (
+        read["amount"] / read["items"] * (usual or 1) / np.where(usual, sizes[evidence.track.rows_at(read["time"])], 1)
+    )
+    spread = float(sizes[evidence.track.role == MAIN].max()) / usual if usual else 1.0
+    spread = max(spread, float(lengths.width.max() / lengths.width.mean())) if lengths else spread
+    activations, (peak, room) = float(np.median(each)) * spread, memory
+    if peak + activations / 2 <= room:
+        all_fit, finished = peak + activations <= room, status.run_info(evidence.run).state == "finished"
+        facts = Recomputing(part.share, activations, peak, room, all_fit, finished or spread < limits.SAME_SIZE or None)
+        gain = _without(evidence, part.share / (1 if all_fit else 2), part.share)
+        change = Change(Knob.RECOMPUTE, 0 if all_fit else 2)
+        yield _found(evidence, "needless-recompute", facts, gain, _forward_spot(evidence), change)
+
+
+class FrozenWork(NamedTuple):
+    parts: list[tuple[str, float]]  # by name, with their shares of the time
+    epochs: float | None  # None where the job was stopped in its first
+    is_a_reference: bool  # of a trainer that can store its results
+    inputs_repeat: bool | None
+    stays_the_same: bool | None  # its weights
+
+    @property
+    def share(self) -> float:
+        return sum(share for _, share in self.parts)
+
+
+def _may_repeat(part: TimedPart) -> bool:
+    """Random numbers that were drawn before it have most likely gone into its input, unless that is a text."""
+    if part.mostly(SpanFlag.DRAWS) or part.mostly(SpanFlag.WEIGHTS_CHANGED):
+        return False
+    return part.mostly(SpanFlag.TAKES_IDS) or not (
+        part.mostly(SpanFlag.AFTER_DRAWS) or part.mostly(SpanFlag.AFTER_TRAINED)
+    )
+
+
+def _epochs(evidence: Evidence) -> float | None:
+    feed, values = evidence.training_feed, evidence.settings
+    if not feed:
+        return None
+    length, planned = feed.info.length, values.get("num_train_epochs")
+    if length and (steps := values.get("max_steps") or 0) > 0:
+        return float(steps * values.get("gradient_accumulation_steps", 1) / length)
+    seen = len(feed.record.epoch_starts)
+    return planned or (seen if seen > 1 or status.run_info(evidence.run).state == "finished" else None)
+
+
+def frozen_work(evidence: Evidence) -> Diagnoses:
+    """With adapters, a trainer's reference model is the model itself, with those turned off."""
+    feed, values = evidence.training_feed, evidence.settings
+    is_a_reference = values.get("precompute_ref_log_probs") is False
+    parts = [
+        one
+        for one in evidence.parts
+        if one.info.kind == "frozen" or (is_a_reference and one.info.kind == "gradient-free")
+    ]
+    parts = [one for one in parts if one.share >= limits.SMALLEST_LINE and _may_repeat(one)]
+    if not (parts and evidence.track.trains) or evidence.generation_shares.any() or values.get("sync_ref_model"):
+        return
+    draws, epochs = feed.record.dataset.draws if feed else None, _epochs(evidence)
+    if draws or (epochs or 2) <= 1:
+        return
+    facts = FrozenWork(
+        parts=[(one.info.name, one.share) for one in parts],
+        epochs=epochs,
+        is_a_reference=is_a_reference,
+        inputs_repeat=is_a_reference
+        or (draws is False and not any(one.mostly(SpanFlag.AFTER_DRAWS) for one in parts))
+        or None,
+        stays_the_same=is_a_reference or not any(one.info.is_copy for one in parts) or None,
+    )
+    gain = _without(evidence, facts.share * (1 - 1 / (epochs or math.inf)), facts.share)
+    changes = [Change(Knob.STORE_REFERENCE, True)] * is_a_reference
+    yield _found(
+        evidence, "repeated-frozen-work", facts, gain if epochs else gain.only_ceiling, parts[0].spot, *changes
+    )
+
+
+class Emulation(NamedTuple):
+    card: str
+    share: float  # of the time, in those products
+    trains_in_float32: bool | None  # as a scaler of gradients needs
+
+
+def emulation(evidence: Evidence) -> Diagnoses:
+    counted, card, model = evidence.counted, evidence.track.binding, evidence.model
+    if not (card and model and limits.VOLTA <= (card.capability or 0) < limits.AMPERE):
+        return
+    if (counted.precision if counted else model.precision) != "bfloat16":
+        return
+    recomputed = (part.share if (part := evidence.part("recompute")) else 0.0) / (evidence.model_share or 1)
+    products = limits.UNCOUNTED_IN_PRODUCTS
+    if counted and counted.total:
+        products = counted.seconds_in("bfloat16") / max(
+            evidence.per_step(evidence.model_share) * (1 - recomputed), 1e-9
+        )
+    products, peaks = min(products, limits.MOST_IN_EMULATION), counted and counted.peaks
+    faster = peaks.half / peaks.float32 if peaks else limits.HALF_OVER_FLOAT32
+    saved = _saved_by_shorter_kernels(evidence, 1 - products * (1 - 1 / faster))
+    in_float32 = not evidence.track.trains or (model.trained_dtype == "float32" if model.trained_dtype else None)
+    facts = Emulation(card.name or "This GPU", products * evidence.model_share, in_float32)
+    gain = _without(evidence, saved, facts.share, limits.ESTIMATED_DOUBT)
+    yield _found(evidence, "emulated-precision", facts, gain, _forward_spot(evidence), Change(Knob.NATIVE_HALF, True))

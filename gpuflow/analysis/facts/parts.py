@@ -1,0 +1,65 @@
+"""The parts of the steps that were timed apart: generation, rewards, passes without gradients, and recomputing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuflow.analysis.diagnosis import Spot
+from gpuflow.analysis.facts import lines
+from gpuflow.analysis.rows.raw import TrackTables
+from gpuflow.analysis.rows.track import GENERATION, MAIN
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Rows
+
+_ALWAYS_TIMED = ("generation", "rollout", "rewards")  # the others only on detailed steps
+
+
+@dataclass
+class TimedPart:
+    info: events.Part
+    spans: Rows
+    share: float  # of the steady state
+    stack: lines.Stack
+
+    @property
+    def spot(self) -> Spot:
+        return Spot(lines.user_frames(self.stack), lines.library_call(self.stack), lines.library_line(self.stack))
+
+    @property
+    def seconds(self) -> float:
+        return float(self.spans.filled("duration").sum())
+
+    def mostly(self, flag: int) -> bool:
+        return bool(2 * (self.spans["flags"] & flag > 0).sum() > len(self.spans))
+
+    def mean(self, column: str) -> float | None:
+        known = self.spans[column][np.isfinite(self.spans[column])]
+        return float(known.mean()) if len(known) else None
+
+
+def parts_of(tables: TrackTables) -> list[TimedPart]:
+    """Those in the main loop, and not in evaluation. The longest is first."""
+    track, spans = tables.track, tables.source.read(schema.SPANS)
+    if not len(spans):
+        return []
+    middles = spans["time"] + spans.filled("duration") / 2
+    rows, seconds = track.rows_at(middles), track.seconds.sum(axis=0)
+    in_loop, steady = (track.role == MAIN) | (track.role == GENERATION), float(seconds[track.steady].sum()) or 1.0
+    # An evaluation without a loader may begin inside the step before it, and a step may not be timed to its end.
+    counts = in_loop[rows] & (middles < track.end[-1])
+    main = track.role == MAIN
+    stands_for = float(seconds[main].sum()) / (float(seconds[main & track.detailed].sum()) or 1.0)
+    alike: dict[tuple[str, str], list[events.Part]] = defaultdict(list)
+    for info in tables.source.all(events.Part):
+        alike[info.kind, info.name].append(info)
+    found = []
+    for (kind, _), infos in alike.items():
+        is_own = counts & np.isin(spans["part"], [one.id for one in infos])
+        if len(own := spans.where(is_own if kind in _ALWAYS_TIMED else is_own & (main & track.detailed)[rows])):
+            info = max(infos, key=lambda one: float(own.filled("duration")[own["part"] == one.id].sum()))
+            share = float(own.filled("duration").sum()) / steady * (1 if kind in _ALWAYS_TIMED else stands_for)
+            found.append(TimedPart(info, own, min(1.0, share), lines.stack_at(tables.source, info.site)))
+    return sorted(found, key=lambda part: -part.share)

@@ -1,0 +1,196 @@
+"""A busy GPU that does needless work, and jobs that look so and are not. The labels are model-written."""
+
+import torch
+from harness import Model, Samples, case, main, on_gpu, update
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+LOADER_ADVICE = ["num_workers", "pin_memory", "persistent_workers", "prefetch_factor"]
+
+
+def pad(sentences, width):
+    tokens = torch.zeros(len(sentences), width, dtype=torch.long)
+    for row, sentence in zip(tokens, sentences):
+        row[: len(sentence)] = sentence
+    return {"input_ids": tokens, "attention_mask": (tokens != 0).long()}
+
+
+# Pad to the batch's longest text, not to the model's limit.
+@case(verdict="compute-bound", efficiency=["padding"], never=LOADER_ADVICE)
+def padded_to_the_model_limit(fixed, **loader):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    def collate(sentences):
+        return pad(sentences, max(map(len, sentences)) if fixed else 512)
+
+    model, optimizer = on_gpu(BertForSequenceClassification(BertConfig(num_hidden_layers=4, vocab_size=2000)))
+    texts = Samples(8 * 65, lambda i: torch.ones(12 + i * 7 % 30, dtype=torch.long))
+    for batch in DataLoader(texts, 8, collate_fn=collate, **loader):
+        optimizer.zero_grad()
+        model(**{key: value.cuda() for key, value in batch.items()}).logits.sum().backward()
+        optimizer.step()
+
+
+def wide_layers(count):
+    with torch.device("cuda"):
+        return nn.Sequential(*(nn.Linear(2048, 2048, dtype=torch.bfloat16) for _ in range(count)))
+
+
+# Its activations take under 1 GiB of 8.
+@case(verdict="compute-bound", efficiency=["needless-recompute"])
+def recomputes_with_memory_to_spare(fixed):
+    blocks, x = (
+        nn.ModuleList(wide_layers(4) for _ in range(4)),
+        torch.zeros(2048, 2048, device="cuda", dtype=torch.bfloat16),
+    )
+    for block in blocks:
+        block[1:].requires_grad_(False)
+    optimizer = torch.optim.SGD([weight for weight in blocks.parameters() if weight.requires_grad], lr=0.01)
+    for _ in range(120):
+        y = x
+        for block in blocks:
+            y = block(y) if fixed else checkpoint(block, y, use_reentrant=False)
+        y.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+# The same inputs go through the same frozen encoder in every epoch.
+@case(verdict="compute-bound", efficiency=["repeated-frozen-work"])
+def frozen_encoder_in_every_epoch(fixed, **loader):
+    encoder, (head, optimizer) = wide_layers(24).requires_grad_(False).eval(), on_gpu(wide_layers(3))
+    rows, stored = torch.rand(12, 1024, 2048, dtype=torch.bfloat16), {}
+    for _ in range(20):
+        for index, x in enumerate(DataLoader(rows, None, **loader)):
+            with torch.no_grad():
+                features = stored[index] if fixed and index in stored else encoder(x.cuda())
+            if fixed:
+                stored[index] = features
+            update(head, optimizer, features)
+
+
+@case(cause="unbatched-inference", never_says=["learning rate"], whole=True)
+def one_text_at_a_time(fixed):
+    from transformers import BertConfig, BertModel
+
+    model, size = (
+        BertModel(BertConfig(num_hidden_layers=4, hidden_size=192, vocab_size=2000)).cuda().eval(),
+        32 if fixed else 1,
+    )
+    with torch.inference_mode():
+        for _ in range(2560 // size):
+            model(torch.ones(size, 24, dtype=torch.long).cuda()).pooler_output.cpu()
+
+
+@case(memory="large-logits", says=["vocabulary"], oom=True)
+def logits_fill_the_card(fixed, **loader):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(
+        vocab_size=128_000, hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4
+    )
+    model, optimizer = on_gpu(LlamaForCausalLM(config).bfloat16())
+    for tokens in DataLoader(Samples(64, lambda _: torch.ones(1024, dtype=torch.long)), 2 if fixed else 14, **loader):
+        model(tokens.cuda(), labels=tokens.cuda()).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@case(not_efficiency=["needless-recompute"], env={"SIMGPU_MEMORY_GIB": "1.5"})
+def recomputes_because_it_must(fixed):
+    blocks = nn.ModuleList(nn.Sequential(*wide_layers(1), *(nn.GELU() for _ in range(8))) for _ in range(8))
+    optimizer = torch.optim.SGD(blocks.parameters(), lr=0.01)
+    for _ in range(40):
+        y = torch.zeros(8192, 2048, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        for block in blocks:
+            y = checkpoint(block, y, use_reentrant=True)
+        y.sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def beside_a_frozen_encoder(load=None, before=lambda x: x, after=lambda encoder: None, epochs=6, dropout=0.0):
+    encoder, (head, optimizer) = wide_layers(24).requires_grad_(False), on_gpu(wide_layers(3))
+    encoder.append(nn.Dropout(dropout))
+    rows = Samples(60 // epochs, load or (lambda _: torch.zeros(1024, 2048, dtype=torch.bfloat16)))
+    for _ in range(epochs):
+        for x in DataLoader(rows, None):
+            with torch.no_grad():
+                features = encoder(before(x.cuda()))
+            update(head, optimizer, features)
+            after(encoder)
+
+
+NOT_TO_STORE = {"not_efficiency": ["repeated-frozen-work"]}
+
+
+@case(**NOT_TO_STORE)
+def frozen_encoder_after_augmenting(fixed):
+    beside_a_frozen_encoder(load=lambda _: torch.full((1024, 2048), float(torch.rand(())), dtype=torch.bfloat16))
+
+
+@case(**NOT_TO_STORE)
+def frozen_teacher_of_noised_inputs(fixed):
+    beside_a_frozen_encoder(before=lambda x: x + torch.randn_like(x))
+
+
+@case(**NOT_TO_STORE)
+def frozen_encoder_with_dropout(fixed):
+    beside_a_frozen_encoder(dropout=0.1)
+
+
+@case(**NOT_TO_STORE)
+def teacher_is_a_moving_average(fixed):
+    beside_a_frozen_encoder(after=lambda encoder: torch._foreach_mul_(list(encoder.parameters()), 0.99))
+
+
+@case(**NOT_TO_STORE)
+def frozen_encoder_for_one_epoch(fixed):
+    beside_a_frozen_encoder(epochs=1)
+
+
+@case(efficiency=["repeated-frozen-work"])
+def frozen_backbone_inside_the_model(fixed):
+    model, optimizer = on_gpu(nn.Sequential(wide_layers(24).requires_grad_(False), wide_layers(3)))
+    for _ in range(6):
+        for x in DataLoader(torch.zeros(10, 1024, 2048, dtype=torch.bfloat16), None):
+            update(model, optimizer, x.cuda())
+
+
+# Each new float learning rate recompiles the optimizer's step.
+@case(cause="recompilation", fix="lr=torch.tensor", whole=True)
+def learning_rate_is_a_float(fixed):
+    model = nn.Sequential(Model(10), nn.Linear(8, 8)).cuda()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=torch.tensor(1e-3) if fixed else 1e-3)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 1000)
+    apply_gradients = torch.compile(lambda: optimizer.step(), backend="aot_eager")
+    for x in DataLoader(Samples(8 * 120), 8):
+        optimizer.zero_grad()
+        model(x.cuda()).sum().backward()
+        apply_gradients()
+        scheduler.step()
+
+
+class Watchful(nn.Module):
+    def __init__(self, checks):
+        super().__init__()
+        self.first, self.second, self.checks = wide_layers(4), wide_layers(4), checks
+
+    def forward(self, x):
+        x = self.first(x)
+        if self.checks and x.isnan().any():
+            x = x.nan_to_num()
+        return self.second(x)
+
+
+@case(efficiency=["graph-breaks"], flops=(8 * 3 - 1) * 2 * 1024 * 2048**2)
+def compiled_model_branches(fixed):
+    model, optimizer = on_gpu(Watchful(not fixed))
+    model.compile(backend="aot_eager")
+    for _ in range(300):
+        update(model, optimizer, torch.zeros(1024, 2048, device="cuda", dtype=torch.bfloat16))
+
+
+if __name__ == "__main__":
+    main()
