@@ -31,6 +31,7 @@ nav:
       - dashboard.md
       - fixes/recipes.md
       - efficiency.md
+      - fine-tuning.md
       - memory.md
       - explain.md
       - traces.md

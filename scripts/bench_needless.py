@@ -44,7 +44,9 @@ def judge(name: str, label: score.Json, rounds: int) -> bool:
         [score.seconds(score.launch(JOBS, name, label, *extra)) for extra in ((), ("--fixed",))] for _ in range(rounds)
     )
     gain, fixed = statistics.median(before / after for before, after in pairs), report_of(name, label, "--fixed")
-    is_silent = waste not in [finding.cause for finding in (*fixed.findings, *fixed.efficiency.findings)]
+    # One exchange for each update is still a wait, but no longer a needless one.
+    again = [one for one in (*fixed.findings, *fixed.efficiency.findings) if one.cause == waste]
+    is_silent = not any(waste != "gradient-sync" or "exchange-once" in one.remedies for one in again)
     passes = is_silent and abs(gain / lead.predicted_speedup - 1) <= TOLERANCE
     figures = f"predicted {lead.predicted_speedup:.2f}x, measured {gain:.2f}x"
     print(f"{'ok  ' if passes else 'MISS'} {name}: {waste}, {figures}{'' if is_silent else ', and again when fixed'}")

@@ -25,7 +25,16 @@ from support import ENV, GPUFLOW, JOBS, ROOT, TESTS, TORCHRUN, WORKLOADS, call, 
 from gpuflow.record.folders import host_name
 
 STORED = TESTS / "recorded"
-WORKLOAD_FILES = ("cases.py", "more_cases.py", "reported.py", "premises.py", "platforms.py", "misplaced.py")
+WORKLOAD_FILES = (
+    "cases.py",
+    "more_cases.py",
+    "reported.py",
+    "premises.py",
+    "platforms.py",
+    "misplaced.py",
+    "needless.py",
+    "libraries.py",
+)
 WITHOUT_PTRACE = ("costly_transform", "costly_collate", "blocking_logger", "rank_zero_watches_gradients")
 LOOPS = dict.fromkeys(
     (

@@ -75,7 +75,7 @@ def _report(analysis: Analysis) -> Report:
         if all(can_make(change.knob, found.origins) for change in found.changes)
         and ((finding := worded(found)).remedies or found.cause in narrative.NEEDLESS)
     ]
-    report.efficiency.findings.sort(key=lambda finding: -(finding.predicted_speedup or 0))
+    report.efficiency.findings.sort(key=narrative.worth_of, reverse=True)
     for stage in report.stages:
         stage.finding = worded(found) if (found := analysis.stage_diagnoses.get(stage.name)) else None
     report.memory.findings = [

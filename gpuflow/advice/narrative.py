@@ -22,6 +22,7 @@ from gpuflow.analysis.thresholds import (
     LONG_ENDING,
     LONG_START,
     LONG_START_SHARE,
+    NEAR_TIE,
     SMALLEST_LINE,
     URGENT_LEAK,
 )
@@ -182,6 +183,11 @@ def title(report: Report) -> str:
     if not died_of_memory(report):
         return "failed" if died(report.run) and report.run.exit_status != -signal.SIGTERM else report.verdict
     return "failed" if report.memory.findings[0].cause == "unknown" and not report.memory.oom else "out of memory"
+
+
+def worth_of(finding: results.Finding) -> float:
+    """For ranking changes to a model's computing. A measured waste goes before a rule of thumb that is nearly level."""
+    return (finding.predicted_speedup or 0) * (NEAR_TIE if finding.cause in NEEDLESS else 1)
 
 
 def efficiency_comes_first(report: Report) -> bool:

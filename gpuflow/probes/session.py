@@ -23,7 +23,6 @@ from gpuflow.probes.pytorch.generation import GenerationProbe
 from gpuflow.probes.pytorch.identity import Identity
 from gpuflow.probes.pytorch.loaders import LoaderProbe
 from gpuflow.probes.pytorch.model import ModelProbe, gpu_of
-from gpuflow.probes.pytorch.passes import PassProbe
 from gpuflow.probes.pytorch.pauses import PauseProbe
 from gpuflow.probes.pytorch.postmortem import PostMortem
 from gpuflow.probes.pytorch.training import TrainingProbe
@@ -48,11 +47,8 @@ class Session:
         self.process, self._import_seconds = Process(settings), import_seconds
         self.model, self.allocator, self.identity = ModelProbe(), AllocatorProbe(self.process), Identity(self.process)
         self.spans, self.compiler = Spans(self.process), CompilerProbe(self.process)
-        self.passes, self.generation = (
-            PassProbe(self.process, self.spans, self.model),
-            GenerationProbe(self.process, self.spans),
-        )
-        forwards = ForwardProbe(self.process, self.model, self.passes, self.generation)
+        self.generation = GenerationProbe(self.process, self.spans)
+        forwards = ForwardProbe(self.process, self.model, self.spans, self.generation)
         self.detail = DetailSwitch(self.process, forwards, WaitProbe(self.process))
         self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
         self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
@@ -128,7 +124,7 @@ class Session:
             self._find_device()
         self.efficiency.step_ended(self.detail.waits.compiled)
         self.detail.forwards.on_call = None
-        self.passes.step_ended()
+        self.detail.forwards.recomputes.step_ended()
         if self.detail.forwards.on and not detailed:  # an evaluation may be over
             self.detail.turn_off()
         if tracker.clock and (detailed or now >= self.allocator.due):
@@ -160,9 +156,10 @@ class Session:
             return
         if self.process.tracker.clock and not was_detailed:
             self.allocator.read(schema.Phase.END)  # so that the step's allocations can be counted
-        counts = self.efficiency.step_begins()
-        self.detail.forwards.on_call = self.efficiency.module_called if counts else None
-        self.passes.step_begins(counts)
+        forwards = self.detail.forwards
+        forwards.on_call = self.efficiency.module_called if self.efficiency.step_begins() else None
+        forwards.passes.step_begins()
+        forwards.recomputes.step_begins()
         self.detail.turn_on()
 
     def _describe_rank(self) -> None:
@@ -206,7 +203,8 @@ class Session:
         _inherited_clocks.extend(self._clocks.values())
         for probe in (self.model, self.allocator, self.identity, self.efficiency):
             probe.reset()
-        for part in (self.spans, self.passes, self.generation, self.compiler):
+        forwards = self.detail.forwards
+        for part in (self.spans, forwards.passes, forwards.recomputes, self.generation, self.compiler):
             part.reset()
         self._open_record()
         if ticket:

@@ -15,6 +15,7 @@ from gpuflow.results import Basis, Edit, Finding, Report
 CALLERS_SHOWN = 3
 # Remedies that the gain needs, and that the text to paste does not cover.
 WITH_THE_EDITS = ("copy-without-blocking", "pad-to-the-longest", "use-vllm")
+WITHOUT_EDITS = ("group-by-length",)  # the gain needs them too, where they follow another remedy
 Role = Literal[
     "cause", "line", "caller", "call", "where", "paste", "fix", "note", "gain", "job", "evidence", "side effect"
 ]
@@ -56,7 +57,9 @@ def rows_of(finding: Finding) -> list[Row]:
         rows.append(Row("call", "in", phrases.library_line(inside)))
     rows += edit_rows(finding.edits)
     fixes = [fix for fix in finding.fixes if fix not in finding.notes]
-    needed = (name in WITH_THE_EDITS for name in chain(finding.remedies, repeat("")))
+    needed = (
+        name in (*WITH_THE_EDITS, *WITHOUT_EDITS * (not finding.edits)) for name in chain(finding.remedies, repeat(""))
+    )
     rows += [Row("fix", "Fix", fix, next(needed) or not (number or finding.edits)) for number, fix in enumerate(fixes)]
     rows += [Row("note", "Note", note) for note in finding.notes]
     rows += [Row("gain", "Gain", gain)] if (gain := _gain(finding)) else []

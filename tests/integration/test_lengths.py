@@ -1,65 +1,31 @@
-"""A loader's length is worked out without a call of the job's code, or is left unknown."""
+"""The lengths of a batch's texts, as the probes read them."""
 
-import numpy
-import pandas
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, Subset, TensorDataset
 
-from gpuflow.probes.pytorch.loader_settings import batches_in
+from gpuflow.probes.pytorch.work import tokens_in
+from gpuflow.record.schema import NOT_FILLED, TOLD
 
-
-class Stored:
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __len__(self):
-        """A docstring is no effect."""
-        return len(self.rows)
-
-
-class Windows(Stored):
-    width = 3
-
-    @property
-    def count(self):
-        return self.rows.shape[0]
-
-    def __len__(self):
-        return self.count - self.width + 1
-
-
-class Counted(Stored):
-    def __len__(self):
-        self.rows.append(0)
-        return 10
+IDS = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 9], [5, 9, 9, 9]])
+MASK = (IDS != 9).long()
 
 
 @pytest.mark.parametrize(
-    "options", [{"batch_size": 4}, {"batch_size": 4, "drop_last": True, "shuffle": True}, {"batch_size": None}]
-)
-@pytest.mark.parametrize(
-    "dataset",
+    ("batch", "texts"),
     [
-        range(10),
-        torch.ones(10),
-        TensorDataset(torch.ones(11)),
-        Stored(pandas.DataFrame({"a": range(13)})),
-        Windows(numpy.ones(20)),
-        ConcatDataset([Subset(Stored([1] * 9), [1, 2]), Stored("abcde")]),
+        ({"input_ids": IDS, "attention_mask": MASK}, [([4, 2, 1], 4, TOLD)]),
+        ({"input_ids": IDS.flip(1), "attention_mask": MASK.flip(1).bool()}, [([4, 2, 1], 4, TOLD)]),
+        ({"input_ids": IDS, "labels": IDS.where(IDS != 9, -100)}, [([4, 2, 1], 4, TOLD)]),
+        ({"input_ids": IDS, "labels": IDS}, [([4, 2, 1], 4, 9)]),
+        ((IDS, torch.zeros(3)), [([4, 2, 1], 4, 9)]),
+        ({"input_ids": torch.arange(12).view(3, 4), "labels": torch.full((3, 4), -100)}, [([4] * 3, 4, NOT_FILLED)]),
+        (
+            {"a_input_ids": IDS, "a_attention_mask": MASK, "b_input_ids": IDS[:, :2], "b_attention_mask": MASK[:, :2]},
+            [([4, 2, 1], 4, TOLD), ([2, 2, 1], 2, TOLD)],
+        ),
+        ({"input_features": torch.zeros(3, 2, 4), "attention_mask": MASK}, None),
+        (object(), None),
     ],
-    ids=lambda dataset: type(dataset).__name__,
 )
-def test_the_length_is_the_one_that_len_gives(dataset, options):
-    loader = DataLoader(dataset, **options)
-    assert batches_in(loader, calls_len=False) == len(loader)
-
-
-def test_a_rank_gets_its_share():
-    assert batches_in(DataLoader(range(40), 2, sampler=DistributedSampler(range(40), 4, 0)), calls_len=False) == 5
-
-
-def test_a_length_with_an_effect_is_known_only_to_a_trial():
-    loader = DataLoader(Stored(Counted(calls := [])), 2)
-    assert (batches_in(loader, calls_len=False), calls) == (None, [])
-    assert batches_in(loader, calls_len=True) == 5
+def test_lengths(batch, texts):
+    assert getattr(tokens_in(batch, 3), "texts", None) == texts

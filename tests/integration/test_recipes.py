@@ -41,7 +41,7 @@ def test_every_recipe_runs(tmp_path, monkeypatch):
     assert [prepared[0].item(), prepared[0].item()] == [-2, -2]
     assert names["decode-on-gpu"]["batch"].shape == (4, 3, 224, 224)
     assert names["augment-on-gpu"]["batch"].dtype == torch.float32
-    assert names["tokenise-once"]["dataset"][0][0][:5].tolist() == [2, 5, 6, 3, 0]
+    assert next(iter(names["tokenise-once"]["loader"]))["input_ids"].tolist() == [[2, 5, 6, 3], [2, 6, 3, 0]]
     assert names["shards"]["read_sample"](2) == files[2].read_bytes()
 
 

@@ -24,16 +24,16 @@ FITS_A_LINE = """
 TUNE = ("tune", "--yes", "--numerics", "--seconds", 0.5, "--rounds", 2)
 
 
-@pytest.mark.parametrize("name", ["resnet", "vit", "gpt"])
+@pytest.mark.parametrize("name", ["resnet", "vit", "gpt", "frozen", "mixed", "compiled"])
 def test_flops_are_within_5_percent_of_torchs_counter(tmp_path, name):
     run = record(tmp_path, JOBS / "counted.py", name, gpus=1)
     assert run.report["efficiency"]["flops_per_step"] == pytest.approx(int(run.result.stdout.split()[-1]), rel=0.05)
 
 
-def test_counting_recomputes_nothing_and_does_not_guess_at_a_frozen_part(tmp_path):
+def test_counting_recomputes_nothing_and_does_not_guess_at_a_recurrent_part(tmp_path):
     recomputed = record(tmp_path, JOBS / "counted.py", "recomputed")
     assert (recomputed.result.stdout.split()[0], bool(recomputed.report["efficiency"]["tflops"])) == ("60", True)
-    assert record(tmp_path, JOBS / "counted.py", "frozen").report["efficiency"]["flops_per_step"] is None
+    assert record(tmp_path, JOBS / "counted.py", "recurrent").report["efficiency"]["flops_per_step"] is None
 
 
 def test_a_float32_gpt_on_a_hopper_card(tmp_path):

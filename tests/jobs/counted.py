@@ -43,8 +43,36 @@ class Recomputed(Gpt):
 
 
 def frozen():
+    """Before the layer that trains, and after it."""
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 1, 1), nn.Conv2d(8, 8, 3, 1, 1), nn.Linear(16, 64)]
+    model = nn.Sequential(*layers).requires_grad_(False)
+    model[1].requires_grad_()
+    return model, torch.zeros(2, 3, 32, 32)
+
+
+def recurrent():
     """Its small head is used so often that, counted each time, it would seem to explain all the weights."""
-    return nn.Sequential(nn.Linear(256, 64).requires_grad_(False), *[nn.Linear(64, 64)] * 8), torch.zeros(2, 256)
+    return nn.Sequential(nn.GRUCell(256, 64), *[nn.Linear(64, 64)] * 32), torch.zeros(2, 256)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(weight)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient @ context.saved_tensors[0], None
+
+
+class Mixed(Gpt):
+    """A block under reentrant checkpointing, and a frozen head in a function of its own."""
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        x = checkpoint(self.block, x, use_reentrant=True) if trains else self.block(x)
+        return Product.apply(x, self.head.weight.requires_grad_(False))
 
 
 def step():
@@ -55,12 +83,17 @@ def step():
 
 ids = torch.zeros(2, 64, dtype=torch.long)
 builders = {"resnet": resnet, "vit": vit, "frozen": frozen, "gpt": lambda: (Gpt(), ids)}
-builders["recomputed"] = lambda: (Recomputed(), ids)
+builders |= {"recomputed": lambda: (Recomputed(), ids), "mixed": lambda: (Mixed(), ids), "recurrent": recurrent}
+builders["compiled"] = builders["gpt"]
 model, x = (part.to("cuda" if torch.cuda.is_available() else "cpu") for part in builders[sys.argv[1]]())
 optimizer = torch.optim.SGD(model.parameters(), 0.0)
+plain, trains = model, True
+if sys.argv[1] == "compiled":
+    model = torch.compile(model, backend="aot_eager")
 for _ in range(10):
     step()
 print(Recomputed.runs)
+model, trains = plain, False  # torch's counter would count what is computed twice
 with FlopCounterMode(display=False) as counter:
     step()
 print(counter.get_total_flops())

@@ -15,6 +15,7 @@ from gpuflow.analysis.diagnosis import Change, Knob, Origin, Place, Places
 from gpuflow.analysis.facts.peaks import peaks_of
 from gpuflow.analysis.repeats import check_losses
 from gpuflow.record import schema
+from gpuflow.record.events import Binding
 from gpuflow.record.writer import Writer
 from gpuflow.trials.attempts import Attempts, Options
 from gpuflow.trials.search import Search
@@ -54,13 +55,34 @@ def pastes(report):
     [
         ("NVIDIA L40S", 362), ("NVIDIA L4", 121), ("NVIDIA L40", None), ("NVIDIA A10G", None), ("NVIDIA A10", 125),
         ("NVIDIA A100 80GB PCIe", 312), ("NVIDIA H100 PCIe", 756), ("NVIDIA H100 80GB HBM3", 989), ("NVIDIA H200", 989),
-        ("NVIDIA H100 NVL", None), ("NVIDIA GeForce RTX 4090", 165.2), ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
+        ("NVIDIA H100 NVL", 835), ("NVIDIA GeForce RTX 4090", 165.2), ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
         ("NVIDIA GeForce RTX 3090 Ti", None), ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None), ("NVIDIA T400", None),
         ("Tesla V100-PCIE-16GB", 112), ("NVIDIA RTX A1000", None),
     ],
 )  # fmt: skip
 def test_peaks(name, half):
-    assert getattr(peaks_of(name), "half", None) == half
+    assert getattr(peaks_of(Binding(time=0, kind="cuda", name=name)), "half", None) == half
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "multiprocessors", "megahertz", "float32", "half"),
+    [
+        # Under other names, cards whose published figures are in the table.
+        ("Tesla X", 7.5, 40, 1590, 8.1, 65), ("Tesla X", 7.0, 80, 1530, 15.7, 125), ("X", 8.0, 108, 1410, 19.5, 312),
+        ("X", 8.6, 72, 1695, 31.2, 125), ("X", 8.9, 142, 2520, 91.6, 362), ("GeForce X", 8.6, 82, 1695, 35.6, 71),
+        ("GeForce X", 8.9, 128, 2520, 82.6, 165.2), ("GeForce X", 12.0, 170, 2407, 105, 209.5),
+        ("Tesla P100-PCIE-16GB", 6.0, 56, 1303, 9.3, 9.3), ("NVIDIA L20", 8.9, 92, 2520, 59.8, 119.5),
+        ("NVIDIA A100-SXM4-40GB MIG 3g.20gb", 8.0, 42, 1410, 19.5 * 42 / 108, 312 * 42 / 108),
+    ],
+)  # fmt: skip
+def test_the_peaks_of_other_cards_follow_from_their_design(name, capability, multiprocessors, megahertz, float32, half):
+    fields = {"capability": capability, "multiprocessors": multiprocessors, "kilohertz": 1000 * megahertz}
+    peaks = peaks_of(Binding(time=0, kind="cuda", name=name, **fields))
+    assert (peaks.float32, peaks.half) == pytest.approx((float32, half), rel=0.015)
+
+
+def test_bfloat16_on_a_t4_has_the_peak_of_float32(tmp_path):
+    assert report_with(tmp_path, T4, flops=[["matmul", "bfloat16", 2e11]])["efficiency"]["peak_tflops"] == 8.1
 
 
 def test_a_float32_job_gets_its_mfu_and_changes_to_paste(tmp_path):

@@ -178,6 +178,7 @@ JOBS = {
     p.dataset_fits_on_the_gpu: ({"loader": {"length": 100}}, {"loader": {"length": 100_000}}),
     p.slow_samples_are_known: ({"facts": {"slowest": [3]}}, {"facts": {"slowest": []}}),
     p.uses_ddp: ({"model": {"parallel": "ddp"}}, {"model": {"parallel": "fsdp"}}),
+    p.exchanges_for_each_batch: tuple({"facts": {"repeats_exchanges": repeats}} for repeats in (True, False)),
     p.uses_fsdp: ({"model": {"parallel": "fsdp"}}, {"model": {"parallel": "ddp"}}),
     p.looks_for_unused_parameters: ({"model": {"find_unused_parameters": True}}, {"model": {"parallel": "fsdp"}}),
     p.uses_every_parameter: ({"compute": {}}, {"compute": {"complete": False}}),
@@ -214,6 +215,8 @@ JOBS = {
 # A record can confirm these, and never refute them. In the second job they are unknown.
 NEVER_REFUTED = {
     p.batches_ignore_training: ({"facts": {"behind_a_loader": True}}, {"facts": {"behind_a_loader": False}}),
+    p.takes_any_shape: ({"compute": {}}, {"compute": {"compiled": True}}),
+    p.padding_is_masked: ({"facts": {"is_told": True}}, {"facts": {"is_told": False}}),
     p.fits_on_one_gpu: ({"facts": {"fits": True}}, {"facts": {"fits": False}}),
     p.calls_the_model_whole: (PLAIN, LIGHTNING),
     p.clips_no_scaled_gradients: (PLAIN, LIGHTNING),

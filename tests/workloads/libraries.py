@@ -3,6 +3,7 @@
 The models load from Hugging Face by name, and the texts are made up. `fixed` follows gpuflow's first advice.
 """
 
+import contextlib
 import os
 import random
 import sys
@@ -139,7 +140,13 @@ def grpo(fixed):
     # These pick values by a mask, which on the simulator is empty: for the log, and for each completion's tokens.
     trl.trainer.grpo_trainer.nanmin = trl.trainer.grpo_trainer.nanmax = torch.sum
     sample = trl.GRPOTrainer._generate_single_turn
-    trl.GRPOTrainer._generate_single_turn = lambda *given: ([[1000] * 24 for _ in sample(*given)[0]], None, None)
+
+    def sample_fixed_lengths(trainer, prompts, *rest):
+        with contextlib.suppress(RuntimeError):
+            sample(trainer, prompts, *rest)
+        return [[1000] * 24 for _ in prompts], None, None
+
+    trl.GRPOTrainer._generate_single_turn = sample_fixed_lengths
     settings = quiet(max_steps=8, max_completion_length=24, beta=0.04)
     trainer = trl.GRPOTrainer(
         model=CHAT_MODEL,
@@ -158,11 +165,11 @@ def peft_under_the_trainer(fixed):
 
     tokenizer = AutoTokenizer.from_pretrained(ENCODER)
     reviews = Dataset.from_dict({"text": texts(320, 110, 0.4), "label": [0, 1] * 160})
-    padding = False if fixed else "max_length"
+    padding, change = (False, {"train_sampling_strategy": "group_by_length"}) if fixed else ("max_length", {})
     reviews = reviews.map(lambda rows: tokenizer(rows["text"], padding=padding, truncation=True), batched=True)
     model = AutoModelForSequenceClassification.from_pretrained(ENCODER)
     model = get_peft_model(model, LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"]))
-    arguments = TrainingArguments(**quiet(num_train_epochs=1, per_device_train_batch_size=16, bf16=True))
+    arguments = TrainingArguments(**quiet(num_train_epochs=1, per_device_train_batch_size=16, bf16=True, **change))
     Trainer(model, arguments, train_dataset=reviews, processing_class=tokenizer).train()
 
 
@@ -268,10 +275,10 @@ def ppo_with_one_environment(fixed):
     agent.learn(2048 * 3)
 
 
-@case(cause="gradient-sync", gpus=2, env={"SIMGPU_LINK_GBPS": "4"})
+@case(
+    cause="gradient-sync", fix="no_sync():` for all but the last batch of each", gpus=2, env={"SIMGPU_LINK_GBPS": "4"}
+)
 def accumulates_without_no_sync(fixed):
-    import contextlib
-
     from transformers import AutoModelForMaskedLM
 
     model = AutoModelForMaskedLM.from_pretrained(ENCODER).cuda()

@@ -1,5 +1,8 @@
 """A busy GPU that does needless work, and jobs that look so and are not. The labels are model-written."""
 
+import tempfile
+import time
+
 import torch
 from harness import Model, Samples, case, main, on_gpu, update
 from torch import nn
@@ -190,6 +193,24 @@ def compiled_model_branches(fixed):
     model.compile(backend="aot_eager")
     for _ in range(300):
         update(model, optimizer, torch.zeros(1024, 2048, device="cuda", dtype=torch.bfloat16))
+
+
+def slow_reward(completions, **_):
+    time.sleep(0.3)
+    return [0.0] * len(completions)
+
+
+@case(cause="slow-rewards", culprit="slow_reward", env={"CUDA_VISIBLE_DEVICES": "", "USE_HUB_KERNELS": "NO"})
+def reward_function_waits(fixed):
+    from datasets import Dataset
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+    from trl import GRPOConfig, GRPOTrainer
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    arguments = GRPOConfig(tempfile.mkdtemp(), max_steps=10, max_completion_length=4, use_cpu=True, report_to="none")
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
+    GRPOTrainer(model, slow_reward, arguments, Dataset.from_dict({"prompt": ["a river"] * 16}), None, tokenizer).train()
 
 
 if __name__ == "__main__":

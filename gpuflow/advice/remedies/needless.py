@@ -36,7 +36,7 @@ REMEDIES = [
         "pad-to-the-longest",
         _PADDING,
         'Pad each batch only to its longest text: tokenise without padding="max_length", and pad in the collate_fn.',
-        (p.fact("longest"),),
+        (p.fact("longest"), p.fact("packing", False)),
         (Safe(p.padding_is_masked, "The batch has no mask, so check that the model ignores padding."), _ANY_SHAPE),
         gains=True,
         texts={
@@ -53,6 +53,7 @@ REMEDIES = [
         (_ANY_SHAPE,),
         (Effect("Grouping changes the order of the samples, and makes batches less random.", None, True),),
         knobs=(Knob.GROUP_BY_LENGTH,),
+        needs_knob=True,
         gains=True,
         texts={"transformers": "Put texts of like length into one batch."},
     ),

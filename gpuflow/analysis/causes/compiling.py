@@ -27,6 +27,7 @@ _KINDS = {
         "object": r"check_obj_id|check_type_id|is not|\bid\(",
     },
     "break": {
+        "meant": r"intentionally marked|User-inserted|\.disable",
         "branch": r"generic_jump|[Dd]ata.dependent (branch|jump)",
         "read": r"\b(item|tolist|numpy)\b",
         "print": r"\b(print|logging|Logger|warn\w*)\b",
@@ -92,7 +93,7 @@ class GraphBreaks(NamedTuple):
 
 def graph_breaks(evidence: Evidence) -> Diagnoses:
     """What they cost for certain is the GPU's wait for the Python between the graphs. Lost fusion is not known."""
-    if not (reasons := [one for one in _reasons(evidence, "break") if one.is_users]):
+    if not (reasons := [one for one in _reasons(evidence, "break") if one.is_users and one.kind != "meant"]):
         return
     reasons = list({one.spot.stack[0]: one for one in reasons}.values())
     detail, steady = evidence.host.tables.detail, evidence.host.tables.steady_detail

@@ -16,6 +16,7 @@ from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.arithmetic import PRECISIONS, Arithmetic
 from gpuflow.analysis.rows.track import MAIN
+from gpuflow.analysis.work import passes_per_step
 from gpuflow.results import COMPUTE, Efficiency, Part, Report
 
 
@@ -46,10 +47,10 @@ def efficiency_of(evidence: Evidence, report: Report) -> Efficiency:
 
 def _usual_flops(evidence: Evidence, arithmetic: Arithmetic) -> float | None:
     """The few steps that were counted may have had longer or shorter texts than most."""
-    steps, main = evidence.focus[0].steps, evidence.track.role == MAIN
-    if not (arithmetic.total and evidence.lengths and (counted := arithmetic.compute.elements) and main.any()):
+    lengths, counted = evidence.lengths, arithmetic.compute.tokens
+    if not (arithmetic.total and counted and lengths and lengths.is_one_table):
         return arithmetic.total
-    return arithmetic.total * float(steps.filled("elements")[main].sum() / steps["count"][main].sum()) / counted
+    return arithmetic.total * float(lengths.positions.mean()) * passes_per_step(evidence) / counted
 
 
 def with_flops(efficiency: Efficiency, flops: float | None, step_ms: float | None) -> Efficiency:

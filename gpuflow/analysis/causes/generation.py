@@ -25,7 +25,7 @@ from gpuflow.record.schema import Phase
 from gpuflow.results import COMPUTE, HOST, Generation
 
 # What a library does for each item, however many it is given at once.
-_FOR_EACH_ITEM = re.compile(r"postprocess|_?encode_plus|_?decode|_convert_encoding")
+_FOR_EACH_ITEM = re.compile(r"postprocess|_?decode|_convert_encoding")
 
 
 def generation_of(evidence: Evidence) -> Generation | None:
@@ -153,7 +153,7 @@ def unbatched_inference(evidence: Evidence) -> Diagnoses:
         products = sum(map(counted.seconds_in, PRECISIONS)) / evidence.per_step(1)
         arithmetic = min(compute, products / limits.MOST_IN_PRODUCTS)
     kept = _for_each_item(evidence, part)
-    left = kept + max(arithmetic * _padding_in_batches(part, size), (1 - kept) / size)
+    left = kept + arithmetic * _padding_in_batches(part, size) + limits.BATCHED_CALL * (1 - kept - arithmetic) / size
     if 1 / left >= limits.MUCH_TO_GAIN:
         stays = (left * (1 + limits.UNBATCHED_DOUBT), left, left * (1 - limits.UNBATCHED_DOUBT / 2))
         low, speedup, high = (1 / max(min(one, (1 + left) / 2), limits.LEAST_LEFT) for one in stays)

@@ -75,12 +75,11 @@ class Padding(NamedTuple):
     share: float  # of the positions
     width: float  # of a batch, on average
     length: float  # of a text
-    # What each change gains. None where it does not apply, or gains too little.
-    longest: float | None
-    grouping: float | None  # on top of that
-    packing: float | None
+    # What each change gains. 0 where it does not apply, or gains too little.
+    longest: float
+    grouping: float  # together with that
+    packing: float
     is_told: bool
-    has_one_text: bool
 
 
 def padding(evidence: Evidence) -> Diagnoses:
@@ -96,8 +95,8 @@ def padding(evidence: Evidence) -> Diagnoses:
         linear, square = (float((widths**power).sum() / (lengths.width**power).sum()) for power in (1, 2))
         return _saved_by_shorter_kernels(evidence, (1 - in_attention) * linear + in_attention * square)
 
-    def gain(share: float, over: float = 0.0, least: float = limits.WORTHWHILE) -> float | None:
-        return evidence.speedup(share) if evidence.speedup(share) >= least * evidence.speedup(over) else None
+    def gain(share: float, over: float = 0.0, least: float = limits.WORTHWHILE) -> float:
+        return evidence.speedup(share) if evidence.speedup(share) >= least * evidence.speedup(over) else 0.0
 
     values, whole, longest = evidence.settings, saved(lengths.real), saved(lengths.at_the_longest)
     is_grouped = values.get("group_by_length") or values.get("train_sampling_strategy") == "group_by_length"
@@ -110,9 +109,8 @@ def padding(evidence: Evidence) -> Diagnoses:
         length=float(lengths.real.mean()),
         longest=gain(longest),
         grouping=gain(grouped, longest, limits.WORTH_ANOTHER_ORDER),
-        packing=gain(whole) if keeps_apart and values.get("padding_free") is False else None,
+        packing=gain(whole) if keeps_apart and values.get("padding_free") is False else 0.0,
         is_told=lengths.is_told,
-        has_one_text=lengths.is_one_table,
     )
     changes = (
         [Change(Knob.PADDING_FREE, True)]
@@ -139,15 +137,12 @@ def recomputing(evidence: Evidence) -> Diagnoses:
     part, memory, tables = evidence.part("recompute"), peak_and_room(evidence), evidence.focus[0]
     if not (part and memory and len(read := part.spans.where(np.isfinite(part.spans["amount"])))):
         return
-    sizes = tables.steps.filled("elements") / np.maximum(tables.steps["count"], 1)
-    usual, lengths = float(sizes[evidence.track.role == MAIN].mean()), evidence.lengths
-    # For a pass of the usual size. A step's own size is a sum over its passes, which hides the longest.
-    each = (
-        read["amount"] / read["items"] * (usual or 1) / np.where(usual, sizes[evidence.track.rows_at(read["time"])], 1)
-    )
-    spread = float(sizes[evidence.track.role == MAIN].max()) / usual if usual else 1.0
-    spread = max(spread, float(lengths.width.max() / lengths.width.mean())) if lengths else spread
-    activations, (peak, room) = float(np.median(each)) * spread, memory
+    main, lengths, tokens = evidence.track.role == MAIN, evidence.lengths, evidence.model and evidence.model.tokens
+    sizes = (tables.steps.filled("elements") / np.maximum(tables.steps["count"], 1))[main]
+    spread = float(sizes.max() / sizes.mean()) if sizes.any() else 1.0  # of the largest batch over the usual one
+    if lengths and tokens:  # a step's size is a sum over its batches, which hides the longest
+        spread = max(spread, float(lengths.positions.max()) / tokens)
+    activations, (peak, room) = float(np.median(read["amount"] / read["items"])) * (tokens or 1) * spread, memory
     if peak + activations / 2 <= room:
         all_fit, finished = peak + activations <= room, status.run_info(evidence.run).state == "finished"
         facts = Recomputing(part.share, activations, peak, room, all_fit, finished or spread < limits.SAME_SIZE or None)

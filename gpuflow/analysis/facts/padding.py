@@ -26,6 +26,11 @@ class Lengths(NamedTuple):
         return 1 - float(self.real.sum() / self.width.sum())
 
     @property
+    def positions(self) -> Array:
+        """Of each table."""
+        return np.asarray(np.add.reduceat(self.width, self.starts))
+
+    @property
     def at_the_longest(self) -> Array:
         """The widths, if each table were padded to its longest text."""
         return _longest_in(self.real, self.starts)

@@ -51,7 +51,6 @@ def parts_of(tables: TrackTables) -> list[TimedPart]:
     # An evaluation without a loader may begin inside the step before it, and a step may not be timed to its end.
     counts = in_loop[rows] & (middles < track.end[-1])
     main = track.role == MAIN
-    stands_for = float(seconds[main].sum()) / (float(seconds[main & track.detailed].sum()) or 1.0)
     alike: dict[tuple[str, str], list[events.Part]] = defaultdict(list)
     for info in tables.source.all(events.Part):
         alike[info.kind, info.name].append(info)
@@ -60,6 +59,9 @@ def parts_of(tables: TrackTables) -> list[TimedPart]:
         is_own = counts & np.isin(spans["part"], [one.id for one in infos])
         if len(own := spans.where(is_own if kind in _ALWAYS_TIMED else is_own & (main & track.detailed)[rows])):
             info = max(infos, key=lambda one: float(own.filled("duration")[own["part"] == one.id].sum()))
-            share = float(own.filled("duration").sum()) / steady * (1 if kind in _ALWAYS_TIMED else stands_for)
+            share = float(own.filled("duration").sum()) / steady
+            if kind not in _ALWAYS_TIMED:  # recomputing comes in every step, and is timed in only some detailed ones
+                timed = np.unique(rows[is_own & main[rows]]) if kind == "recompute" else main & track.detailed
+                share *= float(seconds[main].sum()) / (float(seconds[timed].sum()) or 1.0)
             found.append(TimedPart(info, own, min(1.0, share), lines.stack_at(tables.source, info.site)))
     return sorted(found, key=lambda part: -part.share)

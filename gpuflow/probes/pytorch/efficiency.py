@@ -27,6 +27,7 @@ from gpuflow.record.unpatched import perf_counter
 EARLY_COUNTS, EARLY_SHARE, LATER_SHARE = 6, 0.01, 0.0001
 LONGEST_COUNT = 0.1  # seconds in one step, after which its further passes are taken to be like those before
 EXPLAINED_WEIGHTS = 0.9  # with less, part of the model is recurrent or unused, or computes in a way of its own
+CALLED_WEIGHTS = 0.75  # of a further model without a graph, in which only the calls of layers can be seen
 IMAGE_FILTER_DIMENSIONS = 4
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
@@ -51,7 +52,7 @@ class EfficiencyProbe:
         self._layout: bool | None = None
         self._of_main: set[int] = set()  # the ids of its parameters
         self._sparse = self.counts_this_pass = False
-        self._trainable = 0  # of the weights in this step
+        self._trainable = self._tokens_before = 0  # of the weights in this step, and the tokens seen before it
 
     def step_begins(self) -> bool:
         """A detailed one. Returns whether it is counted."""
@@ -59,6 +60,7 @@ class EfficiencyProbe:
         if self._kind == cutter.strongest_kind and cutter.steps and perf_counter() >= self._due:
             self._work, self._cost, self._weights = Work(), 0.0, {}
             self._passes = self._counted_passes = self._copied = self._trainable = 0
+            self._tokens_before = self._model.tokens_seen
         return self._work is not None
 
     @guarded("FLOP")
@@ -72,7 +74,8 @@ class EfficiencyProbe:
         started, modules = perf_counter(), modules_of(module)
         with unseen():
             weights, copy = _weights_of(modules), self._model.copy_in(module)
-            self._weights[id(module)] = sum(map(TENSOR.numel, weights))
+            size, has_graph = sum(map(TENSOR.numel, weights)), torch.is_grad_enabled() or is_main
+            self._weights[id(module)] = size if has_graph else int(size * CALLED_WEIGHTS)
             self._copied += sum(map(TENSOR.numel, _weights_of([part for part in modules if id(part) in copy])))
             self._trainable += sum(TENSOR.numel(one) for one in weights if TENSOR.requires_grad.__get__(one))
             if not any("FSDP" in kind.__name__ for kind in set(map(type, modules))):  # which gathers whole weights
@@ -135,7 +138,7 @@ class EfficiencyProbe:
             self._due = perf_counter() + self._cost / (EARLY_SHARE if self._steps < EARLY_COUNTS else LATER_SHARE)
             counts = [*work.flops.items(), ("operations", work.operations), ("score_bytes", work.score_bytes)]
             self._totals.update({key: count * self._passes // (self._counted_passes or 1) for key, count in counts})
-            self._totals.update(work.unseen_flops, elements=cutter.step.elements)
+            self._totals.update(work.unseen_flops, tokens=self._model.tokens_seen - self._tokens_before)
             in_use = sum(self._weights.values()) - (0 if self._model.a_copy_runs else self._copied)
             if work.has_compiled_part:
                 self._totals["explained"] += self._add_compiled(in_use - work.weights, self._trainable / (in_use or 1))
@@ -166,7 +169,7 @@ class EfficiencyProbe:
             "compute", flops=flops, complete=complete, operations=means["operations"], score_bytes=means["score_bytes"],
             tf32_matmul=uses_tf32("matmul"), tf32_convolution=uses_tf32("conv"), channels_last=self._layout,
             fused=all(group.get("fused") for group in groups) if groups else None, compiled=compiled,
-            elements=means["elements"], trains=self._kind <= StepKind.BACKWARD, **self._sites,
+            tokens=means["tokens"], trains=self._kind <= StepKind.BACKWARD, **self._sites,
         )  # fmt: skip
 
     def _attention_in(self, modules: list[Any]) -> dict[str, Any]:

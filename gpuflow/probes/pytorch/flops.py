@@ -75,7 +75,7 @@ class Work:
         weight = dict.get(field(module, "_parameters", {}), "weight")
         if not (is_a(weight, Tensor) and TENSOR.dim(weight) > 1 and is_readable(x)) or is_a(module, *LOOK_UPS):
             return
-        if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):  # inside a custom function
+        if is_in_a_custom_function():  # whose node stands for it
             return
         convolves, with_grad, shape = is_a(module, torch.nn.modules.conv._ConvNd), torch.is_grad_enabled(), shape_of(x)
         quantised, needs_grad = not TENSOR.is_floating_point(weight), TENSOR.requires_grad.__get__
@@ -149,6 +149,11 @@ def _weight(edge: tuple[Any, int]) -> Any:
     while type(edge[0]).__name__ in _SAME_VALUES:
         edge = edge[0].next_functions[0]
     return edge[0].variable if type(edge[0]).__name__ == "AccumulateGrad" else None
+
+
+def is_in_a_custom_function() -> bool:
+    """It runs without gradients, although it may train. Unlike `no_grad`, it turns forward-mode ones off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def group_of(weight: Any) -> int:

@@ -16,11 +16,12 @@ from gpuflow.probes.core.objects import field
 from gpuflow.probes.core.patches import Patches
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.core.spans import Spans
 from gpuflow.probes.core.splicing import whole
 from gpuflow.probes.core.wrapping import FAILED
 from gpuflow.probes.pytorch.generation import GenerationProbe
 from gpuflow.probes.pytorch.model import ModelProbe
-from gpuflow.probes.pytorch.passes import PassProbe
+from gpuflow.probes.pytorch.passes import PassProbe, RecomputeProbe
 from gpuflow.record.schema import Phase
 from gpuflow.record.unpatched import perf_counter
 
@@ -28,8 +29,9 @@ CALL_COST = 0.4e-6  # seconds that the probe adds to a nested module
 
 
 class ForwardProbe:
-    def __init__(self, process: Process, model: ModelProbe, passes: PassProbe, generation: GenerationProbe) -> None:
-        self.process, self._model, self.passes, self._generation = process, model, passes, generation
+    def __init__(self, process: Process, model: ModelProbe, spans: Spans, generation: GenerationProbe) -> None:
+        self.process, self._model, self._generation = process, model, generation
+        self.passes, self.recomputes = PassProbe(process, spans, model), RecomputeProbe(process, spans, model)
         self.on_call: Callable[[Any, Any], None] | None = None  # of any module, while a step's arithmetic is counted
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
         self.on_model_begins: list[Callable[[Any, bool], None]] = []  # with whether it is the main one
@@ -54,7 +56,7 @@ class ForwardProbe:
                 if probe.wants_precision:
                     probe._read_precision()
                 if id(self) in probe.passes.awaited:
-                    probe.passes.reaches_trainable(self, args)
+                    probe.passes.reaches_trainable(args)
                 if probe.on_call:
                     probe.on_call(self, args)
                 if marks.open and perf_counter() >= marks.closer_due and marks.here():
@@ -135,7 +137,7 @@ class ForwardProbe:
         if is_compiling() or torch._C._is_tracing():
             return False
         if tracker.in_backward:
-            self._recomputing = self.passes.recomputes() if tracker.marks.here() else None
+            self._recomputing = self.recomputes.begins()
             self.depth = int(self._recomputing is not None)
             return bool(self.depth)
         if not self.process.fetches.may_be_training_thread():

@@ -6,7 +6,6 @@ import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -119,6 +118,10 @@ class ModelProbe:
     def copy_in(self, module: Any) -> frozenset[int]:
         return self._roots[id(module)].copy if id(module) in self._roots else frozenset()
 
+    @property
+    def tokens_seen(self) -> int:
+        return self._tokens
+
     def trains(self, module: Any) -> bool:
         return id(module) in self._roots and self._roots[id(module)].trained
 
@@ -196,7 +199,7 @@ class ModelProbe:
         has_samples = self._passes and False not in orders and (self._rows_are_samples or True in orders)
         pads = any(is_a(part, torch.nn.Embedding) and field(part, "padding_idx") is not None for part in modules)
         main, inner, parallel = self.main, core_of(self.main), _parallelism(modules, parameters)
-        heaviest = max(trained, key=_count, default=None)
+        dtypes = (str(TENSOR.dtype.__get__(one)).removeprefix("torch.") for one in sorted(trained, key=_count)[::-1])
         return {
             "name": type(inner).__name__ if inner is not None else "model",
             "parameters": sum(map(_count, counted)),
@@ -215,7 +218,7 @@ class ModelProbe:
             "may_pad": self._masked or pads,
             "parallel": parallel,
             "exchanging": self._exchanges / self._passes if self._passes and parallel == "ddp" else None,
-            "trained_dtype": None if heaviest is None else str(TENSOR.dtype.__get__(heaviest)).removeprefix("torch."),
+            "trained_dtype": next(dtypes, self._written.get("trained_dtype")),  # the optimizer may be gone by the exit
             "has_environments": any(name in sys.modules for name in _ENVIRONMENTS),
             **_as_a_language_model(modules),
             "compresses": bool(field(main, "_comm_hooks")),
@@ -304,17 +307,13 @@ def _members(module: Any, kind: str) -> list[tuple[str, Any]]:
 
 
 def modules_of(root: Any) -> list[Any]:
-    return [module for _, module in named_modules(root)]
-
-
-def named_modules(root: Any) -> Iterator[tuple[str, Any]]:
-    named, seen = [("", root)], {id(root)}
-    for path, module in named:
-        yield path, module
-        for name, part in _members(module, "_modules"):
+    modules, seen = [root], {id(root)}
+    for module in modules:
+        for _, part in _members(module, "_modules"):
             if id(part) not in seen:
                 seen.add(id(part))
-                named.append((f"{path}.{name}" if path else name, part))
+                modules.append(part)
+    return modules
 
 
 def own_parameters(module: Any) -> list[Any]:

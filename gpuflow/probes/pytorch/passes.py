@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,22 +16,38 @@ from gpuflow.probes.core.spans import Span, Spans
 from gpuflow.probes.core.stacks import call_site
 from gpuflow.probes.pytorch import randomness
 from gpuflow.probes.pytorch.device_clock import held_on
-from gpuflow.probes.pytorch.model import ModelProbe, core_of, named_modules, own_parameters, parameters_of
+from gpuflow.probes.pytorch.flops import is_in_a_custom_function
+from gpuflow.probes.pytorch.model import ModelProbe, core_of, modules_of, own_parameters
 from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, shape_of, tensors_in, unseen
 from gpuflow.record.schema import UNKNOWN, SpanFlag
 from gpuflow.record.unpatched import perf_counter
 
-MOST_SPANS = 1000  # in a step
+MOST_PASSES = 64  # that are timed in a step
 LAYOUT_LIFE = 64  # passes, after which the job may have frozen or thawed some layers
+# Backward may run hundreds of modules, so it is timed in the first few steps, and then for this share of the time.
+FIRST_RECOMPUTES, RECOMPUTE_SHARE = 4, 0.001
 _needs_grad = TENSOR.requires_grad.__get__
 
 
-class _Layout(NamedTuple):
+class _Layout:
     """Of an outermost module."""
 
-    trainable: dict[int, str]  # the paths of the modules that own a weight which needs a gradient, by their ids
-    has_frozen: bool
-    passes_left: list[int]
+    def __init__(self, module: Any) -> None:
+        weights = {id(part): own_parameters(part) for part in modules_of(module)}
+        self.trainable = frozenset(key for key, own in weights.items() if any(map(_needs_grad, own)))  # modules, by id
+        frozen = [one for own in weights.values() for one in own if not _needs_grad(one)]
+        self.has_frozen, self.passes_left = bool(frozen), LAYOUT_LIFE
+        plain = (one for own in weights.values() for one in own if has_own_storage(one) and torch._C._has_storage(one))
+        self._weight = next(map(weakref.ref, plain), lambda: None)
+        self._version = self._read_version()
+
+    def _read_version(self) -> object:
+        return None if (one := self._weight()) is None else (TENSOR._version.__get__(one), TENSOR.data_ptr(one))
+
+    def weights_changed(self) -> bool:
+        """Since the last call, as those of a moving average do."""
+        before, self._version = self._version, self._read_version()
+        return before != self._version
 
 
 class PassProbe:
@@ -39,138 +56,145 @@ class PassProbe:
         self.reset()
 
     def reset(self) -> None:
-        self.awaited: dict[int, str] = {}  # a call of one of these modules ends the frozen start of a model
-        self._ending: Callable[[str], None] | None = None
+        self.awaited: frozenset[int] = frozenset()  # a call of one of these modules ends the frozen start of a model
+        self._ending: Callable[[], None] | None = None
         self._layouts: ByIdentity[_Layout] = ByIdentity()
-        self._versions: ByIdentity[tuple[int, int]] = ByIdentity()
-        self._watches_draws = False
-        self._reads_memory, self._count, self._bytes, self._recomputed = False, 0, 0, set[int]()
+        self._passes, self._watches_draws = 0, False
         self._trained_inputs: set[int] | None = None  # the ids of those that the step's first trained model got
         self._first_flags: dict[int, int] = {}
         self._draws: object = None  # as the step began
 
     @guarded("pass")
-    def step_begins(self, reads_memory: bool) -> None:
-        self._reads_memory, self._count, self._bytes, self._recomputed = reads_memory, 0, 0, set()
-        self._trained_inputs, self._first_flags = None, {}
-        self._draws = self._state_of_draws() if self._watches_draws else None
-
-    @guarded("pass")
-    def step_ended(self) -> None:
-        if self._recomputed:
-            part = self._spans.part("recompute", type(core_of(self._model.main)).__name__, 0)
-            self._spans.write_sum(part, len(self._recomputed), self._bytes if self._reads_memory else UNKNOWN)
-            self._recomputed = set()
-
-    def _has_room(self) -> bool:
-        self._count += 1
-        return self._count <= MOST_SPANS and self._process.tracker.marks.here()
-
-    @guarded("pass")
-    def recomputes(self) -> Callable[[], None] | None:
-        """A module that runs inside backward is being computed again, whichever library arranges that."""
-        if not self._has_room():
-            return None
-        started, tracker = perf_counter(), self._process.tracker
-        device = getattr(tracker.clock, "device", None) if self._reads_memory else None
-        before, span = 0 if device is None else held_on(device), self._spans.begin()
-        span.is_summed = True
-        self._recomputed.add(tracker.cutter.backwards_ended)
-        tracker.marks.cost += perf_counter() - started
-
-        @guarded("pass")
-        def end() -> None:
-            started = perf_counter()
-            self._spans.end(span, 0)
-            self._bytes += 0 if device is None else max(0, held_on(device) - before)
-            tracker.marks.cost += perf_counter() - started
-
-        return end
+    def step_begins(self) -> None:
+        self._passes, self._trained_inputs, self._first_flags = 0, None, {}
+        self._draws = self._all_draws() if self._watches_draws else None
 
     @guarded("pass")
     def begins(self, module: Any, args: Any, kwargs: Any) -> None:
         """For an outermost module that has parameters."""
-        self.awaited, self._ending, started = {}, None, perf_counter()
-        if not self._has_room():
+        self.awaited, self._ending, started, marks = frozenset(), None, perf_counter(), self._process.tracker.marks
+        self._passes += 1
+        if self._passes > MOST_PASSES or not marks.here() or is_in_a_custom_function():
             return
         with unseen():
             inputs, layout, trained = tensors_in((args, kwargs)), self._layout_of(module), self._model.trains(module)
             with_grad = torch.is_grad_enabled()
             has_graph = with_grad and any(map(_needs_grad, inputs))
             if not (has_graph or (with_grad and layout.trainable)):
-                self._time(module, inputs, "gradient-free" if trained else "frozen")
+                self._time(module, inputs, "gradient-free" if trained else "frozen", "{}")
             elif trained and layout.has_frozen and not has_graph and id(module) not in layout.trainable:
-                self._time(module, inputs, "frozen")
+                self._time(module, inputs, "frozen", "the first layers of {}")
                 self.awaited = layout.trainable
             if trained and self._trained_inputs is None:
                 self._trained_inputs = set(map(id, inputs))
-        self._process.tracker.marks.cost += perf_counter() - started
+        marks.cost += perf_counter() - started
 
     @guarded("pass")
-    def reaches_trainable(self, module: Any, args: Any) -> None:
+    def reaches_trainable(self, args: Any) -> None:
         """Its input has a graph if a trained weight was used without a call of its module."""
-        path, ending, self.awaited, self._ending = self.awaited[id(module)], self._ending, {}, None
+        ending, self.awaited, self._ending = self._ending, frozenset(), None
         with unseen():
             if ending and not any(map(_needs_grad, tensors_in(args))):
-                ending(f" before {path}")
+                ending()
 
     @guarded("pass")
     def ended(self) -> None:
-        ending, never_reached, self.awaited, self._ending = self._ending, bool(self.awaited), {}, None
+        ending, never_reached, self.awaited, self._ending = self._ending, bool(self.awaited), frozenset(), None
         if ending and not never_reached:
-            ending("")
+            ending()
 
     def _layout_of(self, module: Any) -> _Layout:
-        if (layout := self._layouts.get(id(module))) is None or not layout.passes_left[0]:
-            needs = {
-                (id(part), path): list(map(_needs_grad, own_parameters(part))) for path, part in named_modules(module)
-            }
-            trainable = dict(key for key, each in needs.items() if any(each))
-            layout = self._layouts.note(module, _Layout(trainable, not all(map(all, needs.values())), [LAYOUT_LIFE]))
-        layout.passes_left[0] -= 1
+        if (layout := self._layouts.get(id(module))) is None or not layout.passes_left:
+            layout = self._layouts.note(module, _Layout(module))
+        layout.passes_left -= 1
         return layout
 
-    def _time(self, module: Any, inputs: list[Any], kind: str) -> None:
-        watched = kind == "frozen" and self._model.has_optimizer
-        self._watches_draws |= watched
-        draws = self._state_of_draws() if watched else None
-        flags = self._flags_of(module, inputs, draws) if watched else 0
-        site, name = self._process.recorder.writer.stack_id(call_site()), type(core_of(module)).__name__
+    def _time(self, module: Any, inputs: list[Any], kind: str, form: str) -> None:
+        self._watches_draws |= (watched := kind == "frozen" and self._model.has_optimizer)
+        flags, site = (
+            self._flags_of(module, inputs) if watched else 0,
+            self._process.recorder.writer.stack_id(call_site()),
+        )
+        part = self._spans.part(kind, form.format(type(core_of(module)).__name__), site, self._model.is_a_copy(module))
         span, shapes = self._spans.begin(), [shape for shape in map(shape_of, inputs) if len(shape) > 1]
         if len({shape[0] for shape in shapes}) == 1:
             span.items, span.amount = shapes[0][0], max(map(torch.Size.numel, shapes))
-        span.flags = flags
-        self._ending = functools.partial(self._end, span, kind, name, site, self._model.is_a_copy(module), draws)
+        span.flags, self._ending = flags, functools.partial(self._end, span, part, self._draws_on_the_gpu())
 
-    def _end(self, span: Span, kind: str, name: str, site: int, is_copy: bool, draws: object, suffix: str) -> None:
-        started = perf_counter()
-        span.flags |= SpanFlag.DRAWS * (draws is not None and draws != self._state_of_draws())
-        self._spans.end(span, self._spans.part(kind, name + suffix, site, is_copy))
-        self._process.tracker.marks.cost += perf_counter() - started
+    def _end(self, span: Span, part: int | None, draws: int) -> None:
+        span.flags |= SpanFlag.DRAWS * (draws != self._draws_on_the_gpu())
+        self._spans.end(span, part)
 
-    def _flags_of(self, module: Any, inputs: list[Any], draws: object) -> int:
+    def _flags_of(self, module: Any, inputs: list[Any]) -> int:
         """Only a step's first pass can tell, since the later ones follow all that the first has done."""
         if id(module) not in self._first_flags:
-            floats = [one for one in inputs if TENSOR.is_floating_point(one)]
-            given, flags = self._trained_inputs, SpanFlag.TAKES_IDS * (not floats)
-            flags |= SpanFlag.AFTER_DRAWS * (self._draws not in (None, draws))
-            flags |= SpanFlag.AFTER_TRAINED * (given is not None and not given >= set(map(id, floats)))
-            self._first_flags[id(module)] = flags | SpanFlag.WEIGHTS_CHANGED * self._weights_changed(module)
+            floats, given = {id(one) for one in inputs if TENSOR.is_floating_point(one)}, self._trained_inputs
+            changed = not self._model.trains(module) and self._layouts[id(module)].weights_changed()
+            self._first_flags[id(module)] = (
+                SpanFlag.TAKES_IDS * (not floats)
+                | SpanFlag.AFTER_DRAWS * (self._draws is not None and self._draws != self._all_draws())
+                | SpanFlag.AFTER_TRAINED * (given is not None and not given >= floats)
+                | SpanFlag.WEIGHTS_CHANGED * changed
+            )
         return self._first_flags[id(module)]
 
-    def _weights_changed(self, module: Any) -> bool:
-        """As those of a moving average do."""
-        weight = next(
-            (one for one in parameters_of(module) if has_own_storage(one) and torch._C._has_storage(one)), None
-        )
-        if weight is None or self._model.trains(module):
-            return False
-        before, now = self._versions.get(id(module)), (TENSOR._version.__get__(weight), TENSOR.data_ptr(weight))
-        self._versions.note(module, now)
-        return before not in (None, now)
-
-    def _state_of_draws(self) -> object:
-        """A GPU's generator keeps its offset on the host, so reading that waits for nothing."""
+    def _draws_on_the_gpu(self) -> int:
+        """Its generator keeps this offset on the host, so reading it waits for nothing."""
         device = getattr(self._process.tracker.clock, "device", None)
-        offset = None if device is None else torch.cuda.default_generators[device].get_offset()
-        return offset, list(map(randomness.state_of, randomness.shared_generators()))
+        return 0 if device is None else int(torch.cuda.default_generators[device].get_offset())
+
+    def _all_draws(self) -> object:
+        return self._draws_on_the_gpu(), list(map(randomness.state_of, randomness.shared_generators()))
+
+
+class RecomputeProbe:
+    """A module that runs inside backward is being computed again, whichever library arranges that."""
+
+    def __init__(self, process: Process, spans: Spans, model: ModelProbe) -> None:
+        self._process, self._spans, self._model = process, spans, model
+        self.reset()
+
+    def reset(self) -> None:
+        self._steps, self._bytes, self._cost, self._due = 0, 0, 0.0, 0.0
+        self._passes: set[int] = set()  # of this step, by their numbers
+        self._is_timed, self._tokens_before = False, 0
+
+    def step_begins(self) -> None:
+        self._is_timed = self._steps < FIRST_RECOMPUTES or perf_counter() >= self._due
+        self._tokens_before = self._model.tokens_seen
+
+    @guarded("recompute")
+    def begins(self) -> Callable[[], None] | None:
+        """Returns what ends it. The memory that it leaves allocated is what storing its activations would take."""
+        started, tracker = perf_counter(), self._process.tracker
+        if not (self._is_timed and tracker.marks.here()):
+            return None
+        before, span = self._held(), self._spans.begin()
+        span.is_summed = True
+        self._passes.add(tracker.cutter.backwards_ended)
+        self._spent(started)
+        return functools.partial(self._end, span, before)
+
+    @guarded("recompute")
+    def _end(self, span: Span, before: int) -> None:
+        started = perf_counter()
+        self._spans.end(span, 0)
+        self._bytes += max(0, self._held() - before)
+        self._spent(started)
+
+    def _held(self) -> int:
+        device = getattr(self._process.tracker.clock, "device", None)
+        return 0 if device is None else held_on(device)
+
+    def _spent(self, started: float) -> None:
+        self._cost += (seconds := perf_counter() - started)
+        self._process.tracker.marks.cost += seconds
+
+    @guarded("recompute")
+    def step_ended(self) -> None:
+        if self._passes:
+            part = self._spans.part("recompute", type(core_of(self._model.main)).__name__, 0)
+            tokens = self._model.tokens_seen - self._tokens_before
+            self._spans.write_sum(part, tokens or len(self._passes), self._bytes or UNKNOWN)
+            self._steps, self._due = self._steps + 1, perf_counter() + self._cost / RECOMPUTE_SHARE
+        self._passes, self._bytes, self._cost, self._is_timed = set(), 0, 0.0, False
