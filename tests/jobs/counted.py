@@ -50,9 +50,14 @@ def frozen():
     return model, torch.zeros(2, 3, 32, 32)
 
 
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 def recurrent():
     """Its small head is used so often that, counted each time, it would seem to explain all the weights."""
-    return nn.Sequential(nn.GRUCell(256, 64), *[nn.Linear(64, 64)] * 32), torch.zeros(2, 256)
+    return nn.Sequential(Recurrent(256, 64), *[nn.Linear(64, 64)] * 32), torch.zeros(4, 2, 256)
 
 
 class Product(torch.autograd.Function):
