@@ -64,7 +64,7 @@ _CEILINGS: dict[Limit, str] = {
     "uneven": "if every rank had the same work",
     "start": "for the whole job, if this work took no time",
     "stage": "if this stage took no time",
-    "work": "if this cost nothing",
+    "work": "if this work took no time",
 }
 
 

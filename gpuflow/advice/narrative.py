@@ -307,7 +307,7 @@ def _speed(report: Report, first: Diagnosis[Any] | None) -> str:
             what = "for a process that a signal had stopped"
         verdict = f"The {'GPU' if report.gpu_used else 'model'} waits {shares[kind]:.0%} of the time {what}."
         if efficiency_comes_first(report):
-            return f"{verdict} Its needless work costs more."
+            return f"{verdict} Needless work on the GPU costs more than that wait."
         if first is None or CLASSES.index(kind) in first.classes:
             return verdict
         return f"{verdict} gpuflow found no change for that. {_aside(first, shares)}"

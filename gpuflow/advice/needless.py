@@ -66,6 +66,7 @@ def frozen_work(facts: needless.FrozenWork, context: Context) -> Words:
             *(f"{name} takes {units.percent(share)}." for name, share in facts.parts),
             epochs or "The record has less than two epochs, so it is not known how often the samples recur.",
         ],
+        {} if facts.is_a_vae else {"of_a_vae": ""},
     )
 
 
@@ -119,9 +120,11 @@ def slow_rewards(facts: generation.SlowRewards, context: Context) -> Words:
 
 @words_for.register
 def unbatched(facts: generation.Unbatched, context: Context) -> Words:
+    if facts.kind == "growing":
+        return Words(f"{facts.name} runs on one item, all of which it computes again in every call.")
     return Words(
         f"{facts.name} runs on one item at a time, which takes hardly less than a whole batch would.",
-        [f"An item takes {units.duration(facts.seconds_each)}.", f"The prediction is for batches of {facts.size}."],
+        [f"An item takes {units.duration(facts.seconds_each)}.", f"Batches of {facts.size} would fit."],
         {"items": facts.size},
     )
 

@@ -41,7 +41,9 @@ def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> I
     knobs = [knob for knob in knobs if knob not in framework.statements]
     for knob in (knob for knob in knobs if knob in (Knob.BFLOAT16, Knob.FLOAT16)):
         block = f'with torch.autocast("{places.device}", dtype=torch.{knob.value}):'
-        yield Edit(paste=block, kind="code", where=AROUND, at=[places.forward] if places.forward else [])
+        yield Edit(
+            paste=block, kind="code", where=AROUND, at=list(filter(None, (*places.other_models, places.forward)))
+        )
         if knob is Knob.FLOAT16:
             yield Edit(paste=_SCALER, kind="code", where=THE_UPDATE)
     if Knob.FUSED_OPTIMIZER in knobs:

@@ -67,6 +67,7 @@ class Places(NamedTuple):
     optimizer_name: str = ""
     model: str | None = None  # its name at the optimizer's line
     device: str = "cuda"
+    other_models: tuple[Frame, ...] = ()  # the calls of those that do not train
 
 
 class Change(NamedTuple):

@@ -176,7 +176,9 @@ def has_yet_to(knob: Knob) -> Premise:
 
 
 def calls_the_model_whole(case: Case) -> bool | None:
-    """Lightning calls `training_step`, which compiling the module does not reach."""
+    """Lightning calls `training_step`, which compiling the module does not reach. An agent is no module."""
+    if case.evidence.cohort and case.evidence.part("rollout"):
+        return False
     return None if "lightning" in case.origin.framework else True
 
 
@@ -189,10 +191,6 @@ def takes_any_shape(case: Case) -> bool | None:
     """Compiled code is compiled again for each new shape, unless its shapes are dynamic."""
     counted = case.evidence.counted
     return None if counted and counted.compute.compiled else True
-
-
-def padding_is_masked(case: Case) -> bool | None:
-    return case.facts.is_told or None
 
 
 # The line

@@ -50,6 +50,7 @@ class Session:
         self.generation = GenerationProbe(self.process, self.spans)
         forwards = ForwardProbe(self.process, self.model, self.spans, self.generation)
         self.detail = DetailSwitch(self.process, forwards, WaitProbe(self.process))
+        self.detail.waits.on_upload = forwards.passes.uploaded
         self.loaders, self.workers = LoaderProbe(self.process), WorkerProbe(self.process, _worker_arrives)
         self.postmortem = PostMortem(self.process, self.model, self.allocator, self.identity)
         self.efficiency = EfficiencyProbe(self.process, self.model, self.compiler, self.generation)

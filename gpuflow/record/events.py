@@ -316,6 +316,8 @@ class Model(Event, tag="model"):
     pad_tokens: list[int] = []
     vocabulary: Count | None = None  # where it ends in a score for each token
     attention: str | None = None  # the implementation that Transformers has chosen
+    takes_pictures: bool | None = None  # or spectrograms, or other floats with more than two dimensions
+    ignores_width: bool | None = None  # to which its texts are padded. None where its class does not say
     recurs_or_convolves: bool = False  # so that it mixes positions in ways that no mask of attention stops
     exchanging: Amount | None = None  # the share of its training passes after which DDP exchanges gradients
     has_environments: bool = False  # the job has imported a library for reinforcement learning
@@ -331,7 +333,7 @@ class Part(Event, tag="part"):
     kind: PartKind
     name: str
     site: Count = 0
-    is_copy: bool = False  # it has the class and the size of the model that trains
+    is_copy: bool = False  # the model that trains has weights of all its sizes, as for a moving average
 
 
 class CompilerNote(Event, tag="compiler_note"):

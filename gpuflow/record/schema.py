@@ -55,8 +55,9 @@ class MarkFlag:
 class SpanFlag:
     """What shows that a pass without gradients would not give the same result again."""
 
-    DRAWS, AFTER_DRAWS, AFTER_TRAINED, WEIGHTS_CHANGED = 1, 2, 4, 8
-    TAKES_IDS = 16
+    DRAWS, WEIGHTS_CHANGED, NORMALISES = 1, 2, 4  # the last by the statistics of each batch
+    # Its input may come from random numbers that the loop drew, or from the model that trains.
+    AFTER_DRAWS, AFTER_TRAINED = 8, 16
 
 
 class Pause:

@@ -105,7 +105,7 @@ def _findings(report: Report) -> Iterator[Block]:
 _PARTS = {
     "generation": "Generating with {}",
     "rewards": "Computing rewards in {}",
-    "frozen": "{}, which does not train,",
+    "frozen": "Running {}, frozen,",
     "gradient-free": "Running {} without gradients",
     "recompute": "Computing the activations of {} again",
 }

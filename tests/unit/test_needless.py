@@ -72,7 +72,7 @@ def test_without_a_mask_only_the_models_own_pad_token_counts(filler, known, tmp_
         lengths["filler"] = filler
     found = finding(run, "padding")
     assert (advise(run).report.efficiency.padding_share is not None, found is not None) == (known, known)
-    assert not known or "check that the model ignores padding" in found.notes[0]
+    assert not known or "Check that the model ignores padding" in found.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +89,31 @@ def test_texts_share_a_row_only_where_attention_keeps_them_apart(model, packs, t
 
 
 def test_a_model_of_images_keeps_the_width_of_its_captions(tmp_path):
-    run = stored("padded_to_the_model_limit", tmp_path, model={"inputs": ["float16[8, 4, 64, 64]", "int64[8, 512]"]})
+    run = stored("padded_to_the_model_limit", tmp_path, model={"takes_pictures": True})
     assert finding(run, "padding") is None
+
+
+def test_a_model_that_needs_its_width_keeps_it_and_an_unknown_one_is_checked(tmp_path):
+    needs, unknown, ignores = (
+        finding(stored("padded_to_the_model_limit", tmp_path / str(value), model={"ignores_width": value}), "padding")
+        for value in (False, None, True)
+    )
+    assert (needs, len(unknown.notes), ignores.notes) == (None, 1, [])
+
+
+def test_autocast_goes_round_a_frozen_model_too(tmp_path):
+    found = finding(stored("frozen_encoder_normalises_in_training_mode", tmp_path), "full-precision")
+    assert ["encoder(" in frame.source for frame in found.edits[0].at] == [True, False]
+
+
+def test_a_frozen_model_whose_results_depend_on_the_batch_is_told_that_first(tmp_path):
+    found = finding(stored("frozen_encoder_normalises_in_training_mode", tmp_path), "repeated-frozen-work")
+    assert found.fixes[0].startswith("Its batch normalisation is in training mode")
+
+
+def test_a_text_that_grows_is_no_leak_and_gets_no_gain_from_batching(tmp_path):
+    report = advise(stored("samples_without_a_cache", tmp_path)).report
+    assert (report.memory.findings, report.findings[0].predicted_speedup) == ([], None)
 
 
 def test_checkpointing_is_turned_off_only_as_far_as_memory_allows(tmp_path):
@@ -138,6 +161,11 @@ def test_real_models_have_an_mfu(name, tmp_path):
         ("in ForCausalLMLoss\n    logits = logits.float()", "6.84 GiB", "large-logits"),
         ("in forward\n    logits = self.lm_head(hidden_states)", "3.00 GiB", "large-logits"),
         ("in forward\n    logits = self.lm_head(hidden_states)", "20.00 MiB", "capacity"),
+        (
+            "in evaluation_loop\n    all_preds.add(logits)\n  return torch.cat(torch_pad_and_concatenate",
+            "3.07 GiB",
+            "large-logits",
+        ),
         ("in attention\n    attn_logits = q @ k.mT", "6.84 GiB", "single-huge-allocation"),
     ],
 )

@@ -216,7 +216,6 @@ JOBS = {
 NEVER_REFUTED = {
     p.batches_ignore_training: ({"facts": {"behind_a_loader": True}}, {"facts": {"behind_a_loader": False}}),
     p.takes_any_shape: ({"compute": {}}, {"compute": {"compiled": True}}),
-    p.padding_is_masked: ({"facts": {"is_told": True}}, {"facts": {"is_told": False}}),
     p.fits_on_one_gpu: ({"facts": {"fits": True}}, {"facts": {"fits": False}}),
     p.calls_the_model_whole: (PLAIN, LIGHTNING),
     p.clips_no_scaled_gradients: (PLAIN, LIGHTNING),

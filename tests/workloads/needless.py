@@ -153,6 +153,82 @@ def frozen_encoder_for_one_epoch(fixed):
     beside_a_frozen_encoder(epochs=1)
 
 
+@case(**NOT_TO_STORE)
+def teacher_is_averaged_through_data(fixed):
+    teacher, (student, optimizer) = wide_layers(12).requires_grad_(False), on_gpu(wide_layers(12))
+    for _ in range(6):
+        for x in DataLoader(torch.zeros(10, 1024, 2048, dtype=torch.bfloat16), None):
+            teacher(x := x.cuda())
+            update(student, optimizer, x)
+            for mean, weight in zip(teacher.parameters(), student.parameters()):
+                mean.data.lerp_(weight.data, 0.01)
+
+
+def beside_a_text_encoder(masks):
+    encoder = nn.Sequential(nn.Embedding(100, 2048, dtype=torch.bfloat16), wide_layers(24)).cuda().requires_grad_(False)
+    head, optimizer = on_gpu(wide_layers(3))
+    for _ in range(6):
+        for ids in DataLoader(torch.arange(1024).remainder(100).repeat(10, 1), None):
+            ids, hidden = ids.cuda(), torch.rand(1024, device="cuda") < 0.15
+            update(head, optimizer, encoder(ids.masked_fill(hidden, 0) if masks else ids))
+
+
+@case(**NOT_TO_STORE)
+def frozen_teacher_of_masked_texts(fixed):
+    beside_a_text_encoder(masks=True)
+
+
+@case(efficiency=["repeated-frozen-work"])
+def frozen_text_encoder_after_other_draws(fixed):
+    beside_a_text_encoder(masks=False)
+
+
+@case(efficiency=["repeated-frozen-work"])
+def frozen_encoder_normalises_in_training_mode(fixed):
+    encoder = nn.Sequential(wide_layers(12).float(), nn.BatchNorm1d(2048)).cuda().requires_grad_(False)
+    head, optimizer = on_gpu(wide_layers(1).float())
+    for _ in range(6):
+        for x in DataLoader(torch.zeros(10, 1024, 2048), None):
+            features = encoder(x.cuda())
+            update(head, optimizer, features)
+
+
+@case(cause="unbatched-inference", fix="keep the keys and values", whole=True)
+def samples_without_a_cache(fixed):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model, ids = GPT2LMHeadModel(GPT2Config(n_layer=2)).cuda().eval(), torch.ones(1, 8, dtype=torch.long).cuda()
+    with torch.no_grad():
+        for _ in range(600):
+            scores = model(ids, use_cache=False).logits[:, -1]
+            ids = torch.cat([ids, scores.argmax(-1, keepdim=True)], 1)
+
+
+@case(efficiency=["padding"], evaluation=True)
+def padded_and_evaluated_by_generating(fixed):
+    from transformers import BartConfig, BartForConditionalGeneration, Seq2SeqTrainer, Seq2SeqTrainingArguments
+
+    row = {name: one[0] for name, one in pad([torch.ones(30, dtype=torch.long)], 512).items()}
+    texts, sizes = [row | {"labels": torch.arange(8)}] * 160, {"encoder_layers": 4, "decoder_layers": 1}
+    settings = {"num_train_epochs": 1, "eval_strategy": "epoch", "save_strategy": "no", "predict_with_generate": True}
+    arguments = Seq2SeqTrainingArguments(tempfile.mkdtemp(), report_to="none", bf16=True, **settings)
+    model = BartForConditionalGeneration(BartConfig(vocab_size=2000, **sizes))
+    Seq2SeqTrainer(model, arguments, train_dataset=texts, eval_dataset=texts).train()
+
+
+@case(memory="large-logits", says=["Evaluation keeps them"], fix="preprocess_logits_for_metrics", oom=True)
+def evaluation_keeps_its_logits(fixed):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+    texts = [{"input_ids": torch.arange(256), "labels": torch.arange(256)}] * 200
+    arguments = TrainingArguments(
+        tempfile.mkdtemp(), max_steps=8, eval_strategy="steps", eval_steps=8, report_to="none"
+    )
+    shrink = (lambda logits, labels: logits.argmax(-1)) if fixed else None
+    model, data = GPT2LMHeadModel(GPT2Config(n_layer=1)), {"train_dataset": texts, "eval_dataset": texts}
+    Trainer(model, arguments, compute_metrics=lambda _: {}, preprocess_logits_for_metrics=shrink, **data).train()
+
+
 @case(efficiency=["repeated-frozen-work"])
 def frozen_backbone_inside_the_model(fixed):
     model, optimizer = on_gpu(nn.Sequential(wide_layers(24).requires_grad_(False), wide_layers(3)))

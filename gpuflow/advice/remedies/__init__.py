@@ -29,6 +29,7 @@ GENERAL_VALUES = {
     "framework": "The framework",
     "stage": "evaluation",
     "items": "32",
+    "of_a_vae": " For a VAE, store the distribution, and go on sampling from it in each step.",
     "environments": "8",
     "times": "the same factor",
 }

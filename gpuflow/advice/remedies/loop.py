@@ -337,7 +337,8 @@ REMEDIES = [
         "exchange-once",
         ("gradient-sync",),
         "The job already accumulates gradients. Put both forward and backward inside `with model.no_sync():` for all "
-        "but the last batch of each update. With Accelerate, use `with accelerator.accumulate(model):`.",
+        "but the last batch of each update. With Accelerate, give it gradient_accumulation_steps=, put each whole "
+        "pass inside `with accelerator.accumulate(model):`, and remove your own counting and division of the loss.",
         (p.fact("repeats_exchanges"),),
         gains=True,
         texts={"transformers": 'Leave "sync_each_batch" out of gradient_accumulation_kwargs in accelerator_config.'},

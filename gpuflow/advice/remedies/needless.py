@@ -10,12 +10,21 @@ _PADDING, _FROZEN, _GENERATION = ("padding",), ("repeated-frozen-work",), ("slow
 _ANY_SHAPE = Safe(
     p.takes_any_shape, "The model is compiled, so check that it has dynamic=True, or each new length compiles it again."
 )
+_ANY_WIDTH = Safe(
+    p.fact("ignores_width"),
+    "Check that the model ignores padding. It does not if it reads the last position, or averages without the mask.",
+)
 _FITS = Safe(p.fact("saw_the_largest"), "Later batches may be larger than those recorded. Check that the longest fits.")
 _SAME_RESULTS = (
     Safe(
         p.fact("inputs_repeat"), "Check that it gets the same input for a sample in every epoch, with no augmentation."
     ),
-    Safe(p.fact("stays_the_same"), "Check that its weights never change, as those of a moving average do."),
+    Safe(
+        p.fact("ignores_its_batch"),
+        "Check that it is in eval mode.",
+        "Its batch normalisation is in training mode, so a result depends on the rest of its batch. If you did not "
+        "mean that, call .eval() on it first, which changes its results.",
+    ),
 )
 _OTHER_ROLLOUTS = Effect("The agent then learns from more trajectories, each shorter. Check its reward.", None, True)
 _ROUNDING = Effect("Results may differ in their rounding, and an item's answer comes only with its batch's.")
@@ -37,7 +46,7 @@ REMEDIES = [
         _PADDING,
         'Pad each batch only to its longest text: tokenise without padding="max_length", and pad in the collate_fn.',
         (p.fact("longest"), p.fact("packing", False)),
-        (Safe(p.padding_is_masked, "The batch has no mask, so check that the model ignores padding."), _ANY_SHAPE),
+        (_ANY_WIDTH, _ANY_SHAPE),
         gains=True,
         texts={
             "transformers": "Let the collator pad each batch to its longest text. Unless you have your own, give the "
@@ -74,7 +83,8 @@ REMEDIES = [
     Remedy(
         "recompute-fewer-layers",
         ("needless-recompute",),
-        "Checkpoint only every second layer.",
+        "Checkpoint only every second layer. A model of Transformers takes that as "
+        "activation_checkpointing_enable(every_n_layers=2).",
         (p.fact("all_fit", False),),
         (_FITS,),
         knobs=(Knob.RECOMPUTE,),
@@ -91,8 +101,7 @@ REMEDIES = [
     Remedy(
         "store-frozen-results",
         _FROZEN,
-        "Run it once for each sample, store the result, and train on that. For a VAE, store the distribution, and go "
-        "on sampling from it in each step.",
+        "Run it once for each sample, store the result, and train on that.{of_a_vae}",
         (p.fact("is_a_reference", False), p.fact("epochs")),
         _SAME_RESULTS,
         (Effect("The results take memory or disk, and must be made again when the data changes."),),
@@ -167,6 +176,20 @@ REMEDIES = [
         ("slow-rewards",),
         "Score a batch's completions side by side: in a pool of processes, or with threads if each waits for a server.",
         (p.is_own_code,),
+    ),
+    Remedy(
+        "keep-keys-and-values",
+        ("unbatched-inference",),
+        "Each call gets a longer input than the last, as when a loop samples a text. If so, keep the keys and values "
+        "of the earlier positions, as generate() does, and pass only the new token.",
+        (p.fact("kind", "growing"),),
+    ),
+    Remedy(
+        "sample-side-by-side",
+        ("unbatched-inference",),
+        "Each call seems to continue one text, so those calls cannot share a batch. If you need several texts, sample "
+        "them in one batch.",
+        (p.fact("kind", "continuing"),),
     ),
     *(
         Remedy(

@@ -15,6 +15,7 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.arithmetic import PRECISIONS, Arithmetic
+from gpuflow.analysis.facts.parts import TimedPart
 from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.work import passes_per_step
 from gpuflow.results import COMPUTE, Efficiency, Part, Report
@@ -95,15 +96,24 @@ def find_inefficiencies(evidence: Evidence, report: Report) -> list[Diagnosis[An
     return sorted(found, key=lambda one: -(one.gain.speedup or 0))
 
 
+def _other_models(evidence: Evidence) -> list[TimedPart]:
+    """Those that are called apart from the one that trains."""
+    frozen = (one for one in evidence.parts if one.info.kind == "frozen" and one.share >= limits.NOTICEABLE)
+    return [one for one in frozen if one.spot.stack[:1] != [evidence.arithmetic and evidence.arithmetic.places.forward]]
+
+
 def _causes(evidence: Evidence, arithmetic: Arithmetic, report: Report) -> Diagnoses:
     share, compute, seconds = evidence.model_share, arithmetic.compute, _step_seconds(evidence)
+
+    calls = (frame for one in _other_models(evidence) for frame in one.spot.stack[:1])
+    places = arithmetic.places._replace(other_models=tuple(dict.fromkeys(calls)))
 
     def found(name: str, facts: Any, saved: float, site: int, *changes: Change) -> Diagnosis[Any]:
         gain = removing(evidence, COMPUTE, share * saved)
         added, doubt = (gain.speedup or 1) - 1, limits.RULE_OF_THUMB_DOUBT
         gain = replace(gain, range=(1 + added * (1 - doubt), 1 + added * (1 + doubt)), ceiling=None, limit=None)
         diagnosis = diagnose(evidence, name, facts, COMPUTE, gain, lines.spot_at(arithmetic.source, site), changes)
-        return replace(diagnosis, places=arithmetic.places, rank=None)
+        return replace(diagnosis, places=places, rank=None)
 
     untried = arithmetic.untried()
     for name, knob, part, saved in _speedups(evidence, arithmetic, report, seconds):
@@ -139,8 +149,9 @@ def _speedups(
     # Work that is neither counted nor in a large model may be anything, such as the job's own kernels.
     is_a_network = any(_in_products(evidence, arithmetic, seconds, name) >= limits.NOTICEABLE for name in PRECISIONS)
     convolves = arithmetic.share("convolution") >= limits.MOSTLY_CONVOLUTIONS and arithmetic.precision != "float32"
-    yield "channels-first", Knob.CHANNELS_LAST, is_a_network and convolves, limits.SAVED_BY_CHANNELS_LAST
-    yield "not-compiled", Knob.COMPILE, is_a_network, limits.SAVED_BY_COMPILING
+    own = max(0.0, 1 - sum(one.share for one in _other_models(evidence)) / (evidence.model_share or 1))
+    yield "channels-first", Knob.CHANNELS_LAST, own * (is_a_network and convolves), limits.SAVED_BY_CHANNELS_LAST
+    yield "not-compiled", Knob.COMPILE, own * is_a_network, limits.SAVED_BY_COMPILING
 
 
 def _step_seconds(evidence: Evidence) -> float:

@@ -22,8 +22,11 @@ from gpuflow.analysis.rows.verdict import verdict_of
 from gpuflow.record.frames import module_of
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
-from gpuflow.results import COMPUTE, HOST, Generation
+from gpuflow.results import COMPUTE, HOST, TRANSFER, Generation
 
+Sampler = Literal["TRL", "vLLM", "tokens", "Stable-Baselines3", "environments"]
+# The last two are loops whose every call goes on with one sequence.
+Caller = Literal["pipeline", "generate", "encode", "loader", "loop", "growing", "continuing"]
 # What a library does for each item, however many it is given at once.
 _FOR_EACH_ITEM = re.compile(r"postprocess|_?decode|_convert_encoding")
 
@@ -62,7 +65,7 @@ def generation_holds_up_the_host(evidence: Evidence) -> bool:
 class SlowGeneration(NamedTuple):
     share: float
     is_idle: bool
-    kind: Literal["TRL", "vLLM", "tokens", "Stable-Baselines3", "environments"]
+    kind: Sampler
     rates: Generation
     in_environments: float | None  # the share of it in their own steps
     more: int  # times the environments. 0 where more would not help
@@ -96,9 +99,7 @@ def slow_generation(evidence: Evidence) -> Diagnoses:
         yield diagnose(evidence, "slow-generation", facts, HOST if facts.is_idle else COMPUTE, gain, spot, changes)
 
 
-def _kind_of(
-    evidence: Evidence, part: TimedPart | None
-) -> Literal["TRL", "vLLM", "tokens", "Stable-Baselines3", "environments"]:
+def _kind_of(evidence: Evidence, part: TimedPart | None) -> Sampler:
     if part is None or part.info.kind == "rollout":
         return "Stable-Baselines3" if part else "environments"
     if evidence.settings.get("use_vllm") or "LLM" in part.info.name:
@@ -128,7 +129,7 @@ def slow_rewards(evidence: Evidence) -> Diagnoses:
 
 
 class Unbatched(NamedTuple):
-    kind: Literal["pipeline", "generate", "encode", "loader", "loop"]
+    kind: Caller
     name: str
     seconds_each: float
     size: int  # that is advised
@@ -151,21 +152,23 @@ def unbatched_inference(evidence: Evidence) -> Diagnoses:
     arithmetic = compute
     if counted and counted.total:
         products = sum(map(counted.seconds_in, PRECISIONS)) / evidence.per_step(1)
-        arithmetic = min(compute, products / limits.MOST_IN_PRODUCTS)
-    kept = _for_each_item(evidence, part)
-    left = kept + arithmetic * _padding_in_batches(part, size) + limits.BATCHED_CALL * (1 - kept - arithmetic) / size
-    if 1 / left >= limits.MUCH_TO_GAIN:
+        arithmetic = min(compute, products / limits.UNCOUNTED_IN_PRODUCTS)
+    caller, copies = _caller_of(evidence, part), evidence.copies.summary()
+    copying = copies.bytes_per_step / limits.USUAL_UPLOAD_RATE / evidence.per_step(1) if copies else 0.0
+    kept = _for_each_item(evidence, part) + min(copying, float(evidence.shares[TRANSFER]))
+    padding = 1.0 if caller == "encode" else _padding_in_batches(part, size)  # which sorts its texts by length
+    left = kept + arithmetic * padding + limits.BATCHED_CALL * (1 - kept - arithmetic) / size
+    if 1 / left >= limits.MUCH_TO_GAIN or (caller == "growing" and compute >= limits.MOSTLY_COMPUTING):
         stays = (left * (1 + limits.UNBATCHED_DOUBT), left, left * (1 - limits.UNBATCHED_DOUBT / 2))
         low, speedup, high = (1 / max(min(one, (1 + left) / 2), limits.LEAST_LEFT) for one in stays)
-        facts = Unbatched(_caller_of(evidence, part), part.info.name, evidence.seconds / calls, size)
+        gain = Gain(speedup, (low, high), "assumed") if caller not in ("growing", "continuing") else Gain()
+        facts = Unbatched(caller, part.info.name, evidence.seconds / calls, size)
         changes = [Change(Knob.BATCH, size)] * (facts.kind == "loader")
-        found = diagnose(
-            evidence, "unbatched-inference", facts, HOST, Gain(speedup, (low, high), "assumed"), part.spot, changes
-        )
+        found = diagnose(evidence, "unbatched-inference", facts, HOST, gain, part.spot, changes)
         yield replace(found, classes=(HOST, COMPUTE) if compute < 1 - limits.HEALTHY_STALL else (COMPUTE,))
 
 
-def _caller_of(evidence: Evidence, part: TimedPart) -> Literal["pipeline", "generate", "encode", "loader", "loop"]:
+def _caller_of(evidence: Evidence, part: TimedPart) -> Caller:
     modules = [module_of(frame.file) for frame in part.stack]
     if any(module.startswith("transformers.pipelines") for module in modules):
         return "pipeline"
@@ -173,6 +176,8 @@ def _caller_of(evidence: Evidence, part: TimedPart) -> Literal["pipeline", "gene
         return "generate"
     if any(module.startswith("sentence_transformers") for module in modules):
         return "encode"
+    if not evidence.training_feed and (part.input_grows or part.mean("amount") == 1):
+        return "growing" if part.input_grows else "continuing"
     return "loader" if (feed := evidence.training_feed) and feed.record.batch_size == 1 else "loop"
 
 

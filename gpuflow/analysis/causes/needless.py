@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,8 +20,6 @@ from gpuflow.analysis.rows.track import MAIN
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase, SpanFlag
 from gpuflow.results import COMPUTE
-
-_HAS_PIXELS = re.compile(r"float\d+\[\d+, \d+, ")  # or the frames of a sound, or a mask that was made ahead
 
 
 def needless_work(evidence: Evidence) -> Diagnoses:
@@ -79,16 +76,16 @@ class Padding(NamedTuple):
     longest: float
     grouping: float  # together with that
     packing: float
-    is_told: bool
+    ignores_width: bool | None  # the model does, and has a mask
 
 
 def padding(evidence: Evidence) -> Diagnoses:
     """A model that also takes images or sounds may need its texts at a fixed width, and spends little on them."""
     lengths, model, feed = evidence.lengths, evidence.model, evidence.training_feed
-    if not (lengths and model and feed and model.inputs) or any(map(_HAS_PIXELS.match, model.inputs)):
+    if not (lengths and model and feed) or model.takes_pictures is not False or model.ignores_width is False:
         return
-    if evidence.part("generation"):  # the loader's texts are then only the prompts
-        return
+    if (generating := evidence.part("generation")) and generating.share >= limits.HEALTHY_STALL:
+        return  # the loader's texts are then only the prompts
     in_attention = evidence.counted.share("attention") if evidence.counted else 0.0
 
     def saved(widths: Array) -> float:
@@ -110,7 +107,7 @@ def padding(evidence: Evidence) -> Diagnoses:
         longest=gain(longest),
         grouping=gain(grouped, longest, limits.WORTH_ANOTHER_ORDER),
         packing=gain(whole) if keeps_apart and values.get("padding_free") is False else 0.0,
-        is_told=lengths.is_told,
+        ignores_width=(lengths.is_told and model.ignores_width) or None,
     )
     changes = (
         [Change(Knob.PADDING_FREE, True)]
@@ -156,7 +153,8 @@ class FrozenWork(NamedTuple):
     epochs: float | None  # None where the job was stopped in its first
     is_a_reference: bool  # of a trainer that can store its results
     inputs_repeat: bool | None
-    stays_the_same: bool | None  # its weights
+    ignores_its_batch: bool
+    is_a_vae: bool
 
     @property
     def share(self) -> float:
@@ -164,12 +162,9 @@ class FrozenWork(NamedTuple):
 
 
 def _may_repeat(part: TimedPart) -> bool:
-    """Random numbers that were drawn before it have most likely gone into its input, unless that is a text."""
-    if part.mostly(SpanFlag.DRAWS) or part.mostly(SpanFlag.WEIGHTS_CHANGED):
-        return False
-    return part.mostly(SpanFlag.TAKES_IDS) or not (
-        part.mostly(SpanFlag.AFTER_DRAWS) or part.mostly(SpanFlag.AFTER_TRAINED)
-    )
+    """A copy of the trained model may be its moving average, which an update through `.data` keeps from showing."""
+    signs = SpanFlag.DRAWS, SpanFlag.WEIGHTS_CHANGED, SpanFlag.AFTER_DRAWS, SpanFlag.AFTER_TRAINED
+    return part.info.kind == "frozen" and not (part.info.is_copy or any(map(part.mostly, signs)))
 
 
 def _epochs(evidence: Evidence) -> float | None:
@@ -187,12 +182,11 @@ def frozen_work(evidence: Evidence) -> Diagnoses:
     """With adapters, a trainer's reference model is the model itself, with those turned off."""
     feed, values = evidence.training_feed, evidence.settings
     is_a_reference = values.get("precompute_ref_log_probs") is False
-    parts = [
-        one
-        for one in evidence.parts
-        if one.info.kind == "frozen" or (is_a_reference and one.info.kind == "gradient-free")
-    ]
-    parts = [one for one in parts if one.share >= limits.SMALLEST_LINE and _may_repeat(one)]
+    parts = [one for one in evidence.parts if one.share >= limits.SMALLEST_LINE]
+    if is_a_reference:
+        parts = [one for one in parts if one.info.kind in ("frozen", "gradient-free")][:1]
+    else:
+        parts = list(filter(_may_repeat, parts))
     if not (parts and evidence.track.trains) or evidence.generation_shares.any() or values.get("sync_ref_model"):
         return
     draws, epochs = feed.record.dataset.draws if feed else None, _epochs(evidence)
@@ -202,12 +196,17 @@ def frozen_work(evidence: Evidence) -> Diagnoses:
         parts=[(one.info.name, one.share) for one in parts],
         epochs=epochs,
         is_a_reference=is_a_reference,
-        inputs_repeat=is_a_reference
-        or (draws is False and not any(one.mostly(SpanFlag.AFTER_DRAWS) for one in parts))
-        or None,
-        stays_the_same=is_a_reference or not any(one.info.is_copy for one in parts) or None,
+        inputs_repeat=is_a_reference or draws is False or None,
+        ignores_its_batch=not any(one.mostly(SpanFlag.NORMALISES) for one in parts),
+        is_a_vae=any("autoencoder" in frame.file for one in parts for frame in one.stack),
     )
-    gain = _without(evidence, facts.share * (1 - 1 / (epochs or math.inf)), facts.share)
+    # Stored results take the place of the samples, so the loader sets no limit.
+    saved, doubt = facts.share * (1 - 1 / (epochs or math.inf)), limits.MEASURED_DOUBT
+    low, speedup, high, ceiling = (
+        1 / max(1 - min(share, facts.share), limits.LEAST_LEFT)
+        for share in (saved * (1 - doubt), saved, saved * (1 + doubt), 1)
+    )
+    gain = Gain(speedup, (low, high), "assumed", ceiling, "work")
     changes = [Change(Knob.STORE_REFERENCE, True)] * is_a_reference
     yield _found(
         evidence, "repeated-frozen-work", facts, gain if epochs else gain.only_ceiling, parts[0].spot, *changes

@@ -11,6 +11,7 @@ from gpuflow.analysis.diagnosis import Spot
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.analysis.rows.track import GENERATION, MAIN
+from gpuflow.analysis.thresholds import FEWEST_STEPS
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Rows
 
@@ -31,6 +32,11 @@ class TimedPart:
     @property
     def seconds(self) -> float:
         return float(self.spans.filled("duration").sum())
+
+    @property
+    def input_grows(self) -> bool:
+        """With every call, as in a loop that samples a text."""
+        return len(self.spans) >= FEWEST_STEPS and bool((np.diff(self.spans["amount"]) > 0).all())
 
     def mostly(self, flag: int) -> bool:
         return bool(2 * (self.spans["flags"] & flag > 0).sum() > len(self.spans))

@@ -82,8 +82,9 @@ def device_leak(device: DeviceMemory) -> Leak | None:
     )
     rows = rows.where(np.diff(rows["step"].astype(np.int64), prepend=-1) > 0)
     growth = steady_growth(rows["step"], rows.filled("allocated"), SMALLEST_ON_DEVICE)
-    if not growth:
-        return None
+    evidence = device.evidence
+    if not growth or (evidence.cohort and not evidence.track.trains and any(one.input_grows for one in evidence.parts)):
+        return None  # a longer input needs more memory, and that is no leak
     since = float(np.interp(growth.start, rows["step"], rows["time"]))
     steps_per_second = float(rows["step"][-1] - growth.start) / max(float(rows["time"][-1]) - since, 1e-9)
     limit = steps_left = None

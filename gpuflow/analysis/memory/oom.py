@@ -118,9 +118,14 @@ def post_mortem(device: DeviceMemory, memory: Memory, leak: Diagnosis[DeviceLeak
     if not history and cause == "capacity" and (stale := _stale_tensors(device, oom)):
         made = device.frames(stale.variable.site)
         history.append(replace(found("stale-tensors", stale), spot=Spot(made), change_at=next(iter(made), None)))
-    if cause in BY_SIZE_ALONE and not history and (logits := _large_logits(device, oom)):
+    if cause in BY_SIZE_ALONE and (logits := _large_logits(device, oom)) and (logits.are_gathered or not history):
         changes = _smaller_batches(oom.evaluating) * (not logits.are_gathered)
-        history.append(replace(found("large-logits", logits), changes=changes))
+        growth = next((one.facts.growth for one in history if one.facts.growth), None)  # which they are
+        history = [
+            replace(found("large-logits", logits), changes=changes),
+            *(one for one in history if one.cause != "leak"),
+        ]
+        history[0].facts.growth = growth
     # One huge tensor in the user's training code is more often a mistake. Elsewhere it is usually the batch's outputs.
     half_fits = oom.evaluating and oom.allocated + oom.requested / 2 < oom.total
     of_the_batch = half_fits or (oom.batch and not dies_in_own_code(device))

@@ -13,10 +13,9 @@ from gpuflow.units import GIB, size
 
 LOGITS_MATTER, USUAL_CARD = 0.05, 16 * GIB  # of the card: a smaller request only came last
 _LAST_FRAMES = 700  # squashed characters of the traceback
+_GATHERED = re.compile(r"(allpreds\.add|predshost).{0,40}logits.*concat")
 # Only a language model's. Attention has logits too, and so has every classifier.
-_LOGITS = re.compile(
-    r"lm_?head|lm_?logits|shift_?logits|vocab_?size|causallmloss|logits=logits\.float|nested_?concat\w*\(?\S*logits"
-)
+_LOGITS = re.compile(r"lmhead|lmlogits|shiftlogits|vocabsize|causallmloss|logits=logits\.float")
 
 _MPS_FIXES = [
     "Lower the batch size or the input size, and accumulate gradients to keep the effective batch.",
@@ -33,13 +32,18 @@ def _allocator(message: Message) -> Diagnosis:
         return intel.allocator(message.numbers)
     diagnosis, numbers = diagnose(message.numbers), message.numbers
     is_large = (numbers.requested or 0) >= LOGITS_MATTER * (numbers.total or USUAL_CARD)
-    if (
-        diagnosis.cause in ("capacity", "single-huge-allocation")
-        and is_large
-        and _LOGITS.search(message.before[-_LAST_FRAMES:])
-    ):
-        reason = f"The traceback shows that the {size(numbers.requested)} was for logits: batch x length x vocabulary."
-        return because("large-logits", f"{diagnosis.reason} {reason}")
+    if not (is_large and diagnosis.cause in ("capacity", "single-huge-allocation", "fragmentation")):
+        return diagnosis
+    asked, (*in_training, in_evaluation) = size(numbers.requested), fixes.fixes_for("large-logits")
+    if _GATHERED.search(message.before):
+        return Diagnosis(
+            "large-logits",
+            f"The Trainer keeps every batch's logits, and asked for {asked} to join them.",
+            [in_evaluation],
+        )
+    if diagnosis.cause != "fragmentation" and _LOGITS.search(message.before[-_LAST_FRAMES:]):
+        reason = f"The traceback shows that the {asked} was for logits: batch x length x vocabulary."
+        return Diagnosis("large-logits", f"{diagnosis.reason} {reason}", [*in_training, in_evaluation])
     return diagnosis
 
 

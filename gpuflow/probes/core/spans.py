@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from gpuflow.probes.core.interfaces import DeviceClock
@@ -34,10 +35,10 @@ class Spans:
         self._parts: dict[tuple[Any, ...], int] = {}
         self._sum_began = self._sum = 0.0
 
-    def part(self, kind: str, name: str, site: int, is_copy: bool = False) -> int | None:
+    def part(self, kind: str, name: str, site: int, is_copy: Callable[[], bool] = bool) -> int | None:
         if (key := (kind, name, site)) not in self._parts and len(self._parts) < MOST_PARTS:
             self._parts[key] = identity = len(self._parts)
-            self._process.recorder.writer.event("part", id=identity, kind=kind, name=name, site=site, is_copy=is_copy)
+            self._process.recorder.writer.event("part", id=identity, kind=kind, name=name, site=site, is_copy=is_copy())
         return self._parts.get(key)
 
     def begin(self, clocked: bool = True) -> Span:

@@ -72,11 +72,18 @@ class GenerationProbe:
 
         def end(result: Any) -> None:
             self._threads.discard(thread)
-            if result is not FAILED and thread == tracker.thread:
+            if result is not FAILED and thread == tracker.thread and not self._evaluates():
                 span.items, span.amount = counts(result)
                 self._spans.end(span, self._part_of(span, kind, name))
 
         return end
+
+    def _evaluates(self) -> bool:
+        """The job trains, and its latest batch is from a loader that no update has used."""
+        cutter = self._process.tracker.cutter
+        if cutter.last_loader:
+            self._process.tracker.read()
+        return bool(cutter.training_steps and cutter.last_loader and not cutter.last_loader.fetches_per_step)
 
     def _part_of(self, span: Span, kind: str, name: str) -> int | None:
         is_brief = perf_counter() - span.began < LONG_CALL

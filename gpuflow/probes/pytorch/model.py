@@ -23,6 +23,11 @@ SEARCHED_FOR_A_COPY = 12  # modules, from the outermost inwards
 _TABLE, _IMAGES = 2, 4  # dimensions, of which torch's own layers take the first for the batch
 _CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "activation_checkpointing", "use_checkpoint")
 _ENVIRONMENTS = ("gymnasium", "gym", "envpool", "pettingzoo")
+# By the names of classes. The first read their last position, or mix all positions without a mask.
+_FIXED_WIDTH = re.compile("Siglip|FNet")
+_MASKS_PADDING = re.compile(
+    r"For(\w+LM|(Sequence|Token)Classification|QuestionAnswering|ConditionalGeneration)|LMHeadModel|Sentence"
+)
 _MIXES_POSITIONS = re.compile("Conv1d|Mamba|LinearAtt|DeltaNet|Recurrent|RNN|LSTM|GRU|Rwkv")
 
 
@@ -49,6 +54,7 @@ class ModelProbe:
             0  # of the training forward passes that were seen
         )
         self._masked = self._rows_are_samples = False
+        self._takes_pictures: dict[bool, bool] = {}  # with gradients, and without
         self._updating: weakref.ref[Any] | None = None
         self._autocast: dict[str, Any] = {}  # by device, where it was on
         self._written: dict[str, Any] = {}
@@ -96,6 +102,9 @@ class ModelProbe:
         inputs = _distinct(inputs)
         if (elements := sum(map(_count, inputs))) > self._inputs[0]:
             self._inputs = elements, describe(inputs)
+        masks = {id(value) for name, value in kwargs.items() if "mask" in name}
+        dense = (one for one in inputs if TENSOR.is_floating_point(one) and len(shape_of(one)) > _TABLE)
+        self._takes_pictures[torch.is_grad_enabled()] = not masks >= set(map(id, dense))
         if inputs and (shape := shape_of(inputs[0])) and torch.is_grad_enabled():
             self._masked = any("mask" in name and is_readable(value) for name, value in kwargs.items())
             self._masked |= any(TENSOR.dtype.__get__(one) is torch.bool for one in inputs)
@@ -126,9 +135,9 @@ class ModelProbe:
         return id(module) in self._roots and self._roots[id(module)].trained
 
     def is_a_copy(self, module: Any) -> bool:
-        """Of the model that trains, as a reference model is, and a moving average."""
-        alike = self._main and id(module) in self._roots and self._roots[id(module)].size == self._main.size
-        return bool(alike) and not self.is_main(module)
+        """Of the model that trains or of a part of it, as a reference model is, and a moving average."""
+        own, trained = (Counter(map(_count, parameters_of(one))) for one in (module, self.main))
+        return not self.trains(module) and own <= trained
 
     def has_parameters(self, module: Any) -> bool:
         return id(module) in self._roots and self._roots[id(module)].size > 0
@@ -216,6 +225,7 @@ class ModelProbe:
             "samples": self._samples / self._passes if has_samples else None,
             "tokens": self._tokens / self._passes if self._tokens else None,
             "may_pad": self._masked or pads,
+            "takes_pictures": self._takes_pictures.get(True, self._takes_pictures.get(False)),
             "parallel": parallel,
             "exchanging": self._exchanges / self._passes if self._passes and parallel == "ddp" else None,
             "trained_dtype": next(dtypes, self._written.get("trained_dtype")),  # the optimizer may be gone by the exit
@@ -241,11 +251,13 @@ def _as_a_language_model(modules: list[Any]) -> dict[str, Any]:
     words = max((size for part in tables if type(size := field(part, "num_embeddings")) is int), default=0)
     scores = (size for part in modules if type(size := field(part, "out_features")) is int)
     attentions = (field(one, "_attn_implementation_internal") for one in configs)
+    kinds = " ".join(kind.__name__ for kind in set(map(type, modules)))
     return {
+        "ignores_width": False if _FIXED_WIDTH.search(kinds) else bool(_MASKS_PADDING.search(kinds)) or None,
         "pad_tokens": sorted({one for one in fillers if type(one) is int}),
         "vocabulary": words if words in scores else None,
         "attention": next((one for one in attentions if type(one) is str), None),
-        "recurs_or_convolves": any(_MIXES_POSITIONS.search(kind.__name__) for kind in set(map(type, modules))),
+        "recurs_or_convolves": bool(_MIXES_POSITIONS.search(kinds)),
     }
 
 

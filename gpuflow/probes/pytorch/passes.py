@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
-from gpuflow.probes.core.objects import ByIdentity
+from gpuflow.probes.core.objects import ByIdentity, field, is_a
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.spans import Span, Spans
@@ -33,13 +34,16 @@ class _Layout:
     """Of an outermost module."""
 
     def __init__(self, module: Any) -> None:
-        weights = {id(part): own_parameters(part) for part in modules_of(module)}
+        modules = modules_of(module)
+        weights = {id(part): own_parameters(part) for part in modules}
         self.trainable = frozenset(key for key, own in weights.items() if any(map(_needs_grad, own)))  # modules, by id
         frozen = [one for own in weights.values() for one in own if not _needs_grad(one)]
         self.has_frozen, self.passes_left = bool(frozen), LAYOUT_LIFE
         plain = (one for own in weights.values() for one in own if has_own_storage(one) and torch._C._has_storage(one))
         self._weight = next(map(weakref.ref, plain), lambda: None)
         self._version = self._read_version()
+        norms = (part for part in modules if is_a(part, _BatchNorm) and id(part) not in self.trainable)
+        self.first_norm = next(map(weakref.ref, norms), lambda: None)
 
     def _read_version(self) -> object:
         return None if (one := self._weight()) is None else (TENSOR._version.__get__(one), TENSOR.data_ptr(one))
@@ -62,12 +66,20 @@ class PassProbe:
         self._passes, self._watches_draws = 0, False
         self._trained_inputs: set[int] | None = None  # the ids of those that the step's first trained model got
         self._first_flags: dict[int, int] = {}
-        self._draws: object = None  # as the step began
+        self._draws: tuple[int, object] | None = None  # on the GPU and on the host, as the step began
+        self._drew_before_training = (False, False)
+        self._uploads: list[tuple[weakref.ref[Any], int]] = []  # of this step, with their versions
 
     @guarded("pass")
     def step_begins(self) -> None:
-        self._passes, self._trained_inputs, self._first_flags = 0, None, {}
+        self._passes, self._trained_inputs, self._first_flags, self._uploads = 0, None, {}, []
         self._draws = self._all_draws() if self._watches_draws else None
+
+    @guarded("pass")
+    def uploaded(self, tensor: Any) -> None:
+        if self._watches_draws and len(self._uploads) < MOST_PASSES and type(tensor) is torch.Tensor:
+            with unseen():
+                self._uploads += [] if tensor.is_inference() else [(weakref.ref(tensor), tensor._version)]
 
     @guarded("pass")
     def begins(self, module: Any, args: Any, kwargs: Any) -> None:
@@ -86,7 +98,7 @@ class PassProbe:
                 self._time(module, inputs, "frozen", "the first layers of {}")
                 self.awaited = layout.trainable
             if trained and self._trained_inputs is None:
-                self._trained_inputs = set(map(id, inputs))
+                self._trained_inputs, self._drew_before_training = set(map(id, inputs)), self._drew()
         marks.cost += perf_counter() - started
 
     @guarded("pass")
@@ -115,7 +127,9 @@ class PassProbe:
             self._flags_of(module, inputs) if watched else 0,
             self._process.recorder.writer.stack_id(call_site()),
         )
-        part = self._spans.part(kind, form.format(type(core_of(module)).__name__), site, self._model.is_a_copy(module))
+        part = self._spans.part(
+            kind, form.format(type(core_of(module)).__name__), site, lambda: self._model.is_a_copy(module)
+        )
         span, shapes = self._spans.begin(), [shape for shape in map(shape_of, inputs) if len(shape) > 1]
         if len({shape[0] for shape in shapes}) == 1:
             span.items, span.amount = shapes[0][0], max(map(torch.Size.numel, shapes))
@@ -128,22 +142,33 @@ class PassProbe:
     def _flags_of(self, module: Any, inputs: list[Any]) -> int:
         """Only a step's first pass can tell, since the later ones follow all that the first has done."""
         if id(module) not in self._first_flags:
-            floats, given = {id(one) for one in inputs if TENSOR.is_floating_point(one)}, self._trained_inputs
-            changed = not self._model.trains(module) and self._layouts[id(module)].weights_changed()
+            given, trained, layout = set(map(id, inputs)), self._trained_inputs, self._layouts[id(module)]
+            unchanged = (
+                one for held, version in self._uploads if (one := held()) is not None and one._version == version
+            )
+            is_as_loaded, is_shared = given <= set(map(id, unchanged)), trained is not None and given <= trained
+            on_gpu, on_host = self._drew_before_training if is_shared else self._drew()
             self._first_flags[id(module)] = (
-                SpanFlag.TAKES_IDS * (not floats)
-                | SpanFlag.AFTER_DRAWS * (self._draws is not None and self._draws != self._all_draws())
-                | SpanFlag.AFTER_TRAINED * (given is not None and not given >= floats)
-                | SpanFlag.WEIGHTS_CHANGED * changed
+                SpanFlag.AFTER_DRAWS * (on_host or (on_gpu and not is_as_loaded))
+                | SpanFlag.AFTER_TRAINED * (trained is not None and not (is_shared or is_as_loaded))
+                | SpanFlag.WEIGHTS_CHANGED * (not self._model.trains(module) and layout.weights_changed())
+                | SpanFlag.NORMALISES * (field(layout.first_norm(), "training") is True)
             )
         return self._first_flags[id(module)]
+
+    def _drew(self) -> tuple[bool, bool]:
+        """Whether this step has drawn random numbers so far: on the GPU, and on the host."""
+        if self._draws is None:
+            return False, False
+        on_gpu, on_host = self._all_draws()
+        return on_gpu != self._draws[0], on_host != self._draws[1]
 
     def _draws_on_the_gpu(self) -> int:
         """Its generator keeps this offset on the host, so reading it waits for nothing."""
         device = getattr(self._process.tracker.clock, "device", None)
         return 0 if device is None else int(torch.cuda.default_generators[device].get_offset())
 
-    def _all_draws(self) -> object:
+    def _all_draws(self) -> tuple[int, object]:
         return self._draws_on_the_gpu(), list(map(randomness.state_of, randomness.shared_generators()))
 
 

@@ -40,6 +40,7 @@ class WaitProbe:
     def __init__(self, process: Process) -> None:
         self.process = process
         self.clock: CudaClock | None = None
+        self.on_upload: Callable[[Any], None] = lambda tensor: None
         self._watching_cuda = self._watching_collectives = self.compiled = self._just_installed = False
         self._methods, self._constructors, self._broadcast = Patches(), Patches(), Patches()
         self._on_tensors: list[MethodSwitch] = []
@@ -179,7 +180,13 @@ class WaitProbe:
         if not marks.here() or marks.phase in _WAITING:
             return None
         marks.enter(*wait, wait[0] != Phase.COLLECTIVE)
-        return lambda _: marks.leave(wait[0])
+
+        def end(result: Any) -> None:
+            marks.leave(wait[0])
+            if wait[0] == Phase.COPY:
+                self.on_upload(result)
+
+        return end
 
     def _to(self, tensor: Any, args: Args, kwargs: Kwargs) -> Wait | None:
         target = kwargs.get("device", args[0] if args else None)
