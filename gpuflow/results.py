@@ -342,7 +342,7 @@ Precision = Literal["float32", "tf32", "float16", "bfloat16"]
 class Part(Struct, kw_only=True):
     """Work in the steps beside the forward and backward passes that train."""
 
-    kind: Literal["generation", "rewards", "frozen", "gradient-free", "recompute"]
+    kind: Literal["generation", "rewards", "frozen", "no_grad", "recompute"]
     name: str  # the class of the model, or of what called for the work
     share: float  # of the steps' time
     stack: list[Frame] = []

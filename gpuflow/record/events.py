@@ -323,11 +323,11 @@ class Model(Event, tag="model"):
     has_environments: bool = False  # the job has imported a library for reinforcement learning
 
 
-PartKind = Literal["generation", "rollout", "rewards", "frozen", "gradient-free", "recompute"]
+PartKind = Literal["generation", "rollout", "rewards", "frozen", "no_grad", "recompute"]
 
 
 class Part(Event, tag="part"):
-    """What some spans time. A `frozen` part never trains, and a `gradient-free` one does at other times."""
+    """What some spans time. A `frozen` part never trains, and a `no_grad` one does at other times."""
 
     id: Count
     kind: PartKind

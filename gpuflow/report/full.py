@@ -106,7 +106,7 @@ _PARTS = {
     "generation": "Generating with {}",
     "rewards": "Computing rewards in {}",
     "frozen": "Running {}, frozen,",
-    "gradient-free": "Running {} without gradients",
+    "no_grad": "Running {} without gradients",
     "recompute": "Computing the activations of {} again",
 }
 

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from support import GPUFLOW, JOBS, answer, causes, record, script, start
+from support import GPUFLOW, JOBS, TORCHRUN, answer, causes, record, script, start
 
 FITS_A_LINE = """
     import sys, time, torch
@@ -34,6 +34,11 @@ def test_counting_recomputes_nothing_and_does_not_guess_at_a_recurrent_part(tmp_
     recomputed = record(tmp_path, JOBS / "counted.py", "recomputed")
     assert (recomputed.result.stdout.split()[0], bool(recomputed.report["efficiency"]["tflops"])) == ("60", True)
     assert record(tmp_path, JOBS / "counted.py", "recurrent").report["efficiency"]["flops_per_step"] is None
+
+
+def test_ranks_that_split_a_layer_share_its_flops(tmp_path):
+    report = record(tmp_path, *TORCHRUN, JOBS / "split_layers.py").report
+    assert report["efficiency"]["flops_per_step"] == 3 * 2 * 32 * 64 * 256 / 2
 
 
 def test_a_float32_gpt_on_a_hopper_card(tmp_path):
@@ -115,11 +120,11 @@ def test_advice_names_no_part_of_the_model_and_nothing_that_would_fail(tmp_path)
     assert '"fused":null' in next(run.folder.glob("processes/*/events.jsonl")).read_text()
 
 
-@pytest.mark.parametrize(("kind", "flops"), [("averaged", 2 * 4 * 16 * (2 * 8 + 3 * 2)), ("teaching", None)])
-def test_a_copy_inside_the_model_is_not_counted_unless_it_runs(kind, flops, tmp_path):
+@pytest.mark.parametrize(("kind", "passes"), [("averaged", 0), ("teaching", 1)])
+def test_a_copy_inside_the_model_is_not_counted_unless_it_runs(kind, passes, tmp_path):
     report = record(tmp_path, JOBS / "with_a_copy.py", kind, gpus=1).report
     assert report["model"]["parameters"] == 9 * 16 + 17 * 2
-    assert report["efficiency"]["flops_per_step"] == flops
+    assert report["efficiency"]["flops_per_step"] == 2 * 4 * 16 * ((2 + passes) * 8 + (3 + passes) * 2)
 
 
 def test_autocast_goes_around_the_pass_that_trains_and_not_one_that_samples(tmp_path):

@@ -133,7 +133,7 @@ def test_a_reference_is_not_stored_for_one_epoch_or_if_it_follows_the_model(valu
 
 
 def test_float16_is_advised_with_weights_that_its_scaler_takes(tmp_path):
-    assert "float32" not in summary(stored("sft_on_a_t4", tmp_path / "float32"))
+    assert "float32" not in summary(stored("sft_on_a_t4", tmp_path / "full"))
     assert "First load the weights" in summary(
         stored("sft_on_a_t4", tmp_path / "half", model={"trained_dtype": "bfloat16"})
     )

@@ -204,7 +204,7 @@ def samples_without_a_cache(fixed):
             ids = torch.cat([ids, scores.argmax(-1, keepdim=True)], 1)
 
 
-@case(efficiency=["padding"], evaluation=True)
+@case(efficiency=["padding"], evaluation=True, env={"SIMGPU_TFLOPS": "2"})
 def padded_and_evaluated_by_generating(fixed):
     from transformers import BartConfig, BartForConditionalGeneration, Seq2SeqTrainer, Seq2SeqTrainingArguments
 
@@ -269,6 +269,28 @@ def compiled_model_branches(fixed):
     model.compile(backend="aot_eager")
     for _ in range(300):
         update(model, optimizer, torch.zeros(1024, 2048, device="cuda", dtype=torch.bfloat16))
+
+
+def collect_and_learn(count):
+    import gymnasium
+
+    environments = gymnasium.make_vec("Pendulum-v1", count, vectorization_mode="sync")
+    policy, optimizer = on_gpu(
+        nn.Sequential(nn.Linear(3, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+    )
+    state = environments.reset(seed=0)[0]
+    for _ in range(8):
+        for _ in range(2048 // count):
+            with torch.no_grad():
+                action = policy(torch.as_tensor(state).cuda())
+            state = environments.step(action.cpu().nan_to_num().numpy())[0]
+        for _ in range(32):
+            update(policy, optimizer, torch.zeros(64, 3, device="cuda"))
+
+
+@case(cause="slow-generation", fix="Step 8 environments at once", evaluation=False)
+def own_loop_with_one_environment(fixed):
+    collect_and_learn(8 if fixed else 1)
 
 
 def slow_reward(completions, **_):

@@ -159,9 +159,10 @@ REMEDIES = [
     Remedy(
         "vector-environment",
         _GENERATION,
-        "Step more environments at once, in a vector environment, and take fewer steps of each in a rollout.",
+        "Step {environments} environments at once, in a vector environment. Divide the steps of a rollout by {times}.",
         (p.fact("kind", "environments"), p.fact("more")),
         effects=(_OTHER_ROLLOUTS,),
+        gains=True,
     ),
     Remedy(
         "environments-side-by-side",

@@ -16,9 +16,9 @@ from gpuflow.analysis.diagnosis import Change, Gain, Knob
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.arithmetic import PRECISIONS
-from gpuflow.analysis.facts.parts import TimedPart
+from gpuflow.analysis.facts.parts import TimedPart, batch_in_rollouts
 from gpuflow.analysis.rows.track import GENERATION, MAIN
-from gpuflow.analysis.rows.verdict import verdict_of
+from gpuflow.analysis.rows.verdict import classify
 from gpuflow.record.frames import module_of
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase
@@ -35,7 +35,7 @@ def generation_of(evidence: Evidence) -> Generation | None:
     part, rewards = evidence.part("generation", "rollout"), evidence.part("rewards")
     if not (seconds := float(evidence.generation_shares.sum()) * evidence.seconds or (part.seconds if part else 0.0)):
         return None
-    found = Generation(seconds=seconds, batch=part.mean("items") if part else None)
+    found = Generation(seconds=seconds, batch=part.mean("items") if part else batch_in_rollouts(evidence.focus[0]))
     rate = (
         (amount * len(part.spans) / part.seconds) if part and part.seconds and (amount := part.mean("amount")) else None
     )
@@ -92,7 +92,7 @@ def slow_generation(evidence: Evidence) -> Diagnoses:
             more = round(limits.ENOUGH_ENVIRONMENTS / (rates.batch or 1))
             saved = removing(evidence, HOST, share * (1 - in_environments) * (1 - 1 / more))
             gain = replace(saved, ceiling=gain.ceiling, limit="stage") if rates.batch else gain
-    facts = SlowGeneration(share, verdict_of(shares) != "compute-bound", kind, rates, in_environments, more)
+    facts = SlowGeneration(share, bool(classify(shares[:, None])[0] != COMPUTE), kind, rates, in_environments, more)
     if in_environments is None or more or facts.environments_are_slow or generation_holds_up_the_host(evidence):
         spot = part.spot if part and not facts.environments_are_slow else lines.costliest(stacks)
         changes = [Change(Knob.VLLM, True)] * (kind == "TRL")
@@ -138,7 +138,7 @@ class Unbatched(NamedTuple):
 @cause
 def unbatched_inference(evidence: Evidence) -> Diagnoses:
     """One call's launches, copies and reading of the weights would serve a whole batch. Its arithmetic would not."""
-    part = evidence.part("generation") or evidence.part("frozen", "gradient-free")
+    part = evidence.part("generation") or evidence.part("frozen", "no_grad")
     if evidence.track.trains or not (evidence.on_gpu and part and part.mean("items") == 1):
         return
     generates, model = part.info.kind == "generation", evidence.model

@@ -134,6 +134,8 @@ def recomputing(evidence: Evidence) -> Diagnoses:
     part, memory, tables = evidence.part("recompute"), peak_and_room(evidence), evidence.focus[0]
     if not (part and memory and len(read := part.spans.where(np.isfinite(part.spans["amount"])))):
         return
+    if not any("checkpoint" in f"{frame.file} {frame.function}".lower() for frame in part.stack):
+        return  # a reversible network, for one, has no other way
     main, lengths, tokens = evidence.track.role == MAIN, evidence.lengths, evidence.model and evidence.model.tokens
     sizes = (tables.steps.filled("elements") / np.maximum(tables.steps["count"], 1))[main]
     spread = float(sizes.max() / sizes.mean()) if sizes.any() else 1.0  # of the largest batch over the usual one
@@ -184,7 +186,7 @@ def frozen_work(evidence: Evidence) -> Diagnoses:
     is_a_reference = values.get("precompute_ref_log_probs") is False
     parts = [one for one in evidence.parts if one.share >= limits.SMALLEST_LINE]
     if is_a_reference:
-        parts = [one for one in parts if one.info.kind in ("frozen", "gradient-free")][:1]
+        parts = [one for one in parts if one.info.kind in ("frozen", "no_grad")][:1]
     else:
         parts = list(filter(_may_repeat, parts))
     if not (parts and evidence.track.trains) or evidence.generation_shares.any() or values.get("sync_ref_model"):

@@ -46,6 +46,13 @@ class TimedPart:
         return float(known.mean()) if len(known) else None
 
 
+def batch_in_rollouts(tables: TrackTables) -> float | None:
+    """What the policy is given at once, where the job's own loop steps its environments."""
+    spans = tables.source.read(schema.SPANS)
+    items = spans["items"][tables.track.role[tables.track.rows_at(spans["time"])] == GENERATION]
+    return float(np.median(known)) if len(known := items[np.isfinite(items)]) else None
+
+
 def parts_of(tables: TrackTables) -> list[TimedPart]:
     """Those in the main loop, and not in evaluation. The longest is first."""
     track, spans = tables.track, tables.source.read(schema.SPANS)

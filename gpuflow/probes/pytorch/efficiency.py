@@ -57,7 +57,9 @@ class EfficiencyProbe:
     def step_begins(self) -> bool:
         """A detailed one. Returns whether it is counted."""
         cutter = self._process.tracker.cutter
-        if self._kind == cutter.strongest_kind and cutter.steps and perf_counter() >= self._due:
+        # After an evaluation, a step may begin inside the model, and so lack the calls of its first layers.
+        is_whole = cutter.last_kind == self._kind or not self._steps
+        if self._kind == cutter.strongest_kind and cutter.steps and is_whole and perf_counter() >= self._due:
             self._work, self._cost, self._weights = Work(), 0.0, {}
             self._passes = self._counted_passes = self._copied = self._trainable = 0
             self._tokens_before = self._model.tokens_seen
@@ -141,7 +143,9 @@ class EfficiencyProbe:
             self._totals.update(work.unseen_flops, tokens=self._model.tokens_seen - self._tokens_before)
             in_use = sum(self._weights.values()) - (0 if self._model.a_copy_runs else self._copied)
             if work.has_compiled_part:
-                self._totals["explained"] += self._add_compiled(in_use - work.weights, self._trainable / (in_use or 1))
+                self._totals["explained"] += self._add_compiled(
+                    (in_use - work.weights) // work.group, self._trainable / (in_use or 1)
+                )
             else:
                 self._totals["explained"] += work.weights >= EXPLAINED_WEIGHTS * in_use
             # By most steps, since one that follows an evaluation also holds the modules that ran there.

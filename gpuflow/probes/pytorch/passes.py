@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from gpuflow.probes.core.objects import ByIdentity, field, is_a
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.spans import Span, Spans
-from gpuflow.probes.core.stacks import call_site
+from gpuflow.probes.core.stacks import call_site, stack_of
 from gpuflow.probes.pytorch import randomness
 from gpuflow.probes.pytorch.device_clock import held_on
 from gpuflow.probes.pytorch.flops import is_in_a_custom_function
@@ -93,7 +94,7 @@ class PassProbe:
             with_grad = torch.is_grad_enabled()
             has_graph = with_grad and any(map(_needs_grad, inputs))
             if not (has_graph or (with_grad and layout.trainable)):
-                self._time(module, inputs, "gradient-free" if trained else "frozen", "{}")
+                self._time(module, inputs, "no_grad" if trained else "frozen", "{}")
             elif trained and layout.has_frozen and not has_graph and id(module) not in layout.trainable:
                 self._time(module, inputs, "frozen", "the first layers of {}")
                 self.awaited = layout.trainable
@@ -182,7 +183,7 @@ class RecomputeProbe:
     def reset(self) -> None:
         self._steps, self._bytes, self._cost, self._due = 0, 0, 0.0, 0.0
         self._passes: set[int] = set()  # of this step, by their numbers
-        self._is_timed, self._tokens_before = False, 0
+        self._is_timed, self._tokens_before, self._site = False, 0, 0
 
     def step_begins(self) -> None:
         self._is_timed = self._steps < FIRST_RECOMPUTES or perf_counter() >= self._due
@@ -194,6 +195,8 @@ class RecomputeProbe:
         started, tracker = perf_counter(), self._process.tracker
         if not (self._is_timed and tracker.marks.here()):
             return None
+        if not self._passes:
+            self._site = self._process.recorder.writer.stack_id(stack_of(sys._getframe()))
         before, span = self._held(), self._spans.begin()
         span.is_summed = True
         self._passes.add(tracker.cutter.backwards_ended)
@@ -218,7 +221,7 @@ class RecomputeProbe:
     @guarded("recompute")
     def step_ended(self) -> None:
         if self._passes:
-            part = self._spans.part("recompute", type(core_of(self._model.main)).__name__, 0)
+            part = self._spans.part("recompute", type(core_of(self._model.main)).__name__, self._site)
             tokens = self._model.tokens_seen - self._tokens_before
             self._spans.write_sum(part, tokens or len(self._passes), self._bytes or UNKNOWN)
             self._steps, self._due = self._steps + 1, perf_counter() + self._cost / RECOMPUTE_SHARE

@@ -1,7 +1,10 @@
-"""The lengths of a batch's texts, as the probes read them."""
+"""What the probes read of texts, generation, frozen models and recomputing."""
+
+import sys
 
 import pytest
 import torch
+from support import JOBS, call, record
 
 from gpuflow.probes.pytorch.work import tokens_in
 from gpuflow.record.schema import NOT_FILLED, TOLD
@@ -29,3 +32,13 @@ MASK = (IDS != 9).long()
 )
 def test_lengths(batch, texts):
     assert getattr(tokens_in(batch, 3), "texts", None) == texts
+
+
+def test_each_part_is_timed_and_the_job_learns_the_same(tmp_path):
+    run = record(tmp_path, JOBS / "needless_parts.py")
+    report, plain = run.report, call(sys.executable, JOBS / "needless_parts.py", cwd=tmp_path)
+    assert run.result.stdout == plain.stdout != ""
+    assert {part["kind"] for part in report["efficiency"]["parts"]} == {"generation", "frozen", "recompute"}
+    assert report["efficiency"]["padding_share"] == 3 / 16
+    assert (report["steps"], report["evaluation"], report["generation"]["batch"]) == (32, None, 4)
+    assert not [warning for warning in report["warnings"] if "turned itself off" in warning]
