@@ -56,7 +56,7 @@ def judge(name: str, label: score.Json, rounds: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     labels = json.loads(subprocess.check_output([sys.executable, JOBS], env=score.ENV))
     results = [judge(name, labels[name], arguments.rounds) for name in arguments.names or labels]

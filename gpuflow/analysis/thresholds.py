@@ -262,7 +262,6 @@ ENOUGH_ENVIRONMENTS = 8  # with more, a policy's launches are a small part of ea
 MOSTLY_IN_ENVIRONMENTS = 0.5  # of a rollout: more of them then help only if they run side by side
 LARGEST_INFERENCE_BATCH = 32  # beyond it, what stays with each item is most of the time
 USUAL_UPLOAD_RATE = 6e9  # bytes a second, from memory that is not pinned
-BATCHED_CALL = 1.25  # times the fixed cost of a call for one item: a batch also has masks to make and to copy
 UNBATCHED_DOUBT = 0.7  # of the time that is left, which is itself a small remainder
 LOGITS_MATTER, SAME_REQUEST = 0.05, 0.03  # of the card; and by how much a request may differ from their size
 

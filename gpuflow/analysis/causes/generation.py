@@ -152,12 +152,13 @@ def unbatched_inference(evidence: Evidence) -> Diagnoses:
     arithmetic = compute
     if counted and counted.total:
         products = sum(map(counted.seconds_in, PRECISIONS)) / evidence.per_step(1)
-        arithmetic = min(compute, products / limits.UNCOUNTED_IN_PRODUCTS)
+        convolves = counted.share("convolution") >= limits.MOSTLY_CONVOLUTIONS  # with more elementwise work between
+        arithmetic = min(compute, products / (limits.UNCOUNTED_IN_PRODUCTS if convolves else limits.MOST_IN_PRODUCTS))
     caller, copies = _caller_of(evidence, part), evidence.copies.summary()
     copying = copies.bytes_per_step / limits.USUAL_UPLOAD_RATE / evidence.per_step(1) if copies else 0.0
-    kept = _for_each_item(evidence, part) + min(copying, float(evidence.shares[TRANSFER]))
+    kept = max(_for_each_item(evidence, part), limits.LEAST_LEFT) + min(copying, float(evidence.shares[TRANSFER]))
     padding = 1.0 if caller == "encode" else _padding_in_batches(part, size)  # which sorts its texts by length
-    left = kept + arithmetic * padding + limits.BATCHED_CALL * (1 - kept - arithmetic) / size
+    left = kept + max(arithmetic * padding, (1 - kept) / size)  # the GPU computes while the host launches
     if 1 / left >= limits.MUCH_TO_GAIN or (caller == "growing" and compute >= limits.MOSTLY_COMPUTING):
         stays = (left * (1 + limits.UNBATCHED_DOUBT), left, left * (1 - limits.UNBATCHED_DOUBT / 2))
         low, speedup, high = (1 / max(min(one, (1 + left) / 2), limits.LEAST_LEFT) for one in stays)

@@ -230,7 +230,8 @@ def emulation(evidence: Evidence) -> Diagnoses:
     recomputed = (part.share if (part := evidence.part("recompute")) else 0.0) / (evidence.model_share or 1)
     products = limits.UNCOUNTED_IN_PRODUCTS
     if counted and counted.total:
-        products = counted.seconds_in("bfloat16") / max(
+        # Fused attention has no bfloat16 there either, and falls back on products in float32.
+        products = (counted.seconds_in("bfloat16") + counted.seconds_in("float32")) / max(
             evidence.per_step(evidence.model_share) * (1 - recomputed), 1e-9
         )
     products, peaks = min(products, limits.MOST_IN_EMULATION), counted and counted.peaks
