@@ -15,7 +15,6 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines, status
 from gpuflow.analysis.facts.parts import TimedPart
-from gpuflow.analysis.rows.detail import MODEL_PHASES
 from gpuflow.analysis.rows.track import MAIN
 from gpuflow.record.reader import Array
 from gpuflow.record.schema import Phase, SpanFlag
@@ -46,26 +45,23 @@ def _forward_spot(evidence: Evidence) -> Spot | None:
 
 def _saved_by_shorter_kernels(evidence: Evidence, left: float) -> float:
     """The share of the time that goes if the model's kernels take `left` of theirs. Launching them takes as long."""
-    tables, track = evidence.focus[0], evidence.track
-    main = track.role[tables.detail.rows] == MAIN
-    if not main.any():
+    detail, track = evidence.focus[0].detail, evidence.track
+    if not (main := track.role[detail.rows] == MAIN).any():
         return 0.0
-    phases = [phase for phase in MODEL_PHASES if phase != Phase.OPTIMIZER]
-    gap, idle, host = (
-        np.asarray(seconds[main], float) for seconds in (tables.detail.gap, tables.detail.idle, tables.detail.host)
+    passes, launching = [Phase.FORWARD, Phase.BACKWARD], 0.0
+    for phase in passes:
+        seen, count = float(np.quantile(detail.host[main, phase], limits.UNHINDERED)), evidence.host.operations[phase]
+        # A host that is far ahead of a busy GPU waits for room in the queue, which hides its own cost.
+        waits = seen > limits.SLOWEST_LAUNCH * count > 0 and evidence.shares[COMPUTE] >= limits.MOSTLY_COMPUTING
+        launching += limits.LAUNCH_COST * count if waits else seen
+    step = float(track.totals(track.role == MAIN).sum()) / max(1, evidence.steady_steps)
+    gap, idle = (
+        seconds[main].sum(axis=0) / max(float(detail.gap[main].sum()), 1e-9) for seconds in (detail.gap, detail.idle)
     )
-    busy = gap - idle
-    in_model = 1 - busy[:, Phase.OPTIMIZER].sum() / max(busy[:, [*MODEL_PHASES, Phase.BETWEEN]].sum(), 1e-9)
-    saved = evidence.model_share * in_model * (1 - left)
-    # A host that is far ahead waits for room in the queue, which is no cost of its own.
-    launching = sum(
-        min(float(np.quantile(host[:, phase], limits.UNHINDERED)), limits.SLOWEST_LAUNCH * (count or math.inf))
-        for phase, count in ((phase, evidence.host.operations.get(phase)) for phase in phases)
-    )
-    in_passes = float(gap[:, phases].sum(axis=1).mean())
-    steps = float(track.totals(track.role == MAIN).sum()) / max(1, evidence.steady_steps)
-    room = (in_passes / max(float(gap.sum(axis=1).mean()), 1e-9) - launching / steps) * steps / evidence.per_step(1)
-    return float(np.clip(room, 0, saved))
+    of_the_run = step / evidence.per_step(1)  # the rest is evaluation
+    updating = (gap[Phase.OPTIMIZER] - idle[Phase.OPTIMIZER]) * of_the_run
+    room = (gap[passes].sum() - launching / step) * of_the_run
+    return max(0.0, float(min(room, (evidence.model_share - updating) * (1 - left))))
 
 
 class Padding(NamedTuple):
