@@ -40,7 +40,8 @@ def test_links_commands_and_options_exist(page):
 
 def test_every_cause_has_one_entry_and_each_of_speed_a_workload():
     in_code = re.findall(
-        r'"([a-z]+\d*(?:-[a-z]+)+|checkpoint|recompilation|throttled)"', sources(ROOT / "gpuflow/analysis/causes")
+        r'"([a-z]+\d*(?:-[a-z]+)+|checkpoint|padding|recompilation|throttled)"',
+        sources(ROOT / "gpuflow/analysis/causes"),
     )
     of_speed = set(in_code) - {"start-up", *entries("recipes.md")}
     headings = re.findall(r"^### (.*)", text_of("fixes/causes.md"), re.M)
