@@ -41,7 +41,7 @@ class _Layout:
         frozen = [one for own in weights.values() for one in own if not _needs_grad(one)]
         self.has_frozen, self.passes_left = bool(frozen), LAYOUT_LIFE
         plain = (one for own in weights.values() for one in own if has_own_storage(one) and torch._C._has_storage(one))
-        self._weight = next(map(weakref.ref, plain), lambda: None)
+        self._weight = next((weakref.ref(one) for one in plain if not TENSOR.is_inference(one)), lambda: None)
         self._version = self._read_version()
         norms = (part for part in modules if is_a(part, _BatchNorm) and id(part) not in self.trainable)
         self.first_norm = next(map(weakref.ref, norms), lambda: None)
