@@ -18,10 +18,11 @@ from gpuflow.record import schema
 def peak_and_room(evidence: Evidence) -> tuple[float, float] | None:
     """The most bytes that the job's tensors have taken, and the most that they should."""
     track = evidence.track
-    peak = float(track.source.read(schema.MEMORY).filled("peak").max(initial=0))
+    memory = track.source.read(schema.MEMORY)
+    peak = float(memory.filled("peak").max(initial=0))
     if not (peak and track.binding and (total := track.binding.memory)):
         return None
-    reserved = float(track.source.read(schema.MEMORY).filled("reserved").max(initial=0))
+    reserved = float(memory.filled("reserved").max(initial=0))
     used = evidence.gpu and evidence.gpu.summary([]).peak_memory_used
     return peak, min(MEMORY_TO_FILL * total, NEVER_FULLER * total - max(0.0, (used or 0) - reserved))
 

@@ -39,7 +39,6 @@ _KINDS = {
 class Reason(NamedTuple):
     kind: str | None
     text: str
-    times: int
     spot: Spot
     is_users: bool  # the line itself
 
@@ -52,12 +51,10 @@ def _reasons(evidence: Evidence, kind: str) -> list[Reason]:
         counts[key := (note.site, re.sub(r"-?\d[\d.e-]*", "", note.reason))] += 1
         notes[key] = note
     found = []
-    for key, times in counts.most_common():
+    for key, _ in counts.most_common():
         note, stack = notes[key], lines.stack_at(source, key[0])
         name = next((name for name, pattern in _KINDS[kind].items() if re.search(pattern, note.reason)), None)
-        found.append(
-            Reason(name, note.reason, times, lines.spot_at(source, note.site), bool(stack) and stack[0].is_users)
-        )
+        found.append(Reason(name, note.reason, lines.spot_of(stack), bool(stack) and stack[0].is_users))
     return found
 
 

@@ -127,8 +127,10 @@ class Recomputing(NamedTuple):
 
 
 def recomputing(evidence: Evidence) -> Diagnoses:
-    part, memory, tables = evidence.part("recompute"), peak_and_room(evidence), evidence.focus[0]
-    if not (part and memory and len(read := part.spans.where(np.isfinite(part.spans["amount"])))):
+    part, tables = evidence.part("recompute"), evidence.focus[0]
+    if not (part and (memory := peak_and_room(evidence))):
+        return
+    if not len(read := part.spans.where(np.isfinite(part.spans["amount"]))):
         return
     if not any("checkpoint" in f"{frame.file} {frame.function}".lower() for frame in part.stack):
         return  # a reversible network, for one, has no other way

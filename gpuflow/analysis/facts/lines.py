@@ -108,9 +108,12 @@ def library_line(stack: Stack) -> Frame | None:
     return None
 
 
-def spot_at(source: Source, site: int) -> Spot:
-    stack = stack_at(source, site)
+def spot_of(stack: Stack) -> Spot:
     return Spot(user_frames(stack), library_call(stack), library_line(stack))
+
+
+def spot_at(source: Source, site: int) -> Spot:
+    return spot_of(stack_at(source, site))
 
 
 def weigh(source: Source, identities: Array, weights: Array) -> Weights:

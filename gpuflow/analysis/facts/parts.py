@@ -27,7 +27,7 @@ class TimedPart:
 
     @property
     def spot(self) -> Spot:
-        return Spot(lines.user_frames(self.stack), lines.library_call(self.stack), lines.library_line(self.stack))
+        return lines.spot_of(self.stack)
 
     @property
     def seconds(self) -> float:
