@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuflow.analysis.compare import Comparison
 from gpuflow.analysis.over_time.timeline import Timeline
-from gpuflow.analysis.tuning import Tuning, describe
+from gpuflow.analysis.tuning import Tuning, added_by, step_name
 from gpuflow.analysis.whatif import WhatIf
 from gpuflow.record.reader import Window
 from gpuflow.results import Report
@@ -87,7 +87,8 @@ def comparison_figure(comparison: Comparison) -> Figure:
 
 def trials_figure(tuning: Tuning) -> Figure:
     trials, traces = tuning.trials, []
-    names = [label(describe(trial.settings)).replace(", ", ",<br>") for trial in trials]
+    added = [added_by(trial, trials[:row]) for row, trial in enumerate(trials)]
+    names = [label(step_name(trial, trials[:row])).replace(", ", ",<br>") for row, trial in enumerate(trials)]
     for title, colour, chosen in (("tried", GREY, False), ("chosen", GREEN, True)):
         rows = [row for row, trial in enumerate(trials) if (trial.settings == tuning.settings) == chosen]
         gains = np.array([trials[row].measured_speedup for row in rows])
@@ -95,7 +96,7 @@ def trials_figure(tuning: Tuning) -> Figure:
         bars = {"array": ranges[:, 1] - gains, "arrayminus": gains - ranges[:, 0], "color": colour, "thickness": 2}
         points = {"mode": "markers", "marker": {"size": 11, "color": colour}, "error_x": bars}
         traces.append(line(title, gains, rows, colour, "%{x:.2f}x<extra></extra>") | points)
-    tallest = max((len(trial.settings) for trial in trials), default=1)
+    tallest = max(map(len, added), default=1)
     return plotting.figure(
         traces,
         90 + len(trials) * (14 + 16 * max(1, tallest)),

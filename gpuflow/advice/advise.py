@@ -29,8 +29,10 @@ class AdvisedRun(Analysis):
     report: Report
 
 
-def advise(folder: Path, sources: Sequence[str] = ()) -> AdvisedRun:
-    return advise_from(Run(folder, sources))
+def advise(folder: Path, sources: Sequence[str] = (), has_just_ended: bool = False) -> AdvisedRun:
+    run = Run(folder, sources)
+    run.has_just_ended = has_just_ended
+    return advise_from(run)
 
 
 def advise_from(run: Run, overall: Table | None = None, recent: Analysis | None = None) -> AdvisedRun:

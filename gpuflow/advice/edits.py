@@ -5,42 +5,54 @@ from __future__ import annotations
 import json
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
 
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered
 from gpuflow.advice.statements import AFTER, edits_in_torch
 from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, Origin, Place, Places
-from gpuflow.record.events import Flag
-from gpuflow.results import Edit
+from gpuflow.editing.entries import written
+from gpuflow.record.events import Flag, Written
+from gpuflow.results import Edit, Frame
 
 _TAKES_SETTINGS = re.compile(r"(?i)loaders?(\.\w+)?\(|num_workers")
+_THE_VALUE = "the setting"
+
+
+Locate = Callable[[Argument, Origin], Written | None]
 
 
 def can_make(knob: Knob, origins: Sequence[Origin]) -> bool:
     """Whether the user's framework lets them make this change to how the model computes."""
-    return all(framework_of(origin)[0].speedups.get(knob, True) is not None for origin in origins)
+    return all(framework_of(origin)[0].speedups_of(origin).get(knob, True) is not None for origin in origins)
+
+
+def own_speedups(origin: Origin, places: Places | None) -> dict[Knob, Argument | None]:
+    """Those that the framework has an argument for."""
+    arguments = dict(framework_of(origin)[0].speedups_of(origin))
+    # The user may build it, whoever runs the loop. A framework's argument would make it an AdamW.
+    if places and (places.optimizer or places.optimizer_name != "AdamW"):
+        arguments.pop(Knob.FUSED_OPTIMIZER, None)
+    return arguments
 
 
 def edits_for(
-    changes: Sequence[Change], origins: Sequence[Origin], places: Places | None = None
+    changes: Sequence[Change], origins: Sequence[Origin], places: Places | None = None, locate: Locate = lambda *_: None
 ) -> tuple[list[Edit], list[str]]:
     """The edits, and what their reader must also be told."""
     edits: dict[tuple[str, str], Edit] = {}
     notes, own = [], framework_of(origins[0])[0] if origins else PLAIN
     speedups = [change.knob for change in changes if change.knob in SPEEDUPS]
-    own_arguments = dict(own.speedups)
-    # The user may build it, whoever runs the loop. A framework's argument would make it an AdamW.
-    if places and (places.optimizer or places.optimizer_name != "AdamW"):
-        own_arguments.pop(Knob.FUSED_OPTIMIZER, None)
+    own_arguments = own_speedups(origins[0], places) if origins else {}
     for origin in origins:
         framework, fallback = framework_of(origin)
         phrases = [framework.phrase(change, origin) for change in changes if change.knob not in SPEEDUPS]
         arguments = [one for phrase in phrases if not isinstance(phrase, NotOffered) for one in phrase]
         arguments += filter(None, map(own_arguments.get, speedups))
         notes += [phrase.text for phrase in phrases if isinstance(phrase, NotOffered)]
-        found = list(_edits(framework, origin, arguments))
-        notes += [fallback] if fallback and any(edit.kind != "command" for edit in found) else []
+        found = list(_edits(framework, origin, arguments, locate))
+        notes += [fallback] if fallback and any(_is_a_guess(edit) for edit in found) else []
         edited = [frame for edit in found for frame in edit.at]
         notes += [
             f"That call unpacks {place.unpacks}. If the argument is in there already, change it there."
@@ -54,24 +66,40 @@ def edits_for(
     return [*edits.values(), *in_torch], list(dict.fromkeys(notes))
 
 
-def _edits(framework: Framework, origin: Origin, arguments: list[Argument]) -> Iterator[Edit]:
-    words: list[str] = []
-    in_code: dict[bool, list[Argument]] = {}
+def _is_a_guess(edit: Edit) -> bool:
+    return edit.kind == "code" and not edit.where.startswith(_THE_VALUE)
+
+
+def _edits(framework: Framework, origin: Origin, arguments: list[Argument], locate: Locate) -> Iterator[Edit]:
+    """In the order of the arguments, of which the first matters most."""
+    groups: dict[bool | str, list[Argument]] = {}
+    words, elsewhere = list[str](), dict[str, Edit]()
     for argument in arguments:
-        place = origin.trainer if argument.of_trainer else origin.place
-        if place and (word := _on_command_line(place.flags.get(argument.name), argument.value)):
+        place, key = origin.trainer if argument.of_trainer else origin.place, argument.of_trainer
+        flag = place.flags.get(argument.name) if place else None
+        found = None if flag else locate(argument, origin)
+        if word := _on_command_line(Flag(found.key) if found and not found.file else flag, argument.value):
             words.append(word)
+        elif found and found.file:
+            elsewhere[argument.name] = _where_written(found, argument)
+        groups.setdefault("" if word else argument.name if argument.name in elsewhere else key, []).append(argument)
+    for name, group in groups.items():
+        if isinstance(name, bool):
+            yield _in_code(framework, origin, name, group)
+        elif name:
+            yield elsewhere[name]
         else:
-            in_code.setdefault(argument.of_trainer, []).append(argument)
-    edits = [_in_code(framework, origin, of_trainer, group) for of_trainer, group in in_code.items()]
-    if words:
-        flags = [flag for place in (origin.place, origin.trainer) if place for flag in place.flags.values()]
-        where = f"the command that starts {origin.program}" + ", before its subcommand" * any(
-            flag.leads for flag in flags
-        )
-        command = Edit(paste=" ".join(words), kind="command", where=where)
-        edits.insert(0 if arguments[0] not in in_code.get(arguments[0].of_trainer, ()) else len(edits), command)
-    yield from edits
+            flags = [flag for place in (origin.place, origin.trainer) if place for flag in place.flags.values()]
+            where = f"the command that starts {origin.program}"
+            where += ", before its subcommand" * any(flag.leads for flag in flags)
+            yield Edit(paste=" ".join(words), kind="command", where=where)
+
+
+def _where_written(found: Written, argument: Argument) -> Edit:
+    paste = written(argument.name if found.is_new else found.key, argument.value, found.style)
+    where = f"{_THE_VALUE}s beside {found.key}" if found.is_new else f"{_THE_VALUE} that becomes {argument.name}"
+    kind: Literal["code", "file"] = "code" if found.file.endswith(".py") else "file"
+    return Edit(paste=paste, kind=kind, where=where, at=[Frame(found.file, found.line, "<module>")])
 
 
 def _on_command_line(flag: Flag | None, value: float | str | None) -> str | None:
@@ -99,7 +127,7 @@ def _in_code(framework: Framework, origin: Origin, of_trainer: bool, arguments: 
         return Edit(
             paste=f"DataLoader(..., {text})", kind="code", where="" if at else "the loader", at=[at] if at else []
         )
-    place = place or Place("")
+    place = (None if origin.library and not of_trainer else place) or Place("")  # or its line only starts training
     if place.kind == "file":
         form = "{}: {}" if not place.name.endswith(".json") else '"{}": {},'
         lines = [form.format(one.name, json.dumps(one.value)) for one in arguments]

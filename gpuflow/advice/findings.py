@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from gpuflow.advice.edits import edits_for
 from gpuflow.advice.frameworks import PLAIN, framework_of
 from gpuflow.advice.frameworks.base import Framework
 from gpuflow.advice.offers import NO_FIX, Advice, advice_for
+from gpuflow.advice.places import where_written
 from gpuflow.advice.remedies.settings import REMEDIES as SETTINGS
 from gpuflow.advice.words import Context, short_location, words_for
 from gpuflow.analysis import premises
@@ -78,11 +80,14 @@ def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemo
     advice = Advice(fixes=words.explained, changes=diagnosis.changes)
     if not words.explained:
         advice = advice_for(case, {"framework": framework.title, **_values(case), **words.values})
-    edits, notes = edits_for(advice.changes, origins, diagnosis.places)
+    locate = functools.partial(where_written, evidence)
+    edits, notes = edits_for(advice.changes, origins, diagnosis.places, locate)
     edits += [*advice.edits, *words.edits * (advice.gains and not advice.later)]
     notes = [*advice.notes, *notes]
     if framework is not PLAIN:  # a DataLoader's user needs no telling what its arguments are called
-        notes += [f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(advice.later, origins)[0]]
+        notes += [
+            f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(advice.later, origins, None, locate)[0]
+        ]
     if further := len(diagnosis.further_loaders):
         words.evidence.append(f"This one change reaches {further + 1} slow loaders, and the gain is for all.")
     stack = spot.stack if spot else []
@@ -140,7 +145,7 @@ def advice_on_settings(evidence: Evidence, feed: Feed, settings: Settings) -> Ad
 
 def _is_inside(framework: Framework, origin: Origin, spot: Spot | None) -> bool:
     """Whether the time goes in the framework's own code, beneath no line of the user's but the one that starts it."""
-    if framework is PLAIN or not (spot and spot.library_call):
+    if framework is PLAIN or origin.library or not (spot and spot.library_call):
         return False
     if not spot.stack:
         return spot.library_call.startswith(f"{origin.framework}.")

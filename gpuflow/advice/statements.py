@@ -12,7 +12,6 @@ _STATEMENTS = {
     Knob.TF32: 'torch.set_float32_matmul_precision("high")',
     Knob.CUDNN_BENCHMARK: "torch.backends.cudnn.benchmark = True",
     Knob.CHANNELS_LAST: "{model}.to(memory_format=torch.channels_last)",
-    Knob.COMPILE: "{model}.compile()",
 }
 _SCALER = """scaler = torch.amp.GradScaler()  # once, before the loop
 scaler.scale(loss).backward()
@@ -35,6 +34,10 @@ INSTRUCTIONS = {
 }
 
 
+def statement_for(knob: Knob, framework: Framework) -> str | None:
+    return framework.compiling if knob is Knob.COMPILE else _STATEMENTS.get(knob)
+
+
 def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> Iterator[Edit]:
     if own := [framework.statements[knob] for knob in knobs if knob in framework.statements]:
         yield Edit(paste="\n".join(own), kind="code", where=BEFORE_THE_MODEL)
@@ -51,7 +54,8 @@ def edits_in_torch(knobs: list[Knob], framework: Framework, places: Places) -> I
         yield Edit(paste="fused=True", kind="code", where=f"the call of {places.optimizer_name}", at=at)
     # Where the optimizer is built from a named model, that model exists and is on its device. `self` may not be yet.
     named = places.optimizer is not None and places.model not in (None, "self")
+    named &= "=" not in framework.compiling  # rebinding a part of the model would rename its weights
     model = places.model if named else "model"
-    if texts := [_STATEMENTS[knob].format(model=model) for knob in knobs if knob in _STATEMENTS]:
+    if texts := [text.format(model=model) for knob in knobs if (text := statement_for(knob, framework))]:
         at = [places.optimizer] if places.optimizer and named else []
         yield Edit(paste="\n".join(texts), kind="code", where=AFTER if at else BEFORE_TRAINING, at=at)

@@ -94,6 +94,7 @@ class Origin:
     """The record's `Origin`, with its lines looked up and the loader's own settings among its values."""
 
     framework: str = "pytorch"
+    loader: int | None = None
     version: str | None = None
     role: str | None = None
     program: str = ""

@@ -176,10 +176,8 @@ def has_yet_to(knob: Knob) -> Premise:
 
 
 def calls_the_model_whole(case: Case) -> bool | None:
-    """Lightning calls `training_step`, which compiling the module does not reach. An agent is no module."""
-    if case.evidence.cohort and case.evidence.part("rollout"):
-        return False
-    return None if "lightning" in case.origin.framework else True
+    """An agent is no module."""
+    return not (case.evidence.cohort and case.evidence.part("rollout"))
 
 
 def clips_no_scaled_gradients(case: Case) -> bool | None:

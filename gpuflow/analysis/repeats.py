@@ -8,7 +8,15 @@ from typing import Literal
 
 import numpy as np
 
-from gpuflow.analysis.thresholds import DISTINCT_LOSSES, LEAST_NOISE, LOSS_BLOCK, LOSS_ROUNDING, OVER_SPREAD
+from gpuflow.analysis.thresholds import (
+    CHANCE_ERRORS,
+    DISTINCT_LOSSES,
+    DRIFT_OF_OTHER_DRAWS,
+    LEAST_NOISE,
+    LOSS_BLOCK,
+    LOSS_ROUNDING,
+    OVER_SPREAD,
+)
 
 Losses = Sequence[float | None]  # None is not finite
 LossCheck = Literal["same", "diverges", "not finite", "not compared"]
@@ -33,20 +41,28 @@ def speedup_range(
     return speedup / margin, speedup * margin
 
 
-def check_losses(losses: Losses, baselines: Sequence[Losses]) -> tuple[LossCheck, float | None]:
-    """With the largest difference from the baseline, as a share of the loss."""
-    if len(baselines) <= 1 or not all(map(_is_a_curve, baselines)):
+def check_losses(losses: Losses, baselines: Sequence[Losses], stretches: int = 0) -> tuple[LossCheck, float | None]:
+    """With the largest difference from the baseline, as a share of the loss.
+
+    Runs with other random numbers differ in every step, so only the means of a few `stretches` can be compared.
+    """
+    if not all(map(_is_a_curve, baselines)):
         return "not compared", None
     if None in losses:
         return "not finite", None
     if not (count := min(map(len, (losses, *baselines))) // LOSS_BLOCK * LOSS_BLOCK):
         return "not compared", None
-    steps = np.array([run[:count] for run in (losses, *baselines)], float)
-    tried, first, second = steps[:3].reshape(3, -1, LOSS_BLOCK).mean(axis=2)
+    block = max(LOSS_BLOCK, count // stretches) if stretches else LOSS_BLOCK
+    steps = np.array([run[: count // block * block] for run in (losses, baselines[0], baselines[-1])], float)
+    tried, first, second = steps.reshape(3, -1, block).mean(axis=2)
     # Against the whole run's size too, since a loss may pass through zero or fall nearly to it.
     size = np.maximum(np.abs(first), np.abs(first).mean())
-    jitter = np.median(np.abs(np.diff(steps[1]))) / math.sqrt(LOSS_BLOCK)
+    jitter = np.median(np.abs(np.diff(steps[1]))) / math.sqrt(block)
     allowed = np.maximum(OVER_SPREAD * max(np.abs(first - second).max(), jitter), LOSS_ROUNDING * size)
+    if stretches:
+        chance = CHANCE_ERRORS * np.diff(steps[1]).std() / math.sqrt(block)
+        drift = DRIFT_OF_OTHER_DRAWS * size * (np.arange(len(size)) > 0 if len(size) > 1 else 1)
+        allowed = np.maximum(allowed, np.maximum(chance, drift))
     difference = np.abs(tried - first)
     return "diverges" if (difference > allowed).any() else "same", float((difference / size).max())
 

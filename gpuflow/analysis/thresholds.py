@@ -297,7 +297,9 @@ OTHER_BATCH = 0.05  # beyond what a last short batch explains
 
 # Trials
 LEAST_NOISE = 0.01  # between runs of one setting, however alike the few that were made
-WORTH_KEEPING = 1.02  # on top of the changes before it
+LONGER_BATCHES = 1.5  # times the longest in a trial, for which memory must still have room
+CHANCE_ERRORS = 4  # standard errors, by which the mean loss may differ once the random numbers do
+DRIFT_OF_OTHER_DRAWS = 0.1  # of the loss: how far two runs with other random numbers move apart in a short trial
 LOSS_BLOCK = 5  # steps whose losses are averaged, since dropout moves single ones
 DISTINCT_LOSSES = 0.25  # of the steps: even in bfloat16, a real loss takes more values
 OVER_SPREAD = 3  # times what two baselines differ by

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from gpuflow.analysis.diagnosis import SPEEDUPS
 from gpuflow.analysis.repeats import LossCheck
 from gpuflow.results import Basis, Edit, Efficiency, Frame, Settings, Trace
 
 TUNE_FILE = "tune.json"
-SPEEDUP_NAMES = [knob.value for knob in SPEEDUPS]
+LOADER_NAMES = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
 
 
 class Attempt(Struct, kw_only=True):
@@ -32,6 +31,14 @@ class Rejection(Struct):
     reason: str
 
 
+class Kept(Struct, kw_only=True):
+    """One change in the patch."""
+
+    settings: Settings
+    speedup: float  # on top of those before it, from the search's own runs
+    alters_numerics: bool  # or the order of the samples
+
+
 class Tuning(Struct, kw_only=True):
     trials: list[Attempt]
     settings: Settings
@@ -47,8 +54,30 @@ class Tuning(Struct, kw_only=True):
     efficiency: Efficiency | None = None  # with the chosen settings
     trace: Trace | None = None  # likewise
     interrupted: bool = False
+    patch: str | None = None  # null where no file changes
+    patch_folder: str | None = None  # in which to apply it
+    patch_file: str | None = None
+    command: list[str] = []
+    command_changed: bool = False
+    applied: bool = False
+    changes: list[Kept] = []
+    not_tried: list[Rejection] = []
 
 
 def describe(settings: Settings) -> str:
-    parts = (name if name in SPEEDUP_NAMES else f"{name}={value}" for name, value in settings.items())
+    parts = (
+        f"{name}={value}" if value is not True or name in LOADER_NAMES else name for name, value in settings.items()
+    )
     return ", ".join(parts) or "as written"
+
+
+def added_by(trial: Attempt, earlier: list[Attempt]) -> Settings:
+    """Its settings, without those of the earlier trial that it builds on."""
+    contained = (one.settings for one in earlier if one.settings.items() < trial.settings.items())
+    base = max(contained, key=len, default={})
+    return {name: value for name, value in trial.settings.items() if name not in base}
+
+
+def step_name(trial: Attempt, earlier: list[Attempt]) -> str:
+    added = added_by(trial, earlier)
+    return "+ " * (len(added) < len(trial.settings)) + describe(added)

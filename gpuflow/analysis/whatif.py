@@ -6,7 +6,6 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
 from gpuflow.analysis.analyse import Analysis
@@ -15,10 +14,8 @@ from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts.copies import pinned_time_ratio
 from gpuflow.analysis.job_time import job_time
 from gpuflow.analysis.predict.replay import HyperThreads, Prediction
-from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.rows.verdict import classify
-from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, GPU_SPEED_RANGE, HEALTHY_STALL, UNSEEN_LOADER_DOUBT
-from gpuflow.record import schema
+from gpuflow.analysis.thresholds import GPU_SPEED_RANGE, HEALTHY_STALL, UNSEEN_LOADER_DOUBT
 from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, Basis, JobTime, Settings, plain
 
 
@@ -41,26 +38,6 @@ def main_feed(evidence: Evidence) -> Feed | None:
     """The loader that costs most or, if none costs anything, the one that feeds most steps."""
     feeds = [feed for feed in evidence.feeds if feed.replay] if evidence.cohort else []
     return max(feeds, key=lambda feed: (round(feed.lost_share, 2), feed.record.fetches), default=None)
-
-
-def sustained_step_seconds(evidence: Evidence) -> float:
-    """A short run's time for each step, with evaluation and epoch changes, but without its workers' head start."""
-    track, feed = evidence.track, main_feed(evidence)
-    first, last = int((track.role == MAIN).argmax()), len(track.end)
-    # The job was killed, so nothing says when the device finished its last steps.
-    if clocked := track.source.last_row(schema.LAGS)["step"].tolist():
-        last = max(first + 1, int(np.searchsorted(evidence.focus[0].steps["step"], clocked[0], "right")))
-    if feed and feed.info.num_workers and not feed.record.evaluates:
-        workers, epochs = feed.info.num_workers, feed.record.epoch_starts[feed.record.epoch_starts >= first]
-        fetched = np.cumsum(feed.record.fetched)
-        drained = int(np.searchsorted(fetched, workers * (feed.info.prefetch_factor or DEFAULT_PREFETCH))) + 1
-        if len(epochs) > 1:
-            first, last = int(epochs[0]), int(epochs[-1])
-        elif not len(epochs) and last - max(first, drained) >= 2 * workers:
-            first = max(first, drained)
-            last -= (last - first) % workers  # batches arrive in waves, one from each worker
-    steps = track.count[first:last][track.role[first:last] == MAIN].sum()
-    return float(track.seconds[:, first:last].sum() / max(1, steps))
 
 
 class Caveats(NamedTuple):

@@ -140,7 +140,7 @@ def _summarise(folder: Path) -> Report | None:
     try:
         from gpuflow.advice.advise import advise
 
-        report = advise(folder).report
+        report = advise(folder, has_just_ended=True).report
         show_summary(report)
     except Exception as error:
         say(f"No report. {error if isinstance(error, GpuflowError) else repr(error)}")

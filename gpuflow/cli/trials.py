@@ -62,24 +62,32 @@ def _trials(
 
 @click.command(context_settings=arguments.TAKES_COMMAND)
 @click.option("--trials", type=click.IntRange(2), default=4, help="Loader settings to try, with the script's own.")
-@click.option("--seconds", type=Number(0.1), default=10, help="How long each trial trains for.")
-@click.option("--numerics", is_flag=True, help="Also try changes that alter numerics, such as bf16 and torch.compile.")
+@click.option(
+    "--seconds", type=Number(0.1), default=10, help="How long the first trial trains for. The rest do its steps."
+)
+@click.option("--numerics", is_flag=True, help="Also try changes that alter numerics or the order of samples.")
 @click.option("--budget", type=Number(1), help="Seconds for the whole search. Default: 600 with --numerics.")
 @click.option("--rounds", type=click.IntRange(2), default=3, help="How many times to repeat the best settings.")
+@click.option("--apply", is_flag=True, help="Write the patch to your files, unless they have changed meanwhile.")
 @_trial_options
 def tune(
     command: Words, trials: int, seconds: float, numerics: bool, budget: float | None, rounds: int, timeout: float,
-    yes: bool, allow_programs: bool, allow_network: bool, as_json: bool,
+    apply: bool, yes: bool, allow_programs: bool, allow_network: bool, as_json: bool,
 ) -> None:  # fmt: skip
-    """Try the most promising settings in short trials, and say what each gains."""
+    """Try edits in short trials, and give a patch of those that gain."""
     from gpuflow.report.tuning import tuning_blocks
     from gpuflow.trials.attempts import Options
     from gpuflow.trials.tune import tune as run_tuning
 
     budget = budget or (NUMERICS_BUDGET if numerics else float("inf"))
     with _trials(command, yes, allow_programs, allow_network, timeout) as (series, resolved):
-        tuning = run_tuning(series, resolved, Options(trials, seconds, numerics, budget, rounds))
-    show(tuning, tuning_blocks(tuning), as_json)
+        tuning, draft = run_tuning(series, resolved, Options(trials, seconds, numerics, budget, rounds))
+    try:
+        if apply and draft.files and not tuning.interrupted:
+            draft.write()
+            tuning.applied = True
+    finally:  # a refusal must not lose the answer
+        show(tuning, tuning_blocks(tuning), as_json)
     sys.exit(INTERRUPTED * tuning.interrupted)
 
 

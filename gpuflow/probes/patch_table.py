@@ -8,7 +8,7 @@ REPLACE  The name is bound to another object.
 
 The probes also use hooks that are there for the purpose: torch's global optimizer hooks and out-of-memory observer,
 `gc.callbacks`, `sys.meta_path`, `atexit` and `os.register_at_fork`, and in a trial an audit hook,
-`sys.settrace` and the hooks of modules. Where py-spy is refused, they shorten `sys.getswitchinterval()` for a moment.
+and `sys.settrace`. Where py-spy is refused, they shorten `sys.getswitchinterval()` for a moment.
 """
 
 from __future__ import annotations
@@ -47,6 +47,10 @@ _COLLECTIVES = (
 # fmt: off
 PATCHES = {
     "options":             Patch(WRAP,    ALWAYS,         ("argparse:ArgumentParser.parse_known_args",)),
+    "settings files":      Patch(WRAP,    ALWAYS,         (
+        "yaml:load", "json:load", "tomllib:load", "tomli:load", "ruamel.yaml.main:YAML.load",
+        "mmengine.config.config:Config._file2dict",
+    )),
     "starting a program":  Patch(SPLICE,  ALWAYS,         ("subprocess:Popen._execute_child",)),  # to change its `env`
     "loader creation":     Patch(SPLICE,  ALWAYS,         _in(_LOADERS, "DataLoader.__init__")),
     "iterator creation":   Patch(WRAP,    ALWAYS,         _in(_LOADERS, "_BaseDataLoaderIter.__init__")),
@@ -135,7 +139,10 @@ PATCHES = {
     "loader subclasses":   Patch(REPLACE, TRIALS,         _in(_LOADERS, "DataLoader.__init_subclass__")),
     "memory fraction":     Patch(WRAP,    TRIALS,         ("torch._C:_cuda_setMemoryFraction",)),
     "host names":          Patch(WRAP,    TRIALS,         ("socket:getaddrinfo",)),
-    "losses":              Patch(REPLACE, TRIALS,         ("torch.autograd:backward",)),
+    "losses":              Patch(WRAP,    TRIALS,         ("torch.autograd:backward",)),
+    "scaling a loss":      Patch(WRAP,    TRIALS,         ("torch.amp.grad_scaler:GradScaler.scale",)),
+    "reading source":      Patch(REPLACE, TRIALS,         ("tokenize:_builtin_open",)),
+    "cached bytecode":     Patch(REPLACE, TRIALS,         ("importlib.machinery:SourceFileLoader.path_stats",)),
     "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),
     "file calls":          Patch(REPLACE, TRIALS,         _in("os:", "open mkdir stat lstat statvfs listdir scandir")
                                                           + _in("os:", "chdir access remove unlink rmdir chmod utime")),

@@ -47,12 +47,21 @@ def start() -> None:
         except Exception as error:  # as when a file of the job's hides a module of the standard library
             announce(settings, "notice", text=f"gpuflow could not read the script's options: {error!r}.")
 
+    def watch_settings() -> None:
+        try:
+            from gpuflow.probes.origins import inputs
+
+            inputs.watch_parsers()
+        except Exception as error:
+            announce(settings, "notice", text=f"gpuflow could not follow the script's settings files: {error!r}.")
+
     def watch_children() -> None:
         try:
             children.watch_subprocess()
         except Exception as error:
             announce(settings, "notice", text=f"gpuflow could not follow the job's own programs: {error!r}.")
 
+    watch_settings()
     watch_import("subprocess", watch_children)
     watch_import("argparse", watch_options)  # many scripts read their options before they import torch
     watch_import("torch", before=lambda: announce(settings, "torch"), after=begin_session)

@@ -204,6 +204,30 @@ class Origin(Event, tag="origin"):
     in_notebook: bool = False
 
 
+class Inputs(Event, tag="inputs"):
+    """The user's files that the job has run, or has read settings from."""
+
+    files: list[str]
+    folder: str = ""  # that it works in
+    script: str | None = None
+    options: dict[str, tuple[Flag, bool | int | str | None]] = {}  # of argparse, in a trial
+
+
+Style = Literal["keyword", "default", "assignment", "item", "yaml", "json", "toml", "word"]
+
+
+class Written(Event, tag="written"):
+    """Where the value of a loader's argument is written, if that is not in the call that takes it."""
+
+    loader: Count
+    argument: str
+    key: str
+    style: Style
+    file: str = ""  # empty for a word of the command
+    line: Count = 0
+    is_new: bool = False  # it is written nowhere, and belongs beside `key`
+
+
 class Sample(Event, tag="sample"):
     """The file or key of a slow sample."""
 
@@ -368,10 +392,15 @@ class Compute(Event, tag="compute"):
 
 
 class Measured(Event, tag="measured"):
-    """What only a trial of `tune` finds out."""
+    """What only a trial finds out."""
 
-    losses: list[float | None] = []  # of the first backward passes; null is not finite
+    losses: list[float | None] = []  # of the first updates; null is not finite
     flops: Amount | None = None  # of one step, by torch's own counter
+    rates: list[float | None] = []  # of learning, in those updates
+    draws: bool = False  # random numbers, between its updates
+    normalises_batches: bool = False
+    stream_workers: list[Count] = []  # the counts that loaders of iterable datasets were built with
+    host_memory: list[tuple[int, Count]] = []  # each step of evaluation, and the bytes of RAM asked for by its end
 
 
 class Holder(msgspec.Struct):
@@ -506,5 +535,5 @@ AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
     | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
-    | Requeued | Silence | Suspended | Part | CompilerNote
+    | Requeued | Silence | Suspended | Part | CompilerNote | Inputs | Written
 )  # fmt: skip

@@ -216,6 +216,7 @@ class Source:
 
 class Run:
     span: Window | None = None  # the time that a report on it is about, if that is not all of it
+    has_just_ended = False  # so that the job's files are still those that it ran
 
     def __init__(self, folder: Path, sources: Sequence[str] = (), earlier: Run | None = None) -> None:
         """`sources` are paths that hold the user's code, beside those that the job recorded.
@@ -242,6 +243,9 @@ class Run:
     def whole(self) -> Run:
         """The run itself, where this is an excerpt of it."""
         return self
+
+    def is_user_file(self, file: str) -> bool:
+        return self._roots.is_user_file(file)
 
     def frame(self, name: _Name) -> SourceFrame:
         file, source = name.file, name.source or self._cell_lines.get((name.file, name.line), "")

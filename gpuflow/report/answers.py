@@ -10,7 +10,8 @@ from gpuflow.analysis.memory.sizing import Curve, Fit
 from gpuflow.analysis.thresholds import WORTHWHILE
 from gpuflow.analysis.whatif import WhatIf
 from gpuflow.report.document import Block, Heading, Items, Paragraph, Table
-from gpuflow.report.full import memory_blocks
+from gpuflow.report.finding import edit_rows
+from gpuflow.report.full import memory_blocks, row_blocks
 from gpuflow.report.phrases import ABSENT, job_time, milliseconds, size
 from gpuflow.trials.rehearse import Rehearsal
 
@@ -149,6 +150,9 @@ def fit_blocks(fit: Fit) -> Iterator[Block]:
         proof = "confirmed by a trial" if fit.confirmed else "predicted, not tried"
         yield Heading(f"Largest safe {fit.varies} in {size(fit.gpu_memory)}: {fit.largest} ({proof})", 3)
         yield Items(list(_fit_advice(fit)))
+        if fit.edits and (fit.accumulation_steps or 1) == 1:
+            yield Paragraph("A larger batch changes training, and may need another learning rate. To use the largest:")
+        yield from row_blocks(edit_rows(fit.edits))
 
 
 def _fit_advice(fit: Fit) -> Iterator[str]:

@@ -1,32 +1,33 @@
-"""Runs a command under one setting after another, within a budget of time, and keeps what each run showed."""
+"""Runs the project with one set of edits after another, within a budget of time, and keeps what each run showed."""
 
 from __future__ import annotations
 
 import textwrap
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gpuflow import units
 from gpuflow.advice.advise import AdvisedRun
-from gpuflow.analysis.diagnosis import SPEEDUPS
+from gpuflow.advice.places import project_of
 from gpuflow.analysis.repeats import LossCheck, Losses, typical
-from gpuflow.analysis.thresholds import FEWEST_STEPS
-from gpuflow.analysis.tuning import SPEEDUP_NAMES, describe
-from gpuflow.analysis.whatif import sustained_step_seconds
+from gpuflow.analysis.thresholds import FEWEST_STEPS, MOST_GROUPED
+from gpuflow.analysis.trial_runs import measured, steps_in_an_epoch, sustained_step_seconds
+from gpuflow.analysis.tuning import describe
+from gpuflow.analysis.work import work_of
+from gpuflow.editing.project import Project
+from gpuflow.editing.texts import Draft, Way
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
 from gpuflow.record.masking import mask_text
-from gpuflow.results import Frame, Settings
+from gpuflow.results import Settings
+from gpuflow.trials.moves import Move, settings_of
 from gpuflow.trials.runner import Trials
 
-TRIAL_STEPS, SETTLING_STEPS = 20, 3
-BAR, LONGEST_CAUSE = 20, 200
-
-
-def of_loaders(settings: Settings) -> Settings:
-    return {name: value for name, value in settings.items() if name not in SPEEDUP_NAMES}
+TRIAL_STEPS, SETTLING_STEPS, FEWEST_SLOW_STEPS = 20, 3, 8
+LONGER = 3  # times `--seconds`: what a trial may take to do its steps, or to get through an epoch
+BAR, LONGEST_CAUSE, USUAL_TRIALS = 20, 200, 8
 
 
 class Options(NamedTuple):
@@ -39,9 +40,10 @@ class Options(NamedTuple):
 
 @dataclass(eq=False)
 class Tried:
-    """One setting. Times are the seconds of a step, in each of its runs."""
+    """One set of edits. Times are the seconds of a step, in each of its runs."""
 
-    settings: Settings
+    edits: Mapping[Move, Way]
+    parent: Tried | None = None  # that it adds to
     run: AdvisedRun | None = None  # the first
     times: list[float] = field(default_factory=list)
     confirming: list[float] = field(default_factory=list)  # those made after it was chosen, so free of that luck
@@ -49,7 +51,16 @@ class Tried:
     loss_check: LossCheck | None = None
     loss_difference: float | None = None
     rejected: str | None = None
+    timed_out: bool = False
     cost: float = 0.0  # of its last run, in seconds
+
+    @property
+    def settings(self) -> Settings:
+        return settings_of(self.edits)
+
+    @property
+    def added(self) -> list[Move]:
+        return [move for move in self.edits if not (self.parent and move in self.parent.edits)]
 
     @property
     def seconds(self) -> float:
@@ -58,10 +69,11 @@ class Tried:
 
 class Attempts:
     def __init__(self, trials: Trials, command: Sequence[str], options: Options) -> None:
-        self._trials, self._command, self._options = trials, command, options
+        self._trials, self._options = trials, options
         self._started, self._runs = time.monotonic(), 0
+        self._steps: int | None = None  # of every trial, once the first has settled that
         self.all: list[Tried] = []
-        self.sites: list[Frame] = []  # of the loaders that the settings are for
+        self.project = Project(events.Inputs(time=0, files=[]), command, bool)
 
     @property
     def time_left(self) -> float:
@@ -71,69 +83,106 @@ class Attempts:
     def usable(self) -> list[Tried]:
         return [one for one in self.all if one.times and not one.rejected]
 
-    def has_tried(self, settings: Settings) -> bool:
-        return any(one.settings == settings for one in self.all)
+    def say(self, text: str) -> None:
+        self._trials.say(f"  {text}")
 
-    def start(self, settings: Settings) -> Tried:
-        self.all.append(tried := Tried(settings))
+    def draft_of(self, tried: Tried) -> Draft:
+        return Draft(self.project.texts, self.project.command, tried.edits.values())
+
+    def start_as_written(self) -> Tried:
+        """Every later trial does the same steps, and so meets the same evaluations and checkpoints."""
+        self.all.append(baseline := Tried({}))
+        self.repeat(baseline)
+        assert baseline.run
+        evidence, steps = baseline.run.evidence, baseline.run.report.steps
+        self.project = project_of(evidence.run, self.project.command) or self.project
+        epoch, self._steps = steps_in_an_epoch(evidence), steps
+        if baseline.run.report.run.exit_status == 0:
+            self._steps = LONGER * steps  # so that it runs to its end again
+        elif epoch and epoch <= LONGER * steps:
+            self._steps = max(1, (steps - TRIAL_STEPS) // epoch) * epoch + TRIAL_STEPS
+            if self._steps <= steps:
+                baseline.times = [sustained_step_seconds(evidence, self._steps)]
+            elif self.time_left > (1 + LONGER) * LONGER * baseline.cost and self._repeats(longer := Tried({})):
+                self.all[0] = baseline = longer
+            else:
+                self._steps = steps
+        return baseline
+
+    def _repeats(self, tried: Tried) -> bool:
         self.repeat(tried)
-        return tried
+        return not tried.rejected
 
     def repeat(self, tried: Tried, confirming: bool = False) -> None:
-        """A failure rejects this setting. As written, it is the command's own, and ends the search."""
-        settings, started = tried.settings, time.monotonic()
-        self._announce(describe(settings) + ", again" * bool(tried.times))
-        # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
-        steps = TRIAL_STEPS + int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)
-        stacks = "off" if settings or tried.times else "py-spy"
+        """A failure rejects these edits. As written, it is the command's own, and ends the search."""
+        started, plan = time.monotonic(), self._plan(tried)
+        self._announce(describe(tried.settings) + ", again" * bool(tried.times))
         try:
-            run = self._run(
-                settings, {"steps": steps, "seconds": self._options.seconds, "timed_from": SETTLING_STEPS}, stacks
-            )
+            run = self._run(tried, plan, "off" if tried.edits or tried.times else "py-spy")
         except GpuflowError as error:
-            if not settings and not tried.times:
+            if self._steps is None:
                 raise
-            tried.rejected = f"It failed: {error.cause if isinstance(error, _TrialError) else error}"
-            self._trials.say(f"  {tried.rejected}")
+            tried.timed_out = isinstance(error, _TrialError) and error.timed_out
+            cause = error.cause if isinstance(error, _TrialError) else error
+            reason = "It ran out of time. Raise --budget or --timeout." if tried.timed_out else f"It failed: {cause}"
+            # Earlier runs stand, unless the edits are what may have broken this one.
+            tried.rejected = None if tried.times and (tried.timed_out or not tried.edits) else reason
+            self.say(reason)
             return
-        measured, seconds = run.evidence.track.source.last(events.Measured), sustained_step_seconds(run.evidence)
+        seconds = sustained_step_seconds(run.evidence, self._steps and plan["steps"]) * self._scale(tried, run)
         tried.run, tried.cost = tried.run or run, time.monotonic() - started
         tried.times.append(seconds)
         tried.confirming += [seconds] * confirming
-        tried.losses.append(measured.losses if measured else [])
-        self._trials.say(f"  {units.duration(seconds)} a step, {run.report.verdict}")
+        tried.losses.append(measured(run.evidence).losses)
+        self.say(f"{units.duration(seconds)} a step, {run.report.verdict}")
 
-    def look_closely(self, settings: Settings, steps: int) -> AdvisedRun:
-        self._announce(f"{describe(settings)}, under torch.profiler")
-        return self._run(settings, {"steps": steps, "closer_look": True}, "off")
+    def _plan(self, tried: Tried) -> dict[str, Any]:
+        if self._steps is None:
+            seconds = self._options.seconds
+            slow = FEWEST_SLOW_STEPS, max(LONGER * seconds, SETTLING_STEPS)
+            return {"steps": TRIAL_STEPS, "seconds": seconds, "timed_from": SETTLING_STEPS, "when_slow": slow}
+        # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
+        settings = tried.settings
+        waves = int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)
+        grouped = MOST_GROUPED * any(move.reorders for move in tried.edits)
+        return {"steps": max(self._steps, FEWEST_SLOW_STEPS + max(waves, grouped))}
 
-    def _run(self, settings: Settings, plan: dict[str, Any], stacks: str) -> AdvisedRun:
-        loaders = of_loaders(settings)
-        overrides = {**loaders, "sites": [[site.file, site.line] for site in self.sites]} if loaders else {}
-        if self._options.numerics:
-            plan["speedups"] = [name for name in settings if name not in loaders]
-        # One setting, such as a compile that never ends, must not take the time of all the others.
-        limit = max(self.time_left / 2, 3 * self.all[0].cost) if settings else None
-        outcome = self._trials.run(self._command, plan, overrides, stacks, timeout=limit)
+    def _scale(self, tried: Tried, run: AdvisedRun) -> float:
+        """To the work of a step as written. Another order has other lengths, and inference may have another batch."""
+        first = self.all[0].run
+        if not (first and tried.edits):
+            return 1.0
+        old, new = work_of(first.evidence), work_of(run.evidence)
+        if any(move.reorders for move in tried.edits) and old.tokens and new.tokens:
+            return old.tokens / new.tokens
+        return old.samples / new.samples if old.samples and new.samples and not run.evidence.track.trains else 1.0
+
+    def look_closely(self, tried: Tried, steps: int) -> AdvisedRun:
+        self._announce(f"{describe(tried.settings)}, under torch.profiler")
+        return self._run(tried, {"steps": steps, "closer_look": True}, "off")
+
+    def _run(self, tried: Tried, plan: dict[str, Any], stacks: str) -> AdvisedRun:
+        # One change, such as a compile that never ends, must not take the time of all the others.
+        limit = max(self.time_left / 2, 2 * self.all[0].cost) if self._steps else None
+        draft, caches = self.draft_of(tried), self._trials.compile_caches
+        outcome = self._trials.run(draft.command, {**plan, "learning": True}, {}, draft.files, stacks, caches, limit)
         try:
             outcome.require_steps(FEWEST_STEPS + 2)
         except GpuflowError as error:
             cause = outcome.analysis.report.run.error or str(error).splitlines()[-1]
-            raise _TrialError(
-                error, "it ran out of time. Raise --budget or --timeout." if outcome.timed_out else cause
-            ) from None
+            raise _TrialError(error, cause, outcome.timed_out) from None
         return outcome.analysis
 
     def _announce(self, text: str) -> None:
         """With a bar, by the time or by the usual number of trials, whichever is further on."""
         options, used = self._options, time.monotonic() - self._started
-        expected = options.most + 2 * options.rounds + len(SPEEDUPS) * options.numerics
+        expected = options.most + 2 * options.rounds + USUAL_TRIALS * options.numerics
         filled = min(BAR - 1, round(BAR * max(used / options.budget, self._runs / expected)))
         self._runs += 1
         self._trials.say(f"[{'#' * filled}{'-' * (BAR - filled)}] Trial {self._runs}, after {used:.0f} s: {text}")
 
 
 class _TrialError(GpuflowError):
-    def __init__(self, error: GpuflowError, cause: str) -> None:
+    def __init__(self, error: GpuflowError, cause: str, timed_out: bool) -> None:
         super().__init__(str(error), error.exit_status)
-        self.cause = textwrap.shorten(mask_text(cause), LONGEST_CAUSE, placeholder="...")
+        self.cause, self.timed_out = textwrap.shorten(mask_text(cause), LONGEST_CAUSE, placeholder="..."), timed_out

@@ -15,6 +15,7 @@ from gpuflow.analysis.thresholds import SMALLEST_CONTEXT
 from gpuflow.errors import GpuflowError
 from gpuflow.record import events
 from gpuflow.record.reader import Source
+from gpuflow.trials.batch_setting import BatchSetting
 from gpuflow.trials.runner import Outcome, Trials
 
 PLAN = {"steps": 8, "seconds": 0.2, "peaks": True, "inference": True, "cap_memory": True}
@@ -31,6 +32,7 @@ SIZE_STEPS = 32, 8  # what networks want an image side or a sequence length to b
 FEWEST_SIZE_STEPS = 4  # in a size, or rounding would lose too much of it
 SMALLER_SIZES = 0.75, 0.5
 UNBOUNDED = 1e7  # no real batch is so large, so memory did not follow it
+_NO_BATCH = "No batch size was found that gpuflow can change. Put {batch} in the command, where the script takes it."
 READING_ERROR = 0.05  # of a reading from nvidia-smi
 
 
@@ -52,6 +54,7 @@ class Search:
         self._total = self._overhead = self._others = 0
         self._most_samples: int | None = None
         self._rows_are_the_batch = False
+        self._setting: BatchSetting | None = None
 
     def run(self) -> Fit:
         first = self._try(
@@ -64,6 +67,9 @@ class Search:
         if self._size and not self._by_size:
             fit.largest_batch_by_size = self._batches_by_size(fit)
         fit.points = self._points
+        if self._setting and self._setting.now and fit.largest and not self._by_size:
+            steps = fit.accumulation_steps or 1
+            fit.edits = self._setting.edits((steps > 1 and fit.micro_batch) or fit.largest, steps)
         assert self._last_fitting
         self._trials.keep(self._last_fitting.analysis, FIT_FILE, fit)
         return fit
@@ -154,15 +160,14 @@ class Search:
             ", ".join(f"{name} {value}" for name, value in (("batch", batch), ("size", size)) if value) or "as written"
         )
         self._trials.say(f"Trial {len(self._points) + 1}: {asked}")
-        command = [part.replace("{batch}", str(batch)).replace("{size}", str(size)) for part in self._command]
-        outcome = self._trials.run(command, PLAN, {"batch_size": batch} if batch and not self._fills_batch else {})
+        outcome, batch = self._run_at(batch, size)
         if not outcome.out_of_memory:
             outcome.require_steps(1)
         memory, device = outcome.analysis.report.memory, outcome.analysis.memory
         if device is None or not memory.total:
             raise GpuflowError("The command used no CUDA GPU, so there is no GPU memory to fit.", 1)
-        if not self._fills_batch:
-            batch = self._batch_used(_training_loader_first(outcome, device.source.all(events.Loader)), batch)
+        if not (batch or self._by_size):
+            raise GpuflowError(_NO_BATCH, 1)
         self._total, self._others = memory.total, memory.other_processes or 0
         if outcome.out_of_memory or device.spilled() or _started_over_smaller(device.source):
             self._trials.say("  out of memory")
@@ -190,17 +195,25 @@ class Search:
             phases=phases,
         )
 
-    def _batch_used(self, loaders: list[events.Loader], asked: int | None) -> int | None:
-        sizes = [
-            loader.batch_size
-            for loader in loaders
-            if loader.batch_size and (not asked or "batch_size" in loader.overridden)
-        ]
-        if not sizes and not self._by_size:
-            raise GpuflowError(
-                "No DataLoader with a batch_size was found. Put {batch} in the command, where the script takes it.", 1
-            )
-        return sizes[0] if sizes else None
+    def _run_at(self, batch: int | None, size: int | None) -> tuple[Outcome, int | None]:
+        """With the batch that it had."""
+        command = [part.replace("{batch}", str(batch)).replace("{size}", str(size)) for part in self._command]
+        if self._fills_batch or not batch or not self._setting:
+            outcome = self._trials.run(command, PLAN, files={})
+            if self._fills_batch or not outcome.analysis.evidence.run.processes:
+                return outcome, batch
+            self._setting = self._setting or BatchSetting(outcome.analysis, list(self._command))
+            if batch in (None, self._setting.now):
+                return outcome, self._setting.now
+        while draft := self._setting.draft(batch):
+            edited = [part.replace("{size}", str(size)) for part in draft.command]
+            outcome = self._trials.run(edited, PLAN, files=draft.files)
+            if self._setting.took_effect(outcome.analysis, batch):
+                return outcome, batch
+        # Where the value is computed, `--set` still gives the loader another.
+        outcome = self._trials.run(command, PLAN, {"batch_size": batch})
+        loaders = [one for source in outcome.analysis.evidence.run.processes for one in source.all(events.Loader)]
+        return outcome, batch if any("batch_size" in one.overridden for one in loaders) else None
 
     def _note_short_dataset(self, outcome: Outcome, batch: int | None) -> None:
         """A loader that was given this batch size may never have formed such a batch."""
@@ -275,13 +288,6 @@ def _started_over_smaller(source: Source) -> bool:
         for first in loaders[:1]
         for later in loaders
     )
-
-
-def _training_loader_first(outcome: Outcome, loaders: list[events.Loader]) -> list[events.Loader]:
-    """A validation loader may be used first. If the trial died before a step, the latest one was in use."""
-    evidence = outcome.analysis.evidence
-    fed = {feed.info.id: feed.record.fetches for feed in evidence.feeds if not feed.record.evaluates}
-    return sorted(loaders, key=lambda loader: (fed.get(loader.id, 0), loader.id), reverse=True)
 
 
 def from_points(readings: dict[int, int], gpu_memory: int | None, effective: int | None) -> Fit:

@@ -11,15 +11,19 @@ from gpuflow import units
 from gpuflow.advice.findings import finding_of
 from gpuflow.advice.words import short_location
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Spot
-from gpuflow.analysis.evidence import Feed
+from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines
+from gpuflow.analysis.facts.devices import largest
 from gpuflow.analysis.memory import oom
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.record import events
-from gpuflow.results import Frame, Memory
+from gpuflow.analysis.trial_runs import measured
+from gpuflow.record import events, schema
+from gpuflow.results import Finding, Frame, Memory
 from gpuflow.trials.runner import Outcome, Trials
 
 SMALLEST_GROWTH = 64 * units.KIB  # a batch: a kept metric or two is less
+SMALLEST_HOST_GROWTH = units.MIB  # a batch: Python's own heap grows in such steps
+JOINED = 2  # times the outputs, while they are put into one array
 KERAS_EPOCHS, CALLS_LISTED = 2, 4
 FEWEST_BATCHES = 3  # for a median that the first batch's one-off buffers cannot set
 
@@ -32,13 +36,15 @@ class Rehearsal(Struct, kw_only=True):
     forecast_peak: int | None
     memory: Memory
     not_reached: list[Frame] = []
+    forecast_host_peak: int | None = None  # what the whole evaluation would add to the RAM in use
 
 
 def rehearse(trials: Trials, command: Sequence[str], batches: int, seconds: float) -> Rehearsal:
     trials.say(f"Rehearsing with {batches} batches an epoch")
     # Keras has limits of its own for this, on every back end.
     limits = {"KERAS_MAX_STEPS_PER_EPOCH": str(batches), "KERAS_MAX_EPOCHS": str(KERAS_EPOCHS)}
-    outcome = trials.run(command, {"batches": batches, "seconds": seconds, "peaks": True}, {}, variables=limits)
+    limits["MALLOC_MMAP_THRESHOLD_"] = str(SMALLEST_GROWTH)  # so that freed memory hides no growth
+    outcome = trials.run(command, {"batches": batches, "seconds": seconds, "peaks": True}, variables=limits)
     if not outcome.out_of_memory:
         outcome.require_steps(
             1, " It was not for want of memory. A rehearsal cuts training short, which a script may not expect."
@@ -64,6 +70,9 @@ def rehearse(trials: Trials, command: Sequence[str], batches: int, seconds: floa
         for feed in device.evidence.feeds:
             if feed.record.evaluates and result.survives:
                 _forecast(device, feed, result)
+    for feed in outcome.analysis.evidence.feeds:
+        if feed.record.evaluates and result.survives:
+            _forecast_host(outcome.analysis.evidence, feed, result)
     if result.survives:
         _require_every_stage(outcome, result)
     return result
@@ -129,11 +138,50 @@ def _forecast(device: DeviceMemory, feed: Feed, result: Rehearsal) -> None:
         )
     if not result.survives:
         cause = "eval-with-grad" if with_grad else "leak"
-        others = [finding for finding in memory.findings if finding.cause != cause]
         stack = [feed.record.created_at] if feed.record.created_at else []
-        changes = [Change(Knob.OFFLOAD_PREDICTIONS, True)] * (not with_grad)
-        facts = oom.KeptInEvaluation(int(growth))
+        ram = _free_ram(device.evidence)
+        fits_in_ram = ram is None or JOINED * growth * (feed.info.length or 0) < ram
+        changes = [Change(Knob.OFFLOAD_PREDICTIONS, True)] * (fits_in_ram and not with_grad)
+        facts = oom.KeptInEvaluation(int(growth), too_large_for_ram=not (fits_in_ram or with_grad))
         found = Diagnosis(cause, facts, spot=Spot(stack), changes=changes, origins=[feed.record.origin])
-        finding = finding_of(found, device.evidence, device)
-        finding.summary = result.summary
-        memory.findings = [finding, *others]
+        _lead_with(finding_of(found, device.evidence, device), result)
+
+
+def _lead_with(finding: Finding, result: Rehearsal) -> None:
+    finding.summary, others = result.summary, [one for one in result.memory.findings if one.cause != finding.cause]
+    result.memory.findings = [finding, *others]
+
+
+def _free_ram(evidence: Evidence) -> float | None:
+    """For each rank, at the lowest that the rehearsal saw."""
+    available = evidence.node_source.read(schema.HOST)["ram_available"] if evidence.node_source else np.zeros(0)
+    least = largest(-available)
+    return None if least is None else -least / evidence.local_ranks
+
+
+def _forecast_host(evidence: Evidence, feed: Feed, result: Rehearsal) -> None:
+    """Outputs that are moved off the GPU must fit in RAM, and twice over while they are joined."""
+    own = set(feed.record.tables.steps["step"][feed.record.steady & (feed.record.fetched > 0)].tolist())
+    asked = {step: data for step, data in measured(evidence).host_memory if step in own}
+    growths = [asked[step + 1] - data for step, data in asked.items() if step + 1 in asked]
+    ram, length = _free_ram(evidence), feed.info.length
+    if len(growths) < FEWEST_BATCHES or ram is None or (growth := float(np.median(growths))) < SMALLEST_HOST_GROWTH:
+        return
+    keeps = f"Evaluation keeps {units.size(growth)} of RAM for each batch"
+    if length is None:
+        result.survives, result.summary = None, f"{keeps}. Its loader has no length, so its peak cannot be forecast."
+        return
+    joins = feed.record.origin.framework == "transformers"
+    kept, room = growth * length, f"and {units.size(ram)} is free"
+    result.forecast_host_peak = max(int(kept * (JOINED if joins else 1)), result.forecast_host_peak or 0)
+    if JOINED * kept < ram:
+        result.summary += f" {keeps}, or {units.size(kept)} in all, {room}."
+        return
+    result.survives = False if result.forecast_host_peak >= ram else None
+    ending = "the full run will run out of RAM there" if result.survives is False else "joining them would not fit"
+    result.summary = (
+        f"{keeps}. All {length:,} batches would need {units.size(result.forecast_host_peak)}, {room}, so {ending}."
+    )
+    stack = [feed.record.created_at] if feed.record.created_at else []
+    facts = oom.KeptInEvaluation(int(growth), too_large_for_ram=True)
+    _lead_with(finding_of(Diagnosis("leak", facts, spot=Spot(stack), origins=[feed.record.origin]), evidence), result)

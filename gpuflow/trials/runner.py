@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import shlex
@@ -19,9 +20,11 @@ from typing import Any
 import msgspec
 
 from gpuflow.advice.advise import AdvisedRun, advise
+from gpuflow.editing.texts import encoded
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.command import users_environment
 from gpuflow.launch.guard.choice import Allowed, Guarded, guard
+from gpuflow.launch.guard.environment import CACHES, COMPILE_CACHES
 from gpuflow.launch.guard.keeper import LOG_FILE, Keeper
 from gpuflow.launch.guard.scratch import remove_scratch
 from gpuflow.launch.monitor import Monitor
@@ -123,26 +126,38 @@ class Trials:
         self,
         command: Sequence[str],
         plan: dict[str, Any],
-        overrides: dict[str, Any],
+        overrides: dict[str, Any] = {},  # noqa: B006
+        files: Mapping[str, str] | None = None,
         stacks: str = "off",
         variables: Mapping[str, str] = {},
         timeout: float | None = None,
     ) -> Outcome:
+        """`files` has the text that the trial is to find in place of each file's own."""
         options = Options(mode="trial", stacks=stacks, overrides=overrides, trial=plan)
         while True:  # again, whenever the user has allowed more
             with contextlib.ExitStack() as cleanup:
                 scratch = self._scratch(cleanup)
                 node, guarded = self._prepare(command, options, variables, scratch)
+                if files is not None:
+                    _leave_copies(files, scratch)
                 if guarded.is_unconfined_program:
                     self._get_leave_for_program(shlex.join(command), "The command is")
                 elif outcome := self._run_once(node, guarded, scratch, min(self._timeout, timeout or self._timeout)):
                     return outcome
 
     def _scratch(self, cleanup: contextlib.ExitStack) -> Path:
+        """Always at one path, which compilers write into the caches that go from each trial to the next."""
         self._count += 1
-        (scratch := self._home / str(self._count)).mkdir()
+        scratch, kept = self._home / "s", self._home / CACHES
+        scratch.mkdir()
         cleanup.callback(remove_scratch, scratch)
+        kept.mkdir(exist_ok=True)
+        cleanup.callback(kept.rename(scratch / CACHES).rename, kept)
         return scratch
+
+    @property
+    def compile_caches(self) -> dict[str, str]:
+        return {name: str(self._home / "s" / CACHES / name.lower()) for name in COMPILE_CACHES}
 
     def _prepare(
         self, command: Sequence[str], options: Options, variables: Mapping[str, str], scratch: Path
@@ -216,15 +231,22 @@ class Trials:
             )  # fmt: skip
         self._allowed = self._allowed._replace(network=True)
 
-    def keep(self, trial: AdvisedRun, file: str, answer: object, name: Path | None = None) -> bool:
+    def keep(self, trial: AdvisedRun, file: str, answer: object, name: Path | None = None) -> Path | None:
         """Stores a trial among the user's runs, with the answer in this file. A failure must not lose the answer."""
         try:
             folder = merge_runs([trial.evidence.run.folder], name and make_runs_folder() / name)
             (folder / file).write_bytes(msgspec.json.encode(answer))
         except (GpuflowError, OSError) as error:
             self.say(f"The trials could not be stored for the dashboard. {error}")
-            return False
-        return True
+            return None
+        return folder
+
+
+def _leave_copies(files: Mapping[str, str], scratch: Path) -> None:
+    copies = {file: str(scratch / f"copy{number}") for number, file in enumerate(files)}
+    for file, copy in copies.items():
+        Path(copy).write_bytes(encoded(files[file]))
+    notes.leave_note(str(scratch), notes.COPIES, json.dumps(copies))
 
 
 def _tail(file: Path) -> str:

@@ -1,100 +1,200 @@
-"""Chooses what `tune` tries next: loader settings, then one change to the model at a time, then repeats."""
+"""The loop of `tune`: try the best change that the best run suggests, keep it if it gains, and look again."""
 
 from __future__ import annotations
 
-from gpuflow.advice.edits import can_make
-from gpuflow.analysis.repeats import check_losses, speedup_range
-from gpuflow.analysis.thresholds import CLOSE_ENOUGH, WORTH_KEEPING
-from gpuflow.analysis.whatif import main_feed
-from gpuflow.results import COMPUTE, DATA, Settings
-from gpuflow.trials.attempts import Attempts, Tried, of_loaders
+from collections.abc import Iterator
 
-STILL_WAITING = 0.03  # of the time: with less, no setting of a loader can show above the noise
-ONE_MORE_FOR_EACH = 3  # workers, so that the next trial differs by more than the noise
+from gpuflow.analysis.repeats import check_losses, speedup_range
+from gpuflow.analysis.thresholds import CLOSE_ENOUGH, HEALTHY_STALL
+from gpuflow.analysis.trial_runs import Alteration, alteration, lacks_headroom, measured
+from gpuflow.analysis.tuning import Rejection
+from gpuflow.editing.texts import Way, clash
+from gpuflow.results import DATA
+from gpuflow.trials.attempts import Attempts, Options, Tried
+from gpuflow.trials.loader_moves import loader_proposals
+from gpuflow.trials.moves import Move, Proposal, settings_of
+from gpuflow.trials.proposals import proposals
+from gpuflow.trials.standpoint import Standpoint
+
 CONTENDER = 0.75  # of the best speed: a cheaper setting that came this near in one run may really tie
 FEWEST_ROUNDS = 2
 CLEAR_GAIN = 1.1  # that needs no second look
+STRETCHES = 4  # of a trial, whose mean losses are compared where its random numbers may differ
+_ALTERATIONS: dict[Alteration, str] = {
+    "draws": "Its workers repeat the same random numbers, or the same samples.",
+    "stream": "It also gives more workers to an iterable dataset, which may then repeat its samples.",
+    "dataset": "It also reaches a loader whose dataset is not safe with that setting.",
+    "batch": "It changes the effective batch.",
+    "samples": "It changes the samples of an epoch.",
+    "rates": "It changes the schedule of the learning rate.",
+}
 
 
 def cost_of(tried: Tried) -> tuple[int, bool, int, int]:
-    """What a setting asks of its user, to choose between those that tie."""
-    settings, loaders = tried.settings, of_loaders(tried.settings)
-    changes = len(settings) - len(loaders) + bool(settings)
-    return changes, "in_order" in settings, settings.get("num_workers", 0), len(settings)
+    """What a set of edits asks of its user, to choose between those that tie."""
+    settings = tried.settings
+    return _model_changes(tried) + bool(settings), "in_order" in settings, settings.get("num_workers", 0), len(settings)
+
+
+def _model_changes(tried: Tried) -> int:
+    return sum(move.loader is None for move in tried.edits)
 
 
 class Search:
-    def __init__(self, attempts: Attempts, rounds: int) -> None:
-        self._attempts, self._rounds = attempts, rounds
-        self.baseline = attempts.start({})
-        assert self.baseline.run
-        self.baseline_run, self.out_of_time = self.baseline.run, False
+    def __init__(self, attempts: Attempts, options: Options) -> None:
+        self._attempts, self._options = attempts, options
+        self.baseline = attempts.start_as_written()
+        self.not_tried: list[Rejection] = []
+        self.need_numerics: dict[str, None] = {}  # the names of changes
+        self._proposed: set[tuple[object, object]] = set()
+        self._working: dict[object, int] = {}  # for each move's key, which of its ways took effect
 
-    @property
-    def fastest(self) -> Tried:
-        return min(self._attempts.usable or [self.baseline], key=lambda one: one.seconds)
+    def run(self) -> None:
+        while self._try_one(self.choice()):
+            pass
+        self.confirm()
 
-    def _has_time(self) -> bool:
-        """For one more trial, and for the repeats at the end."""
-        needed = (1 + 2 * min(self._rounds, FEWEST_ROUNDS)) * self.baseline.cost
-        self.out_of_time |= self._attempts.time_left < needed
-        return not self.out_of_time
+    def standpoint(self, tried: Tried) -> Standpoint:
+        assert self.baseline.run and tried.run
+        return Standpoint(self._attempts.project, self.baseline.run, tried.run, self._attempts.draft_of(tried))
 
-    def try_loaders(self, most: int) -> None:
-        feed = main_feed(self.baseline_run.evidence)
-        as_written = {"num_workers": feed.info.num_workers} if feed else {}
-        for _ in range(most):
-            changes = (one for one in _loader_settings(self.fastest) if one != as_written)
-            untried = (one for one in changes if not self._attempts.has_tried(one))
-            if (settings := next(untried, None)) is None or not self._has_time():
-                return
-            base, tried = self.fastest, self._attempts.start(settings)
-            tried.loss_check, tried.loss_difference = base.loss_check, base.loss_difference
+    def _untried(self, base: Tried, only_loaders: bool) -> Iterator[Proposal]:
+        """The loaders' come up again whenever the model has got faster."""
+        at, made = self.standpoint(base), settings_of(move for move in base.edits if move.loader is None)
+        generation = frozenset(move for move in base.edits if move.loader is None and not move.is_optional)
+        loaders = sum(one[0] == generation for one in self._proposed)
+        each = [(generation, one) for one in (loader_proposals(at) if loaders < self._options.most - 1 else ())]
+        for mark, proposal in (*each, *((None, one) for one in (() if only_loaders else proposals(at)))):
+            marked = [move for move in proposal if move.alters_numerics or move.reorders] * (not self._options.numerics)
+            self.need_numerics |= dict.fromkeys(move.name for move in marked if move.ways)
+            is_barred = any(not move.is_optional for move in marked)
+            moves = [move for move in proposal if move not in marked and made.get(move.name) != move.value]
+            signature = mark, frozenset((move.key, move.value) for move in moves)
+            if moves and not is_barred and signature not in self._proposed:
+                self._proposed.add(signature)
+                yield moves
 
-    def try_speedups(self) -> None:
-        """Each on top of those that were kept. Losses are held to two runs that have the same loader settings."""
-        best = reference = self.choice()
-        assert reference.run
-        evidence = reference.run.evidence
-        origins = [evidence.training_feed.record.origin] if evidence.training_feed else []
-        knobs = [
-            knob for knob in (evidence.arithmetic.untried() if evidence.arithmetic else []) if can_make(knob, origins)
-        ]
-        if knobs and self._has_time():
-            self._attempts.repeat(reference)
-        for knob in knobs:
-            if not self._has_time():
-                return
-            if not (tried := self._attempts.start(best.settings | {knob.value: True})).times:
-                continue
-            tried.loss_check, tried.loss_difference = check_losses(tried.losses[0], reference.losses)
-            if tried.loss_check == "not finite":
-                tried.rejected = "Its loss became NaN or infinite."
-            elif tried.loss_check == "diverges":
-                tried.rejected = (
-                    f"Its loss differed from that of the script as written, by up to {tried.loss_difference:.0%}."
-                )
-            elif WORTH_KEEPING < best.seconds / tried.seconds < CLEAR_GAIN and self._has_time():
-                for one in (best, tried):
+    def _try_one(self, base: Tried, only_loaders: bool = False) -> bool:
+        if (proposal := next(self._untried(base, only_loaders), None)) is None:
+            return False
+        tried = self._make(base, proposal)
+        if tried and tried.run and base.run and not tried.rejected:
+            gain = base.seconds / tried.seconds
+            if 1 / CLOSE_ENOUGH < gain < CLEAR_GAIN and _model_changes(tried) > _model_changes(base):
+                for one in (base, tried) if self._has_time(2) else ():
                     self._attempts.repeat(one)
-            if not tried.rejected and best.seconds / tried.seconds > WORTH_KEEPING:
-                best = tried
+            # A faster model gains nothing while its loader holds it back.
+            starves = tried.run.evidence.shares[DATA] > base.run.evidence.shares[DATA] + HEALTHY_STALL
+            if starves and not only_loaders and self.choice() is not tried and proposal[0].loader is None:
+                self._try_one(tried, only_loaders=True)
+        return True
+
+    def _has_time(self, trials: int = 1) -> bool:
+        """With the repeats at the end, once there is anything to repeat."""
+        best = self.choice()
+        repeats = FEWEST_ROUNDS * (self.baseline.cost + best.cost) * (best is not self.baseline)
+        return self._attempts.time_left >= trials * best.cost + repeats
+
+    def _make(self, base: Tried, proposal: Proposal) -> Tried | None:
+        """Runs one way after another, until the run shows that every move took effect."""
+        kept = {move: way for move, way in base.edits.items() if move.key not in {one.key for one in proposal}}
+        left = {move: self._ways_of(move, list(kept.values())) for move in proposal}
+        failed: Tried | None = None
+        while True:
+            for move in [move for move in left if not left[move]]:
+                if not (move.is_optional and len(left) > 1):
+                    if failed and failed.rejected and not move.obstacle:
+                        return self._noted(failed)
+                    self._give_up(left, self._why_not(move, [*left]))
+                    return None
+                self._give_up([move], self._why_not(move, [move]))
+                del left[move]
+            if not self._has_time():
+                self._give_up(left, "The time ran out. Raise --budget to try it.")
+                return None
+            self._attempts.repeat(tried := Tried(kept | {move: ways[0] for move, ways in left.items()}, base))
+            if tried.timed_out:
+                self._give_up(left, tried.rejected or "")
+                return None
+            if tried.run:
+                wrong = [move for move in left if not move.took_effect(tried.run.evidence)]
+            else:  # one that has worked before is not what broke it, and one that the rest can do without is likeliest
+                new = [move for move in left if move.key not in self._working] or list(left)
+                wrong, failed = [max(reversed(new), key=lambda move: move.is_optional)], tried
+            if not wrong:
+                self._working |= {move.key: move.ways.index(ways[0]) for move, ways in left.items()}
+                return self._noted(self._judged(tried))
+            if tried.run:
+                self._attempts.say(f"That edit did not change {', '.join(settings_of(wrong))}.")
+            for move in wrong:
+                del left[move][0]
+
+    def _noted(self, tried: Tried) -> Tried:
+        self._attempts.all.append(tried)
+        return tried
+
+    def _ways_of(self, move: Move, others: list[Way]) -> list[Way]:
+        ways = move.ways[self._working[move.key] :][:1] if move.key in self._working else move.ways
+        return [way for way in ways if not any(clash(way, other) for other in others)]
+
+    def _why_not(self, move: Move, moves: Proposal) -> str:
+        unparsed = next(iter(self._attempts.project.unparsed), None)
+        nowhere = "no edit that it found took effect" if move.ways else "it could not find where to make it"
+        words = " ".join(dict.fromkeys(one.words for one in moves))
+        return f"gpuflow could not make this change, because {move.obstacle or unparsed or nowhere}. {words}"
+
+    def _give_up(self, moves: Proposal | dict[Move, list[Way]], reason: str) -> None:
+        settings = settings_of(moves)
+        if not any(settings.keys() <= one.settings.keys() for one in self.not_tried):
+            self.not_tried.append(Rejection(settings, reason))
+
+    def _judged(self, tried: Tried) -> Tried:
+        """Before it can be chosen, so that Ctrl-C never hands over a change that has not been checked."""
+        assert self.baseline.run and tried.run
+        reorders = any(move.reorders for move in tried.edits)
+        if altered := alteration(self.baseline.run, tried.run, reorders):
+            tried.rejected = _ALTERATIONS[altered]
+        elif lacks_headroom(self.baseline.run.evidence, tried.run.evidence):
+            tried.rejected = "It leaves too little GPU memory for a longer batch."
+        else:
+            self._compare_losses(tried, reorders)
+        if tried.rejected:
+            self._attempts.say(tried.rejected)
+        return tried
+
+    def _compare_losses(self, tried: Tried, reorders: bool) -> None:
+        """Against the script as written. Where that is not the same twice, its second run shows by how much."""
+        assert self.baseline.run
+        evidence = self.baseline.run.evidence
+        draws = measured(evidence).draws or any(feed.record.dataset.draws for feed in evidence.feeds)
+        stretches = 1 if reorders else STRETCHES * draws
+        verdict = check_losses(tried.losses[0], self.baseline.losses, stretches)
+        if verdict[0] == "diverges" and len(self.baseline.losses) == 1 and self._has_time():
+            self._attempts.repeat(self.baseline)
+            verdict = check_losses(tried.losses[0], self.baseline.losses, stretches)
+        tried.loss_check, tried.loss_difference = verdict
+        if tried.loss_check == "not finite":
+            tried.rejected = "Its loss became NaN or infinite."
+        elif tried.loss_check == "diverges":
+            tried.rejected = f"Its loss differed from that of the script as written, by up to {verdict[1]:.0%}."
 
     def confirm(self) -> None:
         """Runs the baseline and the contenders in turn. The best of many single runs is partly the luckiest."""
         best = self.choice()
-        near = [one for one in self._attempts.usable if best.seconds >= CONTENDER * one.seconds and one.settings]
-        others = [one for one in near if one is not best and (one.seconds < best.seconds or not _speedups(best))]
-        group = [self.baseline, *dict.fromkeys([best, *sorted(others, key=cost_of)[:1]])] if best.settings else []
-        for number in range(self._rounds if group else 0):
-            if number >= FEWEST_ROUNDS and self._attempts.time_left < sum(one.cost for one in group):
+        near = [one for one in self._attempts.usable if best.seconds >= CONTENDER * one.seconds and one.edits]
+        others = [
+            one for one in near if one is not best and (one.seconds < best.seconds or cost_of(one) < cost_of(best))
+        ]
+        others = [one for one in others if one.seconds < best.seconds or not _model_changes(best)]
+        group = [self.baseline, best] if best.edits else []
+        if others and self._attempts.time_left >= FEWEST_ROUNDS * (self.baseline.cost + 2 * best.cost):
+            group.append(min(others, key=cost_of))
+        for number in range(self._options.rounds if best.edits else 0):
+            if self._attempts.time_left < sum(one.cost for one in group) * (number >= FEWEST_ROUNDS or 0.5):
                 return
             for one in group[::-1] if number % 2 else group:
                 if not one.rejected:
                     self._attempts.repeat(one, confirming=True)
-
-    def seconds_with(self, settings: Settings) -> float:
-        return next((one for one in self._attempts.usable if one.settings == settings), self.baseline).seconds
 
     def range_of(self, tried: Tried, against: Tried) -> tuple[float, float] | None:
         runs = [one.times for one in self._attempts.usable]
@@ -102,7 +202,7 @@ class Search:
 
     def choice(self) -> Tried:
         """The cheapest setting that ties with the fastest. After repeats, it must beat the baseline's noise."""
-        usable = self._attempts.usable or [self.baseline]
+        usable = self._attempts.usable
         confirmed = [one for one in usable if one.confirming] if len(self.baseline.confirming) > 1 else []
         fastest = min(confirmed or usable, key=lambda one: one.seconds)
 
@@ -114,36 +214,3 @@ class Search:
             return self.baseline
         ties = [one for one in confirmed or usable if not beats(fastest, one) and beats(one, self.baseline)]
         return min(ties, key=cost_of)
-
-
-def _speedups(tried: Tried) -> bool:
-    return tried.settings != of_loaders(tried.settings)
-
-
-def _loader_settings(best: Tried) -> list[Settings]:
-    """First what the best trial's report advises, then pinning and lasting workers, then more workers or fewer."""
-    assert best.run
-    evidence, settings = best.run.evidence, best.settings
-    if (feed := main_feed(evidence)) is None:
-        return []
-    advice = [one.settings for one in best.run.report.findings if one.settings and one.loader == feed.info.id]
-    together = {name: value for one in reversed(advice) for name, value in one.items()}
-    info, record, workers = feed.info, feed.record, feed.info.num_workers
-    switches = {
-        "pin_memory": evidence.on_gpu and not (info.pin_memory or record.on_device),
-        "persistent_workers": workers
-        and not info.persistent_workers
-        and len(record.epoch_starts) > 1
-        and record.may_keep_workers,
-    }
-    waits = 1 - evidence.shares[COMPUTE] > STILL_WAITING
-    extras = {name: True for name, applies in switches.items() if applies and waits and record.can_set(name)}
-    changes: list[Settings] = [together, dict(extras), *advice]
-    if record.dataset.takes_more_workers and not info.iterable:
-        if evidence.shares[DATA] > STILL_WAITING and workers < feed.most_workers[0]:
-            changes.append({"num_workers": workers + max(1, workers // ONE_MORE_FOR_EACH)})
-        elif "num_workers" in settings and workers > 1:
-            changes.append({"num_workers": workers - 1})
-    # A trial sets DataLoader's own arguments. It is no use to try one that the user could not then set.
-    fixed = {*record.origin.fixed, *["num_workers"] * info.iterable}
-    return [settings | change for change in changes if change and fixed.isdisjoint(change)]

@@ -1,161 +1,220 @@
-"""Finds the settings that make a script fastest by trying them, and says what each gained."""
+"""Searches for the edits that make a project fastest, and hands them over as a patch with what each gained."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from gpuflow import units
 from gpuflow.advice.advise import AdvisedRun, advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.advice.findings import advice_on_settings
-from gpuflow.advice.narrative import can_be_tried
-from gpuflow.advice.offers import Advice
+from gpuflow.advice.places import where_written
 from gpuflow.advice.questions import what_if
-from gpuflow.advice.remedies.computing import SIDE_EFFECTS
 from gpuflow.analysis.causes.efficiency import with_flops
-from gpuflow.analysis.diagnosis import Change, Knob, changes_of
-from gpuflow.analysis.evidence import Feed
+from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, changes_of
+from gpuflow.analysis.repeats import typical
 from gpuflow.analysis.rows.track import MAIN
-from gpuflow.analysis.tuning import TUNE_FILE, Attempt, Rejection, Tuning, describe
+from gpuflow.analysis.trial_runs import measured
+from gpuflow.analysis.tuning import LOADER_NAMES, TUNE_FILE, Attempt, Kept, Rejection, Tuning, describe
 from gpuflow.analysis.whatif import main_feed
+from gpuflow.analysis.work import work_of
+from gpuflow.editing.texts import Draft, encoded
 from gpuflow.errors import GpuflowError
 from gpuflow.importers.run_folder import import_traces
 from gpuflow.record import events, schema
-from gpuflow.results import plain
-from gpuflow.trials.attempts import Attempts, Options, Tried, of_loaders
+from gpuflow.record.masking import learn_from, mask_code, mask_command, mask_text
+from gpuflow.results import Edit, plain
+from gpuflow.trials.attempts import Attempts, Options, Tried
+from gpuflow.trials.moves import settings_of
+from gpuflow.trials.proposals import REMEDIES_WITH_EDITS
 from gpuflow.trials.runner import Trials
 from gpuflow.trials.search import Search
 
 LOOKED_AT_STEPS = 10
+PATCH_FILE = "tune.patch"
+IDENTICAL = 1e-6  # of the loss
 
 
-def tune(trials: Trials, command: Sequence[str], options: Options) -> Tuning:
+def tune(trials: Trials, command: Sequence[str], options: Options) -> tuple[Tuning, Draft]:
     attempts = Attempts(trials, command, options)
-    search = Search(attempts, options.rounds)
-    baseline = search.baseline_run
-    feed = main_feed(baseline.evidence)
-    if baseline.report.verdict == "inconclusive" or not (feed or options.numerics):
-        no_loader = "The command uses no DataLoader whose settings can be tuned. --numerics tries changes to the model."
-        raise GpuflowError(baseline.report.reason or no_loader, 1)
-    if feed and feed.record.created_at:
-        attempts.sites = [feed.record.created_at, *feed.other_sites]
+    search = Search(attempts, options)
+    baseline = search.baseline.run
+    assert baseline
+    if baseline.report.verdict == "inconclusive":
+        raise GpuflowError(baseline.report.reason or "The trial gave no verdict.", 1)
     looked, interrupted = None, False
     try:
-        search.try_loaders(options.most - 1)
-        if options.numerics:
-            before = search.choice()
-            search.try_speedups()
-            if search.choice() is not before:  # a faster model may wait for its loader again
-                search.try_loaders(options.most - 1)
-        search.confirm()
-        if options.numerics and attempts.time_left > 0:
+        search.run()
+        if options.numerics and attempts.time_left > 2 * search.choice().cost:
             looked = _look_closely(attempts, search.choice())
     except KeyboardInterrupt:
         interrupted = True
-    tuning = _result(attempts, search, feed)
+    tuning, draft = _result(attempts, search), attempts.draft_of(search.choice())
     if options.numerics:
         _add_efficiency(tuning, search.choice(), looked)
-        if not baseline.evidence.arithmetic:
-            tuning.notes.append("No training step of a torch model was seen, so no change to the model was tried.")
-    elif can_be_tried(baseline.report):
-        tuning.notes.append("The model itself could compute faster. Pass --numerics to try that too.")
     if interrupted:
         tuning.notes.insert(0, "The search was stopped. This is the best so far, and it may rest on single runs.")
-    tuning.interrupted = interrupted
+    tuning.interrupted, tuning.command, tuning.command_changed = interrupted, draft.command, draft.command != [*command]
     tuning = plain(tuning)
-    _store(tuning, baseline, trials)
-    return tuning
+    _hand_over(tuning, draft, baseline, trials)
+    return tuning, draft
 
 
-def _store(tuning: Tuning, baseline: AdvisedRun, trials: Trials) -> None:
-    """Apart from the user's own runs, so that their latest stays the latest."""
-    name = Path("tune", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    if trials.keep(baseline, TUNE_FILE, tuning, name):
+def _masked(patch: str) -> str:
+    is_code, lines = True, []
+    for line in patch.split("\n"):
+        if line.startswith("--- a/"):
+            is_code = line.rstrip().endswith(".py")
+        mask = str if line.startswith(("--- a/", "+++ b/", "@@")) else mask_code if is_code else mask_text
+        lines.append(line[:1] + mask(line[1:]))
+    return "\n".join(lines)
+
+
+def _hand_over(tuning: Tuning, draft: Draft, baseline: AdvisedRun, trials: Trials) -> None:
+    """It is stored apart from the user's own runs, so that their latest stays the latest, and without secrets."""
+    for text in draft.files.values():
+        learn_from(text.splitlines())
+    patches = {patch: encoded(patch).decode(errors="replace") for patch in map(draft.patch, (3, 1))}
+    # With less context, where that keeps a secret or another encoding out of it.
+    exact = next((patch for patch, text in patches.items() if _masked(text) == patch), next(iter(patches)))
+    text, name = patches[exact], Path("tune", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    if text:
+        tuning.patch, tuning.patch_folder = text, draft.folder
+    stored = replace(tuning, patch=_masked(text) or None, command=mask_command(tuning.command))
+    if folder := trials.keep(baseline, TUNE_FILE, stored, name):
         trials.say(f"To see the trials as a chart, run: gpuflow dashboard {name}")
+        if text and stored.patch == text:
+            (folder / PATCH_FILE).write_bytes(encoded(exact))
+            tuning.patch_file = str((folder / PATCH_FILE).resolve())
+    if text != exact:
+        tuning.notes.append("These lines are not UTF-8, so only the saved patch and --apply have their exact bytes.")
 
 
-def _result(attempts: Attempts, search: Search, feed: Feed | None) -> Tuning:
-    best = search.choice()
-    assert best.run
-    evidence, loaders = best.run.evidence, of_loaders(best.settings)
-    records = [feed.record, *feed.record.partners] if feed else [one.record for one in [evidence.training_feed] if one]
-    baseline = search.baseline_run
-    places = baseline.evidence.arithmetic.places if baseline.evidence.arithmetic else None
-    advice = advice_on_settings(baseline.evidence, feed, loaders) if feed else Advice()
-    changes = changes_of(best.settings) + [Change(Knob.RESEED, True)] * bool(advice.edits)
-    changes += [Change(Knob.NO_PREFETCH, True)] * (loaders.get("num_workers") == 0)
-    edits, cautions = edits_for(changes, [record.origin for record in records], places)
-    edits, cautions = edits + advice.edits, [*advice.fixes[:1] * bool(advice.later), *advice.notes, *cautions]
-    lines = next((edit.at for edit in edits if edit.at), attempts.sites)
-    effects = advice.side_effects
-    effects += [f"{name}: {SIDE_EFFECTS[Knob(name)]}" for name in best.settings if name not in loaders]
-    rejected = [Rejection(one.settings, one.rejected) for one in attempts.all if one.rejected]
+def _result(attempts: Attempts, search: Search) -> Tuning:
+    best, edits = search.choice(), _edits(search)
+    lines = next((edit.at for edit in edits if edit.at), [])
+    rejected = [Rejection(settings_of(one.added), one.rejected) for one in attempts.all if one.rejected]
+    not_tried = [one for one in search.not_tried if not one.settings.items() <= best.settings.items()]
     return Tuning(
         trials=[_attempt(one, search) for one in attempts.usable],
         settings=best.settings,
         speedup=search.baseline.seconds / best.seconds,
-        speedup_range=search.range_of(best, search.baseline) if best.settings else None,
+        speedup_range=search.range_of(best, search.baseline) if best.edits else None,
         paste=edits[0].paste if edits else None,
         change_at=next(iter(lines), None),
         also_change_at=lines[1:],
         edits=edits,
         notes=[
-            *cautions,
-            *effects,
+            *_evidence(search, best),
+            *dict.fromkeys(note for move in best.edits for note in move.notes),
             *(f"{describe(one.settings)} did not work. {one.reason}" for one in rejected),
-            *_notes(search, best, feed),
+            *(f"{describe(one.settings)} was not tried. {one.reason}" for one in not_tried),
+            *_notes(search, best),
         ],
-        gain_basis="measured" if best.settings else None,
+        gain_basis="measured" if best.edits else None,
         rejected=rejected,
+        not_tried=not_tried,
+        changes=_changes(best),
     )
 
 
-def _notes(search: Search, best: Tried, feed: Feed | None) -> Iterator[str]:
+def _changes(best: Tried) -> list[Kept]:
+    """A setting that was changed again counts once, with both gains."""
+    if best.parent is None:
+        return []
+    kept, added = _changes(best.parent), settings_of(best.added)
+    gain, alters = (
+        typical(best.parent.times) / typical(best.times),
+        any(one.alters_numerics or one.reorders for one in best.added),
+    )
+    if earlier := next((one for one in kept if one.settings.keys() & added.keys()), None):
+        earlier.settings, earlier.speedup = earlier.settings | added, earlier.speedup * gain
+        earlier.alters_numerics |= alters
+        return kept
+    return [*kept, Kept(settings=added, speedup=gain, alters_numerics=alters)]
+
+
+def _edits(search: Search) -> list[Edit]:
+    """The loader's settings and the changes to how the model computes, as a report words them."""
+    at, settings = search.standpoint(search.baseline), search.choice().settings
+    evidence = at.baseline.evidence
+    loaders = {name: value for name, value in settings.items() if name in LOADER_NAMES}
+    feed = evidence.training_feed
+    origins = [record.origin for record in (feed.record, *feed.record.partners)] if feed else []
+    safety = advice_on_settings(evidence, feed, loaders).edits if feed else []
+    changes = changes_of(loaders) + [Change(knob, True) for knob in SPEEDUPS if knob.value in settings]
+    changes += [Change(Knob.RESEED, True)] * bool(safety) + [Change(Knob.NO_PREFETCH, True)] * (
+        "no_prefetching" in settings
+    )
+    evidence.run.has_just_ended = True
+    return edits_for(changes, origins, at.places, functools.partial(where_written, evidence))[0] + safety
+
+
+def _evidence(search: Search, best: Tried) -> Iterator[str]:
+    """That it trains on the same data in the same way."""
+    if not (best.edits and best.run and search.baseline.run):
+        return
+    work, steps = work_of(best.run.evidence), min(len(best.losses[0]), len(search.baseline.losses[0]))
+    same = [f"{work.samples:,.0f} samples in a step"] if work.samples and best.run.evidence.track.trains else []
+    same += [f"{work.epoch.samples:,.0f} samples in an epoch"] if work.epoch and work.epoch.samples else []
+    same += ["the same learning rates"] * bool(measured(best.run.evidence).rates)
+    if same:
+        yield f"With and without the change, it has {', '.join(same[:-1])}{' and ' * (len(same) > 1)}{same[-1]}."
     if best.loss_check == "same":
-        yield (
-            f"Over the first steps, its loss stays within {best.loss_difference:.1%} of the unchanged script's, "
-            "with the same "
-            "seed. A short trial cannot prove the final accuracy."
-        )
-    elif best.loss_check:
+        difference = best.loss_difference or 0.0
+        near = "is identical to" if difference < IDENTICAL else f"stays within {max(difference, 1e-3):.1%} of"
+        proof = " A short trial cannot prove the final accuracy." * (difference >= IDENTICAL)
+        yield f"Over {units.plural(steps, 'step')} with the same seed, its loss {near} the unchanged script's.{proof}"
+    elif best.run.evidence.track.trains:
         yield "The losses could not be compared, so nothing shows that it trains the same. Check the final accuracy."
-    if feed and feed.record.workers_are_the_frameworks:
-        yield "A trial cannot change the framework's own workers. `gpuflow run` predicts what they would gain."
-    elif feed and feed.info.iterable:
+
+
+def _notes(search: Search, best: Tried) -> Iterator[str]:
+    assert best.run
+    evidence, feed = best.run.evidence, main_feed(best.run.evidence)
+    if feed and feed.info.iterable and feed.lost_share > 0:
         yield "The dataset is iterable, so its worker count was left alone: it decides which samples are seen."
     elif feed and not feed.record.dataset.takes_more_workers:
         yield "Workers are not safe with this dataset as it is, so none were tried. `gpuflow run` says what it needs."
-    assert best.run
-    yield from (f"No setting fixes this: {one.summary}" for one in best.run.report.findings[:1] if not one.settings)
-    by_hand = [one for one in best.run.report.efficiency.findings if one.cause == "eager-attention"]
-    yield from (f"A trial cannot change this: {one.summary} {one.fixes[0]}" for one in by_hand)
-    if search.out_of_time:
-        yield "The time ran out before every setting was tried. Raise --budget to try the rest."
+    findings = [*best.run.report.findings[:1], *best.run.report.efficiency.findings]
+    speedups = {knob.value for knob in SPEEDUPS}
+    for diagnosis, finding in search.standpoint(best).diagnosed:
+        has_an_edit = bool(finding.settings or REMEDIES_WITH_EDITS.intersection(finding.remedies))
+        has_an_edit |= any(change.knob.value in speedups for change in diagnosis.changes)
+        if not has_an_edit and any(one.summary == finding.summary for one in findings):
+            yield f"No edit of gpuflow's fixes this: {' '.join([finding.summary, finding.fixes[0], *finding.notes])}"
+    if best.edits and feed and not feed.record.whole_epochs and best.run.report.evaluation is None:
+        yield "The trials did not reach the end of an epoch or an evaluation, so the gain is for the training steps."
+    if search.need_numerics and (evidence.on_gpu or search.need_numerics.keys() - speedups):
+        yield f"Pass --numerics to try these, which alter numerics or the order: {', '.join(search.need_numerics)}."
 
 
 def _attempt(tried: Tried, search: Search) -> Attempt:
-    assert tried.run
-    baseline = search.baseline_run
-    only_loaders = tried.settings and tried.settings == of_loaders(tried.settings)
+    baseline = search.baseline.run
+    assert tried.run and baseline
+    only_loaders = tried.edits and tried.settings.keys() <= set(LOADER_NAMES) and main_feed(baseline.evidence)
     attempt = Attempt(
         settings=tried.settings,
         step_ms=1e3 * tried.seconds,
         verdict=tried.run.report.verdict,
         predicted_speedup=what_if(baseline, tried.settings).predicted_speedup if only_loaders else None,
         measured_speedup=search.baseline.seconds / tried.seconds,
-        speedup_range=search.range_of(tried, search.baseline) if tried.settings else None,
+        speedup_range=search.range_of(tried, search.baseline) if tried.edits else None,
         runs=len(tried.times),
         peak_memory=tried.run.report.memory.peak_allocated,
         loss=tried.loss_check,
         loss_difference=tried.loss_difference,
     )
-    if Knob.COMPILE.value in tried.settings:
+    if tried.parent and Knob.COMPILE.value in settings_of(tried.added):
         attempt.compile_seconds = max(0.0, _settling(tried.run) - _settling(baseline))
-        without = {name: value for name, value in tried.settings.items() if name != Knob.COMPILE.value}
-        if (saved := search.seconds_with(without) - tried.seconds) > 0:
+        if (saved := tried.parent.seconds - tried.seconds) > 0:
             attempt.pays_after_steps = math.ceil(attempt.compile_seconds / saved)
     return attempt
 
@@ -169,7 +228,7 @@ def _settling(run: AdvisedRun) -> float:
 
 def _look_closely(attempts: Attempts, best: Tried) -> AdvisedRun | None:
     try:
-        return attempts.look_closely(best.settings, LOOKED_AT_STEPS)
+        return attempts.look_closely(best, LOOKED_AT_STEPS)
     except GpuflowError:  # as when the script has a profiler of its own
         return None
 

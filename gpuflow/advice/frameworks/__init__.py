@@ -7,6 +7,7 @@ from gpuflow.advice.frameworks.hugging_face import HuggingFace
 from gpuflow.advice.frameworks.keras import Keras
 from gpuflow.advice.frameworks.lightning import Lightning
 from gpuflow.advice.frameworks.ultralytics import Ultralytics
+from gpuflow.advice.frameworks.wrappers import Fastai, MMEngine, Monai, Skorch
 from gpuflow.analysis.diagnosis import Origin
 
 PLAIN = Framework()
@@ -19,6 +20,7 @@ FRAMEWORKS = {
     "lightning": Lightning(),
     "pytorch_lightning": Lightning(),
 }
+WRAPPERS = {"fastai": Fastai(), "skorch": Skorch(), "mmengine": MMEngine(), "monai": Monai()}
 
 
 def framework_of(origin: Origin) -> tuple[Framework, str | None]:
@@ -33,6 +35,8 @@ def framework_of(origin: Origin) -> tuple[Framework, str | None]:
         )
     if framework.builds_loaders:
         return framework, None
+    if framework is PLAIN and origin.library in WRAPPERS:
+        return WRAPPERS[origin.library], None
     if origin.library:
         builder = f"what you call from {origin.builder}" if origin.builder else "the call that builds it"
         return framework, (

@@ -6,6 +6,7 @@ import math
 from typing import ClassVar, NamedTuple
 
 from gpuflow.analysis.diagnosis import Change, Knob, Origin
+from gpuflow.editing.entries import Code
 
 LOADER_KNOBS = (Knob.WORKERS, Knob.PIN, Knob.PERSISTENT, Knob.PREFETCH, Knob.IN_ORDER)
 
@@ -14,10 +15,6 @@ class Argument(NamedTuple):
     name: str
     value: float | str | None
     of_trainer: bool = False  # it goes to what runs the loop, and not to what makes the loader
-
-
-class Name(str):
-    """A value that is typed without quotes."""
 
 
 class NotOffered(NamedTuple):
@@ -38,12 +35,21 @@ class Framework:
     # Its own argument for a change to how the model computes. With None, its user cannot make that change.
     speedups: ClassVar[dict[Knob, Argument | None]] = {}
     statements: ClassVar[dict[Knob, str]] = {}  # that make such a change, before the model is built
+    compiling = "{model}.compile()"
+    neighbours: tuple[str, ...] = ("batch_size",)  # a setting that is written nowhere yet belongs beside one of these
+
+    def speedups_of(self, origin: Origin) -> dict[Knob, Argument | None]:
+        return self.speedups
+
+    def present(self, name: str, origin: Origin) -> object:
+        """The value of one of its arguments, or None."""
+        return origin.values.get(name)
 
     def phrase(self, change: Change, origin: Origin) -> Phrase:
         if change.knob in LOADER_KNOBS:
             return [Argument(change.knob.value, change.value)]
         if change.knob is Knob.RESEED:
-            return [Argument("worker_init_fn", Name("reseed"))]
+            return [Argument("worker_init_fn", Code("reseed"))]
         if change.knob is Knob.NO_PREFETCH:
             return [Argument("prefetch_factor", None)]
         if change.knob in (Knob.BATCH, Knob.EVALUATION_BATCH):

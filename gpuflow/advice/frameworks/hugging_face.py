@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, Name, NotOffered, Phrase, scaled
+from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
 from gpuflow.analysis.diagnosis import Change, Knob, Origin
+from gpuflow.editing.entries import Code
 
 _SCALED = {
     Knob.BATCH: "per_device_train_batch_size",
@@ -27,6 +28,7 @@ class HuggingFace(Framework):
     title = "Transformers"
     versions = (4, 5)
     builds_loaders = True
+    neighbours = ("per_device_train_batch_size", "output_dir")
     speedups: ClassVar = {
         Knob.TF32: Argument("tf32", True),
         Knob.BFLOAT16: Argument("bf16", True),
@@ -53,7 +55,7 @@ class HuggingFace(Framework):
         if knob is Knob.NATIVE_HALF:
             return [Argument("bf16", False), Argument("fp16", True)] * bool(origin.values.get("bf16"))
         if knob is Knob.RECOMPUTE and change.value:
-            layers = Argument("activation_checkpointing_kwargs", Name(f'{{"every_n_layers": {change.value}}}'))
+            layers = Argument("activation_checkpointing_kwargs", Code(f'{{"every_n_layers": {change.value}}}'))
             return [layers] * bool(origin.values.get("activation_checkpointing"))
         if knob in _SWITCHES:  # by the name that this version has
             name, value = next((pair for pair in _SWITCHES[knob] if pair[0] in origin.values), (None, None))

@@ -11,6 +11,8 @@ from gpuflow.analysis.diagnosis import Change, Knob, Origin
 class Lightning(Framework):
     title = "Lightning"
     versions = (2,)
+    compiling = "{model} = torch.compile({model})"  # `compile()` would not reach `training_step`
+    neighbours = ("batch_size", "max_epochs")
     speedups: ClassVar = {
         Knob.BFLOAT16: Argument("precision", "bf16-mixed", of_trainer=True),
         Knob.FLOAT16: Argument("precision", "16-mixed", of_trainer=True),

@@ -12,12 +12,19 @@ class Ultralytics(Framework):
     title = "Ultralytics"
     versions = (8,)
     builds_loaders = True
+    neighbours = ("batch", "imgsz", "epochs")
     speedups: ClassVar = {
-        Knob.BFLOAT16: Argument("amp", True),  # which means float16 on every card
+        Knob.BFLOAT16: Argument("amp", "bf16"),
         Knob.FLOAT16: Argument("amp", True),
         Knob.COMPILE: Argument("compile", True),
-        **dict.fromkeys((Knob.FUSED_OPTIMIZER, Knob.CHANNELS_LAST, Knob.CUDNN_BENCHMARK)),
+        Knob.CHANNELS_LAST: Argument("channels_last", True),
+        **dict.fromkeys((Knob.FUSED_OPTIMIZER, Knob.CUDNN_BENCHMARK)),
     }
+
+    def speedups_of(self, origin: Origin) -> dict[Knob, Argument | None]:
+        """The versions before `channels_last` also know `amp` only as a switch for float16."""
+        older = {Knob.BFLOAT16: Argument("amp", True), Knob.CHANNELS_LAST: None}
+        return self.speedups if "channels_last" in origin.values else self.speedups | older
 
     def phrase(self, change: Change, origin: Origin) -> Phrase:
         knob = change.knob

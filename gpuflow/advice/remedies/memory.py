@@ -29,6 +29,19 @@ REMEDIES = [
     ),
     Remedy("shrink-the-logits", ("large-logits",), fixes_for("large-logits")[2], (p.fact("are_gathered"),)),
     Remedy(
+        "shrink-the-predictions",
+        ("leak",),
+        "The outputs of all batches would not fit in RAM. Keep only what the metric needs of each batch, such as its "
+        "argmax or its sums.",
+        (p.fact("too_large_for_ram"),),
+        about=(oom.KeptInEvaluation,),
+        texts={
+            "transformers": "The outputs of all batches would not fit in RAM, so eval_accumulation_steps is not "
+            "enough. Give the Trainer a preprocess_logits_for_metrics= that keeps only what compute_metrics needs, "
+            "such as logits.argmax(-1)."
+        },
+    ),
+    Remedy(
         "offload-predictions",
         ("leak", "capacity", "single-huge-allocation", "fragmentation", "unknown"),
         None,

@@ -6,11 +6,13 @@ import functools
 import itertools
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuflow import results
+from gpuflow.analysis.diagnosis import Origin
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.cpu_time import likely_queued, without_ticks
 from gpuflow.analysis.facts.datasets import DatasetRecord
@@ -67,7 +69,6 @@ class LoaderRecord:
         self.companions: list[LoaderRecord] = []  # the other loaders that feed its steps, as in zip(a, b)
         self.site = lines.stack_at(self.source, info.site)
         self.created_at = lines.first_user_frame(self.site)
-        self.origin = origin_of(self.source, info)
         self.batch = next((b for b in reversed(self.source.all(events.Batch)) if b.loader == info.id), None)
         self.makers = [worker for worker in self.source.workers if worker.folder.name.startswith(f"{info.id}-")]
         self.makers = self.makers or [self.source]
@@ -77,6 +78,11 @@ class LoaderRecord:
     def role(self) -> int:
         """That of most of its steps."""
         return int(np.bincount(self.tables.track.role[self.steady]).argmax()) if self.steady.any() else MAIN
+
+    @functools.cached_property
+    def origin(self) -> Origin:
+        found = origin_of(self.source, self.info)
+        return found if found.role else replace(found, role="evaluation" if self.evaluates else "training")
 
     @property
     def evaluates(self) -> bool:

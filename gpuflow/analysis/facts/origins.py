@@ -9,6 +9,8 @@ from gpuflow.analysis.facts import lines
 from gpuflow.record import events, frames
 from gpuflow.record.reader import Source
 
+_SETTINGS = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
+
 
 def origin_of(source: Source, info: events.Loader) -> Origin:
     def looked_up(place: events.Place | None) -> Place | None:
@@ -19,7 +21,7 @@ def origin_of(source: Source, info: events.Loader) -> Origin:
 
     site = lines.stack_at(source, info.site)
     used_at = lines.first_user_frame(site)
-    values = {"batch_size": info.batch_size, "num_workers": info.num_workers}
+    values = {name: getattr(info, name) for name in _SETTINGS}
     event = next((event for event in source.all(events.Origin) if event.loader == info.id), None)
     if event is None:  # the first release recorded none, and the probe may have turned itself off
         library = frames.module_of(site[0].file).partition(".")[0] if site and not site[0].is_users else None
@@ -27,18 +29,21 @@ def origin_of(source: Source, info: events.Loader) -> Origin:
     inside = list(takewhile(lambda frame: not frame.is_users, site))
     modules = (frames.module_of(frame.file) for frame in reversed(inside))
     builder = next((name for name in modules if name.partition(".")[0] == event.library), None)
+    # It is no DataLoader, so nothing saw it being built. It starts new workers for every epoch.
+    of_fastai = info.type == "_FakeLoader"
     return Origin(
         framework=event.framework,
+        loader=info.id,
         version=event.version,
         role=event.role,
         program=event.program,
-        library=event.library,
+        library="fastai" if of_fastai else event.library,
         builder=builder,
         place=looked_up(event.place),
         trainer=looked_up(event.trainer),
         used_at=used_at,
         values={**values, **event.values},
-        fixed=tuple(event.fixed),
+        fixed=_SETTINGS[3:] if of_fastai else tuple(event.fixed),
         most_workers=event.most_workers,
         own_workers=event.own_workers,
         spawns_with_cuda=event.spawns_with_cuda,

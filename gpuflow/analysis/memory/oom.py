@@ -244,6 +244,7 @@ class KeptInEvaluation(NamedTuple):
     """So that the whole of it would not fit, by a rehearsal's forecast."""
 
     bytes: int  # for each batch
+    too_large_for_ram: bool = False
 
 
 class Spilled(NamedTuple):

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 from msgspec import Struct
 
+from gpuflow.results import Edit
+
 FIT_FILE = "fit.json"  # in the run that `gpuflow fit` keeps
 
 
@@ -58,6 +60,7 @@ class Fit(Struct, kw_only=True):
     predictions: dict[int, int] = {}
     notes: list[str] = []
     phases: list[Curve] = []
+    edits: list[Edit] = []  # that set `micro_batch` where the batch must be split, and otherwise `largest`
 
     def peak_at(self, value: float) -> float:
         """`training` is the phase that peaks near the limit. At a small batch, another may be higher."""

@@ -24,11 +24,11 @@ _NO_DOWNLOADS = {"HF_HUB_OFFLINE": "1", "NO_ALBUMENTATIONS_UPDATE": "1", "YOLO_O
 _DROPPED = ("MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID", "MLFLOW_REGISTRY_URI", GUARD, GUARD_PROGRAMS)
 _TRACKER_FOLDERS = ("WANDB_DIR", "COMET_OFFLINE_DIRECTORY", "NEPTUNE_DATA_DIRECTORY", "CLEARML_CACHE_DIR")
 # Only caches that refill themselves: moving a cache of downloads would hide the user's models and data.
+CACHES, COMPILE_CACHES = "caches", ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 _CACHE_FOLDERS = (
-    "TORCHINDUCTOR_CACHE_DIR",
+    *COMPILE_CACHES,
     "TORCH_EXTENSIONS_DIR",
     "PYTORCH_KERNEL_CACHE_PATH",
-    "TRITON_CACHE_DIR",
     "CUDA_CACHE_PATH",
     "CUPY_CACHE_DIR",
     "NUMBA_CACHE_DIR",
@@ -46,7 +46,7 @@ def without_uploads(env: dict[str, str], scratch: Path, allows_network: bool) ->
 
 def with_harmless_writes_moved(env: dict[str, str], scratch: Path) -> dict[str, str]:
     """To where they do not stop the trial."""
-    caches = {name: _folder(scratch, f"caches/{name.lower()}") for name in _CACHE_FOLDERS}
+    caches = {name: _folder(scratch, f"{CACHES}/{name.lower()}") for name in _CACHE_FOLDERS}
     # A short name, as the path of a worker's socket in it may have only about 100 characters.
     temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), _folder(scratch, "t"))
     return {**env, **caches, **temporary, "PYTHONDONTWRITEBYTECODE": "1"}

@@ -18,7 +18,10 @@ from gpuflow.record.frames import Roots
 from gpuflow.record.unpatched import json, open, os
 
 # Libraries even when they are installed from a clone, or are the program that was started.
-FRAMEWORKS = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "keras", "ultralytics")
+FRAMEWORKS = (
+    "torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "keras", "ultralytics", "fastai", "skorch",
+    "mmengine", "monai",
+)  # fmt: skip
 # Programs that run the user's code, and are no project of theirs.
 RUNNERS = (
     "gpuflow", "ipykernel", "ipykernel_launcher", "IPython", "colab_kernel_launcher", "marimo", "pytest", "_pytest",

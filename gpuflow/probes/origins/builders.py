@@ -18,7 +18,9 @@ _TRAINING_ARGUMENTS = (
     "gradient_accumulation_steps", "eval_accumulation_steps", "save_steps", "eval_steps", "use_cpu", "bf16", "fp16",
     "num_train_epochs", "max_steps", "train_sampling_strategy", "group_by_length", "activation_checkpointing",
     "gradient_checkpointing", "packing", "padding_free", "precompute_ref_log_probs", "sync_ref_model", "use_vllm",
+    "logging_nan_inf_filter",
 )  # fmt: skip
+_ULTRALYTICS_ARGUMENTS = ("workers", "cache", "batch", "imgsz", "nbs", "mode", "device", "amp", "channels_last")
 
 
 @dataclass
@@ -62,7 +64,7 @@ def _transformers(trainer: Any, functions: list[str], variables: dict[str, Any])
 
 def _ultralytics(runner: Any, functions: list[str], variables: dict[str, Any]) -> Builder | None:
     fields = attributes(runner)
-    values = _plain(attributes(fields.get("args")), ("workers", "cache", "batch", "imgsz", "nbs", "mode", "device"))
+    values = _plain(attributes(fields.get("args")), _ULTRALYTICS_ARGUMENTS)
     if "workers" not in values:
         return None
     # On a CPU or MPS it sets `workers` to 0, whatever it was given.
@@ -70,7 +72,10 @@ def _ultralytics(runner: Any, functions: list[str], variables: dict[str, Any]) -
     role = "training" if variables.get("mode") == "train" else "evaluation"
     fixed = LOADER_SETTINGS if ignores_workers else LOADER_SETTINGS[1:]
     reading = () if values.get("cache") else ("load_image", "imread")
-    return Builder("ultralytics", role, None, values, fixed, most_workers=os.cpu_count(), cache_replaces=reading)
+    # It divides the cores between the visible GPUs. Counting those before CUDA has started could start it.
+    cuda = sys.modules["torch"].cuda
+    most = (os.cpu_count() or 1) // (cuda.device_count() if cuda.is_initialized() else 1)
+    return Builder("ultralytics", role, None, values, fixed, most_workers=most, cache_replaces=reading)
 
 
 def _keras(adapter: Any, functions: list[str], variables: dict[str, Any]) -> Builder:

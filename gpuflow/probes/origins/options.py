@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from gpuflow.probes.core.wrapping import FAILED, End
 
 Flag = dict[str, str | bool]  # the fields of the record's `Flag`
 PLAIN = (bool, int, float, str, type(None))
+_SETTING = re.compile(r"\d{1,4}|True|False|None|no|(fp|float)32|32-true|max_length|eager")
 
 
 class Option(NamedTuple):
@@ -49,6 +51,11 @@ def _note(parser: Any, words: Any, namespace: Any) -> None:
             parsed[action.dest] = Option(flag and {**flag, **takes_the_rest}, value)
             if any(kind.__name__ == "HfArgumentParser" for kind in type(parser).__mro__):
                 parsed_by_transformers.add(action.dest)
+
+
+def of_settings() -> dict[str, Option]:
+    """Those whose values are small numbers, switches or the names of modes. No other value may be stored."""
+    return {name: one for name, one in parsed.items() if one.flag and _SETTING.fullmatch(str(one.value))}
 
 
 def _flag_of(action: Any, value: object) -> Flag:

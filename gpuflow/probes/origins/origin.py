@@ -10,12 +10,12 @@ from typing import Any
 
 from gpuflow.probes.core.roots import is_user_file
 from gpuflow.probes.core.safety import guarded
-from gpuflow.probes.origins import options
+from gpuflow.probes.origins import inputs, options
 from gpuflow.probes.origins.builders import LOADER_SETTINGS, Builder
 from gpuflow.probes.origins.callers import Caller, callers_in, frames
 from gpuflow.probes.origins.flags import UNKNOWN, flags_of, has_options, option_behind
 from gpuflow.probes.origins.making import Making
-from gpuflow.probes.origins.sources import Function, Sources, callee, unpacked_by
+from gpuflow.probes.origins.sources import Function, Sources, callee, imported_files, unpacked_by
 from gpuflow.probes.origins.tracing import Root, Tracer, argument
 from gpuflow.record.unpatched import os
 from gpuflow.record.writer import Writer
@@ -53,6 +53,15 @@ def write(writer: Writer, identity: int, loader: Any, settings: Mapping[str, Any
     package = "torch" if fields["framework"] == "pytorch" else fields["framework"]
     version = getattr(sys.modules.get(package), "__version__", None)
     writer.event("origin", loader=identity, version=version, program=_program(), **fields)
+    if not identity:
+        write_inputs(writer)
+
+
+def write_inputs(writer: Writer, **more: Any) -> None:
+    opened = [file for file in list(inputs.opened) if is_user_file(file)]
+    files = dict.fromkeys(map(os.path.abspath, (*imported_files(), *opened)))
+    script = vars(sys.modules["__main__"]).get("__file__")
+    writer.event("inputs", files=list(files), folder=os.getcwd(), script=script, **more)
 
 
 def _how_it_starts(writer: Writer) -> Fields:

@@ -34,10 +34,8 @@ class Sources:
 
     @functools.cached_property
     def _known_files(self) -> list[str]:
-        modules = (field(module, "__file__") for module in list(sys.modules.values()))
-        imported = [file for file in modules if type(file) is str and file.endswith(".py") and is_user_file(file)]
         running = [caller.code.co_filename for caller in self.callers]
-        return list(dict.fromkeys([*self.cells, *running, *imported[:MOST_FILES]]))
+        return list(dict.fromkeys([*self.cells, *running, *imported_files()]))
 
     def _parse(self, file: str) -> ast.Module:
         text = "".join(linecache.getlines(file))
@@ -124,6 +122,11 @@ class Sources:
         if len(calls) > 1:
             calls = [call for call in calls if (callee(call) or "").endswith(caller.calls_function or "Loader")]
         return calls[0] if len(calls) == 1 else None
+
+
+def imported_files() -> list[str]:
+    files = (field(module, "__file__") for module in list(sys.modules.values()))
+    return [file for file in files if type(file) is str and file.endswith(".py") and is_user_file(file)][:MOST_FILES]
 
 
 def callee(node: ast.AST | None) -> str | None:

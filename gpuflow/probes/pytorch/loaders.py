@@ -58,6 +58,7 @@ class LoaderProbe:
         self.process = process
         self.overrides = Overrides(process.settings)
         self.before_fetch: Callable[[Any], None] | None = None  # gets the iterator, and may end its epoch
+        self.on_built: Callable[[dict[str, Any]], None] = lambda given: None
         self.calls_len = False  # which runs the job's code, as only a trial may
         self.states: ByIdentity[LoaderState] = ByIdentity()  # of iterators
         self._created: ByIdentity[_Created] = ByIdentity()
@@ -87,6 +88,7 @@ class LoaderProbe:
             return None
         given = {name: value for name, value in variables.items() if not name.startswith("_") and name != "self"}
         dataset = id(given["dataset"])
+        self.on_built(given)
         site, making = tuple(call_site()), observe_making(type(loader))
         if not (site and is_user_file(site[0][0])) and not (making and making.builder):
             # Accelerate and Lightning rebuild the user's loader. The line to change is still the original's.

@@ -29,7 +29,7 @@ _DISPOSABLE = re.compile(r"\.(log|lock)$")
 _LOG_LIKE = re.compile(r"\.(txt|out|err|csv|tsv|jsonl?|ya?ml|png|jpg)$|\.tfevents\.")
 
 
-class _Replacement:
+class Replacement:
     """Stands in for a built-in function. Unlike a plain function, it does not bind when a class stores it."""
 
     def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
@@ -65,12 +65,12 @@ class Diversion:
         replacements.update(dict.fromkeys(("chmod", "utime"), self.change_metadata))
         for _, name in places_of("file calls"):
             original = getattr(os, name)
-            setattr(os, name, _Replacement(original, replacements[name]))
+            setattr(os, name, Replacement(original, replacements[name]))
             # shutil picks its safe code paths by looking functions up in these sets.
             for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 if original in supported:
                     supported.add(getattr(os, name))
-        open_file = _Replacement(io.open, self.open_file)
+        open_file = Replacement(io.open, self.open_file)
         for module, name in places_of("opening files"):
             setattr(module, name, open_file)
         for module, name in places_of("file tests") if os.name == "nt" else ():  # there they do not go through os.stat

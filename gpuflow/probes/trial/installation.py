@@ -8,8 +8,9 @@ import sys
 
 from gpuflow.probes.trial import native_writers, programs
 from gpuflow.probes.trial.diversion import Diversion
-from gpuflow.probes.trial.notes import SETTINGS
+from gpuflow.probes.trial.notes import COPIES, SETTINGS, read_note
 from gpuflow.probes.trial.outside import Outside, remember_host_names
+from gpuflow.probes.trial.private_copy import PrivateCopy
 from gpuflow.probes.trial.write_guard import Guard
 
 
@@ -18,6 +19,8 @@ def install(scratch: str) -> None:
         settings = json.load(file)
     guard = Guard(scratch, settings["temporary_folders"], settings["already_in_shared_memory"])
     remember_host_names(scratch)
+    if copies := read_note(scratch, COPIES):
+        PrivateCopy(json.loads(copies)).install()
     if settings["programs"]:
         sys.addaudithook(programs.stopping(guard))
     if settings["signals"]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 SETTINGS, QUESTIONS, HOST_NAMES = "guard.json", "questions", "host-names"
+COPIES = "copies.json"  # that gpuflow leaves for the trial: where each edited file is
 # The trial ends at these. Each holds what it was about to change, start or reach.
 WRITE, PROGRAM, SERVER = "stopped-write", "stopped-program", "stopped-server"
 # It goes on after these.

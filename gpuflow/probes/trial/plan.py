@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import mmap
 import threading
 from typing import Any
 
@@ -13,6 +15,7 @@ from gpuflow.probes.core.edges import FETCH_WITHOUT_GRAD
 from gpuflow.probes.core.patches import Function, subclass_hook
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
+from gpuflow.probes.origins import options, origin
 from gpuflow.probes.pytorch import tensors
 from gpuflow.probes.pytorch.allocator import AllocatorProbe
 from gpuflow.probes.pytorch.forwards import ForwardProbe
@@ -20,11 +23,11 @@ from gpuflow.probes.pytorch.loaders import LoaderProbe
 from gpuflow.probes.pytorch.model import ModelProbe
 from gpuflow.probes.trial import memory_cap, shortcuts, write_guard
 from gpuflow.probes.trial.closer_look import CloserLook
-from gpuflow.probes.trial.speedups import Speedups
+from gpuflow.probes.trial.learning import Learning
 from gpuflow.probes.trial.unreached import Coverage
 from gpuflow.record import environment
 from gpuflow.record.schema import STEPS_THAT_ALLOCATE_STATE, Phase, StepKind
-from gpuflow.record.unpatched import json, os, perf_counter
+from gpuflow.record.unpatched import json, open, os, perf_counter
 
 STEPS_AFTER_EVALUATION = 3  # what evaluation leaves behind may break the steps after it
 
@@ -39,7 +42,9 @@ class Trial:
         self.measures_peaks: bool = fields.get("peaks", False)
         self._inference_pending: bool = fields.get("inference", False)
         self._caps_memory: bool = fields.get("cap_memory", False)
-        self._speedups = Speedups(fields["speedups"]) if "speedups" in fields else None
+        self._learning = Learning() if fields.get("learning") else None
+        self._enough_when_slow: tuple[int, float] | None = fields.get("when_slow")  # steps, and seconds
+        self._host_memory: list[tuple[int, int]] = []
         self._look = CloserLook() if fields.get("closer_look") else None
         self._timed_from: int = fields.get("timed_from", 0)  # the step, so that compiling does not use up the seconds
         self._first_step: float | None = None
@@ -66,9 +71,10 @@ class Trial:
 
         write_guard.before_stop.append(self._guard_stops)
         self.process.on_tick.append(self._end_with_gpuflow)
-        if self._speedups:
-            self._speedups.install(patches)
-            self._forwards.on_model_begins.append(self._speedups.model_begins)
+        if self._learning:
+            self._learning.install(patches)
+            self._forwards.on_model_begins.append(self._learning.model_begins)
+            loaders.on_built = self._learning.loader_built
         if self._caps_memory and torch.backends.cuda.is_built():
             self._forwards.on_model_begins.append(memory_cap.MemoryCap(patches).cap_those_in_use)
         if self._batches:
@@ -141,15 +147,27 @@ class Trial:
             self._first_step = now
         if self._look:
             self._look.step_ended(cutter.training_steps, self.process.recorder.writer.folder)
+        if self._learning:
+            self._learning.step_ended(cutter.updates.lead())
         if self._batches:
+            if cutter.last_kind > StepKind.BACKWARD:
+                self._read_host_memory()
             enough = self._has_seen_every_stage() or perf_counter() - self._first_step > self._seconds
         else:
             steps = cutter.training_steps if self._model.has_optimizer else cutter.steps
             enough = steps >= self._steps and now - self._first_step >= self._seconds
+            if slow := self._enough_when_slow:
+                enough |= steps >= slow[0] and now - self._first_step >= slow[1]
         if enough and not self._told:
             self._told = True
             self.save()
             self.process.recorder.tell_launcher("enough")
+
+    def _read_host_memory(self) -> None:
+        """What it has asked for, and not what is resident, which also follows the files that it maps."""
+        with contextlib.suppress(OSError), open("/proc/self/statm", encoding="ascii") as file:
+            *_, data, _ = file.read().split()
+            self._host_memory.append((self.process.tracker.step - 1, int(data) * mmap.PAGESIZE))
 
     def _has_seen_every_stage(self) -> bool:
         cutter = self.process.tracker.cutter
@@ -183,8 +201,9 @@ class Trial:
             if self._coverage and (frames := self._coverage.unreached(self._ended, cut_off)) is not None:
                 sites = [writer.stack_id([frame], vital=True) for frame in frames]
                 writer.event("unreached", sites=sites, stopped_before=self._stopped_before)
-            if self._speedups:
-                writer.event("measured", losses=self._speedups.losses(), flops=self._look and self._look.flops)
+            learnt = self._learning.fields() if self._learning else {}
+            writer.event("measured", flops=self._look and self._look.flops, host_memory=self._host_memory, **learnt)
+            origin.write_inputs(writer, options=options.of_settings())
             self._model.write(writer)
             writer.flush()
 
