@@ -30,6 +30,7 @@ nav:
   - Guides:
       - dashboard.md
       - fixes/recipes.md
+      - tuning.md
       - efficiency.md
       - fine-tuning.md
       - memory.md

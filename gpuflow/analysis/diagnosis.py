@@ -94,7 +94,6 @@ class Origin:
     """The record's `Origin`, with its lines looked up and the loader's own settings among its values."""
 
     framework: str = "pytorch"
-    loader: int | None = None
     version: str | None = None
     role: str | None = None
     program: str = ""
@@ -111,6 +110,7 @@ class Origin:
     main_is_guarded: bool = False
     in_notebook: bool = False
     cache_replaces: tuple[str, ...] = ()
+    loader: int | None = None
 
 
 class Spot(NamedTuple):

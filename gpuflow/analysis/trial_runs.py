@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from typing import Literal
 
 import numpy as np
@@ -11,7 +13,14 @@ from gpuflow.analysis.causes.batch_size import peak_and_room
 from gpuflow.analysis.compare import compare
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.rows.track import MAIN
-from gpuflow.analysis.thresholds import DEFAULT_PREFETCH, FEWEST_STEPS, LONGER_BATCHES, OTHER_BATCH, SAME_SIZE
+from gpuflow.analysis.thresholds import (
+    DEFAULT_PREFETCH,
+    FEWEST_STEPS,
+    LONGER_BATCHES,
+    OTHER_BATCH,
+    SAME_SIZE,
+    SAME_WEIGHTS,
+)
 from gpuflow.analysis.work import passes_per_step, work_of
 from gpuflow.record import events, schema
 
@@ -56,8 +65,10 @@ def sustained_step_seconds(evidence: Evidence, steps: int | None = None) -> floa
 
 
 def batch_of(evidence: Evidence) -> float | None:
+    """Without a loader, the rows of the model's input. They only say which value to look for, and if it changed."""
     feed, model = evidence.training_feed, evidence.model
-    return (feed and feed.record.batch_size) or (model and model.samples) or None
+    rows = re.findall(r"\[(\d+)", model.inputs[0])[:1] if model and model.inputs else []
+    return (feed and feed.record.batch_size) or (model and model.samples) or (int(rows[0]) if rows else None)
 
 
 def alteration(before: Analysis, after: Analysis, reorders: bool) -> Alteration | None:
@@ -85,6 +96,12 @@ def alteration(before: Analysis, after: Analysis, reorders: bool) -> Alteration 
         return "samples"
     rates = np.array(list(zip(measured(old).rates, measured(new).rates)), float).reshape(-1, 2)
     return None if np.allclose(rates[:, 0], rates[:, 1], rtol=OTHER_BATCH, atol=0) else "rates"
+
+
+def starts_alike(before: Evidence, after: Evidence) -> bool:
+    """From the same weights, as far as that was seen."""
+    pairs = zip(measured(before).start, measured(after).start)
+    return all(math.isclose(old or 0.0, new or 0.0, rel_tol=SAME_WEIGHTS) for old, new in pairs)
 
 
 def lacks_headroom(before: Evidence, after: Evidence) -> bool:

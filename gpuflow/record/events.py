@@ -397,6 +397,7 @@ class Measured(Event, tag="measured"):
     losses: list[float | None] = []  # of the first updates; null is not finite
     flops: Amount | None = None  # of one step, by torch's own counter
     rates: list[float | None] = []  # of learning, in those updates
+    start: list[float | None] = []  # sums of some weights, before the first update
     draws: bool = False  # random numbers, between its updates
     normalises_batches: bool = False
     stream_workers: list[Count] = []  # the counts that loaders of iterable datasets were built with

@@ -116,12 +116,13 @@ class Attempts:
     def repeat(self, tried: Tried, confirming: bool = False) -> None:
         """A failure rejects these edits. As written, it is the command's own, and ends the search."""
         started, plan = time.monotonic(), self._plan(tried)
-        self._announce(describe(tried.settings) + ", again" * bool(tried.times))
+        self._announce(describe(tried.settings) + ", again" * bool(tried.times or (self._steps and not tried.edits)))
         try:
             run = self._run(tried, plan, "off" if tried.edits or tried.times else "py-spy")
         except GpuflowError as error:
             if self._steps is None:
                 raise
+            tried.cost = tried.cost or time.monotonic() - started
             tried.timed_out = isinstance(error, _TrialError) and error.timed_out
             cause = error.cause if isinstance(error, _TrialError) else error
             reason = "It ran out of time. Raise --budget or --timeout." if tried.timed_out else f"It failed: {cause}"

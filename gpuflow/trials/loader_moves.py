@@ -79,8 +79,8 @@ def _settings_for(at: Standpoint, feed: Feed, findings: list[Finding]) -> list[S
         written_out = feed_in(at.baseline.evidence, info.id)
         if feed.shared_loss > STILL_WAITING and workers < feed.most_workers[0]:
             found.append({"num_workers": workers + max(1, workers // ONE_MORE_FOR_EACH)})
-        if written_out and workers > max(1, written_out.info.num_workers):
-            found.append({"num_workers": workers - max(1, workers // ONE_MORE_FOR_EACH)})
+        if written_out and (fewer := workers - max(1, workers // ONE_MORE_FOR_EACH)) > written_out.info.num_workers:
+            found.append({"num_workers": fewer})
     barred = {*record.origin.fixed, *["num_workers"] * info.iterable}
     barred |= {"persistent_workers"} if not record.dataset.stays_the_same and not info.persistent_workers else set()
     return [

@@ -212,7 +212,8 @@ def _speedups(at: Standpoint) -> Iterator[Proposal]:
         sources += [functools.partial(_in_torch, at, knob)] * (not own or not framework_of(origin)[0].builds_loaders)
         edit = edits_for([Change(knob, True)], [origin], places)[0][0]
         words, has_it = f"Use {edit.paste} in {edit.where}.", functools.partial(_computes_with, knob)
-        yield [Move(knob.value, True, tuple(sources), has_it, words, notes=(SIDE_EFFECTS[knob],), alters_numerics=True)]
+        notes = (f"{knob.value}: {SIDE_EFFECTS[knob]}",)
+        yield [Move(knob.value, True, tuple(sources), has_it, words, notes=notes, alters_numerics=True)]
 
 
 def _computes_with(knob: Knob, evidence: Evidence) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpuflow.analysis.repeats import check_losses, speedup_range
 from gpuflow.analysis.thresholds import CLOSE_ENOUGH, HEALTHY_STALL
-from gpuflow.analysis.trial_runs import Alteration, alteration, lacks_headroom, measured
+from gpuflow.analysis.trial_runs import Alteration, alteration, lacks_headroom, measured, starts_alike
 from gpuflow.analysis.tuning import Rejection
 from gpuflow.editing.texts import Way, clash
 from gpuflow.results import DATA
@@ -18,7 +18,7 @@ from gpuflow.trials.standpoint import Standpoint
 
 CONTENDER = 0.75  # of the best speed: a cheaper setting that came this near in one run may really tie
 FEWEST_ROUNDS = 2
-CLEAR_GAIN = 1.1  # that needs no second look
+CLEAR_GAIN = 1.2  # that needs no second look
 STRETCHES = 4  # of a trial, whose mean losses are compared where its random numbers may differ
 _ALTERATIONS: dict[Alteration, str] = {
     "draws": "Its workers repeat the same random numbers, or the same samples.",
@@ -80,7 +80,8 @@ class Search:
         tried = self._make(base, proposal)
         if tried and tried.run and base.run and not tried.rejected:
             gain = base.seconds / tried.seconds
-            if 1 / CLOSE_ENOUGH < gain < CLEAR_GAIN and _model_changes(tried) > _model_changes(base):
+            is_clear = gain >= CLEAR_GAIN and (self.range_of(tried, base) or (gain,))[0] > 1
+            if gain > 1 / CLOSE_ENOUGH and not is_clear and _model_changes(tried) > _model_changes(base):
                 for one in (base, tried) if self._has_time(2) else ():
                     self._attempts.repeat(one)
             # A faster model gains nothing while its loader holds it back.
@@ -126,6 +127,8 @@ class Search:
                 return self._noted(self._judged(tried))
             if tried.run:
                 self._attempts.say(f"That edit did not change {', '.join(settings_of(wrong))}.")
+            elif tried.cost > 2 * self.baseline.cost:  # it got far, so it was not the place that was wrong
+                return self._noted(tried)
             for move in wrong:
                 del left[move][0]
 
@@ -164,11 +167,14 @@ class Search:
 
     def _compare_losses(self, tried: Tried, reorders: bool) -> None:
         """Against the script as written. Where that is not the same twice, its second run shows by how much."""
-        assert self.baseline.run
+        assert self.baseline.run and tried.run
         evidence = self.baseline.run.evidence
         draws = measured(evidence).draws or any(feed.record.dataset.draws for feed in evidence.feeds)
-        stretches = 1 if reorders else STRETCHES * draws
+        stretches = 1 if reorders or (draws and not _model_changes(tried)) else STRETCHES * draws
         verdict = check_losses(tried.losses[0], self.baseline.losses, stretches)
+        # A script that looks at a batch before it builds its model gets other weights with other workers.
+        if verdict[0] == "diverges" and not starts_alike(evidence, tried.run.evidence):
+            verdict = "not compared", None
         if verdict[0] == "diverges" and len(self.baseline.losses) == 1 and self._has_time():
             self._attempts.repeat(self.baseline)
             verdict = check_losses(tried.losses[0], self.baseline.losses, stretches)
@@ -182,10 +188,8 @@ class Search:
         """Runs the baseline and the contenders in turn. The best of many single runs is partly the luckiest."""
         best = self.choice()
         near = [one for one in self._attempts.usable if best.seconds >= CONTENDER * one.seconds and one.edits]
-        others = [
-            one for one in near if one is not best and (one.seconds < best.seconds or cost_of(one) < cost_of(best))
-        ]
-        others = [one for one in others if one.seconds < best.seconds or not _model_changes(best)]
+        is_of_loaders = not _model_changes(best)
+        others = [one for one in near if cost_of(one) < cost_of(best) and (one is best.parent or is_of_loaders)]
         group = [self.baseline, best] if best.edits else []
         if others and self._attempts.time_left >= FEWEST_ROUNDS * (self.baseline.cost + 2 * best.cost):
             group.append(min(others, key=cost_of))
@@ -197,7 +201,8 @@ class Search:
                     self._attempts.repeat(one, confirming=True)
 
     def range_of(self, tried: Tried, against: Tried) -> tuple[float, float] | None:
-        runs = [one.times for one in self._attempts.usable]
+        """The noise is that of the repeats in turn, once there are any. A first run may have met a cold disk."""
+        runs = [one.confirming if len(self.baseline.confirming) > 1 else one.times for one in self._attempts.usable]
         return speedup_range(against.confirming or against.times, tried.confirming or tried.times, runs)
 
     def choice(self) -> Tried:

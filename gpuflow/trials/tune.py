@@ -19,7 +19,6 @@ from gpuflow.advice.places import where_written
 from gpuflow.advice.questions import what_if
 from gpuflow.analysis.causes.efficiency import with_flops
 from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, changes_of
-from gpuflow.analysis.repeats import typical
 from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.trial_runs import measured
 from gpuflow.analysis.tuning import LOADER_NAMES, TUNE_FILE, Attempt, Kept, Rejection, Tuning, describe
@@ -131,7 +130,7 @@ def _changes(best: Tried) -> list[Kept]:
         return []
     kept, added = _changes(best.parent), settings_of(best.added)
     gain, alters = (
-        typical(best.parent.times) / typical(best.times),
+        best.parent.seconds / best.seconds,
         any(one.alters_numerics or one.reorders for one in best.added),
     )
     if earlier := next((one for one in kept if one.settings.keys() & added.keys()), None):

@@ -10,7 +10,7 @@ from support import ROOT
 
 STACKS = sorted(f"stacks/{page.name}" for page in (ROOT / "docs/stacks").glob("*.md") if page.stem != "notebooks")
 # What a page's sample output claims, beyond figures that differ between machines.
-CLAIMS = r"[A-Z]+-BOUND|\[[a-z-]+\]|\w*workers=|--workers|cache=ram|wait for rank \d|as fast as A|the speed"
+CLAIMS = r"[A-Z]+-BOUND|\[[a-z-]+\]|\w*workers=|--workers|cache=ram|wait for rank \d|as fast as A|the speed|--- a/\S+"
 
 
 # These models train on every core, and a gain is promised only where the replay matches the recorded time.

@@ -107,7 +107,7 @@ def test_what_is_not_known_falls_back_on_dataloader_and_says_so(of, said):
 )
 def test_a_place_is_given_only_if_it_can_take_the_text(source, takes_it):
     line = Frame("/project/train.py", 7, "main", source)
-    (edit,), _ = edits_for([WORKERS], [Origin(library="fastai", place=Place("DataLoader", at=line), used_at=line)])
+    (edit,), _ = edits_for([WORKERS], [Origin(library="timm", place=Place("DataLoader", at=line), used_at=line)])
     assert (edit.paste, edit.at) == ("num_workers=4", [line] * takes_it)
 
 

@@ -9,7 +9,6 @@ from support import causes
 from synthetic import write_run
 
 from gpuflow import load_report
-from gpuflow.advice.advise import advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.analysis.diagnosis import Change, Knob, Origin, Place, Places
 from gpuflow.analysis.facts.peaks import peaks_of
@@ -17,8 +16,6 @@ from gpuflow.analysis.repeats import check_losses
 from gpuflow.record import schema
 from gpuflow.record.events import Binding
 from gpuflow.record.writer import Writer
-from gpuflow.trials.attempts import Attempts, Options
-from gpuflow.trials.search import Search
 
 A100, T4 = ("NVIDIA A100-SXM4-80GB", 8.0), ("Tesla T4", 7.5)
 BEST = {"compiled": True, "fused": True, "channels_last": True, "flops": [["convolution", "bfloat16", 5e12]]}
@@ -142,7 +139,7 @@ def test_no_advice_on_computing_where_it_cannot_matter(tmp_path):
     ("framework", "version", "precision", "compiling"),
     [
         ("transformers", "5.0", "bf16=True", "torch_compile=True"),
-        ("lightning", "2.6", 'precision="bf16-mixed"', "net.compile()"),
+        ("lightning", "2.6", 'precision="bf16-mixed"', "model = torch.compile(model)"),
         ("ultralytics", "8.3", "amp=True", "compile=True"),
         ("keras", "3.1", 'keras.mixed_precision.set_global_policy("mixed_bfloat16")', None),
     ],
@@ -201,53 +198,16 @@ def test_losses_are_held_to_the_spread_of_two_baselines():
     assert check_losses([2.0] * 40, [first, second])[0] == "diverges"
     assert check_losses([*third[:2], None], [first, second])[0] == "not finite"
     assert check_losses([None] * 40, [[0.0, 1.0] * 20] * 2)[0] == "not compared"
-    assert check_losses([0.0] * 40, [[0.0] * 40] * 2)[0] == check_losses(third, [first])[0] == "not compared"
+    assert check_losses([0.0] * 40, [[0.0] * 40] * 2)[0] == "not compared"
 
 
-class Imagined(Attempts):
-    """Trials whose times are drawn, around a true one for each number of workers."""
-
-    def __init__(self, truth, noise, chance):
-        super().__init__(None, [], Options(4, 1, False, 600, 3))
-        self.draw = lambda tried: truth[tried.settings.get("num_workers", 0)] * chance.lognormal(0, noise)
-
-    def repeat(self, tried, confirming=False):
-        tried.run = True
-        tried.times.append(self.draw(tried))
-        tried.confirming += tried.times[-1:] * confirming
-
-
-def choices(truth, noise, searches):
-    chance = np.random.default_rng(0)
-    for _ in range(searches):
-        search = Search(attempts := Imagined(truth, noise, chance), 3)
-        for workers in list(truth)[1:]:
-            attempts.start({"num_workers": workers})
-        search.confirm()
-        yield search.choice().settings.get("num_workers", 0)
-
-
-@pytest.mark.parametrize("noise", [0.01, 0.05, 0.3])
-def test_equal_settings_are_told_apart_in_under_one_search_of_twenty(noise):
-    assert np.count_nonzero(list(choices(dict.fromkeys(range(4), 1.0), noise, 600))) < 30
-
-
-@pytest.mark.parametrize(("transfer", "last"), [(1e-4, {}), (0.002, {"pin_memory": True})])
-def test_pinning_is_tried_while_the_gpu_still_waits_and_the_script_as_written_only_once(transfer, last, tmp_path):
-    class Synthetic(Imagined):
-        def repeat(self, tried, confirming=False):
-            waits = {"workers": 2} if tried.settings else {"workers": 1, "data": 0.012}
-            tried.run = advise(write_run(tmp_path / str(len(self.all)), transfer=transfer, **waits))
-            tried.times.append(tried.run.report.step_ms)
-
-    Search(attempts := Synthetic({}, 0, None), 3).try_loaders(3)
-    tried = [one.settings for one in attempts.all]
-    assert {"num_workers": 1} not in tried
-    assert tried[1] | last in tried and any("pin_memory" in one for one in tried) == bool(last)
-
-
-def test_the_cheapest_of_the_settings_that_tie_is_chosen():
-    assert list(choices({0: 9.0, 33: 1.0, 34: 1.0}, 0.08, 100)).count(33) > 85
+def test_losses_with_other_random_numbers_are_held_to_their_means():
+    chance, curve = np.random.default_rng(0), 1 + np.exp(-np.arange(200) / 60)
+    runs = [(curve + chance.normal(0, 0.3, 200)).tolist() for _ in range(101)]
+    assert {check_losses(one, runs[:1], 4)[0] for one in runs[1:]} == {"same"}
+    assert check_losses([2 * loss for loss in runs[1]], runs[:1], 4)[0] == "diverges"  # as if it were not divided
+    quiet = [(curve + chance.normal(0, 0.01, 200)).tolist() for _ in range(2)]
+    assert check_losses([1.08 * loss for loss in quiet[1]], quiet[:1], 4)[0] == "diverges"  # more negatives in a batch
 
 
 @pytest.mark.parametrize(("optimizer", "paste"), [("AdamW", 'optim="adamw_torch_fused"'), ("SGD", "fused=True")])

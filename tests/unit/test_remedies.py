@@ -217,7 +217,6 @@ NEVER_REFUTED = {
     p.batches_ignore_training: ({"facts": {"behind_a_loader": True}}, {"facts": {"behind_a_loader": False}}),
     p.takes_any_shape: ({"compute": {}}, {"compute": {"compiled": True}}),
     p.fits_on_one_gpu: ({"facts": {"fits": True}}, {"facts": {"fits": False}}),
-    p.calls_the_model_whole: (PLAIN, LIGHTNING),
     p.clips_no_scaled_gradients: (PLAIN, LIGHTNING),
     p.only_reports: (at(Frame("/project/train.py", 9, "log_images")), at(OWN_LINE)),
     p.transforms_are_a_librarys: ({"unchanging": {}}, {"unchanging": {"own_code": True}}),

@@ -51,7 +51,7 @@ class EfficiencyProbe:
         self._awaits_backward = True  # until then, a later forward pass may be the one that trains
         self._layout: bool | None = None
         self._of_main: set[int] = set()  # the ids of its parameters
-        self._sparse = self.counts_this_pass = False
+        self._sparse = self._evaluates = self.counts_this_pass = False
         self._trainable = self._tokens_before = 0  # of the weights in this step, and the tokens seen before it
 
     def step_begins(self) -> bool:
@@ -67,6 +67,7 @@ class EfficiencyProbe:
 
     @guarded("FLOP")
     def forward_begins(self, module: Any, is_main: bool) -> None:
+        self._evaluates = is_main and field(module, "training") is False and not torch.is_grad_enabled()
         if self._work is None or self._generates:
             return
         if is_main and self._awaits_backward and torch.is_grad_enabled():
@@ -91,8 +92,8 @@ class EfficiencyProbe:
 
     @property
     def _generates(self) -> bool:
-        """Between updates. That is no part of training's arithmetic."""
-        return self._kind <= StepKind.BACKWARD and self._generation.is_under_way
+        """Or samples by a loop of its own, between updates. That is no part of training's arithmetic."""
+        return self._kind <= StepKind.BACKWARD and (self._generation.is_under_way or self._evaluates)
 
     @guarded("FLOP")
     def module_called(self, module: Any, args: Any) -> None:

@@ -22,6 +22,7 @@ MOST_UPDATES = 200
 class Learning:
     def __init__(self) -> None:
         self._updates: list[list[Any]] = [[]]  # the losses of each, which stay on the device until the end
+        self._start: list[Any] = []  # sums of some of the first weights
         self._rates: list[float] = []
         self._unscaled: Any = None
         self._first_state: int | None = None
@@ -50,6 +51,10 @@ class Learning:
     def model_begins(self, module: Any, _: bool) -> None:
         if id(module) not in self._models and torch.is_grad_enabled():
             self._models.add(id(module))
+            with torch.no_grad():
+                plain = (one for one in module.parameters() if type(one) is torch.nn.Parameter and one.requires_grad)
+                last = [one.float().abs().sum() for one in list(plain)[-2:]]
+            self._start += last if len(self._updates) == 1 else []
             layers = (one for one in modules_of(module) if is_a(one, torch.nn.modules.batchnorm._BatchNorm))
             self._normalises_batches |= any(layer.training for layer in layers)
 
@@ -70,6 +75,7 @@ class Learning:
         return {
             "losses": [loss if math.isfinite(loss) else None for loss in losses],
             "rates": self._rates,
+            "start": [total if math.isfinite(total) else None for total in map(float, self._start)],
             "draws": self._first_state != _random_state(),
             "normalises_batches": self._normalises_batches,
             "stream_workers": sorted(self._stream_workers),

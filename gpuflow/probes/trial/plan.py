@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import signal
 import threading
 from typing import Any
 
@@ -97,6 +98,9 @@ class Trial:
             os._exit(write_guard.STOP_STATUS)
 
     def check_epoch(self, iterator: Any) -> None:
+        # A worker's end interrupts a `connect` that waits for the guard, and Python would take it to have succeeded.
+        if hasattr(signal, "SIGCHLD") and not getattr(iterator, "_num_yielded", 0):
+            signal.siginterrupt(signal.SIGCHLD, False)
         if self._batches:
             self._seen.add(id(iterator._dataset))
             most = 1 if id(iterator._dataset) in self._hurried else self._batches
