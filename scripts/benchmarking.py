@@ -39,12 +39,6 @@ def seconds_of(name: str, settings: dict[str, int | bool]) -> float:
     return json.loads(output_of(*SIMULATOR, *loader_workload(name, settings)))["seconds"]
 
 
-def median_seconds(name: str, choices: list[dict[str, int | bool]], rounds: int = 3) -> list[float]:
-    """For each choice of settings, from interleaved runs."""
-    times = [[seconds_of(name, settings) for settings in choices] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*times)]
-
-
 def standard_error(values: Sequence[float]) -> float:
     return statistics.stdev(values) / len(values) ** 0.5
 

@@ -18,7 +18,8 @@ FITS_A_LINE = """
     optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
     while True:
         optimizer.zero_grad()
-        (model(x).float() - x[:, :1]).square().mean().backward()
+        loss = (model(x).float() - x[:, :1]).square().mean()
+        loss.backward()
         optimizer.step()
 """
 TUNE = ("tune", "--yes", "--numerics", "--seconds", 0.5, "--rounds", 2)
@@ -60,7 +61,8 @@ def test_tune_keeps_a_change_that_trains_the_same_and_survives_one_that_fails(tm
         {"bfloat16": True},
         'with torch.autocast("cpu", dtype=torch.bfloat16):',
     )
-    assert tuning["speedup_range"][0] > 1
+    assert '+    with torch.autocast("cpu", dtype=torch.bfloat16):\n+        loss = ' in tuning["patch"]
+    assert (tuning["speedup_range"][0] > 1, tuning["changes"][0]["alters_numerics"]) == (True, True)
     assert tuning["trials"][1]["loss"] == "same"
     assert ["NoneType" in one["reason"] for one in tuning["rejected"]] == [True]
     assert any("cannot prove" in note for note in tuning["notes"])
@@ -80,6 +82,7 @@ def test_ctrl_c_prints_the_best_so_far(tmp_path):
         assert line
     tune.send_signal(signal.SIGINT)
     tuning = json.loads(tune.communicate()[0])
+    assert "autocast" in tuning["patch"]
     assert (tune.returncode, tuning["interrupted"], tuning["settings"]) == (130, True, {"bfloat16": True})
 
 

@@ -366,12 +366,13 @@ def test_trials_efficiency_and_a_trace_are_shown_and_a_paste_is_copied(page, tmp
     ]
     edit = Edit(paste=HOSTILE, kind="command", where="the command")
     found = {"speedup": 3, "speedup_range": (2.5, 3.25), "paste": HOSTILE, "edits": [edit], "notes": []}
-    tuning = Tuning(trials=trials, settings={"num_workers": 2}, change_at=None, **found)
+    tuning = Tuning(trials=trials, settings={"num_workers": 2}, change_at=None, patch=f"+{HOSTILE}\n", **found)
     (run / TUNE_FILE).write_bytes(msgspec.json.encode(tuning))
     with served(run) as address:
         page.goto(f"{address}#tab=trials")
         expect(page.locator("#trials-figure .xerror").last).to_be_visible()
         expect(page.locator("#tuned-card")).to_contain_text("(2.50 to 3.25)")
+        expect(page.locator("#tuned-card pre").first).to_have_text(f"+{HOSTILE}")
         page.click("#header button.copy")
         assert page.evaluate("navigator.clipboard.readText()") == HOSTILE
         page.click("#open-efficiency")

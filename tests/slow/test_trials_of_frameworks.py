@@ -66,3 +66,29 @@ def test_a_rehearsal_reaches_the_trainers_evaluation_and_allows_for_its_joined_o
     rehearsal = answer("rehearse", *command, cwd=tmp_path, gpus=1, env={"USE_HUB_KERNELS": "NO"}, status=1)
     assert rehearsal["forecast_peak"] == pytest.approx(2 * 1400 * (4 << 20), rel=0.1)
     assert rehearsal["memory"]["findings"][0]["paste"] == "eval_accumulation_steps=1"
+
+
+@pytest.mark.parametrize("moved", [variant(""), variant("eval_accumulation_steps=1")])
+def test_outputs_that_fit_nowhere_are_not_moved_to_ram_and_do_not_pass_there(moved, tmp_path):
+    job = TRAINER.replace("rows * 1400", "rows * 10**6").replace("10**6,\n", f"10**6, {moved}\n")
+    rehearsal = answer(
+        "rehearse",
+        "--yes",
+        script(tmp_path, job),
+        "steps",
+        cwd=tmp_path,
+        gpus=1,
+        env={"USE_HUB_KERNELS": "NO"},
+        status=1,
+    )
+    finding = rehearsal["memory"]["findings"][0]
+    assert (finding["paste"], finding["remedies"]) == (None, ["shrink-the-predictions"])
+
+
+@pytest.mark.variant
+def test_fit_edits_the_trainers_own_argument(tmp_path):
+    job = script(tmp_path, TRAINER.replace("rows * 999", "rows * 10**5"))
+    fit = answer(
+        "fit", "--yes", job, "steps", cwd=tmp_path, gpus=1, env={"USE_HUB_KERNELS": "NO", "SIMGPU_MEMORY_GIB": "2"}
+    )
+    assert (fit["confirmed"], fit["edits"][0]["paste"]) == (True, f"per_device_train_batch_size={fit['largest']}")

@@ -43,11 +43,15 @@ USUAL = {
 OWN_LINE = Frame("/project/train.py", 9, "augment")
 
 
-def case_of(folder, *, run=(), epochs=0, facts=(), given=(), dies_in=(), inside=False, found=(), **told):
+def case_of(folder, *, run=(), epochs=0, facts=(), given=(), dies_in=(), inside=False, found=(), span=None, **told):
     """`told` are events, by their fields that differ from the usual. `given` is how the loader was built."""
     folder = write_run(folder, **{"steps": 60, "data": 0.02, "data_cpu_share": 1.0, **dict(run)})
     if epochs:
         add_epochs(folder, epochs)
+    if span:
+        writer = Writer(str(tell(folder, "part", id=0, kind=span, name="Agent")), schema.PROCESSES, "node0-0")
+        writer.row(schema.SPANS, float(Run(folder).processes[0].read(schema.STEPS)["time"][30]), 0.01, 1, 1, 0, 0)
+        writer.flush()
     if "oom" in told:
         writer = Writer(str(folder), schema.PROCESSES, "node0-0")
         site = writer.stack_id([*dies_in, ("/project/train.py", 40, "main")])
@@ -120,6 +124,7 @@ GUARDED = {"given": {"main_is_guarded": True}}
 # For each premise, a job in which it holds, and one in which it is false.
 JOBS = {
     p.on_gpu: (PLAIN, ON_CPU),
+    p.calls_the_model_whole: (PLAIN, {"span": "rollout"}),
     p.gpu_has_time: (PLAIN, {"run": {"data": 0.0}}),
     p.trains: (PLAIN, INFERS),
     p.never_trains: (INFERS, PLAIN),
