@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -48,12 +47,13 @@ class Site(NamedTuple):
     given: ast.expr | None
     found: Found
     neighbours: list[Entry]
+    obstacle: CannotEdit | None  # to reading that call
 
     @property
     def is_settled_by_the_call(self) -> bool:
         """Its value is there, or is computed there, or cannot have come from anywhere else."""
         if self.given:
-            return not reference(self.given)
+            return not (reference(self.given) or isinstance(self.given, ast.IfExp))
         return self.call is not None and all(one.arg for one in self.call.keywords) and not _instantiates(self.call)
 
 
@@ -64,8 +64,12 @@ def _instantiates(call: ast.Call) -> bool:
 def site_of(project: Project, argument: Argument, origin: Origin) -> Site:
     framework, name = framework_of(origin)[0], argument.name
     place, file, call, given = origin.trainer if argument.of_trainer else origin.place, None, None, None
+    obstacle = None
     if place and place.at and place.kind in ("call", "base") and (argument.of_trainer or not origin.library):
-        calls = (file := project.python(place.at.file)).calls_at(place.at.line)
+        try:
+            calls = (file := project.python(place.at.file)).calls_at(place.at.line)
+        except CannotEdit as error:  # the value may still be in the command, or in another file
+            calls, obstacle = [], error
         ends = ("Loader", "instantiate", "__init__", place.name.rpartition(".")[2])
         call = next((one for one in calls if (name_of(one.func) or "").endswith(ends)), None)
     if call:
@@ -73,11 +77,11 @@ def site_of(project: Project, argument: Argument, origin: Origin) -> Site:
         if name_of(call.func) == "DataLoader" and _POSITIONS.get(name, len(call.args)) < len(call.args):
             given = call.args[_POSITIONS[name]]
     others = next((pattern for ends, pattern in _OTHER_NAMES.items() if name.endswith(ends)), "")
-    now = framework.present(name, origin)
-    found = project.find(Wanted(name, ANY if now is None else now, others, origin.role, given))
+    now, span = framework.present(name, origin), file.replace(call, "") if file and call else None
+    found = project.find(Wanted(name, ANY if now is None else now, others, origin.role, given, span))
     near = (project.find(Wanted(one, role=origin.role)).entries for one in framework.neighbours)
     neighbours = [entry for entries in near for entry in entries if entry.key_start is not None]
-    return Site(place, file, call, given, found, neighbours)
+    return Site(place, file, call, given, found, neighbours, obstacle)
 
 
 def where_written(evidence: Evidence, argument: Argument, origin: Origin) -> events.Written | None:
@@ -90,8 +94,7 @@ def where_written(evidence: Evidence, argument: Argument, origin: Origin) -> eve
     if key not in kept and node and is_here and (run.has_just_ended or run_info(run).state == "running"):
         kept[key] = None
         if origin.loader is not None and (project := project_of(run, run.command)):
-            with suppress(CannotEdit):
-                kept[key] = _written(project, site_of(project, argument, origin), origin.loader, argument.name)
+            kept[key] = _written(project, site_of(project, argument, origin), origin.loader, argument.name)
         if kept[key] and run.has_just_ended:
             writer = Writer(str(run.folder), schema.NODES, node.folder.name)
             writer.event("written", **msgspec.structs.asdict(kept[key]))
@@ -102,8 +105,8 @@ def where_written(evidence: Evidence, argument: Argument, origin: Origin) -> eve
 
 def _written(project: Project, site: Site, loader: int, name: str) -> events.Written | None:
     """Only where there is no doubt, since no trial confirms it."""
-    is_new = not (site.call or site.found.entries or site.found.computed) and bool(site.neighbours)
-    if site.is_settled_by_the_call or not (is_new or site.found.is_clear):
+    is_new = not (site.call or site.obstacle or site.found.entries or site.found.computed) and bool(site.neighbours)
+    if site.is_settled_by_the_call or isinstance(site.given, ast.IfExp) or not (is_new or site.found.is_clear):
         return None
     entry = site.neighbours[0] if is_new else site.found.entries[0]
     line = line_at(project.text(entry.file), entry.start) if entry.file else 0

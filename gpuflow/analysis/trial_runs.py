@@ -94,6 +94,8 @@ def alteration(before: Analysis, after: Analysis, reorders: bool) -> Alteration 
     # The first batches of another order say nothing of an epoch's tokens.
     if not reorders and compare(before, after).same_work is False:
         return "samples"
+    if new.model and new.model.precision == "float16":  # its scaler skips updates, and a schedule may not
+        return None
     rates = np.array(list(zip(measured(old).rates, measured(new).rates)), float).reshape(-1, 2)
     return None if np.allclose(rates[:, 0], rates[:, 1], rtol=OTHER_BATCH, atol=0) else "rates"
 

@@ -71,8 +71,18 @@ def reference(node: ast.expr) -> str | None:
     return name_of(node)
 
 
+def branches(node: ast.expr) -> list[ast.expr]:
+    """The values of `4 if cuda else 0`, of which the present one says which is in force."""
+    return [*branches(node.body), *branches(node.orelse)] if isinstance(node, ast.IfExp) else [node]
+
+
 def in_python(file: PythonFile) -> Iterator[Entry]:
-    def entry(name: str | None, node: ast.expr, style: Style, key: str = "", first: Located | None = None) -> Entry:
+    def entries(
+        name: str | None, node: ast.expr, style: Style, key: str = "", first: Located | None = None
+    ) -> list[Entry]:
+        return [entry(name, branch, style, key, first) for branch in branches(node)]
+
+    def entry(name: str | None, node: ast.expr, style: Style, key: str, first: Located | None) -> Entry:
         holders = (getattr(outer, "func", None) or getattr(outer, "targets", [outer])[0] for outer in file.around(node))
         names = (name_of(one) or getattr(one, "arg", None) or getattr(one, "name", None) for one in holders)
         return Entry(
@@ -86,24 +96,24 @@ def in_python(file: PythonFile) -> Iterator[Entry]:
             flags = [text for one in node.args if (text := str(getattr(one, "value", ""))).startswith("--")]
             for keyword in (one for one in node.keywords if one.arg):
                 if flags and keyword.arg == "default":
-                    yield entry(flags[0][2:].replace("-", "_"), keyword.value, "default", "default")
+                    yield from entries(flags[0][2:].replace("-", "_"), keyword.value, "default", "default")
                 else:
-                    yield entry(keyword.arg, keyword.value, "keyword", first=keyword)
+                    yield from entries(keyword.arg, keyword.value, "keyword", first=keyword)
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 pairs = zip(getattr(target, "elts", [target]), getattr(node.value, "elts", [node.value]))
                 is_paired = hasattr(target, "elts") == hasattr(node.value, "elts")
                 for one, value in pairs if is_paired else [(target, node.value)]:
-                    yield entry(name_of(one), value, "assignment", ast.unparse(one))
+                    yield from entries(name_of(one), value, "assignment", ast.unparse(one))
         elif isinstance(node, ast.Dict):
             for key, value in zip(node.keys, node.values):
                 if isinstance(key, ast.Constant) and isinstance(key.value, str):
-                    yield entry(key.value, value, "item", first=key)
+                    yield from entries(key.value, value, "item", first=key)
         elif isinstance(node, ast.arguments):
             with_defaults = zip([*node.posonlyargs, *node.args][::-1], node.defaults[::-1])
             for parameter, default in (*with_defaults, *zip(node.kwonlyargs, node.kw_defaults)):
                 if default:
-                    yield entry(parameter.arg, default, "default")
+                    yield from entries(parameter.arg, default, "default")
 
 
 def in_settings(file: str, text: str) -> list[Entry]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpuflow.editing.commands import in_command
 from gpuflow.editing.entries import COMPUTED, SUFFIXES, Entry, in_python, in_settings, reference
 from gpuflow.editing.python import PythonFile
-from gpuflow.editing.texts import CannotEdit, Texts
+from gpuflow.editing.texts import CannotEdit, Span, Texts
 from gpuflow.record.events import Inputs
 
 MOST_FILES, MOST_HOPS = 400, 4
@@ -31,6 +31,7 @@ class Wanted(NamedTuple):
     other_names: str = ""  # a pattern, which counts only with the present value
     role: str | None = None
     given: ast.expr | None = None  # what the user's own call passes for it
+    call: Span | None = None  # that call's text
 
 
 class Found(NamedTuple):
@@ -102,10 +103,13 @@ class Project:
         others = self.named(wanted.other_names) if wanted.other_names and wanted.now is not ANY else []
         hints = set(re.findall(r"\w+", ast.unparse(wanted.given))) - names if wanted.given else set()
 
+        call = wanted.call
+
         def likelihood(entry: Entry) -> tuple[int, ...]:
             place = f"{entry.context} {entry.name}"
             roles = {role for role, words in _ROLES.items() if words.search(place)}
             return (
+                bool(call and call.file == entry.file and call.start <= entry.start < call.end),
                 not roles or wanted.role in (None, *roles),
                 entry.name in names,
                 _PRECEDENCE.get(entry.style, 1),
@@ -116,7 +120,10 @@ class Project:
 
         def is_elsewhere(entry: Entry) -> bool:
             """Another loader's own argument."""
-            return bool(wanted.given and entry.style == "keyword" and re.search(r"\bDataLoader\b", entry.context))
+            is_inside = likelihood(entry)[0]
+            return bool(
+                call and not is_inside and entry.style == "keyword" and re.search(r"\bDataLoader\b", entry.context)
+            )
 
         matching = (one for one in (*direct, *others) if holds(one.value, wanted.now) and not is_elsewhere(one))
         entries = sorted({(one.file, one.start): one for one in matching}.values(), key=likelihood, reverse=True)

@@ -141,6 +141,7 @@ PATCHES = {
     "host names":          Patch(WRAP,    TRIALS,         ("socket:getaddrinfo",)),
     "losses":              Patch(WRAP,    TRIALS,         ("torch.autograd:backward",)),
     "scaling a loss":      Patch(WRAP,    TRIALS,         ("torch.amp.grad_scaler:GradScaler.scale",)),
+    "a scaler's update":   Patch(WRAP,    TRIALS,         ("torch.amp.grad_scaler:GradScaler.update",)),
     "reading source":      Patch(REPLACE, TRIALS,         ("tokenize:_builtin_open",)),
     "cached bytecode":     Patch(REPLACE, TRIALS,         ("importlib.machinery:SourceFileLoader.path_stats",)),
     "opening files":       Patch(REPLACE, TRIALS,         ("builtins:open", "io:open", "_io:open")),

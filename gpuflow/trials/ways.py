@@ -35,6 +35,8 @@ def ways_to_set(project: Project, argument: Argument, origin: Origin, adds: bool
         yield from (_way_to(entry, value) for entry in entries if entry.style == "word")
         yield from _by_flag(project, {*site.found.names, *(one.name for one in entries)}, value, origin.program)
         yield from (_way_to(entry, value) for entry in entries if entry.file and not _lacks(entry, value))
+    if site.obstacle:
+        raise site.obstacle
     if computed := site.found.computed:
         where = f"{os.path.basename(computed.file)}:{line_at(project.text(computed.file), computed.start)}"
         raise CannotEdit(f"{computed.key} is computed, at {where}")

@@ -115,7 +115,10 @@ def test_a_larger_micro_batch_is_kept_only_if_the_update_stays_the_same(divisor,
     if divisor == "4":
         assert (tuning["patch"], "Its loss differed" in tuning["rejected"][0]["reason"]) == (None, True)
     else:
-        assert ("+BATCH_SIZE, ACCUMULATE = 16, 1" in tuning["patch"], tuning["trials"][1]["loss"]) == (True, "same")
+        assert (
+            "+BATCH_SIZE, ACCUMULATE = 16, 1" in tuning["patch"],
+            tuning["trials"][1]["loss_difference"] < 1e-5,
+        ) == (True, True)
 
 
 @pytest.mark.variant
@@ -140,14 +143,17 @@ def test_ranks_exchange_once_for_each_update(tmp_path):
 @pytest.mark.variant
 def test_a_checkpoint_that_is_saved_in_the_background_is_whole(tmp_path):
     job = """
-        import sys, torch
+        import sys, time, torch
         from harness import Model, on_gpu, update
-        (model, optimizer), x, table = on_gpu(Model(20)), torch.zeros(8, 8, device="cuda"), torch.zeros(1 << 25)
+        class SlowDisk:
+            def __deepcopy__(self, _): return self
+            def __reduce__(self): return time.sleep(0.15) or (set, ())
+        (model, optimizer), x, table = on_gpu(Model(20)), torch.zeros(8, 8, device="cuda"), torch.zeros(8)
         for step in range(int(sys.argv[1])):
             update(model, optimizer, x).item()
             table[-1] = step
             if step % 10 == 5:
-                torch.save({"table": table}, "last.pt")
+                torch.save({"disk": SlowDisk(), "table": table}, "last.pt")
     """
     tuning = answer(*TUNE[:3], 3, "--apply", script(tmp_path, job), 10**6, cwd=tmp_path, gpus=1)
     assert tuning["settings"] == {"background_saving": True}

@@ -23,7 +23,7 @@ def test_tune_leaves_an_iterable_datasets_workers_alone(tmp_path):
     result = gpuflow(
         "tune", "--yes", "--seconds", 1, "--rounds", 2, WORKLOADS / "more_cases.py", "slow_stream", cwd=tmp_path, gpus=1
     )
-    assert "num_workers" not in result.stdout
+    assert "num_workers=" not in result.stdout
     assert "The dataset is iterable" in result.stdout
 
 

@@ -93,6 +93,11 @@ def test_a_setting_that_is_written_nowhere_goes_beside_the_batch_size(name, befo
         ("DataLoader(data)", "DataLoader(data, num_workers=4)"),
         ("DataLoader((data),)", "DataLoader((data), num_workers=4,)"),
         ("DataLoader(data, 8, 0, None, None, 0)", "DataLoader(data, 8, 0, None, None, 4)"),
+        ("DataLoader(data, num_workers=8 if cuda else 0)", "DataLoader(data, num_workers=8 if cuda else 4)"),
+        (
+            "DataLoader(**{'num_workers': 0}); {'num_workers': 0}",
+            "DataLoader(**{'num_workers': 4}); {'num_workers': 0}",
+        ),
         ("DataLoader(data, **cfg)", "DataLoader(data, num_workers=4, **cfg)"),
         ("DataLoader(\n  data,  # (all)\n)", "DataLoader(\n  data,  # (all)\n  num_workers=4,\n)"),
         ("DataLoader(data,\n   8)", "DataLoader(data,\n   8,\n   num_workers=4)"),
@@ -140,6 +145,11 @@ def test_a_broken_configuration_is_named_and_an_installed_file_is_left_alone(tmp
         [],
         ["c.yaml could not be parsed"],
     )
+
+
+def test_a_script_that_cannot_be_read_still_has_its_configuration_edited(tmp_path):
+    project = project_of(tmp_path, {"train.py": "\nsyntax from the future", "c.yaml": "workers: 0"})
+    assert made(project, next(ways_to_set(project, WORKERS, origin_in(tmp_path)))) == b"workers: 4"
 
 
 def test_the_command_comes_before_the_file_that_it_overrides(tmp_path):

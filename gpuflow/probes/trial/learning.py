@@ -9,6 +9,7 @@ import zlib
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gpuflow.probes.core.imports import watch_import
 from gpuflow.probes.core.objects import field, is_a
@@ -27,7 +28,7 @@ class Learning:
         self._unscaled: Any = None
         self._first_state: int | None = None
         self._models: set[int] = set()
-        self._normalises_batches = False
+        self._normalises_batches = self._has_optimizer = False
         self._stream_workers: set[int] = set()
 
     def install(self, patches: Patches) -> None:
@@ -37,6 +38,8 @@ class Learning:
         watch_import("numpy.random", lambda: sys.modules["numpy.random"].seed(0))
         patches.wrap("losses", self._backward_begins, "trial")
         patches.wrap("scaling a loss", self._scaling, "trial")
+        patches.wrap("a scaler's update", lambda *_, **__: self._updated(None), "trial")  # it may have skipped one
+        register_optimizer_step_post_hook(self._updated)
 
     def _scaling(self, _: Any, outputs: Any) -> None:
         self._unscaled = outputs
@@ -63,11 +66,23 @@ class Learning:
         if is_a(given["dataset"], torch.utils.data.IterableDataset):
             self._stream_workers.add(int(given["num_workers"]))
 
-    def step_ended(self, optimizer: Any) -> None:
+    @guarded("trial")
+    def _updated(self, optimizer: Any, *_: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if not self._has_optimizer:  # what passed for steps until now were only the parts of this one
+            self._has_optimizer, self._updates = True, [[loss for update in self._updates for loss in update]]
+        if self._updates[-1] and isinstance(rate := field(optimizer, "param_groups", [{}])[0].get("lr"), float):
+            self._rates.append(rate)
+        self._end_update()
+
+    def step_ended(self) -> None:
+        if not self._has_optimizer:
+            self._end_update()
+
+    def _end_update(self) -> None:
         if self._updates[-1]:
             self._updates.append([])
-            rate = (field(optimizer, "param_groups") or [{}])[0].get("lr")
-            self._rates += [rate] * isinstance(rate, float)
             self._first_state = self._first_state or _random_state()
 
     def fields(self) -> dict[str, Any]:

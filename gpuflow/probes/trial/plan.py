@@ -152,7 +152,7 @@ class Trial:
         if self._look:
             self._look.step_ended(cutter.training_steps, self.process.recorder.writer.folder)
         if self._learning:
-            self._learning.step_ended(cutter.updates.lead())
+            self._learning.step_ended()
         if self._batches:
             if cutter.last_kind > StepKind.BACKWARD:
                 self._read_host_memory()
