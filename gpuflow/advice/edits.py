@@ -97,7 +97,8 @@ def _edits(framework: Framework, origin: Origin, arguments: list[Argument], loca
 
 def _where_written(found: Written, argument: Argument) -> Edit:
     paste = written(argument.name if found.is_new else found.key, argument.value, found.style)
-    where = f"{_THE_VALUE}s beside {found.key}" if found.is_new else f"{_THE_VALUE} that becomes {argument.name}"
+    where = f"{_THE_VALUE}s beside {found.key}" if found.is_new else _THE_VALUE
+    where += f" that becomes {argument.name}" * (not found.is_new and not found.key.endswith(argument.name))
     kind: Literal["code", "file"] = "code" if found.file.endswith(".py") else "file"
     return Edit(paste=paste, kind=kind, where=where, at=[Frame(found.file, found.line, "<module>")])
 

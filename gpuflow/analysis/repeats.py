@@ -15,6 +15,7 @@ from gpuflow.analysis.thresholds import (
     LEAST_NOISE,
     LOSS_BLOCK,
     LOSS_ROUNDING,
+    NOISIEST_LOSS,
     OVER_SPREAD,
 )
 
@@ -64,7 +65,10 @@ def check_losses(losses: Losses, baselines: Sequence[Losses], stretches: int = 0
         drift = DRIFT_OF_OTHER_DRAWS * size * (np.arange(len(size)) > 0 if len(size) > 1 else 1)
         allowed = np.maximum(allowed, np.maximum(chance, drift))
     difference = np.abs(tried - first)
-    return "diverges" if (difference > allowed).any() else "same", float((difference / size).max())
+    largest = float((difference / size).max())
+    if (difference > allowed).any():
+        return "diverges", largest
+    return ("same", largest) if largest <= NOISIEST_LOSS else ("not compared", None)
 
 
 def _is_a_curve(losses: Losses) -> bool:

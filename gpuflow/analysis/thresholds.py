@@ -299,6 +299,7 @@ OTHER_BATCH = 0.05  # beyond what a last short batch explains
 LEAST_NOISE = 0.01  # between runs of one setting, however alike the few that were made
 LONGER_BATCHES = 1.5  # times the longest in a trial, for which memory must still have room
 SAME_WEIGHTS = 1e-5  # of their sum, which another layout rounds differently
+NOISIEST_LOSS = 0.25  # of the loss: a difference beyond it that noise excuses shows nothing either way
 CHANCE_ERRORS = 4  # standard errors, by which the mean loss may differ once the random numbers do
 DRIFT_OF_OTHER_DRAWS = 0.1  # of the loss: how far two runs with other random numbers move apart in a short trial
 LOSS_BLOCK = 5  # steps whose losses are averaged, since dropout moves single ones

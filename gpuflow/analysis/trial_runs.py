@@ -28,7 +28,8 @@ Alteration = Literal["draws", "stream", "dataset", "batch", "samples", "rates"]
 
 
 def measured(evidence: Evidence) -> events.Measured:
-    return evidence.track.source.last(events.Measured) or events.Measured(time=0)
+    """Of the first rank, since each has losses of its own."""
+    return min(evidence.cohort, key=lambda track: track.rank).source.last(events.Measured) or events.Measured(time=0)
 
 
 def steps_in_an_epoch(evidence: Evidence) -> int | None:

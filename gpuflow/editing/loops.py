@@ -7,16 +7,12 @@ import re
 from collections.abc import Iterator
 
 from gpuflow.editing.entries import beside
+from gpuflow.editing.hazards import UPDATE, require_an_unused_file
 from gpuflow.editing.project import Project
 from gpuflow.editing.python import LOOPS, PythonFile, calls_in, name_of, stored_in
 from gpuflow.editing.texts import CannotEdit, Way
 
-_UPDATE = r"\w*opt\w*\.step"
 _NO_MODEL = re.compile(r"(?i)loss|crit|^(F|torch|nn|np)\.|^(len|range|int|float|print|sum|next|super)\b")
-_USES_SAVED_FILES = (
-    r"torch\.load|load_from_checkpoint|shutil\.\w+|os\.(rename|replace|remove|unlink|link|system)|unlink|rename|"
-    r"subprocess\.\w+|upload\w*|log_artifact\w*|add_file|wandb\.save|push_to_hub|getsize"
-)
 SAVE_IN_BACKGROUND = """
 class BackgroundSaver:
     \"""Like torch.save, but training goes on while a copy of the state is written.\"""
@@ -67,7 +63,7 @@ def autocast(file: PythonFile, line: int, header: str) -> Way:
 
 def gradient_scaler(file: PythonFile, line: int) -> Way:
     scope = file.scope_of(file.statement_at(line))
-    backwards, updates = calls_in(scope, "backward"), calls_in(scope, f"(?i:{_UPDATE})")
+    backwards, updates = calls_in(scope, "backward"), calls_in(scope, UPDATE)
     if len(backwards) != 1 or len(updates) != 1 or backwards[0].args or updates[0].args or "scaler" in file.text:
         raise CannotEdit(f"the loop at {file.where(line)} does not have just one plain backward() and one step()")
     (backward,), (update,) = backwards, updates
@@ -150,7 +146,7 @@ def fused(project: Project, optimizer: str, line: tuple[PythonFile, int] | None)
 def exchange_once(file: PythonFile, line: int) -> Iterator[Way]:
     """It sets the flag that `no_sync()` sets. A wrong condition would let the ranks' weights drift apart unseen."""
     statements, rest = _pass_from(file, line)
-    updates = calls_in(file.scope_of(statements[0]), f"(?i:{_UPDATE})")
+    updates = calls_in(file.scope_of(statements[0]), UPDATE)
     guard = next((one for one in rest if isinstance(one, ast.If) and updates[:1] == calls_in(one, "step")[:1]), None)
     if len(updates) != 1 or not guard or guard.orelse:
         raise CannotEdit(f"the loop at {file.where(line)} does not update its weights under one plain `if`")
@@ -179,20 +175,24 @@ def without_blocking(file: PythonFile, line: int) -> Way:
     return tuple(file.add_argument(call, "non_blocking=True") for call in calls)
 
 
-def save_in_background(project: Project, file: PythonFile, line: int) -> Way:
+def save_in_background(project: Project, file: PythonFile, lines: list[int]) -> Way:
+    """`lines` are that of the save, and those of its callers in this file. The script waits for it after their loop."""
+    line = lines[0]
     saves = [call for call in calls_in(file.statement_at(line), r"torch\.save") if call in file.calls_at(line)]
     if len(saves) != 1 or len(saves[0].args) != 2 or saves[0].keywords:
         raise CannotEdit(f"{file.where(line)} is no plain torch.save(state, path)")
     if any(isinstance(outer, ast.With) and "open(" in ast.unparse(outer.items[0]) for outer in file.around(saves[0])):
         raise CannotEdit(f"{file.where(line)} saves to a file that is closed at once")
-    for source in project.sources_with(_USES_SAVED_FILES):
-        for call in calls_in(source.tree, _USES_SAVED_FILES):
-            outer = (
-                getattr(one, "name", None) or ast.unparse(getattr(one, "test", call)) for one in source.around(call)
-            )
-            if not any(re.search("(?i)resum", text) for text in outer):
-                raise CannotEdit(f"{source.where(call.lineno)} may use the file before it has been written")
-    return (file.replace(saves[0].func, "save_in_background"), *file.below_imports(SAVE_IN_BACKGROUND))
+    outer = (reversed(file.statements_around(file.statement_at(one))) for one in lines)
+    if (loop := next((one for statements in outer for one in statements if isinstance(one, LOOPS)), None)) is None:
+        raise CannotEdit(f"it found no loop around {file.where(line)}, after which to wait for the file")
+    require_an_unused_file(project, file, saves[0], loop)
+    function = file.scope_of(saves[0])
+    callers = calls_in(file.tree, getattr(function, "name", "$^")) if function is not file.scope_of(loop) else []
+    if other := next((one for one in callers if loop not in file.around(one)), None):
+        raise CannotEdit(f"{file.where(other.lineno)} saves outside the loop too")
+    waiting = file.after(loop, "save_in_background.wait()")
+    return (file.replace(saves[0].func, "save_in_background"), waiting, *file.below_imports(SAVE_IN_BACKGROUND))
 
 
 def without_calls(files: list[PythonFile], pattern: str, among: list[ast.stmt] | None = None) -> Way:

@@ -73,9 +73,12 @@ class Project:
         return PythonFile(file, self.text(file))
 
     def sources_with(self, pattern: str) -> list[PythonFile]:
-        return [
-            self.python(file) for file in self.files if file.endswith(".py") and re.search(pattern, self.text(file))
-        ]
+        """One that cannot be parsed is left out."""
+        found = []
+        for file in (one for one in self.files if one.endswith(".py") and re.search(pattern, self.text(one))):
+            with suppress(CannotEdit):
+                found.append(self.python(file))
+        return found
 
     def _entries_anew(self, file: str) -> list[Entry]:
         try:

@@ -20,6 +20,10 @@ class CannotEdit(Exception):
     """Its text ends the sentence "gpuflow could not make this change, because"."""
 
 
+class Unsafe(CannotEdit):
+    """The change itself might do harm, so its user must not be told to make it either."""
+
+
 class Span(NamedTuple):
     """New text for these characters of a file."""
 

@@ -67,7 +67,7 @@ class Search:
         if self._size and not self._by_size:
             fit.largest_batch_by_size = self._batches_by_size(fit)
         fit.points = self._points
-        if self._setting and self._setting.now and fit.largest and not self._by_size:
+        if self._setting and self._setting.now and fit.largest and not (self._by_size or self._most_samples):
             steps = fit.accumulation_steps or 1
             fit.edits = self._setting.edits((steps > 1 and fit.micro_batch) or fit.largest, steps)
         assert self._last_fitting

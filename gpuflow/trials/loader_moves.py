@@ -18,6 +18,7 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.whatif import main_feed
 from gpuflow.editing import loops
 from gpuflow.editing.entries import Code, written
+from gpuflow.editing.hazards import require_a_constant_dataset
 from gpuflow.editing.texts import CannotEdit, Span, Way, Words
 from gpuflow.results import COMPUTE, Finding, Settings
 from gpuflow.trials.moves import Move, Proposal
@@ -101,10 +102,16 @@ def _moves(at: Standpoint, feed: Feed, settings: Settings) -> Proposal:
             return []
         origin = first.record.origin
         for name, value in settings.items():
+            require = functools.partial(require_a_constant_dataset, at.project)
             has_it = functools.partial(_has_setting, loader, name, value)
             moves += [
                 replace(
-                    move, loader=loader, notes=notes, is_optional=name != "num_workers", reorders=name == "in_order"
+                    move,
+                    loader=loader,
+                    notes=notes,
+                    is_optional=name != "num_workers",
+                    reorders=name == "in_order",
+                    require=require if name == "persistent_workers" and value else bool,
                 )
                 for move in argument_moves(at, prefix + name, Change(Knob(name), value), origin, has_it)
             ]

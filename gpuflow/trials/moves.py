@@ -26,6 +26,7 @@ class Move:
     alters_numerics: bool = False
     reorders: bool = False  # the samples
     is_optional: bool = False  # the moves that come with it are of use without it
+    require: Callable[[], object] = bool  # raises if the source shows it to be unsafe
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -33,13 +34,17 @@ class Move:
         return self.name, self.loader
 
     @functools.cached_property
-    def _found(self) -> tuple[list[Way], str | None]:
-        ways, obstacles = list[Way](), list[str]()
+    def _found(self) -> tuple[list[Way], CannotEdit | None]:
+        ways, obstacles = list[Way](), list[CannotEdit]()
+        try:
+            self.require()
+        except CannotEdit as hazard:
+            return [], hazard
         for source in self.sources:
             try:
                 ways.extend(source())  # which keeps those that came before an obstacle
             except CannotEdit as obstacle:
-                obstacles.append(str(obstacle))
+                obstacles.append(obstacle)
         return list(dict.fromkeys(ways))[:MOST_WAYS], next(iter(obstacles), None)
 
     @property
@@ -47,7 +52,7 @@ class Move:
         return self._found[0]
 
     @property
-    def obstacle(self) -> str | None:
+    def obstacle(self) -> CannotEdit | None:
         return self._found[1]
 
 

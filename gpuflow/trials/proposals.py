@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 from gpuflow.advice.edits import can_make, edits_for, own_speedups
 from gpuflow.advice.frameworks import framework_of
@@ -20,6 +21,7 @@ from gpuflow.analysis.thresholds import NOTICEABLE
 from gpuflow.analysis.trial_runs import batch_of, measured
 from gpuflow.analysis.work import passes_per_step
 from gpuflow.editing import loops
+from gpuflow.editing.hazards import require_no_count_of_batches
 from gpuflow.editing.texts import CannotEdit, Way
 from gpuflow.results import COMPUTE, HOST, Finding
 from gpuflow.trials.loader_moves import argument_moves, feed_in, threads_move, without_blocking
@@ -29,7 +31,9 @@ from gpuflow.trials.ways import ways_to_scale, ways_to_set, ways_to_switch
 
 LARGER_EVALUATION_BATCH = 4
 LARGEST_FACTOR_ON_A_CPU = 4
+WORTH_TRIMMING = 0.8  # of a batch's positions, that are left
 LOG_INTERVAL = 50  # steps
+_GROUP = "Put texts of like length into one batch."
 _LOG_INTERVALS = r"(log|logging|print|display|report)_?(interval|steps?|freq(uency)?|every(_n_steps|_n|_steps)?|period)"
 _RECOMPUTING = r"(use_)?(grad(ient)?|activation|act)_?(checkpoint(ing)?|ckpt)|use_checkpoint(ing)?|with_cp"
 # What projects call their own switches, and the value that each gets for the one that it has.
@@ -48,6 +52,8 @@ def proposals(at: Standpoint) -> Iterator[Proposal]:
         for remedy in (name for name in finding.remedies if name in _BY_REMEDY):
             notes = (*finding.notes, *finding.side_effects)
             yield [replace(move, notes=move.notes or notes) for move in _BY_REMEDY[remedy](at, finding)]
+    if (lengths := at.run.evidence.lengths) and lengths.at_the_longest.sum() < WORTH_TRIMMING * lengths.width.sum():
+        yield [move for move in _padding(at, "pad_to_the_longest", None, "") if move.ways]
     yield from _speedups(at)
     yield from _micro_batches(at)
     yield from _evaluation_batches(at)
@@ -88,24 +94,21 @@ def _fewer_recomputed(at: Standpoint, finding: Finding) -> Proposal:
     return [Move("recompute_every", 2, _by_argument(at, Knob.RECOMPUTE, 2), bool, finding.fixes[0])]
 
 
-def _padding(name: str, knob: Knob | None) -> Callable[[Standpoint, Finding], Proposal]:
-    def propose(at: Standpoint, finding: Finding) -> Proposal:
-        before, model = at.run.evidence.lengths, at.run.evidence.model
+def _padding(at: Standpoint, name: str, knob: Knob | None, words: str) -> Proposal:
+    before, model = at.run.evidence.lengths, at.run.evidence.model
 
-        def pads_less(evidence: Evidence) -> bool:
-            now = evidence.lengths
-            return not now or (before is not None and now.padding_share < before.padding_share - NOTICEABLE)
+    def pads_less(evidence: Evidence) -> bool:
+        now = evidence.lengths
+        return not now or (before is not None and now.padding_share < before.padding_share - NOTICEABLE)
 
-        unpadded = [_switching(at, "padding", {"max_length": new}) for new in (False, "longest")]
-        unpadded.append(_switching(at, "pad_to_max_length", {True: False}))
-        sources = _by_argument(at, knob) if knob else tuple(unpadded)
-        words = finding.fixes[finding.remedies.index(name)]
-        # Where the model may read its padding, the width is a part of its results.
-        alters, groups = not (knob or (model and model.ignores_width)), knob is Knob.GROUP_BY_LENGTH
-        notes = ("Grouping changes the order of the samples, and makes batches less random.",) * groups
-        return [Move(name.replace("-", "_"), True, sources, pads_less, words, None, notes, alters, groups)]
-
-    return propose
+    unpadded = [_switching(at, "padding", {"max_length": new}) for new in (False, "longest")]
+    unpadded.append(_switching(at, "pad_to_max_length", {True: False}))
+    sources = _by_argument(at, knob) if knob else tuple(unpadded)
+    # Where the model may read its padding, the width is a part of its results.
+    alters, groups = not (knob or (model and model.ignores_width)), knob is Knob.GROUP_BY_LENGTH
+    notes = ("Grouping changes the order of the samples, and makes batches less random.",) * groups
+    is_barred = not knob and model and model.ignores_width is False
+    return [] if is_barred else [Move(name, True, sources, pads_less, words, None, notes, alters, groups)]
 
 
 def _exchange_once(at: Standpoint, finding: Finding) -> Proposal:
@@ -119,9 +122,9 @@ def _exchange_once(at: Standpoint, finding: Finding) -> Proposal:
 
 def _background_saving(at: Standpoint, finding: Finding) -> Proposal:
     def in_the_script() -> Way:
-        return loops.save_in_background(
-            at.project, *at.line(at.as_written(finding.stack[0]) if finding.stack else None)
-        )
+        file, _ = at.line(next(iter(finding.stack), None))
+        here = takewhile(lambda frame: frame.file == finding.stack[0].file, finding.stack)
+        return loops.save_in_background(at.project, file, [at.as_written(frame).line for frame in here])
 
     note = "A checkpoint is then written while training goes on, from a copy that takes memory meanwhile."
     return [Move("background_saving", True, (_one(in_the_script),), bool, finding.fixes[0], notes=(note,))]
@@ -180,9 +183,9 @@ def _fused_attention(at: Standpoint, finding: Finding) -> Proposal:
 _BY_REMEDY: dict[str, Callable[[Standpoint, Finding], Proposal]] = {
     "store-the-activations": _no_recompute,
     "recompute-fewer-layers": _fewer_recomputed,
-    "leave-out-the-padding": _padding("leave-out-the-padding", Knob.PADDING_FREE),
-    "pad-to-the-longest": _padding("pad-to-the-longest", None),
-    "group-by-length": _padding("group-by-length", Knob.GROUP_BY_LENGTH),
+    "leave-out-the-padding": lambda at, one: _padding(at, "leave_out_the_padding", Knob.PADDING_FREE, one.fixes[0]),
+    "pad-to-the-longest": lambda at, one: _padding(at, "pad_to_the_longest", None, one.fixes[0]),
+    "group-by-length": lambda at, _: _padding(at, "group_by_length", Knob.GROUP_BY_LENGTH, _GROUP),
     "exchange-once": _exchange_once,
     "save-less-often": _background_saving,
     "stop-collecting": _no_collecting,
@@ -254,10 +257,19 @@ def _micro_batches(at: Standpoint) -> Iterator[Proposal]:
     feed = first.training_feed
     # Without epochs, the loop's own counters may count batches. Batch normalisation would see other statistics.
     alters = measured(first).normalises_batches or not (feed and (feed.info.length or at.origin.trainer))
-    notes = (
-        "An update has the same samples in fewer passes. Check any interval or limit that your own code counts in "
-        "batches." + " Batch normalisation sees other statistics." * measured(first).normalises_batches,
+    # An epoch's short last update gets another weight, unless the framework divides by what it really holds.
+    held = feed and feed.record.dataset.held
+    is_ragged = (
+        bool(held and held.samples and held.samples % (batch * passes)) and at.origin.framework != "transformers"
     )
+    alters |= is_ragged
+    notes: tuple[str, ...] = ("An update has the same samples, in fewer passes.",)
+    notes += ("Batch normalisation then sees other statistics.",) * measured(first).normalises_batches
+    notes += ("The short last update of each epoch then has another weight.",) * is_ragged
+
+    def require() -> None:
+        require_no_count_of_batches(at.project, None if at.origin.trainer else at.forward)
+
     for factor in factors[:2]:
         size, count = round(batch) * factor, passes // factor
         origin = replace(at.origin, values={**at.origin.values, "batch_size": round(batch)})
@@ -268,7 +280,7 @@ def _micro_batches(at: Standpoint) -> Iterator[Proposal]:
         sources = fewer[0].sources if fewer else (functools.partial(_accumulating, at, passes, count),)
         words = f"Accumulate gradients over {count} batches."
         moves = [*larger, Move("accumulation", count, sources, functools.partial(_has_passes, count), words)]
-        yield [replace(move, notes=notes, alters_numerics=alters) for move in moves] * bool(larger)
+        yield [replace(move, notes=notes, alters_numerics=alters, require=require) for move in moves] * bool(larger)
 
 
 def _accumulating(at: Standpoint, passes: int, count: int) -> Iterator[Way]:

@@ -16,7 +16,6 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.devices import largest
 from gpuflow.analysis.memory import oom
 from gpuflow.analysis.memory.usage import DeviceMemory
-from gpuflow.analysis.trial_runs import measured
 from gpuflow.record import events, schema
 from gpuflow.results import Finding, Frame, Memory
 from gpuflow.trials.runner import Outcome, Trials
@@ -162,7 +161,11 @@ def _free_ram(evidence: Evidence) -> float | None:
 def _forecast_host(evidence: Evidence, feed: Feed, result: Rehearsal) -> None:
     """Outputs that are moved off the GPU must fit in RAM, and twice over while they are joined."""
     own = set(feed.record.tables.steps["step"][feed.record.steady & (feed.record.fetched > 0)].tolist())
-    asked = {step: data for step, data in measured(evidence).host_memory if step in own}
+    asked = {
+        step: data
+        for step, data in (evidence.track.source.last(events.Measured) or events.Measured(time=0)).host_memory
+        if step in own
+    }
     growths = [asked[step + 1] - data for step, data in asked.items() if step + 1 in asked]
     ram, length = _free_ram(evidence), feed.info.length
     if len(growths) < FEWEST_BATCHES or ram is None or (growth := float(np.median(growths))) < SMALLEST_HOST_GROWTH:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from gpuflow.analysis.repeats import check_losses, speedup_range
 from gpuflow.analysis.thresholds import CLOSE_ENOUGH, HEALTHY_STALL
 from gpuflow.analysis.trial_runs import Alteration, alteration, lacks_headroom, measured, starts_alike
-from gpuflow.analysis.tuning import Rejection
-from gpuflow.editing.texts import Way, clash
+from gpuflow.analysis.tuning import Rejection, describe
+from gpuflow.editing.texts import Unsafe, Way, clash
 from gpuflow.results import DATA
 from gpuflow.trials.attempts import Attempts, Options, Tried
 from gpuflow.trials.loader_moves import loader_proposals
@@ -17,7 +17,7 @@ from gpuflow.trials.proposals import proposals
 from gpuflow.trials.standpoint import Standpoint
 
 CONTENDER = 0.75  # of the best speed: a cheaper setting that came this near in one run may really tie
-FEWEST_ROUNDS = 2
+FEWEST_ROUNDS, MORE_ROUNDS, LARGE_GAIN = 2, 3, 1.5
 CLEAR_GAIN = 1.2  # that needs no second look
 STRETCHES = 4  # of a trial, whose mean losses are compared where its random numbers may differ
 _ALTERATIONS: dict[Alteration, str] = {
@@ -141,6 +141,8 @@ class Search:
         return [way for way in ways if not any(clash(way, other) for other in others)]
 
     def _why_not(self, move: Move, moves: Proposal) -> str:
+        if isinstance(move.obstacle, Unsafe):
+            return f"It may not be safe, because {move.obstacle}."
         unparsed = next(iter(self._attempts.project.unparsed), None)
         nowhere = "no edit that it found took effect" if move.ways else "it could not find where to make it"
         words = " ".join(dict.fromkeys(one.words for one in moves))
@@ -162,7 +164,7 @@ class Search:
         else:
             self._compare_losses(tried, reorders)
         if tried.rejected:
-            self._attempts.say(tried.rejected)
+            self._attempts.say(f"{describe(settings_of(tried.added))} is rejected. {tried.rejected}")
         return tried
 
     def _compare_losses(self, tried: Tried, reorders: bool) -> None:
@@ -193,12 +195,19 @@ class Search:
         group = [self.baseline, best] if best.edits else []
         if others and self._attempts.time_left >= FEWEST_ROUNDS * (self.baseline.cost + 2 * best.cost):
             group.append(min(others, key=cost_of))
-        for number in range(self._options.rounds if best.edits else 0):
+        for number in range(self._options.rounds + MORE_ROUNDS if best.edits else 0):
+            if number >= self._options.rounds and not self._hides_a_gain(best):
+                return
             if self._attempts.time_left < sum(one.cost for one in group) * (number >= FEWEST_ROUNDS or 0.5):
                 return
             for one in group[::-1] if number % 2 else group:
                 if not one.rejected:
                     self._attempts.repeat(one, confirming=True)
+
+    def _hides_a_gain(self, best: Tried) -> bool:
+        """So large that the noise of a busy machine should not cost the user it."""
+        is_large = best.times and self.baseline.seconds > LARGE_GAIN * best.seconds
+        return bool(is_large and not best.rejected and self.choice() is self.baseline)
 
     def range_of(self, tried: Tried, against: Tried) -> tuple[float, float] | None:
         """The noise is that of the repeats in turn, once there are any. A first run may have met a cold disk."""

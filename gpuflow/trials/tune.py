@@ -161,7 +161,7 @@ def _evidence(search: Search, best: Tried) -> Iterator[str]:
     if not (best.edits and best.run and search.baseline.run):
         return
     work, steps = work_of(best.run.evidence), min(len(best.losses[0]), len(search.baseline.losses[0]))
-    same = [f"{work.samples:,.0f} samples in a step"] if work.samples and best.run.evidence.track.trains else []
+    same = ["as many samples in a step"] if work.samples and best.run.evidence.track.trains else []
     same += [f"{work.epoch.samples:,.0f} samples in an epoch"] if work.epoch and work.epoch.samples else []
     same += ["the same learning rates"] * bool(measured(best.run.evidence).rates)
     if same:
@@ -188,7 +188,8 @@ def _notes(search: Search, best: Tried) -> Iterator[str]:
         has_an_edit = bool(finding.settings or REMEDIES_WITH_EDITS.intersection(finding.remedies))
         has_an_edit |= any(change.knob.value in speedups for change in diagnosis.changes)
         if not has_an_edit and any(one.summary == finding.summary for one in findings):
-            yield f"No edit of gpuflow's fixes this: {' '.join([finding.summary, finding.fixes[0], *finding.notes])}"
+            lead = "The patch leaves this" if best.edits else "No edit of gpuflow's fixes this"
+            yield f"{lead}: {' '.join([finding.summary, finding.fixes[0], *finding.notes])}"
     if best.edits and feed and not feed.record.whole_epochs and best.run.report.evaluation is None:
         yield "The trials did not reach the end of an epoch or an evaluation, so the gain is for the training steps."
     if search.need_numerics and (evidence.on_gpu or search.need_numerics.keys() - speedups):

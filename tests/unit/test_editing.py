@@ -1,6 +1,5 @@
 """Finding a value in a project, and edits that leave all other bytes of a file alone."""
 
-import ast
 import subprocess
 import textwrap
 
@@ -8,9 +7,9 @@ import pytest
 
 from gpuflow.advice.frameworks.base import Argument
 from gpuflow.analysis.diagnosis import Origin, Place
-from gpuflow.editing import commands, loops
+from gpuflow.editing import commands, hazards, loops
 from gpuflow.editing.project import Project
-from gpuflow.editing.texts import CannotEdit, Draft, encoded
+from gpuflow.editing.texts import CannotEdit, Draft, Unsafe, encoded
 from gpuflow.errors import GpuflowError
 from gpuflow.record.events import Flag, Inputs
 from gpuflow.results import Frame
@@ -256,19 +255,75 @@ def test_a_copy_to_the_host_keeps_blocking(tmp_path):
         loops.without_blocking(loop_in(tmp_path, "x = x.to(cpu_device).to(torch.half)")[1], 1)
 
 
+def is_safe(check, *arguments):
+    try:
+        check(*arguments)
+    except Unsafe:
+        return False
+    return True
+
+
 @pytest.mark.parametrize(
-    ("rest", "is_safe"),
-    [("if args.resume:\n    torch.load(p)", True), ("shutil.copyfile(p, best)", False), ("net = torch.load(p)", False)],
+    ("rest", "safe"),
+    [
+        ("    print(p)\nnet = torch.load(p)", True),
+        ("def resume():\n    torch.load(p)", True),
+        ("    shutil.copyfile(p, best)", False),
+        ("    publish(p)", False),
+        ("def prune():\n    os.remove(old)", False),
+    ],
 )
-def test_saving_in_the_background_needs_a_file_that_nothing_reads_meanwhile(rest, is_safe, tmp_path):
-    project, file = loop_in(tmp_path, f"import torch\ntorch.save(state, p)\n{rest}\n")
-    if is_safe:
-        assert "save_in_background(state, p)" in ast.unparse(
-            ast.parse(made(project, loops.save_in_background(project, file, 2)))
-        )
-    else:
-        with pytest.raises(CannotEdit, match=r"train\.py:3"):
-            loops.save_in_background(project, file, 2)
+def test_saving_in_the_background_needs_a_file_that_nothing_uses_meanwhile(rest, safe, tmp_path):
+    project, file = loop_in(tmp_path, f"import torch\nfor x in data:\n    torch.save(state, p)\n{rest}\n")
+    assert is_safe(loops.save_in_background, project, file, [3]) == safe
+
+
+def test_the_script_waits_for_its_checkpoint_before_it_goes_on(tmp_path):
+    project, file = loop_in(
+        tmp_path, "import torch\ndef keep(): torch.save(a, p)\nfor x in data:\n    keep()\npack()\n"
+    )
+    text = made(project, loops.save_in_background(project, file, [2, 4])).decode()
+    assert text.endswith("save_in_background(a, p)\nfor x in data:\n    keep()\nsave_in_background.wait()\npack()\n")
+
+
+DATASET = """
+class Rows:
+    def __init__(self): self.scale = 1
+    def __getitem__(self, i):
+        x = rows[i]
+        return x * self.scale + NOISE
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "safe"),
+    [
+        ("for epoch in epochs:\n    for i, x in enumerate(loader): n = len(loader.dataset); stats.best = 1", True),
+        ("data.scale = 2\nNOISE = 0\nclass Meter:\n    def reset(self): self.scale = 0", True),
+        ("def harder(d): d.scale = 3", False),
+        ("for epoch in epochs:\n    NOISE = epoch", False),
+        ("for epoch in epochs:\n    loader.dataset.transform = stronger", False),
+        ("def on_epoch_start():\n    train_ds.set_size(224)", False),
+        ("    def grow(self): self.scale += 1", False),
+    ],
+)
+def test_workers_are_kept_only_if_no_later_code_changes_the_dataset(rest, safe, tmp_path):
+    assert is_safe(hazards.require_a_constant_dataset, loop_in(tmp_path, DATASET + rest)[0]) == safe
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "safe"),
+    [
+        ("seen += len(y)", "if step % 9 == 0: print(step)", True),
+        ("seen += len(y)", "if step >= most: break", False),
+        ("seen += len(y)", "done += 1; warm_up(done)", False),
+        ("seen += len(y)", "Trainer(val_check_interval=100)", False),
+        ("(x, y) in enumerate(loader)", "(x, y) in zip(range(most), loader)", False),
+    ],
+)
+def test_a_micro_batch_grows_only_if_nothing_else_counts_batches(old, new, safe, tmp_path):
+    project, file = loop_in(tmp_path, LOOP.replace(old, new))
+    assert is_safe(hazards.require_no_count_of_batches, project, (file, 3)) == safe
 
 
 def test_a_block_that_loses_all_its_statements_stays_valid(tmp_path):

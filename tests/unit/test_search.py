@@ -66,6 +66,10 @@ def test_equal_settings_are_told_apart_in_under_one_search_of_twenty(noise):
     assert np.count_nonzero(list(choices(dict.fromkeys(range(4), 1.0), noise, 600))) < 30
 
 
+def test_noise_does_not_cost_a_large_gain():
+    assert list(choices({0: 3.0, 8: 1.0}, 0.4, 100)).count(8) > 85
+
+
 def test_the_cheapest_of_the_settings_that_tie_is_chosen():
     assert list(choices({0: 9.0, 33: 1.0, 34: 1.0}, 0.08, 100)).count(33) > 85
 

@@ -122,7 +122,11 @@ REMEDIES = [
         needs_knob=True,
     ),
     Remedy(
-        "reduce-kept-outputs", ("leak",), fixes_for("eval-with-grad")[1], (p.evaluates,), about=(oom.KeptInEvaluation,)
+        "reduce-kept-outputs",
+        ("leak",),
+        fixes_for("eval-with-grad")[1],
+        (p.evaluates, p.fact("too_large_for_ram", False)),
+        about=(oom.KeptInEvaluation,),
     ),
     Remedy(
         "reduce-the-outputs",
