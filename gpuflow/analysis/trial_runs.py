@@ -25,6 +25,7 @@ from gpuflow.analysis.work import passes_per_step, work_of
 from gpuflow.record import events, schema
 
 Alteration = Literal["draws", "stream", "dataset", "batch", "samples", "rates"]
+PROBED_STEPS, FEWEST_UNPROBED = 20, 10
 
 
 def measured(evidence: Evidence) -> events.Measured:
@@ -49,6 +50,9 @@ def sustained_step_seconds(evidence: Evidence, steps: int | None = None) -> floa
         last = max(first + 1, int(np.searchsorted(evidence.focus[0].steps["step"], clocked[0], "right")))
     if steps and steps >= done[first] + FEWEST_STEPS and steps < done[-1]:
         last = min(last, int(np.searchsorted(done, steps)) + 1)
+    # The first steps are all detailed, which slows a job that its host holds up, and so would overstate a gain.
+    if done[last - 1] >= PROBED_STEPS + FEWEST_UNPROBED:
+        first = max(first, int(np.searchsorted(done, PROBED_STEPS, "right")))
     if feed:
         workers, starts = feed.info.num_workers, feed.record.epoch_starts
         epochs, length = starts[(starts >= first) & (starts < last)], steps_in_an_epoch(evidence)

@@ -11,7 +11,7 @@ from gpuflow.editing.texts import Words
 from gpuflow.record.events import Flag
 
 _WITH_ITS_VALUE = re.compile(r"([-+]{0,2}[A-Za-z][\w./-]*=)(.*)")
-_NAME = re.compile(r"--[A-Za-z][\w.-]*|[A-Za-z_]\w*(\.\w+)+")  # the second as in `--opts DATA.WORKERS 4`
+_NAME = re.compile(r"--?[A-Za-z][\w.-]*|[A-Za-z_]\w*(\.\w+)+")  # the second as in `--opts DATA.WORKERS 4`
 
 
 def in_command(command: Sequence[str]) -> Iterator[Entry]:
@@ -41,7 +41,8 @@ def with_flag(command: Sequence[str], flag: Flag, value: object, program: str) -
     programs = (at + 1 for at, word in enumerate(command) if program in (word, os.path.basename(word)))
     at = next(programs, len(command)) if flag.leads else len(command)
     if flag.prefix and value is not None:
-        given = [one for one in in_command(command) if one.key.strip("+= ") == flag.prefix.strip("= ")]
+        names = flag.prefix.strip("= "), *flag.aliases
+        given = [one for one in in_command(command) if one.key.strip("+= ") in names]
         return with_word(given[-1], value) if given else Words(at, at, _words(flag.prefix, value))
     if not isinstance(value, bool):
         return None

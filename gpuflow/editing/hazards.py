@@ -32,11 +32,18 @@ def _shows(call: ast.AST) -> bool:
     return isinstance(call, ast.Call) and bool(_ONLY_SHOWS.match(name_of(call.func) or ""))
 
 
+def _loads(kind: ast.ClassDef) -> bool:
+    """A dataset, a transform or a collator. A configuration has `__getitem__` too, but no length."""
+    methods = {getattr(part, "name", None) for part in kind.body}
+    is_sized = "__len__" in methods or bool(kind.bases)
+    return any(name in methods and (is_sized or name != "__getitem__") for name in _LOADING)
+
+
 def require_a_constant_dataset(project: Project) -> None:
     """Workers that are kept have their own copy, and would miss a change in any later epoch, such as a curriculum's."""
     files = project.sources_with("")
     classes = (one for file in files for one in ast.walk(file.tree) if isinstance(one, ast.ClassDef))
-    loading = [one for one in classes if any(getattr(part, "name", None) in _LOADING for part in one.body)]
+    loading = list(filter(_loads, classes))
     read = {
         name_of(node) for one in loading for node in ast.walk(one) if isinstance(getattr(node, "ctx", None), ast.Load)
     }

@@ -169,6 +169,7 @@ class Flag(msgspec.Struct, frozen=True):
     on: str | None = None
     off: str | None = None
     leads: bool = False  # it must come before a subcommand
+    aliases: tuple[str, ...] = ()  # such as -j, where a trial has recorded them
 
 
 class Place(msgspec.Struct):

@@ -13,7 +13,7 @@ from gpuflow.advice.advise import AdvisedRun
 from gpuflow.advice.places import project_of
 from gpuflow.analysis.repeats import LossCheck, Losses, typical
 from gpuflow.analysis.thresholds import FEWEST_STEPS, MOST_GROUPED
-from gpuflow.analysis.trial_runs import measured, steps_in_an_epoch, sustained_step_seconds
+from gpuflow.analysis.trial_runs import FEWEST_UNPROBED, measured, steps_in_an_epoch, sustained_step_seconds
 from gpuflow.analysis.tuning import describe
 from gpuflow.analysis.work import work_of
 from gpuflow.editing.project import Project
@@ -141,7 +141,12 @@ class Attempts:
         if self._steps is None:
             seconds = self._options.seconds
             slow = FEWEST_SLOW_STEPS, max(LONGER * seconds, SETTLING_STEPS)
-            return {"steps": TRIAL_STEPS, "seconds": seconds, "timed_from": SETTLING_STEPS, "when_slow": slow}
+            return {
+                "steps": TRIAL_STEPS + 2 * FEWEST_UNPROBED,
+                "seconds": seconds,
+                "timed_from": SETTLING_STEPS,
+                "when_slow": slow,
+            }
         # Enough to empty the queue that fills during warm-up, and see a few waves of batches after it.
         settings = tried.settings
         waves = int(settings.get("num_workers", 0)) * (int(settings.get("prefetch_factor", 2)) + 2)

@@ -23,7 +23,8 @@ def ways_to_set(project: Project, argument: Argument, origin: Origin, adds: bool
     site, name, value = site_of(project, argument, origin), argument.name, argument.value
     place, file, call = site.place, site.file, site.call
     text, flag = literal(value, "keyword"), place and place.flags.get(name)
-    if flag and (words := commands.with_flag(project.command, flag, value, origin.program)):
+    known = (one for one, _ in project.inputs.options.values() if flag and flag.prefix and one.prefix == flag.prefix)
+    if (flag := next(known, flag)) and (words := commands.with_flag(project.command, flag, value, origin.program)):
         yield (words,)
     if file and call and site.is_settled_by_the_call:
         if site.given and not isinstance(site.given, ast.Constant):

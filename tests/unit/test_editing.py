@@ -167,6 +167,7 @@ def test_the_command_comes_before_the_file_that_it_overrides(tmp_path):
         ("t.py --jobs=0 -x", Flag("--jobs "), 4, "t.py --jobs=4 -x"),
         ("t.py --jobs 0 -x", Flag("--jobs "), 4, "t.py --jobs 4 -x"),
         ("python a/t.py fit", Flag("--jobs ", leads=True), 4, "python a/t.py --jobs 4 fit"),
+        ("t.py -j 0 -x", Flag("--jobs ", aliases=("-j",)), 4, "t.py -j 4 -x"),
         ("t.py +a.b=0", Flag("a.b="), 4, "t.py +a.b=4"),
         ("t.py --no-pin", Flag(on="--pin", off="--no-pin"), True, "t.py --pin"),
         ("t.py --recompute", Flag(on="--recompute"), False, "t.py"),
@@ -289,6 +290,7 @@ def test_the_script_waits_for_its_checkpoint_before_it_goes_on(tmp_path):
 DATASET = """
 class Rows:
     def __init__(self): self.scale = 1
+    def __len__(self): return 9
     def __getitem__(self, i):
         x = rows[i]
         return x * self.scale + NOISE
@@ -300,6 +302,10 @@ class Rows:
     [
         ("for epoch in epochs:\n    for i, x in enumerate(loader): n = len(loader.dataset); stats.best = 1", True),
         ("data.scale = 2\nNOISE = 0\nclass Meter:\n    def reset(self): self.scale = 0", True),
+        (
+            "class Config:\n    def __getitem__(self, key): return self.all[key]\n    def load(self): self.all = {}",
+            True,
+        ),
         ("def harder(d): d.scale = 3", False),
         ("for epoch in epochs:\n    NOISE = epoch", False),
         ("for epoch in epochs:\n    loader.dataset.transform = stronger", False),

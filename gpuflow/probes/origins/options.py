@@ -23,6 +23,7 @@ class Option(NamedTuple):
 
 
 parsed: dict[str, Option] = {}  # by argparse, under the attribute that holds each value
+_spellings: dict[str, list[str]] = {}
 parsed_by_transformers: set[str] = set()
 
 
@@ -47,15 +48,17 @@ def _note(parser: Any, words: Any, namespace: Any) -> None:
     for action in actions:
         if action.option_strings and type(value := values.get(action.dest, ...)) in PLAIN:
             known = parsed[action.dest].flag if action.dest in parsed else {}  # --x and --no-x may be two actions
+            _spellings[action.dest] = list(action.option_strings)
             flag = {**known, **_flag_of(action, value)}
             parsed[action.dest] = Option(flag and {**flag, **takes_the_rest}, value)
             if any(kind.__name__ == "HfArgumentParser" for kind in type(parser).__mro__):
                 parsed_by_transformers.add(action.dest)
 
 
-def of_settings() -> dict[str, Option]:
+def of_settings() -> dict[str, tuple[dict[str, object], object]]:
     """Those whose values are small numbers, switches or the names of modes. No other value may be stored."""
-    return {name: one for name, one in parsed.items() if one.flag and _SETTING.fullmatch(str(one.value))}
+    found = {name: one for name, one in parsed.items() if one.flag and _SETTING.fullmatch(str(one.value))}
+    return {name: ({**flag, "aliases": _spellings[name]}, value) for name, (flag, value) in found.items()}
 
 
 def _flag_of(action: Any, value: object) -> Flag:
