@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from gpuflow import units
 from gpuflow.advice.narrative import died_of_memory, ending, title, was_stopped
 from gpuflow.advice.words import short_location
-from gpuflow.analysis.tuning import Tuning
 from gpuflow.errors import GpuflowError
 from gpuflow.report import phrases
 from gpuflow.report.finding import Badge, Row, badge_of, first_finding, rows_of
@@ -52,7 +51,11 @@ def header(latest: Latest, window: tuple[float, float] | None = None) -> list[El
     except GpuflowError as error:
         return [*problem, _waiting("This range cannot be shown", str(error))]
     tuning = snapshot.tuning if window is None else None
-    fix = _tuned(tuning) if tuning and tuning.settings else _first_fix(report)
+    fix = (
+        _tuned(list(change_rows(tuning)), tuning.speedup, tuning.speedup_range)
+        if tuning and tuning.settings
+        else _first_fix(report)
+    )
     cards = [_verdict(report, window), fix]
     dead = report.run.state == "failed" and report.memory.findings  # its post-mortem then comes before its speed
     hero = tag("div", "hero", *(cards[::-1] if dead else cards))
@@ -127,14 +130,13 @@ def _verdict(report: Report, window: tuple[float, float] | None) -> Element:
     )
 
 
-def _tuned(tuning: Tuning) -> Element:
-    speedup, spread = tuning.speedup, tuning.speedup_range
+def _tuned(rows: list[Row], speedup: float, spread: tuple[float, float] | None) -> Element:
     caption = "measured" + (f" ({' to '.join(map(units.ratio, spread))})" if spread else "")
     heading = tag(
         "div", "", tag("div", "eyebrow", "best of the trials"), tag("h2", "", "This made the script fastest.")
     )
     lead = tag("div", "lead", heading, _badge(Badge(units.ratio(speedup), caption, "measured")))
-    return tag("section", "card fix", lead, *map(_row, change_rows(tuning)))
+    return tag("section", "card fix", lead, *map(_row, rows))
 
 
 def _first_fix(report: Report) -> Element | None:
