@@ -105,6 +105,8 @@ def where_written(evidence: Evidence, argument: Argument, origin: Origin) -> eve
 
 def _written(project: Project, site: Site, loader: int, name: str) -> events.Written | None:
     """Only where there is no doubt, since no trial confirms it."""
+    if site.place and site.place.kind != "call":  # the probes saw what has the last word, such as a later statement
+        return None
     is_new = not (site.call or site.obstacle or site.found.entries or site.found.computed) and bool(site.neighbours)
     if site.is_settled_by_the_call or isinstance(site.given, ast.IfExp) or not (is_new or site.found.is_clear):
         return None

@@ -148,6 +148,9 @@ def host_leaks(evidence: Evidence, killed: bool) -> Iterator[Diagnosis[HostLeak]
         members = [member for member in node.all(events.Member) if member.role in found][-MAX_MEMBERS:]
         for member in members:
             own = usage.where((usage["pid"] == member.pid) & (usage["time"] > node.when(member)))
+            # Once its parent has died, all the pages that the two shared count as the worker's own.
+            if len(parent := usage["time"][usage["pid"] == (member.owner or member.pid)]):
+                own = own.where(own["time"] <= parent[-1])
             # A forked worker's resident size stays flat while it copies its parent's pages. Its private size grows.
             for column in ("resident", "private"):
                 known = own.where(~np.isnan(own[column]))
