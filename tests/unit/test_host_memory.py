@@ -35,7 +35,7 @@ def test_a_leak_in_ram_that_is_freed_at_exit_is_still_reported(after_last_step, 
 
 
 def test_pages_that_a_worker_inherits_at_its_parents_death_are_no_leak(tmp_path):
-    node = Writer(str(write_run(tmp_path, status=-9)), schema.NODES, "node0")
+    node = Writer(str(write_run(tmp_path, status=-9, workers=2)), schema.NODES, "node0")
     node.event("member", time=3, pid=7, role="worker", owner=6)
     for moment, private, pid in ((4.0, 100 * MIB, 6), (4.0, float("nan"), 7), (4.2, 400 * MIB, 7)):
         node.row(schema.USAGE, moment, 1, 400 * MIB, private, 0, 1, pid)
