@@ -56,6 +56,8 @@ class Knob(Enum):
     COMPILE = "compile"
 
 
+LOADER_KNOBS = (Knob.WORKERS, Knob.PIN, Knob.PERSISTENT, Knob.PREFETCH, Knob.IN_ORDER)
+LOADER_NAMES = tuple(knob.value for knob in LOADER_KNOBS)
 SPEEDUPS = tuple(Knob)[tuple(Knob).index(Knob.TF32) :]
 
 

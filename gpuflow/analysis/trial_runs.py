@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from gpuflow.analysis.analyse import Analysis
-from gpuflow.analysis.causes.batch_size import peak_and_room
+from gpuflow.analysis.causes.batch_size import fixed_bytes, peak_and_room
 from gpuflow.analysis.compare import compare
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.rows.track import MAIN
@@ -113,10 +113,9 @@ def starts_alike(before: Evidence, after: Evidence) -> bool:
 
 def lacks_headroom(before: Evidence, after: Evidence) -> bool:
     """It takes more memory, and so much that a batch longer than those it has seen might not fit."""
-    old, new, model = peak_and_room(before), peak_and_room(after), after.model
+    old, new = peak_and_room(before), peak_and_room(after)
     if not (old and new) or new[0] <= SAME_SIZE * old[0]:
         return False
     (peak, room), feed, lengths = new, after.training_feed, after.lengths
-    fixed = model.parameter_bytes + model.gradient_bytes + model.optimizer_bytes if model else 0
     varies = lengths is not None and np.ptp(lengths.width) > 0 and not (feed and feed.record.whole_epochs)
-    return bool(peak + max(0, peak - fixed) * (LONGER_BATCHES - 1) * varies > room)
+    return bool(peak + max(0, peak - fixed_bytes(after)) * (LONGER_BATCHES - 1) * varies > room)

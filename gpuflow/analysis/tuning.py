@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from gpuflow.analysis.diagnosis import LOADER_NAMES
 from gpuflow.analysis.repeats import LossCheck
 from gpuflow.results import Basis, Edit, Efficiency, Frame, Settings, Trace
 
 TUNE_FILE = "tune.json"
-LOADER_NAMES = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
 
 
 class Attempt(Struct, kw_only=True):

@@ -18,10 +18,10 @@ from gpuflow.advice.findings import advice_on_settings
 from gpuflow.advice.places import where_written
 from gpuflow.advice.questions import what_if
 from gpuflow.analysis.causes.efficiency import with_flops
-from gpuflow.analysis.diagnosis import SPEEDUPS, Change, Knob, changes_of
+from gpuflow.analysis.diagnosis import LOADER_NAMES, SPEEDUPS, Change, Knob, changes_of
 from gpuflow.analysis.rows.track import MAIN
 from gpuflow.analysis.trial_runs import measured
-from gpuflow.analysis.tuning import LOADER_NAMES, TUNE_FILE, Attempt, Kept, Rejection, Tuning, describe
+from gpuflow.analysis.tuning import TUNE_FILE, Attempt, Kept, Rejection, Tuning, describe
 from gpuflow.analysis.whatif import main_feed
 from gpuflow.analysis.work import work_of
 from gpuflow.editing.texts import Draft, encoded

@@ -5,10 +5,8 @@ from __future__ import annotations
 import math
 from typing import ClassVar, NamedTuple
 
-from gpuflow.analysis.diagnosis import Change, Knob, Origin
+from gpuflow.analysis.diagnosis import LOADER_KNOBS, Change, Knob, Origin
 from gpuflow.editing.entries import Code
-
-LOADER_KNOBS = (Knob.WORKERS, Knob.PIN, Knob.PERSISTENT, Knob.PREFETCH, Knob.IN_ORDER)
 
 
 class Argument(NamedTuple):

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
-from gpuflow.analysis.diagnosis import Change, Knob, Origin
+from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered, Phrase, scaled
+from gpuflow.analysis.diagnosis import LOADER_KNOBS, Change, Knob, Origin
 
 BATCHES_FOR_EACH_WORKER = 2  # in the queue: Keras keeps no more workers busy than the queue has places
 

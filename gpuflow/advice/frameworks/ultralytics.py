@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
-from gpuflow.analysis.diagnosis import Change, Knob, Origin
+from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered, Phrase, scaled
+from gpuflow.analysis.diagnosis import LOADER_KNOBS, Change, Knob, Origin
 
 
 class Ultralytics(Framework):

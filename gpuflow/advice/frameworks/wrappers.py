@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gpuflow.advice.frameworks.base import LOADER_KNOBS, Argument, Framework, NotOffered, Phrase, scaled
-from gpuflow.analysis.diagnosis import Change, Knob, Origin
+from gpuflow.advice.frameworks.base import Argument, Framework, NotOffered, Phrase, scaled
+from gpuflow.analysis.diagnosis import LOADER_KNOBS, Change, Knob, Origin
 
 
 class Wrapper(Framework):

@@ -27,11 +27,16 @@ def peak_and_room(evidence: Evidence) -> tuple[float, float] | None:
     return peak, min(MEMORY_TO_FILL * total, NEVER_FULLER * total - max(0.0, (used or 0) - reserved))
 
 
+def fixed_bytes(evidence: Evidence) -> int:
+    """Those that no batch size changes."""
+    model = evidence.model
+    return model.parameter_bytes + model.gradient_bytes + model.optimizer_bytes if model else 0
+
+
 def growth_in_memory(evidence: Evidence) -> float:
     if not (found := peak_and_room(evidence)):
         return math.inf
-    (peak, room), model = found, evidence.model
-    fixed = model.parameter_bytes + model.gradient_bytes + model.optimizer_bytes if model else 0
+    (peak, room), fixed = found, fixed_bytes(evidence)
     return (room - min(fixed, peak)) / max(peak - fixed, 1)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from itertools import takewhile
 
-from gpuflow.analysis.diagnosis import Origin, Place
+from gpuflow.analysis.diagnosis import LOADER_NAMES, Origin, Place
 from gpuflow.analysis.facts import lines
 from gpuflow.record import events, frames
 from gpuflow.record.reader import Source
 
-_SETTINGS = ("batch_size", "num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
+_SETTINGS = ("batch_size", *LOADER_NAMES)
 
 
 def origin_of(source: Source, info: events.Loader) -> Origin:
