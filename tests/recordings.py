@@ -87,6 +87,15 @@ def _run_without_ptrace(name, folder):
     run_workload(name, folder, sys.executable, str(WORKLOADS / "no_ptrace.py"))
 
 
+def attach_to_workload(name, folder, seconds=10):
+    file, label = labels()[name]
+    wrapper = sys.executable, str(WORKLOADS / "attaching.py"), str(folder / "ready"), str(seconds), str(folder / "run")
+    options = {"wrapper": wrapper, "truth": folder / "truth.json", "env": ENV}
+    result = score.launch(WORKLOADS / file, name, label, "--repeat", str(folder / "ready"), **options)
+    assert result.returncode == 0, result.stderr[-2000:]
+    return result
+
+
 def _run_job(gpus, command, folder):
     result = call(*on_gpus(gpus, folder / "truth.json"), *_profiler(folder), *command, cwd=folder)
     assert result.returncode == 0, result.stderr[-2000:]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuflow.advice import narrative, traced
+from gpuflow.advice import narrative, outside, traced
 from gpuflow.advice.edits import can_make
 from gpuflow.advice.findings import finding_of
 from gpuflow.advice.memory import holder_name
@@ -88,7 +88,7 @@ def _report(analysis: Analysis) -> Report:
     report.patterns = [pattern_of(rhythm, on_gpu) for rhythm in analysis.patterns]
     report.hang = narrative.hang_of(analysis.hang) if analysis.hang else None
     report.unexplained = narrative.unexplained_of(unknown) if (unknown := analysis.caveats.unexplained) else None
-    report.reason = narrative.reason(analysis.doubt, report.run) if analysis.doubt else None
+    report.reason = analysis.doubt and (outside.reason(analysis.doubt) or narrative.reason(analysis.doubt, report.run))
     report.straggler_doing = narrative.DOING.get(analysis.straggler_class or "")
     report.model.answer = narrative.model_answer(report.model)
     report.headline = narrative.headline(report, ranked[0][0] if ranked else None, analysis.caveats)
@@ -96,6 +96,8 @@ def _report(analysis: Analysis) -> Report:
         report.headline += " That is from a damaged record, which lacks some of the steps."
     report.hints = list(narrative.hints(report, analysis.caveats))
     report.warnings = [*narrative.warnings(report, analysis.caveats), *sorted(analysis.evidence.run.warnings)]
+    if analysis.evidence.outside:
+        report.warnings[:0] = outside.warnings(analysis.evidence.outside)
     if traces := analysis.evidence.traces:
         report.warnings[:0] = traced.warnings(report, traces)
         if analysis.evidence.run.span:

@@ -68,9 +68,8 @@ _GAPS: dict[Gap, str] = {
 }
 _NO_VERDICT = {
     "waiting": "Waiting for the first step.",
-    "attached": "gpuflow attached to a running job, and sees it only from outside. "
-    "It cannot know the steps, the loaders, "
-    "or what the GPU waits for. Start the job with `gpuflow run` for those.",
+    "attached": "gpuflow attached to a running job, and has seen no torch model run in it. From outside, it cannot "
+    "know the steps or what the GPU waits for without that. Start the job with `gpuflow run` for those.",
     "failed early": "The job failed before its first step ended.",
     "nothing seen": "torch was imported, but no optimizer step, DataLoader batch or forward pass was seen.",
     "no torch": "No steps were recorded: gpuflow saw no import of torch, and no call of Keras' fit, evaluate or "

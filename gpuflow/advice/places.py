@@ -86,6 +86,8 @@ def site_of(project: Project, argument: Argument, origin: Origin) -> Site:
 
 def where_written(evidence: Evidence, argument: Argument, origin: Origin) -> events.Written | None:
     """The search is made while the job's files are those that it ran, and its answer is then kept in the run."""
+    if origin.loader is None:  # a trace, or a job that was attached to, names no files
+        return None
     run, node = evidence.run.whole, evidence.node_source if evidence.cohort else next(iter(evidence.run.nodes), None)
     key = origin.loader, argument.name
     kept = run.remembered.setdefault("places", {})
@@ -93,7 +95,7 @@ def where_written(evidence: Evidence, argument: Argument, origin: Origin) -> eve
     is_here = node is not None and node.host == host_name()
     if key not in kept and node and is_here and (run.has_just_ended or run_info(run).state == "running"):
         kept[key] = None
-        if origin.loader is not None and (project := project_of(run, run.command)):
+        if project := project_of(run, run.command):
             kept[key] = _written(project, site_of(project, argument, origin), origin.loader, argument.name)
         if kept[key] and run.has_just_ended:
             writer = Writer(str(run.folder), schema.NODES, node.folder.name)

@@ -18,6 +18,7 @@ from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import status
 from gpuflow.analysis.facts.hang import Stopped, find_hang
+from gpuflow.analysis.facts.outside import Outside
 from gpuflow.analysis.lost_time import costliest_lines
 from gpuflow.analysis.memory import analyse_memory
 from gpuflow.analysis.memory.usage import DeviceMemory
@@ -31,7 +32,7 @@ from gpuflow.analysis.work import work_of
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run
 from gpuflow.record.schema import Phase
-from gpuflow.results import CLASSES, Rank, Report
+from gpuflow.results import CLASSES, Breakdown, Rank, Report
 
 
 @dataclass(kw_only=True)
@@ -57,7 +58,7 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
     Finding causes costs most. Those of a `recent` analysis of this live run are kept while its shares stay the same.
     """
     evidence = Evidence(run, overall)
-    figures = Report(run=status.run_info(run), hosts=status.host_summaries(run), lines=costliest_lines(evidence))
+    figures = Report(run=status.run_info(run), hosts=status.host_summaries(run))
     figures.devices = [gpu.summary(evidence.cards.users.get(gpu, [])) for gpu in evidence.gpus.all]
     figures.model = judgement.model_size(evidence)
     analysis = Analysis(figures=figures, evidence=evidence, hang=find_hang(run))
@@ -70,11 +71,13 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
         _describe_steps(evidence, figures)
         figures.efficiency, figures.generation = efficiency_of(evidence, figures), generation_of(evidence)
         analysis.doubt = judgement.doubt(evidence)
+    elif evidence.outside:
+        _describe_from_outside(analysis, evidence.outside)
     elif run.span and any(source.rows_in(schema.STEPS) for source in run.processes):
         analysis.doubt = judgement.Doubt("short range")
     else:
         analysis.doubt = judgement.Doubt(judgement.why_no_steps(run, figures.run.state == "running"))
-    if analysis.doubt is None:
+    if analysis.doubt is None and evidence.cohort:
         figures.verdict, straggler = verdict_of(evidence.overall.totals), evidence.overall.straggler
         figures.straggler_rank = straggler.rank if straggler else None
         analysis.straggler_class = judgement.straggler_class(evidence.overall)
@@ -85,8 +88,27 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
         analysis.patterns = find_patterns(evidence)
         analysis.efficiency_diagnoses = find_inefficiencies(evidence, figures)
         _diagnose_stages(analysis)
+    figures.lines = costliest_lines(evidence, bool(evidence.cohort) or analysis.doubt is None)
     analysis.caveats = judgement.caveats(evidence, figures)
     return analysis
+
+
+def _describe_from_outside(analysis: Analysis, outside: Outside) -> None:
+    evidence, figures = analysis.evidence, analysis.figures
+    figures.gpu_used, figures.ranks = None if outside.cards_are_unknown else outside.on_gpu, outside.ranks()
+    for device, gpu in zip(figures.devices, evidence.gpus.all):
+        device.ranks = [loop.rank for loop in outside.loops if gpu in loop.cards]
+    if doubt := judgement.doubt(evidence):
+        analysis.doubt = doubt
+        figures.ranks = [replace(rank, breakdown=Breakdown()) for rank in figures.ranks]
+        return
+    figures.verdict, figures.breakdown = verdict_of(evidence.totals), breakdown_of(evidence.totals)
+    if outside.straggler:
+        figures.straggler_rank, analysis.straggler_class = (
+            outside.straggler.rank,
+            figures.verdict.removesuffix("-bound"),
+        )
+    analysis.diagnoses = find_causes(evidence) if figures.verdict != "compute-bound" else []
 
 
 def _still_holds(recent: Analysis, now: Report) -> bool:
@@ -102,6 +124,7 @@ def at_a_glance(run: Run) -> Report:
     evidence, figures = Evidence(run), Report(run=status.run_info(run))
     if evidence.cohort:
         _count_steps(evidence, figures)
+    if evidence.cohort or evidence.outside:
         figures.verdict = "inconclusive" if judgement.doubt(evidence) else verdict_of(evidence.totals)
     return figures
 

@@ -13,6 +13,7 @@ from gpuflow.analysis.facts.devices import Gpu, largest, mean
 from gpuflow.analysis.facts.host_loss import HostLoss
 from gpuflow.analysis.facts.loaders import LoaderRecord, loaders_of
 from gpuflow.analysis.facts.nodes import core_use, launcher_of, whole_node
+from gpuflow.analysis.facts.outside import outside_view
 from gpuflow.analysis.facts.padding import Lengths, lengths_of
 from gpuflow.analysis.facts.parts import TimedPart, parts_of
 from gpuflow.analysis.facts.threads import OtherThreads
@@ -123,6 +124,8 @@ class Evidence(Table):
         # Among ranks, waits are known for whole steps only.
         if len(self.tracks) == 1 and self.tracks[0].steady.all() and run.span is None:
             self.totals += earlier_seconds(self.tracks[0].source)
+        self.outside = None if self.cohort else outside_view(run, self.gpus)
+        self.totals = self.outside.totals() if self.outside else self.totals
         self.shares: Array = self.totals / (self.totals.sum() or 1)
 
     @functools.cached_property
@@ -147,7 +150,7 @@ class Evidence(Table):
 
     @property
     def on_gpu(self) -> bool:
-        return self.track.binding is not None
+        return self.outside.on_gpu if self.outside else self.track.binding is not None
 
     @property
     def gpu(self) -> Gpu | None:
@@ -174,7 +177,7 @@ class Evidence(Table):
     @property
     def seconds(self) -> float:
         """The length of the steady state."""
-        return float(self.track_totals[self.track].sum())
+        return self.outside.seconds if self.outside else float(self.track_totals[self.track].sum())
 
     @functools.cached_property
     def overall_track(self) -> Track:

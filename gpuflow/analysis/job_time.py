@@ -11,7 +11,12 @@ def job_time(
     evidence: Evidence, info: RunInfo, speedup: float | None, spread: tuple[float, float] | None, once: float = 0.0
 ) -> JobTime | None:
     """Start-up, and what follows the last step, stay as they were."""
-    if not (speedup and spread and info.state == "finished") or evidence.traces or evidence.run.span:
+    if (
+        not (speedup and spread and info.state == "finished")
+        or evidence.traces
+        or evidence.outside
+        or evidence.run.span
+    ):
         return None
     steady = min(info.seconds, evidence.seconds_of_attempts)
     rest = info.seconds - steady + once

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts.outside import Outside
 from gpuflow.analysis.facts.status import LostSteps, lost_steps
 from gpuflow.analysis.facts.traces import Traces
 from gpuflow.analysis.rows.track import INFERENCE, MAIN
@@ -19,10 +20,13 @@ from gpuflow.analysis.thresholds import (
     FEWEST_TRACED_STEPS,
     HEALTHY_STALL,
     HEAVY_PROBES,
+    LEAST_LEFT,
     LOST_LAUNCHES,
     MANY_SKIPPED_EVENTS,
     MANY_SKIPPED_STEPS,
     PROBES_OF_HOST_STALL,
+    SAMPLING_ERROR,
+    SHORTEST_LOOK,
     SHORTEST_NVML_CHECK,
     SOME_DISAGREEMENT,
     VARYING_SHAPES,
@@ -58,6 +62,12 @@ class Doubt(NamedTuple):
             "lost kernels",
             "unexplained",
             "starting up",
+            "brief look",
+            "which GPU",
+            "no model",
+            "all busy",
+            "left open",
+            "close call",
         ]
     )
     steps: int = 0
@@ -66,6 +76,7 @@ class Doubt(NamedTuple):
     share: float = 0.0
     gap: float = 0.0
     probe: str = ""
+    assumption: str = ""
 
 
 class Sampled(NamedTuple):
@@ -123,6 +134,27 @@ def _doubt_in(traces: Traces, evidence: Evidence) -> Doubt | None:
     return None
 
 
+def _doubt_from(outside: Outside) -> Doubt | None:
+    if outside.cards_are_unknown or any(loop.cards and not len(loop.cards[0].utilisation[0]) for loop in outside.loops):
+        return Doubt("which GPU")
+    if outside.seconds < SHORTEST_LOOK:
+        return Doubt("brief look", seconds=outside.seconds)
+    totals = outside.totals()
+    shares, verdict = totals / totals.sum(), verdict_of(totals)
+    if shares[COMPUTE] < LEAST_LEFT and not any(loop.runs_a_model for loop in outside.loops):
+        return Doubt("no model", seconds=outside.seconds)
+    if outside.distributed and verdict == "compute-bound":
+        return Doubt("all busy", share=float(shares[COMPUTE]))
+    for assumption, others in outside.other_totals():
+        if verdict_of(others) != verdict:
+            return Doubt("left open", share=float(shares[COMPUTE]), assumption=assumption)
+    second, first = np.sort(np.delete(shares, COMPUTE))[-2:]
+    margin = min(
+        abs(1 - shares[COMPUTE] - HEALTHY_STALL), np.inf if verdict == "compute-bound" else (first - second) / 2
+    )
+    return Doubt("close call", share=float(shares[COMPUTE])) if margin < SAMPLING_ERROR else None
+
+
 def _disagreement(evidence: Evidence) -> float:
     """NVML's busy share less that of the events, where it is large enough to mean something."""
     gap = evidence.track.nvml_gap or 0.0
@@ -132,6 +164,8 @@ def _disagreement(evidence: Evidence) -> float:
 def doubt(evidence: Evidence) -> Doubt | None:
     if evidence.traces:
         return _doubt_in(evidence.traces, evidence)
+    if evidence.outside:
+        return _doubt_from(evidence.outside)
     track, device = evidence.track, evidence.model.device if evidence.model else "cpu"
     earlier = int(track.count[track.role == INFERENCE].sum()) if evidence.steady_steps else 0
     if isinstance(evidence.run, Excerpt):  # its own steps may be nothing but evaluation

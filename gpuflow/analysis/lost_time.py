@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from gpuflow import results
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import lines
@@ -15,6 +17,8 @@ MAX_LINES = 10
 
 def lost_stacks(evidence: Evidence, window: tuple[float, float] | None = None) -> dict[str, Weights]:
     """Seconds by class and stack, on the rank with most stalls. `window` is in seconds since the run started."""
+    if evidence.outside:
+        return evidence.outside.lost_stacks()
     track = evidence.track
     window = window and (window[0] - track.time_shift, window[1] - track.time_shift)
     if traces := evidence.traces:
@@ -57,13 +61,15 @@ def sampled_stacks(evidence: Evidence, window: tuple[float, float] | None = None
     for node in evidence.run.nodes:
         rows = node.read(schema.STACKS)
         inside = (rows["time"] + rows.filled("duration") >= start) & (rows["time"] <= end)
+        if evidence.outside:  # and not its launcher, or its idle workers
+            inside &= np.isin(rows["pid"], [loop.found.pid for loop in evidence.outside.loops])
         parts.append(lines.weigh(node, rows["stack"], rows.filled("duration") * inside))
     return lines.combined(parts)
 
 
-def costliest_lines(evidence: Evidence) -> list[results.Line]:
-    by_kind = lost_stacks(evidence) if evidence.cohort else {"sampled": sampled_stacks(evidence)}
-    total = evidence.seconds if evidence.cohort else sum(by_kind["sampled"].values())
+def costliest_lines(evidence: Evidence, knows_the_loss: bool) -> list[results.Line]:
+    by_kind = lost_stacks(evidence) if knows_the_loss else {"sampled": sampled_stacks(evidence)}
+    total = evidence.seconds if knows_the_loss else sum(by_kind["sampled"].values())
     found = []
     for kind, weights in by_kind.items():
         every_function = {(frame.file, frame.function) for stack in weights for frame in stack}

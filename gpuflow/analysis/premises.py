@@ -11,6 +11,7 @@ from typing import Any
 from gpuflow.analysis.causes import recipes
 from gpuflow.analysis.causes.batch_size import most_growth
 from gpuflow.analysis.causes.feeding import Loading
+from gpuflow.analysis.causes.outside import Seen
 from gpuflow.analysis.diagnosis import Diagnosis, Knob, Origin
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines, status
@@ -18,7 +19,7 @@ from gpuflow.analysis.facts.loaders import LoaderRecord
 from gpuflow.analysis.memory import oom
 from gpuflow.analysis.memory.usage import DeviceMemory, is_a_slice
 from gpuflow.analysis.rows.track import EVALUATION
-from gpuflow.analysis.thresholds import MANY_LEAVES, MOSTLY_COMPUTING, MOSTLY_CPU, SMALL_COPY
+from gpuflow.analysis.thresholds import MANY_LEAVES, MOSTLY_COMPUTING, MOSTLY_CPU, SMALL_COPY, SMALL_SHARED_MEMORY
 from gpuflow.analysis.work import passes_per_step
 from gpuflow.record import events
 from gpuflow.record.frames import module_of
@@ -114,7 +115,11 @@ def _of_dataset(name: str) -> Premise:
 
 
 def on_gpu(case: Case) -> bool:
-    return case.evidence.on_gpu if case.evidence.cohort else case.device is not None
+    return case.evidence.on_gpu if case.evidence.cohort or case.evidence.outside else case.device is not None
+
+
+def is_seen_from_outside(case: Case) -> bool:
+    return case.evidence.outside is not None
 
 
 def gpu_has_time(case: Case) -> bool:
@@ -222,7 +227,7 @@ def only_reports(case: Case) -> bool | None:
 
 
 def has_blocking_copies(case: Case) -> bool | None:
-    return None if case.evidence.traces else bool(case.evidence.copies.blocking.any())
+    return None if case.evidence.traces or case.evidence.outside else bool(case.evidence.copies.blocking.any())
 
 
 # The loader
@@ -245,6 +250,8 @@ def loader_can_be_kept(case: Case) -> bool:
 
 
 def stream_divides_its_samples(case: Case) -> bool | None:
+    if isinstance(case.facts, Seen):
+        return case.facts.iterable is False or None
     return _of_dataset("divides_its_samples")(case) if case.loaders else True
 
 
@@ -253,6 +260,8 @@ def epoch_keeps_its_length(case: Case) -> bool:
 
 
 def has_streams(case: Case) -> bool:
+    if isinstance(case.facts, Seen):
+        return case.facts.iterable is not False
     return any(one.info.iterable and not one.workers_are_the_frameworks for one in case.loaders)
 
 
@@ -279,8 +288,16 @@ def starts_new_pythons(case: Case) -> bool:
     return any(one.new_workers_import_again and not one.info.num_workers for one in case.loaders)
 
 
-def script_can_be_imported(case: Case) -> bool:
+def shared_memory_has_room(case: Case) -> bool | None:
+    """For workers' batches. A run with probes knows their size, and advises no more workers than fit."""
+    node = case.evidence.outside.node.last(events.Node) if case.evidence.outside else None
+    return None if node and node.shm and node.shm < SMALL_SHARED_MEMORY else True
+
+
+def script_can_be_imported(case: Case) -> bool | None:
     """As a worker that is not forked must. A framework's own pool is another matter."""
+    if outside := case.evidence.outside:
+        return outside.focus.found.forks or bool(case.facts.workers) or None
     record = case.feed.record if case.feed else None
     return (
         not (record and starts_new_pythons(case)) or record.workers_are_the_frameworks or record.origin.main_is_guarded
@@ -304,6 +321,8 @@ def has_workers(case: Case) -> bool | None:
     """Or would have, after the change."""
     if (wanted := case.diagnosis.settings.get("num_workers")) is not None:
         return wanted > 0
+    if isinstance(case.facts, Seen):
+        return None if case.facts.workers is None else case.facts.workers > 0
     loaders = [info for source in case.evidence.run.processes for info in source.all(events.Loader)]
     return any(info.num_workers for info in ([case.feed.info] if case.feed else loaders)) if loaders else None
 
@@ -323,7 +342,7 @@ def loader_is_built_once(case: Case) -> bool:
 
 
 def loading_computes(case: Case) -> bool | None:
-    share = case.feed.record.cpu_share if case.feed else None
+    share = case.facts.cpu_share if isinstance(case.facts, Seen) else case.feed.record.cpu_share if case.feed else None
     return None if share is None else share >= MOSTLY_CPU
 
 

@@ -333,3 +333,13 @@ TORN_STEPS = 64  # that other tables may be ahead by, in a process that was kill
 SILENCE = 8.0  # without a write, after which a run with no recorded end is taken to be dead
 # A live view looks for causes again once a share has moved this far, or the run has grown this much older.
 SAME_SHARE, CAUSES_LAST, CAUSES_LAST_OF_THE_RUN = 0.03, 60.0, 0.25
+
+# A job that is seen only from outside
+OUTSIDE_WINDOW = 0.5  # in which stacks and utilisation are laid side by side: a few of NVML's usual samples
+SAMPLED_ENOUGH = 0.3  # of a window: with less, it lies between two of py-spy's recordings
+SHORTEST_LOOK = 3.0  # of samples: with fewer, one pause decides the verdict
+SAMPLING_ERROR = 0.025  # of a share, from a few hundred stacks
+WORKERS_ARE_BUSY = 0.7  # of their time in loading: the rest is for handing batches over
+LINK_IS_IN_USE = 0.02  # of what it can carry: small copies move less, however many they are
+SLOW_LINE_IN_THE_MODEL = 0.35  # of the host's loss: launching spreads over many lines
+SMALL_SHARED_MEMORY = 1024 * MIB  # a container gets 64 MiB unless it asks, and workers then die

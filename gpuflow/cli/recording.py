@@ -159,18 +159,12 @@ def attach(pid: int, output: Path | None, seconds: float | None, no_dashboard: b
     import signal
     import threading
 
-    import psutil
-
     from gpuflow.launch.node import Node, Options
     from gpuflow.launch.watch import watch
     from gpuflow.record.folders import create_run
+    from gpuflow.samplers.survey import command_of
 
-    try:
-        command = psutil.Process(pid).cmdline()
-    except psutil.AccessDenied:
-        raise GpuflowError(f"Process {pid} belongs to another user.") from None
-    except (psutil.Error, OverflowError):
-        raise GpuflowError(f"There is no process {pid}.") from None
+    command = command_of(pid)
     folder, stop = create_run(output, command), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     say(f"Sampling process {pid}. Ctrl-C stops this, and leaves the job running.")

@@ -69,7 +69,7 @@ class _Process:
         devices = {trace.lanes[lane][0] for lane in np.unique(trace.work["lane"][trace.is_kernel]).tolist()}
         self.card = next((card for card in header.cards if card.id in devices), next(iter(header.cards), Card()))
         self._writer = writer = Writer("")
-        writer.reads_sources = False  # a trace may name any file, and none is to be copied from this machine
+        writer.quotes = lambda file: False  # a trace may name any file, and none is to be copied from this machine
         writer.event("process", time=0, host=header.host_name, pid=0, wall_offset=self.origin - steps.host[0])
         writer.event("code", time=0, libraries=culprits.LIBRARIES)
         ranks = self.ranks

@@ -24,12 +24,17 @@ from gpuflow.samplers.limits import Limits, shared_memory
 from gpuflow.samplers.nvml import GpuSampler
 from gpuflow.samplers.pyspy import StackSampler
 from gpuflow.samplers.silence import SilenceWatch
+from gpuflow.samplers.survey import Survey
 
 EAGER_TICK, TICK = 0.1, 0.5  # eager while the job starts, so that a short one is seen too
-EAGER_SECONDS = 5.0
+EAGER_SECONDS, EAGER_WHEN_ATTACHED = 5.0, 30.0
 STATE_INTERVAL = 1.0
 UNPROBED_AFTER = 1.0  # seconds without torch, after which a Python process is sampled as it is
 STARTING_AFTER = 0.3  # seconds after the import of torch, after which a start is slow enough to sample
+LEAVE_TO_READ = (
+    "This system lets only root read a process that it did not start. Put `sudo env PATH=$PATH` before "
+    "`gpuflow attach`, or start the container with `--cap-add SYS_PTRACE`."
+)
 
 
 class Monitor:
@@ -43,6 +48,7 @@ class Monitor:
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="gpuflow-sampler", daemon=True)
         self._stacks: StackSampler | None = None
+        self._survey: Survey | None = None
         self._unprobed: dict[int, float] = {}
         self._starting: set[int] = set()
         self._roles: set[str] = set()
@@ -130,9 +136,12 @@ class Monitor:
             self._stacks = StackSampler(self._writer)
         else:
             self._writer.event("stack_source", source=options.stacks)
+        if options.gpu_price is not None:
+            self._writer.event("price", per_hour=options.gpu_price)
         if options.mode == "attach":
-            for pid in _python_processes(self._pid):
-                self._hear({"note": "python", "pid": pid}, -UNPROBED_AFTER)
+            self._survey = Survey(self._writer, self._pid, self._host.follow)
+            self._roles.add("rank")
+            self._eager_until = time.perf_counter() + EAGER_WHEN_ATTACHED
 
     def _read_notes(self, now: float) -> None:
         for note in inbox.collect(self._node.folder):
@@ -182,6 +191,9 @@ class Monitor:
     def _poll_stacks(self, stride: int) -> None:
         if not self._stacks:
             return
+        if self._survey:
+            self._survey.poll(self._stacks, set().union(*self._gpus.listed.values()))
+            self._gpus.sample_link()
         self._stacks.poll(stride)
         if refusal := self._stacks.refusal:
             self._stacks.stop()
@@ -191,20 +203,13 @@ class Monitor:
                 pass
             self._writer.event("stack_source", source="in-process" if probed else "off")
             outcome = "Lines are sampled from inside the job" if probed else "The report cannot name lines"
-            self._writer.event("notice", text=f"py-spy could not read the job ({refusal[:120]}). {outcome}.")
+            notice = f"py-spy could not read the job ({refusal[:120]}). {outcome}."
+            if self._survey:
+                notice += f" {LEAVE_TO_READ}" * ("permission" in refusal.lower())
+                self._warn(notice)
+            self._writer.event("notice", text=notice)
 
     def _warn(self, text: str | None) -> None:
         if text and text not in self._said:
             self._said.add(text)
             self._say(text)
-
-
-def _python_processes(pid: int) -> list[int]:
-    found = []
-    with contextlib.suppress(psutil.Error):
-        root = psutil.Process(pid)
-        for process in [root, *root.children(recursive=True)]:
-            with contextlib.suppress(psutil.Error):
-                if process is root or "python" in os.path.basename(process.exe()).lower():
-                    found.append(process.pid)
-    return [member for member in found if member != os.getpid()]

@@ -19,7 +19,13 @@ from gpuflow.record.frames import Roots
 from gpuflow.record.step_writer import DEFAULT_CAP
 from gpuflow.record.writer import Writer
 
-_INHERITED_FROM_OUTER_RUN = (environment.OVERRIDES, environment.TRIAL, environment.MEMORY_TRACE, environment.SOURCES)
+_INHERITED_FROM_OUTER_RUN = (
+    environment.OVERRIDES,
+    environment.TRIAL,
+    environment.MEMORY_TRACE,
+    environment.SOURCES,
+    environment.TRACKERS,
+)
 
 
 @dataclass
@@ -31,6 +37,8 @@ class Options:
     trial: dict[str, Any] | None = None
     disk_cap: int = DEFAULT_CAP
     sources: Sequence[str] = ()  # paths that hold the user's code, wherever they are
+    gpu_price: float | None = None
+    trackers: Sequence[str] = ()
 
 
 class Node:
@@ -58,6 +66,7 @@ class Node:
             environment.MEMORY_TRACE: "1" if options.memory_trace else "",
             environment.OVERRIDES: json.dumps(options.overrides) if options.overrides else "",
             environment.SOURCES: json.dumps(options.sources) if options.sources else "",
+            environment.TRACKERS: " ".join(options.trackers),
             environment.TRIAL: json.dumps(options.trial) if options.trial else "",
         }
         return {name: value for name, value in settings.items() if value}
@@ -68,5 +77,6 @@ class Node:
 
     def close(self) -> None:
         shutil.rmtree(os.path.join(self.folder, schema.INBOX), ignore_errors=True)
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(self.folder, schema.SAMPLE_IN_PROCESS))
+        for name in (schema.SAMPLE_IN_PROCESS, schema.FIGURES):
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(self.folder, name))

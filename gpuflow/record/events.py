@@ -66,6 +66,34 @@ class Member(Event, tag="member"):
     owner: Count | None = None
 
 
+class FoundLoop(Event, tag="found_loop"):
+    """A Python process that `attach` found, and that is no worker. Only its stacks show whether it trains."""
+
+    pid: Count
+    rank: Annotated[int, msgspec.Meta(ge=0, le=1 << 20)] | None = None  # as its launcher numbered it
+    world_size: Annotated[int, msgspec.Meta(ge=1, le=1 << 20)] = 1
+    visible: str | None = None
+    may_use_a_gpu: bool = True
+    forks: bool = False  # its workers, unless it asks for another way
+    pins: bool = False  # it has a loader's thread for that
+    versions: dict[str, str] = {}  # of the frameworks that are installed beside its torch
+
+
+class FoundWorker(Event, tag="found_worker"):
+    """A DataLoader's worker that `attach` found."""
+
+    pid: Count
+    loader: Count  # the same for the workers of one process that have one class of dataset, and one count
+    ancestors: list[Count] = []  # the nearest first
+    workers: Annotated[int, msgspec.Meta(ge=1, le=4096)] | None = None
+    iterable: bool | None = None
+    is_new: bool = False  # it started after gpuflow had attached
+
+
+class Price(Event, tag="price"):
+    per_hour: Amount  # for one GPU, in the user's own currency
+
+
 class Exit(Event, tag="exit"):
     status: int | None = None
     own_cpu: Amount | None = None
@@ -537,5 +565,5 @@ AnyEvent = (
     Node | Device | Member | Exit | Notice | StackSource | Process | Identity | Binding | Loader | Batch | Worker
     | Transforms | Model | Holders | OutOfMemory | Crash | Stall | Inference | Code | Cells | Origin | Sample
     | OtherLoops | Stage | Unreached | Trace | Compute | Measured | Dataset | Habits | Unchanging | Calibration
-    | Requeued | Silence | Suspended | Part | CompilerNote | Inputs | Written
+    | Requeued | Silence | Suspended | Part | CompilerNote | Inputs | Written | FoundLoop | FoundWorker | Price
 )  # fmt: skip

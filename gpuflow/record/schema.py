@@ -12,6 +12,7 @@ STACK_NAMES = "stacks.jsonl"
 TRIAL_TRACE = "trace.json"  # in the folder of a process that a trial profiled
 INBOX = "inbox"
 SAMPLE_IN_PROCESS = "sample-in-process"  # a flag file: py-spy cannot read this node's processes
+FIGURES = "figures.json"  # the latest, which the job's processes pass on to their trackers
 AFFINITY = "CPU affinity"  # as the limit on a launcher's cores
 UNKNOWN = float("nan")
 
@@ -103,6 +104,7 @@ DEVICES = Table(
     link_width="f", device="B",
 )  # fmt: skip
 ACTIVITY = Table("activity", time="d", sm="f", tensor="f", memory="f", device="B")
+LINK = Table("link", time="d", rate="f", device="B", inward="B")
 DEVICE_PROCESSES = Table("device_processes", time="d", used="f", pid="I", device="B")
 HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
 CORES = Table("cores", time="d", busy="f", own="f")
@@ -123,5 +125,5 @@ IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, TOKENS, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU,
     UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, CORES, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
-    LENGTHS, SPANS,
+    LENGTHS, SPANS, LINK,
 )  # fmt: skip

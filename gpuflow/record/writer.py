@@ -63,8 +63,8 @@ class Writer:
         self.move_to(root, *parts)
         self.error: str | None = None
         self.bytes_written = 0
-        self.roots = Roots()  # only the user's own lines have their text stored
-        self.reads_sources = True
+        self.roots = Roots()
+        self.quotes: Callable[[str], bool] = lambda file: self.roots.is_user_file(file)  # whose lines are stored
         self._queues: dict[str, deque[Any]] = {}
         self._packers: dict[str, Callable[..., bytes]] = {}
         self._opened: set[str] = set()
@@ -144,7 +144,7 @@ class Writer:
         if identity not in self._named:
             self._named.add(identity)
             file, line, function = frame
-            source = source_line(file, line) if self.reads_sources and self.roots.is_user_file(file) else ""
+            source = source_line(file, line) if self.quotes(file) else ""
             fields = {"frame": identity, "file": _valid(file), "line": line, "function": function, "source": source}
             polls = {"polls": True} if source and _polls_a_queue(file, line) else {}
             self._line(schema.STACK_NAMES, fields | polls)

@@ -125,6 +125,8 @@ class GpuSampler:
         self.driver: str | None = None if self.problem else Queries().ask("nvmlSystemGetDriverVersion")
         self._gpus = [] if self.problem else find_gpus()
         self._latest = dict.fromkeys(self._gpus, time.perf_counter() - 2.0)  # what others did just before us
+        self.listed: dict[Gpu, set[int]] = {}  # the ids of the processes on each
+        self._link_turn = 0
         for gpu in self._gpus:
             writer.event("device", **gpu.describe())
 
@@ -134,13 +136,24 @@ class GpuSampler:
                 self._latest[gpu] = when
                 self._writer.row(schema.UTILISATION, when, min(100, percent), gpu.index)
 
+    def sample_link(self) -> None:
+        """One direction of one GPU at a time, since the driver counts for 20 ms before it answers."""
+        if gpus := [gpu for gpu in self._gpus if self.listed.get(gpu)] or self._gpus:
+            self._link_turn += 1
+            turn, inward = divmod(self._link_turn, 2)  # which is NVML's own number for that direction
+            gpu = gpus[turn % len(gpus)]
+            if (kibibytes := gpu.ask("nvmlDeviceGetPcieThroughput", inward)) is not None:
+                self._writer.row(schema.LINK, time.perf_counter(), 1024.0 * kibibytes, gpu.index, inward)
+
     def sample_state(self) -> None:
         for gpu in list(self._gpus):
             now = time.perf_counter()
             self._writer.row(schema.DEVICES, now, *gpu.state(), gpu.index)
             if activity := gpu.counters.since_last():
                 self._writer.row(schema.ACTIVITY, now, *activity, gpu.index)
-            for pid, used in gpu.processes():
+            processes = gpu.processes()
+            self.listed[gpu] = {pid for pid, _ in processes}
+            for pid, used in processes:
                 self._writer.row(schema.DEVICE_PROCESSES, now, used, pid, gpu.index)
             if gpu.lost:
                 self._gpus.remove(gpu)

@@ -21,19 +21,21 @@ from typing import Any
 import psutil
 
 from gpuflow.record import schema
-from gpuflow.record.frames import RawFrame, is_at_work, is_started_by_python, loading_part, with_backward_work
+from gpuflow.record.frames import RawFrame, is_at_work, is_started_by_python, loading_part, phase_of, with_backward_work
 from gpuflow.record.writer import Writer
 
 # The seconds and the samples a second of one recording after another. The last entry repeats.
 LOOP_SCHEDULE = ((3, 70), (6, 20), (20, 10), (20, 10), (20, 6))
 START_SCHEDULE = ((20, 15), (20, 5))  # from the import of torch to the first step
 WORKER_SCHEDULE = ((3, 50), (6, 20), (20, 6), (20, 3))
+OBSERVED_SCHEDULE = ((2, 60), *[(4, 60)] * 8, (10, 20))  # without probes, the samples are all that is known
 SHORTEST_TURN = 0.25  # of a recording's length: starting py-spy costs, and workers may last for only a brief epoch
 MAX_LOOPS = MAX_LOADERS = 8
 DUMP_PATIENCE = 2.0
 FAILURES_TO_GIVE_UP = 2
 EXIT_PATIENCE = 0.4
 
+Schedule = tuple[tuple[int, int], ...]
 Sample = tuple[int, float, float, list[RawFrame]]  # thread, start, end, stack
 Slot = tuple[int, int | None]  # a process with its own loop, or with the id of one of its loaders
 
@@ -50,6 +52,7 @@ class _Target:
     thread: int | None  # the training thread; None for a worker
     whole: bool = False  # a job without probes, where any thread may matter
     starting: bool = False
+    observed: bool = False  # by `attach`, so `thread` is only the likeliest
 
 
 class _Recording:
@@ -85,14 +88,22 @@ class _Recording:
         return trace, complaint
 
 
-def stuck_at(pid: int, loop: int) -> tuple[list[RawFrame], bool]:
-    """The stack of the thread that holds the GIL, or else the loop's, and which of the two it is."""
+def dump(pid: int, *options: str) -> tuple[list[dict[str, Any]], str]:
+    """Each thread of a process as it is now, and py-spy's complaint."""
     command = [find_py_spy() or "py-spy", "dump", "--pid", str(pid), "--json", "--nonblocking", "--full-filenames"]
     try:
-        quiet = subprocess.DEVNULL
-        threads = json.loads(subprocess.check_output(command, stdin=quiet, stderr=quiet, timeout=DUMP_PATIENCE))
+        done = subprocess.run(
+            [*command, *options], stdin=subprocess.DEVNULL, capture_output=True, timeout=DUMP_PATIENCE
+        )
+        threads = [] if done.returncode else json.loads(done.stdout)
     except (OSError, ValueError, subprocess.SubprocessError):
-        return [], False
+        return [], ""
+    return threads, done.stderr.decode(errors="replace").partition("\n")[0]
+
+
+def stuck_at(pid: int, loop: int) -> tuple[list[RawFrame], bool]:
+    """The stack of the thread that holds the GIL, or else the loop's, and which of the two it is."""
+    threads, _ = dump(pid)
     stacks = {
         one["thread_id"]: [_frame(frame["filename"], frame["line"], frame["name"]) for frame in one["frames"]]
         for one in threads
@@ -135,6 +146,11 @@ class StackSampler:
         living = [worker for worker in self._targets.get((owner, loader), []) if _alive(worker.pid)]
         self._targets[owner, loader] = [_Target(pid, None), *living]
 
+    def observe(self, pid: int, thread: int | None, slot: Slot) -> None:
+        """A process without probes. All the stacks of its one thread are kept, even where it is a worker."""
+        others = [] if slot[1] is None else self._targets.get(slot, [])
+        self._targets[slot] = [_Target(pid, thread, whole=thread is None, observed=True), *others]
+
     def poll(self, thinning: int = 1) -> None:
         now = time.perf_counter()
         for slot, recording in list(self._running.items()):
@@ -150,7 +166,8 @@ class StackSampler:
             full = of_workers and sum(loader is not None for _, loader in self._running) >= MAX_LOADERS
             if full or slot in self._running or now < self._due[slot] or (target := self._next_target(slot)) is None:
                 continue
-            schedule = START_SCHEDULE if target.starting else WORKER_SCHEDULE if of_workers else LOOP_SCHEDULE
+            schedule: Schedule = START_SCHEDULE if target.starting else WORKER_SCHEDULE if of_workers else LOOP_SCHEDULE
+            schedule = OBSERVED_SCHEDULE if target.observed else schedule
             age, ends = now - self._began.setdefault(slot, now), itertools.accumulate(entry[0] for entry in schedule)
             seconds, rate = next((entry for entry, end in zip(schedule, ends) if age < end), schedule[-1])
             self._due[slot] = now + seconds * (thinning if thinning > 1 else SHORTEST_TURN)
@@ -192,12 +209,14 @@ class StackSampler:
         if not self._succeeded:
             self._succeeded = True
             self._writer.event("stack_source", source="py-spy")
+        if target.observed:
+            target.thread = _thread_of_the_model(trace) or target.thread
         for thread, start, end, stack in _whole(list(stacks_in(trace, target.thread))):
             wanted = thread == target.thread or (target.whole and not is_started_by_python(stack))
             sample = recording.started + start, end - start, target.pid
             if kept := stack if wanted else loading_part(stack):
                 self._writer.row(schema.STACKS, *sample, self._writer.stack_id(kept))
-            if target.thread not in (None, thread) and is_at_work(stack):
+            if not target.observed and target.thread not in (None, thread) and is_at_work(stack):
                 self._writer.row(schema.THREAD_STACKS, *sample, self._writer.stack_id(stack), thread)
 
 
@@ -219,6 +238,15 @@ def stacks_in(trace: list[dict[str, Any]], loop: int | None = None) -> Iterator[
                 shown[thread] = now, stack[:]
                 if before:
                     yield thread, since, now, before
+
+
+def _thread_of_the_model(trace: list[dict[str, Any]]) -> int | None:
+    """Autograd's own threads run parts of it too, but only while the loop's thread waits in a backward pass."""
+    seconds: dict[int, float] = defaultdict(float)
+    for thread, start, end, stack in stacks_in(trace):
+        if phase_of(stack) > schema.Phase.FETCH and not loading_part(stack):
+            seconds[thread] += end - start
+    return max(seconds, key=seconds.__getitem__, default=None)
 
 
 def _frame(file: str, line: int | None, function: str) -> RawFrame:

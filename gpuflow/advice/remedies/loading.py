@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.advice.remedies.base import Effect, Remedy, Safe
 from gpuflow.analysis import premises as p
-from gpuflow.analysis.causes import data, sources, traced
+from gpuflow.analysis.causes import data, outside, sources, traced
 from gpuflow.analysis.diagnosis import Knob
 from gpuflow.analysis.premises import Premise
 
@@ -113,7 +113,7 @@ REMEDIES = [
         (p.fact("recipe_name", ""), p.loading_computes, p.is_own_code),
         (_NOT_RANDOM,),
         (Effect("The results must be made again when the data or that code changes."),),
-        _OF_A_SAMPLE,
+        (data.SlowGetitem, outside.Seen),
         gains=True,
     ),
     Remedy(
@@ -121,7 +121,7 @@ REMEDIES = [
         _SLOW_GETITEM,
         "Loading mostly waits. Copy the data to a local SSD or to RAM before training.",
         (p.fact("recipe_name", ""), p.loading_waits),
-        about=_OF_A_SAMPLE,
+        about=(data.SlowGetitem, outside.Seen),
         gains=True,
     ),
     Remedy(

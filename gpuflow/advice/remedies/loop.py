@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.advice.remedies.base import Effect, Remedy, Safe
 from gpuflow.analysis import premises as p
-from gpuflow.analysis.causes import efficiency, host, idle, sources, threads, traced, transfer
+from gpuflow.analysis.causes import efficiency, host, idle, outside, sources, threads, traced, transfer
 from gpuflow.analysis.diagnosis import Knob
 
 _FRAMEWORKS_WITH_LOOPS = ("transformers", "lightning", "keras", "ultralytics")
@@ -57,7 +57,7 @@ REMEDIES = [
         ("pageable-copy",),
         "Pass non_blocking=True to {copy}.",
         (p.fact("blocking"),),
-        about=_OF_THE_BATCH,
+        about=(*_OF_THE_BATCH, outside.Seen),
         texts={
             "transformers": 'Set accelerator_config={{"non_blocking": True}} in TrainingArguments.',
             **dict.fromkeys(("lightning", "keras", "ultralytics")),
@@ -120,7 +120,7 @@ REMEDIES = [
         "This is part of the model's own pass. Use whole-tensor operations in place of Python loops and NumPy. Compute "
         "what is the same in every step once, and keep it with register_buffer().",
         (p.fact("in_model"), p.works_on_arrays),
-        about=(host.SlowLine,),
+        about=(host.SlowLine, outside.Seen),
         gains=True,
     ),
     Remedy(
@@ -137,7 +137,7 @@ REMEDIES = [
         "workers if it prepares the batch.",
         (p.fact("in_model", False), p.is_own_code),
         (Safe(p.only_reports, "Check that training does not depend on this work before you do it less often."),),
-        about=(host.SlowLine, traced.LongGaps),
+        about=(host.SlowLine, traced.LongGaps, outside.Seen),
         gains=True,
     ),
     Remedy(
@@ -179,7 +179,7 @@ REMEDIES = [
         _SLOW_LOOP,
         None,
         (p.is_in_the_frameworks_loop,),
-        about=(host.SlowLine, host.SlowCode, host.HostSync, host.Paused),
+        about=(host.SlowLine, host.SlowCode, host.HostSync, host.Paused, outside.Seen),
         texts={
             "transformers": _ITSELF + "The nearest is a larger logging_steps.",
             "lightning": _ITSELF + "The nearest are the Trainer's log_every_n_steps and enable_progress_bar=False.",
@@ -464,5 +464,11 @@ REMEDIES = [
         "Save what that work needs, and do it in a second job that asks for no GPU.",
         (p.is_own_code,),
         about=(idle.HeldAfterTraining,),
+    ),
+    Remedy(
+        "record-the-job",
+        ("slow-getitem", "slow-host-code", "kernel-launch", "small-model"),
+        "Put `gpuflow run` in front of the command when you next start it, to see which change would help.",
+        (p.is_seen_from_outside,),
     ),
 ]

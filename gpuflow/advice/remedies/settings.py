@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.advice.remedies.base import Effect, Remedy, Safe
 from gpuflow.analysis import premises as p
-from gpuflow.analysis.causes import data, sources, threads, traced
+from gpuflow.analysis.causes import data, outside, sources, threads, traced
 from gpuflow.analysis.diagnosis import Knob
 
 UNSEEN = (
@@ -59,7 +59,16 @@ MORE_WORKERS = Remedy(
             mend="First move the dataset's class and any collate_fn to a .py file: workers cannot import a notebook.",
             comes_first=False,
         ),
-        Safe(p.script_can_be_imported, mend=_GUARD, comes_first=False),
+        Safe(
+            p.script_can_be_imported,
+            'Check that the script\'s own work is under `if __name__ == "__main__":`. Here workers import it again.',
+            _GUARD,
+            comes_first=False,
+        ),
+        Safe(
+            p.shared_memory_has_room,
+            "/dev/shm is small here. Give it room for two batches of each worker, as with Docker's --shm-size.",
+        ),
         _POOL_IS_GUARDED,
     ),
     effects=(
@@ -71,7 +80,7 @@ MORE_WORKERS = Remedy(
             p.starts_new_pythons,
         ),
     ),
-    about=(data.TooFewWorkers, data.SlowSamples, sources.SlowSource, traced.WaitsForLoader),
+    about=(data.TooFewWorkers, data.SlowSamples, sources.SlowSource, traced.WaitsForLoader, outside.Seen),
     knobs=(Knob.WORKERS,),
     needs_knob=True,
     gains=True,

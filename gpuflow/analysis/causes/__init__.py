@@ -11,6 +11,7 @@ from gpuflow.analysis.causes import (
     generation,
     host,
     idle,
+    outside,
     ranks,
     sources,
     stages,
@@ -18,7 +19,7 @@ from gpuflow.analysis.causes import (
     traced,
     transfer,
 )
-from gpuflow.analysis.causes.registry import CAUSES, TRACE_CAUSES
+from gpuflow.analysis.causes.registry import CAUSES, OUTSIDE_CAUSES, TRACE_CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.rows.verdict import classify
@@ -33,6 +34,7 @@ __all__ = [
     "generation",
     "host",
     "idle",
+    "outside",
     "ranks",
     "sources",
     "stages",
@@ -52,13 +54,14 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
         aside = verdict not in diagnosis.classes and (verdict != COMPUTE or not diagnosis.classes)
         return aside, -diagnosis.gain.worth / (NEAR_TIE if diagnosis.cause in GENERAL else 1)
 
-    found = [diagnosis for cause in (TRACE_CAUSES if evidence.traces else CAUSES) for diagnosis in cause(evidence)]
+    causes = TRACE_CAUSES if evidence.traces else OUTSIDE_CAUSES if evidence.outside else CAUSES
+    found = [diagnosis for cause in causes for diagnosis in cause(evidence)]
     worthwhile = [one for one in found if (one.gain.speedup or one.gain.ceiling or WORTHWHILE) >= WORTHWHILE]
     worthwhile = [one for one in worthwhile if one.gain.is_sure]
     if unbatched := next((one for one in worthwhile if one.cause == "unbatched-inference"), None):
         worthwhile = [one for one in worthwhile if one is unbatched or not _is_mended_by_batching(one, unbatched)]
     starved = verdict == DATA or evidence.shares[DATA] >= HEALTHY_STALL
-    if starved and not (evidence.traces or any(DATA in one.classes for one in worthwhile)):
+    if starved and causes is CAUSES and not any(DATA in one.classes for one in worthwhile):
         worthwhile += data.unexplained(evidence)
     return one_for_each_cause(sorted(_joined(worthwhile), key=order))
 

@@ -163,7 +163,7 @@ class Starved:
         samples, held = self.record.mean("samples"), self.record.dataset.held
         if self.info.iterable or (held and not held.collates):
             return False
-        in_tables = sum(weight for stack, weight in self.stacks.items() if _indexes_a_table(stack))
+        in_tables = sum(weight for stack, weight in self.stacks.items() if indexes_a_table(stack))
         if in_tables > IN_TABLES * sum(self.stacks.values()) and samples > 1:
             return True
         default_collate = self.collate_culprit is None or not self.collate_culprit.stack
@@ -282,7 +282,7 @@ def is_collating(stack: Stack) -> bool:
     return entry is not None and entry.function not in ("__getitem__", "__getitems__", "__next__", "__iter__")
 
 
-def _indexes_a_table(stack: Stack) -> bool:
+def indexes_a_table(stack: Stack) -> bool:
     """The source counts too, because a stack read from a running job often lacks its briefest frames."""
     in_pandas = any(
         module_of(frame.file).startswith("pandas.core.") and frame.function == "__getitem__" for frame in stack

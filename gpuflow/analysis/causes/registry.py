@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Facts, Gain, Limit, Spot
 from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts.outside import Outside
 from gpuflow.analysis.thresholds import MEASURED_DOUBT
 from gpuflow.results import CLASSES
 
@@ -14,6 +15,7 @@ Diagnoses = Iterator[Diagnosis[Any]]
 Cause = Callable[[Evidence], Diagnoses]
 CAUSES: list[Cause] = []
 TRACE_CAUSES: list[Cause] = []  # for a run that was imported
+OUTSIDE_CAUSES: list[Cause] = []  # for one that was attached to
 
 
 def cause(function: Cause) -> Cause:
@@ -23,6 +25,11 @@ def cause(function: Cause) -> Cause:
 
 def trace_cause(function: Cause) -> Cause:
     TRACE_CAUSES.append(function)
+    return function
+
+
+def outside_cause(function: Callable[[Evidence, Outside], Diagnoses]) -> Callable[[Evidence, Outside], Diagnoses]:
+    OUTSIDE_CAUSES.append(lambda evidence: function(evidence, evidence.outside) if evidence.outside else iter(()))
     return function
 
 

@@ -10,7 +10,7 @@ from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob
 from gpuflow.analysis.evidence import Evidence, Feed
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.host_loss import HostLoss
-from gpuflow.analysis.facts.waiting import Waiting, is_on_a_queue, iterates
+from gpuflow.analysis.facts.waiting import is_on_a_queue, iterates, waiting_in
 from gpuflow.analysis.thresholds import ESTIMATED_DOUBT, LEAST_LEFT, MOST_WORKERS, MOSTLY_CPU, NOTICEABLE, WORKERS_HELP
 from gpuflow.results import DATA
 
@@ -110,5 +110,5 @@ def slow_producer(evidence: Evidence) -> Diagnoses:
     else:
         native = sum(weight for stack, weight in waits.items() if iterates(stack[0]))
         behind_a_loader = any(feed.info.num_workers for feed in evidence.feeds if not feed.record.evaluates)
-        facts = SlowIterator(share, native < sum(waits.values()) / 2, behind_a_loader, Waiting(tables).runs_a_model)
+        facts = SlowIterator(share, native < sum(waits.values()) / 2, behind_a_loader, waiting_in(tables).runs_a_model)
         yield diagnose(evidence, "slow-getitem", facts, DATA, gain, lines.costliest(waits))

@@ -13,7 +13,7 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.exposure import stacks_during
 from gpuflow.analysis.facts.lines import Stack, Weights
 from gpuflow.analysis.facts.nodes import suspended_rows
-from gpuflow.analysis.facts.waiting import Waiting
+from gpuflow.analysis.facts.waiting import waiting_in
 from gpuflow.analysis.rows.detail import MODEL_PHASES, segments_of
 from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.analysis.rows.track import is_nothing
@@ -159,7 +159,7 @@ class HostLoss:
         has_any = not is_nothing(self.tables.track.untimed) or any(
             one.background for one in self.tables.source.all(events.Loader)
         )
-        return Waiting(self.tables).for_a_batch if has_any else lambda stack: False
+        return waiting_in(self.tables).for_a_batch if has_any else lambda stack: False
 
     @functools.cached_property
     def untimed_waits(self) -> Weights:

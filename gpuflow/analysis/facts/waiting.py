@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -45,19 +46,23 @@ def iterates(frame: SourceFrame) -> bool:
     return bool(_FOR.match(frame.source) or _NEXT.search(frame.source))
 
 
+def waiting_in(tables: TrackTables) -> Waiting:
+    source = tables.source
+    seen = [
+        lines.stack_at(writer, site) for writer, _, _, ids in tables.stack_samples for site in np.unique(ids).tolist()
+    ]
+    passes = [(stack, phase) for stack in seen if (phase := lines.phase_of(stack)) > Phase.FETCH]
+    passes += [(lines.stack_at(source, one.forward_site), Phase.FORWARD) for one in source.all(events.Compute)]
+    has_feeder = any(info.background for info in source.all(events.Loader))
+    return Waiting(passes, has_feeder, bool(tables.fed[tables.track.role == MAIN].any()))
+
+
 class Waiting:
-    def __init__(self, tables: TrackTables) -> None:
-        source = tables.source
-        self._has_feeder = any(info.background for info in source.all(events.Loader))
+    def __init__(self, passes: Iterable[tuple[Stack, int]], has_feeder: bool, fetches_itself: bool) -> None:
+        """`passes` are stacks in the model, with their phases. A feeder is a thread that iterates a loader."""
+        self._has_feeder = has_feeder
         # Beside a loader that the loop waits for in the open, a queue may hold anything.
-        self._queues_hold_batches = self._has_feeder or not tables.fed[tables.track.role == MAIN].any()
-        seen = [
-            lines.stack_at(writer, site)
-            for writer, _, _, ids in tables.stack_samples
-            for site in np.unique(ids).tolist()
-        ]
-        passes = [(stack, phase) for stack in seen if (phase := lines.phase_of(stack)) > Phase.FETCH]
-        passes += [(lines.stack_at(source, one.forward_site), Phase.FORWARD) for one in source.all(events.Compute)]
+        self._queues_hold_batches = has_feeder or not fetches_itself
         # For each function on the way to the model: the lines that lead to it, and whether each leads to training.
         self._steps: dict[tuple[str, str], dict[int, bool]] = defaultdict(dict)
         self.runs_a_model = False  # while it makes the batches

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.exposure import seconds_in
-from gpuflow.analysis.facts.waiting import Waiting
+from gpuflow.analysis.facts.waiting import waiting_in
 from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.analysis.rows.track import MAIN, Track
 from gpuflow.analysis.thresholds import NOTICEABLE, SMALLEST_LINE, UNSURE_MATTERS
@@ -28,7 +28,7 @@ def count_sampled_waits(tracks: list[Track]) -> None:
 def _count_waits_for_batches(tables: TrackTables, seconds: float) -> None:
     track = tables.track
     lost = (track.seconds[HOST] - track.saving) * track.steady
-    waited = seconds_in(tables, lost, Waiting(tables).for_a_batch)
+    waited = seconds_in(tables, lost, waiting_in(tables).for_a_batch)
     if waited.sum() > SMALLEST_LINE * seconds:
         track.untimed = waited
         track.move(waited, HOST, DATA)
