@@ -15,13 +15,14 @@ import numpy as np
 from dash import ClientsideFunction, Dash, Input, Output
 from flask import Flask
 
+from gpuflow.live.follower import Follower
+from gpuflow.live.snapshots import Latest
+
 from .cards import Content, Tab
 from .choices import Choices, OtherRuns
-from .follower import Follower
 from .header import alert, header, run_line
 from .layout import CONTROLS, first_view, page
 from .markup import as_html
-from .snapshots import Latest
 from .stages import stages_card
 from .tabs import TABS
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpuflow.errors import GpuflowError
+from gpuflow.live.snapshots import Snapshot
 
 from .choices import Choices
 from .markup import Element, empty, note
 from .plotting import Figure
-from .snapshots import Snapshot
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 
-from .follower import Follower
+from gpuflow.live.follower import Follower
 
 LONGEST_POLL = 10.0  # seconds for which a page's question is held open, when there is no news
 PATIENCE = 3.0  # for a page to ask for the final report. It may have been closed, or be asleep.

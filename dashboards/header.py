@@ -9,6 +9,7 @@ from gpuflow import units
 from gpuflow.advice.narrative import died_of_memory, ending, title, was_stopped
 from gpuflow.advice.words import short_location
 from gpuflow.errors import GpuflowError
+from gpuflow.live.snapshots import Latest, Snapshot
 from gpuflow.report import phrases
 from gpuflow.report.finding import Badge, Row, badge_of, first_finding, rows_of
 from gpuflow.report.tuning import change_rows
@@ -16,7 +17,6 @@ from gpuflow.results import CLASSES, Report
 
 from .markup import Element, copyable, facts, note, shares_bar, tag
 from .plotting import CLASS_COLOURS
-from .snapshots import Latest, Snapshot
 
 MOST_WARNINGS = 3
 _COLOURS = dict(zip(CLASSES, CLASS_COLOURS))

@@ -6,11 +6,12 @@ from typing import Any
 
 from dash import dcc, html
 
+from gpuflow.live.snapshots import Latest
+
 from .cards import Card, Tab
 from .choices import OtherRuns
 from .header import header
 from .markup import Element, empty, tag
-from .snapshots import Latest
 from .tabs import TABS
 
 CONTROLS = ("rank", "cores", "gpu_speed", "prefetch_factor", "pin_memory", "persistent_workers", "other", "log")

@@ -16,6 +16,7 @@ from flask import Flask, Response, after_this_request, request, send_file
 from plotly.io.json import to_json_plotly
 from werkzeug.serving import WSGIRequestHandler, make_server
 
+from gpuflow.live.follower import Follower
 from gpuflow.record.folders import find_run
 from gpuflow.report.view import ReportView
 from gpuflow.results import Report
@@ -24,7 +25,6 @@ from .access import require_token
 from .app import add_dashboard, whole_page
 from .choices import OtherRuns
 from .ending import LONGEST_POLL, Pages
-from .follower import Follower
 from .plotting import PLOTLY_JS
 
 HEARTBEAT = 5.0  # only a write shows that a browser has left

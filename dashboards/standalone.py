@@ -9,12 +9,12 @@ import numpy as np
 from plotly.io.json import to_json_plotly
 
 from gpuflow.advice.advise import AdvisedRun
+from gpuflow.live.snapshots import Latest, Snapshot
 
 from .choices import Choices
 from .header import header, run_line
 from .markup import Element, as_html, tag
 from .plotting import PLOTLY_JS, Figure
-from .snapshots import Latest, Snapshot
 from .tabs import TABS
 
 _ASSETS = Path(__file__).with_name("assets")

@@ -9,6 +9,7 @@ from gpuflow.advice.data import sample_list
 from gpuflow.advice.questions import compare
 from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
 from gpuflow.errors import GpuflowError
+from gpuflow.live.snapshots import CloseUp, Snapshot
 from gpuflow.record.reader import Window
 from gpuflow.report import phrases
 from gpuflow.report.document import Block, Heading, Items, Table
@@ -23,7 +24,6 @@ from .cards import Card, Content, Contents, Tab, figure_or_else
 from .choices import Choices
 from .flame_figure import flame_figure
 from .markup import Element, empty, facts, from_blocks, note, tag
-from .snapshots import CloseUp, Snapshot
 from .timeline_figure import range_figure, timeline_figure
 from .what_if import what_if_tab
 

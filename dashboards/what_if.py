@@ -7,12 +7,12 @@ from gpuflow.advice.questions import what_if
 from gpuflow.analysis.thresholds import CLOSE_ENOUGH
 from gpuflow.analysis.whatif import WhatIf, main_feed
 from gpuflow.errors import GpuflowError
+from gpuflow.live.snapshots import Snapshot
 from gpuflow.results import Settings
 
 from .cards import Content, Contents
 from .choices import Choices
 from .markup import note, tag
-from .snapshots import Snapshot
 from .summary_figures import workers_figure
 
 WORKER_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)

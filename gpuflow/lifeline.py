@@ -1,10 +1,19 @@
-"""Lets a helper process learn that its parent has ended, or wants it to."""
+"""Lets a helper process learn that another has ended, or that its parent wants it to."""
 
 from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Callable
+
+import psutil
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, OverflowError):
+        return False
 
 
 def when_told(action: Callable[[], object]) -> None:

@@ -404,6 +404,19 @@ class Trace(Struct, kw_only=True):
     waiting_for_ranks: float | None  # the part of that which is a wait for a slower rank
 
 
+class Cost(Struct, kw_only=True):
+    """What the job's GPUs were held for. Money is in the currency of the price that was given."""
+
+    gpus: int
+    gpu_hours: float
+    lost_gpu_hours: float | None = None  # in which they did not compute, without any time that is unexplained
+    lost_gpu_hours_a_day: float | None = None  # of such steps, so without the start and the end
+    energy_kwh: float | None = None
+    price: float | None = None  # of one GPU for an hour
+    lost_money: float | None = None
+    lost_money_a_day: float | None = None
+
+
 class RunInfo(Struct, kw_only=True):
     folder: str
     command: list[str]
@@ -459,3 +472,4 @@ class Report(Struct, kw_only=True):
     efficiency: Efficiency = field(default_factory=Efficiency)
     unexplained: Unexplained | None = None  # null where no step was seen
     generation: Generation | None = None
+    cost: Cost | None = None  # null where no GPU was used

@@ -60,6 +60,12 @@ def quantity(count: float) -> str:
     return f"{count:,.0f}"
 
 
+def number(value: float) -> str:
+    """With about three digits that count, and never an exponent."""
+    decimals = min(9, max(0, 2 - math.floor(math.log10(abs(value))))) if value and math.isfinite(value) else 0
+    return f"{value:,.{decimals}f}".rstrip("0").rstrip(".") if decimals else f"{value:,.0f}"
+
+
 def plural(count: float, noun: str, many: str | None = None) -> str:
     return f"{count:,.10g} {noun if count == 1 else many or noun + 's'}"
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from benchmarking import ROOT, WORKLOADS, header, row
 
-sys.path[:0] = [str(ROOT / "tests"), str(WORKLOADS)]
-
+sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(WORKLOADS))
 import recordings
 from score import listed, should_fail
 

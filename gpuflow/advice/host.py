@@ -53,7 +53,7 @@ def kernel_launch(facts: host.KernelLaunch, context: Context) -> Words:
 
 @words_for.register
 def host_sync(facts: host.HostSync, context: Context) -> Words:
-    sites = [f"{calls:.3g} a step at {name_of(spot)}." for calls, spot in facts.sites]
+    sites = [f"{units.number(calls)} a step at {name_of(spot)}." for calls, spot in facts.sites]
     return Words(
         f"The host stops for the GPU {units.plural(round(facts.calls, 1), 'time')} a step, "
         "so it cannot prepare the next work meanwhile.",

@@ -58,7 +58,9 @@ def recomputing(facts: needless.Recomputing, context: Context) -> Words:
 @words_for.register
 def frozen_work(facts: needless.FrozenWork, context: Context) -> Words:
     name = "the reference model" if facts.is_a_reference else " and ".join(name for name, _ in facts.parts[:2])
-    epochs = f"The prediction is for computing them in one epoch of {facts.epochs:.3g}." if facts.epochs else None
+    epochs = (
+        f"The prediction is for computing them in one epoch of {units.number(facts.epochs)}." if facts.epochs else None
+    )
     return Words(
         f"Each epoch repeats the work of a part that never trains, which takes {units.percent(facts.share)} of the "
         f"time: {name}.",

@@ -9,13 +9,13 @@ from gpuflow.analysis.causes import transfer
 
 def _volume(volume: transfer.Volume) -> list[str]:
     return [
-        f"{units.size(volume.bytes)} a step in {volume.copies:.3g} copies takes {units.duration(volume.seconds)}, "
-        f"against {units.duration(volume.compute)} of compute."
+        f"{units.size(volume.bytes)} a step in {units.number(volume.copies)} copies takes "
+        f"{units.duration(volume.seconds)}, against {units.duration(volume.compute)} of compute."
     ]
 
 
 def _rate(bytes_per_second: float) -> str:
-    return f"{bytes_per_second / 1e9:.2g} GB/s"
+    return f"{units.number(bytes_per_second / 1e9)} GB/s"
 
 
 @words_for.register

@@ -14,6 +14,7 @@ from gpuflow.analysis.causes import find_causes
 from gpuflow.analysis.causes.efficiency import efficiency_of, find_inefficiencies
 from gpuflow.analysis.causes.generation import generation_of
 from gpuflow.analysis.causes.stages import diagnosis_of
+from gpuflow.analysis.cost import cost_of
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts import status
@@ -57,6 +58,25 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
 
     Finding causes costs most. Those of a `recent` analysis of this live run are kept while its shares stay the same.
     """
+    analysis = measure(run, overall)
+    evidence, figures = analysis.evidence, analysis.figures
+    if analysis.doubt is None and evidence.outside:
+        analysis.diagnoses = find_causes(evidence) if figures.verdict != "compute-bound" else []
+    elif analysis.doubt is None:
+        if recent and _still_holds(recent, figures):
+            analysis.diagnoses, analysis.diagnosed = recent.diagnoses, recent.diagnosed
+        else:
+            analysis.diagnoses, analysis.diagnosed = find_causes(evidence), figures
+        analysis.patterns = find_patterns(evidence)
+        analysis.efficiency_diagnoses = find_inefficiencies(evidence, figures)
+        _diagnose_stages(analysis)
+    figures.lines = costliest_lines(evidence, bool(evidence.cohort) or analysis.doubt is None)
+    figures.cost, analysis.caveats = cost_of(evidence, figures), judgement.caveats(evidence, figures)
+    return analysis
+
+
+def measure(run: Run, overall: Table | None = None) -> Analysis:
+    """The figures and the verdict, without their causes."""
     evidence = Evidence(run, overall)
     figures = Report(run=status.run_info(run), hosts=status.host_summaries(run))
     figures.devices = [gpu.summary(evidence.cards.users.get(gpu, [])) for gpu in evidence.gpus.all]
@@ -81,15 +101,6 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
         figures.verdict, straggler = verdict_of(evidence.overall.totals), evidence.overall.straggler
         figures.straggler_rank = straggler.rank if straggler else None
         analysis.straggler_class = judgement.straggler_class(evidence.overall)
-        if recent and _still_holds(recent, figures):
-            analysis.diagnoses, analysis.diagnosed = recent.diagnoses, recent.diagnosed
-        else:
-            analysis.diagnoses, analysis.diagnosed = find_causes(evidence), figures
-        analysis.patterns = find_patterns(evidence)
-        analysis.efficiency_diagnoses = find_inefficiencies(evidence, figures)
-        _diagnose_stages(analysis)
-    figures.lines = costliest_lines(evidence, bool(evidence.cohort) or analysis.doubt is None)
-    analysis.caveats = judgement.caveats(evidence, figures)
     return analysis
 
 
@@ -108,7 +119,6 @@ def _describe_from_outside(analysis: Analysis, outside: Outside) -> None:
             outside.straggler.rank,
             figures.verdict.removesuffix("-bound"),
         )
-    analysis.diagnoses = find_causes(evidence) if figures.verdict != "compute-bound" else []
 
 
 def _still_holds(recent: Analysis, now: Report) -> bool:
@@ -202,7 +212,9 @@ def _describe_rates(evidence: Evidence, report: Report) -> None:
 def _rank(evidence: Evidence, tracks: list[Track], main: dict[Track, tuple[Array, int]]) -> Rank:
     totals = sum((evidence.overall.track_totals[track] for track in tracks), np.zeros(len(CLASSES)))
     seconds, steps, last = float(totals.sum()), sum(main[track][1] for track in tracks), tracks[-1]
-    gpu, together = evidence.gpus.of(last.source), last.identity.world_size > 1 and seconds > 0
+    # Who waits for whom shows only between ranks that were both recorded.
+    together = last.identity.world_size > 1 and len(evidence.overall.cohort) > 1 and seconds > 0
+    gpu = evidence.gpus.of(last.source)
     return Rank(
         rank=last.rank,
         host=last.source.host,

@@ -205,7 +205,7 @@ class Evidence(Table):
     @functools.cached_property
     def counted(self) -> Arithmetic | None:
         """Of the main loop's steps, whether they train or not."""
-        found = arithmetic_of(self.track.source)
+        found = arithmetic_of(self.track.source) if self.cohort else None
         return found if found and (found.compute.trains or not self.track.trains) else None
 
     @property

@@ -26,6 +26,7 @@ COUNT = click.IntRange(1)
 TAKES_COMMAND = {"allow_interspersed_args": False}
 
 run = click.argument("run", required=False, type=click.Path(readable=False))
+run_or_traces = click.argument("run", nargs=-1, type=click.Path(readable=False), metavar="[RUN | TRACE...]")
 command = click.argument("command", nargs=-1, metavar="[--] COMMAND...", type=click.Path(readable=False))
 output = click.option("--output", "-o", type=PATH, help="The run's folder. Default: a new one in gpuflow-runs.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -35,10 +36,32 @@ allow_host = click.option(
     "--allow-host", "hosts", multiple=True, metavar="NAME",
     help="Let the dashboard answer under this host name too, as it must behind a proxy. May be repeated.",
 )  # fmt: skip
+gpu_price = click.option(
+    "--gpu-price", type=Number(0, 1e9), metavar="PER_HOUR", envvar="GPUFLOW_GPU_PRICE", show_envvar=True,
+    help="What one GPU costs for an hour, in any currency. The report then prices the lost time.",
+)  # fmt: skip
 source = click.option(
-    "--source", "sources", multiple=True, metavar="PATH", callback=lambda _, __, paths: source_paths(paths),
+    "--source", "sources", multiple=True, metavar="PATH", type=click.Path(readable=False),
+    callback=lambda _, __, paths: source_paths(paths),
     help="A folder or file that holds your own code, even if pip installed it. May be repeated.",
 )  # fmt: skip
+
+
+class FromEnvironment(click.Command):
+    """Each of its options can also come from a variable, such as GPUFLOW_LOG_TO for --log-to."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for option in self.params:
+            if isinstance(option, click.Option):
+                name = max(option.opts, key=len).removeprefix("--")
+                option.envvar, option.show_envvar = f"GPUFLOW_{name.upper().replace('-', '_')}", True
+
+
+class Words(click.Choice):  # type: ignore[type-arg]
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return rv.replace(",", " ").split()
+
 
 _LEAST = {"num_workers": 0, "prefetch_factor": 1, "batch_size": 1}
 _SWITCHES = ("pin_memory", "persistent_workers", "in_order")

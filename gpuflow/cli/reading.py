@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 FORMATS = ("perfetto", "speedscope", "csv", "prometheus", "flat")
 
 
-def _analysis(*names: str | None, sources: tuple[str, ...] = ()) -> AdvisedRun:
+def _analysis(*names: str | None, sources: tuple[str, ...] = (), gpu_price: float | None = None) -> AdvisedRun:
     from gpuflow.advice.advise import advise_on
+    from gpuflow.analysis.cost import at_price
 
-    return advise_on(names, [os.path.abspath(path) for path in sources])
+    analysis = advise_on(names, [os.path.abspath(path) for path in sources])
+    if gpu_price is not None and analysis.report.cost:
+        analysis.report.cost = at_price(analysis.report.cost, gpu_price)
+    return analysis
 
 
 @click.command("import")
@@ -37,7 +41,7 @@ def import_traces(traces: tuple[Path, ...], output: Path | None) -> None:
 
 
 @click.command()
-@click.argument("run", nargs=-1, type=click.Path(readable=False), metavar="[RUN | TRACE...]")
+@arguments.run_or_traces
 @arguments.as_json
 @click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
 @click.option("--html", type=PATH, metavar="FILE", help="Write one offline page.")
@@ -46,8 +50,15 @@ def import_traces(traces: tuple[Path, ...], output: Path | None) -> None:
     "--source", "sources", multiple=True, metavar="PATH", type=click.Path(readable=False),
     help="Count this path of the job's machine as your own code. May be repeated.",
 )  # fmt: skip
+@arguments.gpu_price
 def report(
-    run: tuple[str, ...], as_json: bool, markdown: bool, html: Path | None, schema: bool, sources: tuple[str, ...]
+    run: tuple[str, ...],
+    as_json: bool,
+    markdown: bool,
+    html: Path | None,
+    schema: bool,
+    sources: tuple[str, ...],
+    gpu_price: float | None,
 ) -> None:
     """Print a run's full report. RUN is a folder or a name, by default the latest. Traces are read too."""
     from gpuflow.report.view import ReportView, json_schema
@@ -59,27 +70,38 @@ def report(
     elif html:
         from gpuflow.dashboards.standalone import html_report
 
-        write_private(html, html_report(_analysis(*run, sources=sources)))
+        write_private(html, html_report(_analysis(*run, sources=sources, gpu_price=gpu_price)))
     else:
-        view = ReportView(_analysis(*run, sources=sources).report)
+        view = ReportView(_analysis(*run, sources=sources, gpu_price=gpu_price).report)
         emit(view.to_json() if as_json else view.to_markdown() if markdown else str(view))
 
 
 @click.command()
-@arguments.run
+@arguments.run_or_traces
+@click.option("--once", is_flag=True, help="Print one frame and end, as it does when the output is no terminal.")
+def top(run: tuple[str, ...], once: bool) -> None:
+    """Show a run in the terminal, live or finished: its GPUs, its verdict and the first change."""
+    from gpuflow.importers.opening import run_or_traces
+    from gpuflow.live import top as view
+
+    view.top(run_or_traces(run).absolute(), once)
+
+
+@click.command()
+@arguments.run_or_traces
 @arguments.port
 @arguments.allow_host
 @click.option("--compare", metavar="RUN", help="A run to compare with.")
-def dashboard(run: str | None, port: int, compare: str | None, hosts: tuple[str, ...]) -> None:
+def dashboard(run: tuple[str, ...], port: int, compare: str | None, hosts: tuple[str, ...]) -> None:
     """Serve the dashboard of a run, live or finished."""
     from gpuflow.importers.opening import run_or_traces
     from gpuflow.launch.dashboard_host import Address, listen
 
-    folder, other = run_or_traces([run]).absolute(), compare and run_or_traces([compare]).absolute()
+    folder, other = run_or_traces(run).absolute(), compare and run_or_traces([compare]).absolute()
     listener = listen(port, strict=True)
     address = Address(listener)
     say(f"Dashboard: {address.url}")
-    say(f"From another machine, first: {address.forwarding}")
+    say(address.forwarding)
     from gpuflow.dashboards.server import serve
 
     serve(folder, listener, address.token, other or None, hosts=hosts)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,14 +16,16 @@ from gpuflow import units
 from gpuflow.cli import arguments
 from gpuflow.cli.output import say, show_summary
 from gpuflow.errors import GpuflowError
-from gpuflow.record.environment import STACK_SOURCES
+from gpuflow.record.environment import STACK_SOURCES, TRACKER_NAMES
 
 if TYPE_CHECKING:
     from gpuflow.launch.node import Options
     from gpuflow.results import Report
 
+BRIEF_ATTACH = 30.0  # seconds. The summary then follows too soon for a word on the verdict before it.
 
-@click.command(context_settings=arguments.TAKES_COMMAND)
+
+@click.command(cls=arguments.FromEnvironment, context_settings=arguments.TAKES_COMMAND)
 @arguments.command
 @arguments.output
 @arguments.no_dashboard
@@ -42,9 +45,15 @@ if TYPE_CHECKING:
 @click.option("--memory-trace", is_flag=True, help="Record the line of every GPU allocation.")
 @click.option("--disk-cap", metavar="SIZE", default="256MiB", help="For each process. Beyond it, less is stored.")
 @arguments.source
+@click.option(
+    "--log-to", "trackers", multiple=True, type=arguments.Words(list(TRACKER_NAMES)),
+    help="Add gpuflow's figures to the job's own run in this tracker. May be repeated.",
+)  # fmt: skip
+@arguments.gpu_price
 def run(
     command: tuple[str, ...], output: Path | None, no_dashboard: bool, port: int, settings: tuple[str, ...], join: bool,
     stacks: str, memory_trace: bool, disk_cap: str, sources: tuple[str, ...], hosts: tuple[str, ...],
+    trackers: tuple[str, ...], gpu_price: float | None,
 ) -> None:  # fmt: skip
     """Run a command unchanged, and say what its GPU waits for."""
     from gpuflow.launch.node import Options
@@ -59,6 +68,8 @@ def run(
         arguments.parse_settings(settings),
         disk_cap=max(1, units.parse_size(disk_cap)),
         sources=sources,
+        gpu_price=gpu_price,
+        trackers=tuple(dict.fromkeys(trackers)),
     )
     status, _ = _record(list(command), output, options, None if no_dashboard else port, join, hosts)
     exit_as(status)
@@ -75,14 +86,31 @@ def _record(
     from gpuflow.launch.command import resolve_command
     from gpuflow.launch.job import run_job
     from gpuflow.launch.node import Node
+    from gpuflow.launch.reporter_host import ReporterHost, require_trackers
     from gpuflow.record.folders import create_run
 
     command = resolve_command(words)
+    require_trackers(options.trackers, command, say)
     folder = create_run(output, words, join)
     node = Node(folder, options)
+    reporter, alarm = ReporterHost(node, say), _HangAlarm(folder)
+
+    def hear(note: str) -> None:
+        reporter.hear(note)
+        alarm(note)
+
     with _dashboard(folder, port, hosts) as job_ended:
-        status = run_job(command, node, say, _HangAlarm(folder))
+        with closing(reporter):
+            status = run_job(command, node, say, hear)
         job_ended()
+        # Of several machines, as a rule only one has the tracker.
+        for name in [
+            name for name in options.trackers if name not in reporter.logged and reporter.has_steps and not join
+        ]:
+            say(
+                f"Nothing was logged to {TRACKER_NAMES[name]}. gpuflow adds its figures to a run that the job itself "
+                "has open, once there have been a few seconds of steps."
+            )
         return status, _summarise(folder)
 
 
@@ -99,7 +127,8 @@ def _dashboard(folder: Path, port: int | None, hosts: tuple[str, ...] = ()) -> I
         if port and port != host.address.port:
             say(f"Port {port} is not available, so the dashboard has another.")
         say(f"Dashboard: {host.address.url}")
-        say(f"From another machine, first: {host.address.forwarding}")
+        say(host.address.forwarding)
+    say(f"In another terminal: gpuflow top {shlex.quote(str(folder))}")
     try:
         yield host.job_ended if host else lambda: None
     finally:
@@ -154,12 +183,16 @@ def _summarise(folder: Path) -> Report | None:
 @click.option("--seconds", "--duration", type=arguments.Number(0.1), help="Stop after this long. Default: at Ctrl-C.")
 @arguments.no_dashboard
 @arguments.port
-def attach(pid: int, output: Path | None, seconds: float | None, no_dashboard: bool, port: int) -> None:
-    """Show the busiest lines and the GPUs of a job that is already running. It gives no verdict."""
+@arguments.gpu_price
+def attach(
+    pid: int, output: Path | None, seconds: float | None, no_dashboard: bool, port: int, gpu_price: float | None
+) -> None:
+    """Say what the GPU waits for in a job that is already running. PID may be a launcher's, such as torchrun's."""
     import signal
     import threading
 
     from gpuflow.launch.node import Node, Options
+    from gpuflow.launch.reporter_host import ReporterHost
     from gpuflow.launch.watch import watch
     from gpuflow.record.folders import create_run
     from gpuflow.samplers.survey import command_of
@@ -168,8 +201,13 @@ def attach(pid: int, output: Path | None, seconds: float | None, no_dashboard: b
     folder, stop = create_run(output, command), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     say(f"Sampling process {pid}. Ctrl-C stops this, and leaves the job running.")
+    node = Node(folder, Options(mode="attach", gpu_price=gpu_price))
     with _dashboard(folder, None if no_dashboard else port) as job_ended:
-        watch(Node(folder, Options(mode="attach")), pid, say, stop, seconds)
+        with closing(ReporterHost(node, say)) as reporter:
+            if seconds is None or seconds > BRIEF_ATTACH:
+                reporter.hear("rank")
+            if not watch(node, pid, say, stop, seconds):
+                say(f"Process {pid} has ended, so this is about the time until then.")
         job_ended()
         _summarise(folder)
 

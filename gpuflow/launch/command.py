@@ -27,7 +27,7 @@ def resolve_command(words: Sequence[str]) -> list[str]:
         raise GpuflowError("Name a command to run, such as `gpuflow run train.py` or `gpuflow run -- torchrun ...`.")
     program = words[0]
     if program.endswith(".py") and os.path.isfile(program):
-        return [_python(), *words]
+        return [users_python(), *words]
     if shutil.which(program):
         return list(words)
     if os.path.exists(program):
@@ -38,7 +38,7 @@ def resolve_command(words: Sequence[str]) -> list[str]:
     raise GpuflowError(f"{program}: no such {'file' if program.endswith('.py') else 'command'}.", NOT_FOUND)
 
 
-def _python() -> str:
+def users_python() -> str:
     """gpuflow may live in an environment of its own, so an activated one, or one with torch, comes first."""
     activated = os.environ.get("VIRTUAL_ENV") or int(os.environ.get("CONDA_SHLVL") or 0) > 1
     if not activated and importlib.util.find_spec("torch"):

@@ -35,7 +35,10 @@ class Address:
         self.port: int = listener.getsockname()[1]
         self.token = secrets.token_urlsafe(16)
         self.url = f"http://{LOOPBACK}:{self.port}/?token={self.token}"
-        self.forwarding = f"ssh -N -L {self.port}:{LOOPBACK}:{self.port} {socket.gethostname()}"
+        self.forwarding = (
+            f"From another machine, forward port {self.port} in VS Code's Ports view, or with: "
+            f"ssh -N -L {self.port}:{LOOPBACK}:{self.port} {socket.gethostname()}"
+        )
 
 
 class DashboardHost:

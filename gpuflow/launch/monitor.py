@@ -177,6 +177,7 @@ class Monitor:
             if kind == "rank":
                 self._eager_until, self._writer.roots = now + EAGER_SECONDS, Roots(**note["roots"])
                 self._silence.follow(pid, note["thread"], note["folder"])
+                self._on_note(kind)
             if self._stacks and kind == "rank":
                 self._stacks.follow_loop(pid, note["thread"])
             elif self._stacks:

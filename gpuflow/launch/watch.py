@@ -9,24 +9,21 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
-
 from gpuflow.launch.monitor import Monitor
 from gpuflow.launch.node import Node, Options
-from gpuflow.lifeline import when_told
+from gpuflow.lifeline import is_alive, when_told
 
 
 def watch(
     node: Node, pid: int, say: Callable[[str], None], stop: threading.Event, seconds: float | None = None
-) -> None:
-    """Until the process ends, `stop` is set, the time is up, or the user presses Ctrl-C."""
+) -> bool:
+    """Until the process ends, `stop` is set, the time is up, or the user presses Ctrl-C. False in the first case."""
     monitor, deadline = Monitor(node, pid, say), time.monotonic() + (seconds or float("inf"))
-    with contextlib.suppress(KeyboardInterrupt, psutil.Error):
-        process = psutil.Process(pid)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
-            if stop.wait(0.2):
-                break
+    with contextlib.suppress(KeyboardInterrupt):
+        while is_alive(pid) and time.monotonic() < deadline and not stop.wait(0.2):
+            pass
     monitor.finish(None)
+    return is_alive(pid)
 
 
 def _watch_parent(folder: str, pid: str, stacks: str) -> None:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 SPLICE, WRAP, SWITCH, REPLACE = "splice", "wrap", "switch", "replace"
 ALWAYS, DETAILED_STEPS, ONCE_NEEDED, TRIALS = "always", "detailed steps", "once needed", "trials"
+WITH_LOG_TO = "with --log-to"
 
 
 class Patch(NamedTuple):
@@ -38,6 +39,7 @@ def _callbacks(form: str) -> tuple[str, ...]:
 
 _KERAS_STAGES = ("train", "test", "predict")
 _LOADERS, _FETCHERS = "torch.utils.data.dataloader:", "torch.utils.data._utils.fetch:"
+_MLFLOW = "mlflow.tracking.client:MlflowClient."
 _COLLECTIVES = (
     "allreduce allreduce_coalesced broadcast barrier reduce gather scatter send recv allgather _allgather_base "
     "all_gather_single allgather_into_tensor_coalesced reduce_scatter _reduce_scatter_base reduce_scatter_single "
@@ -105,6 +107,14 @@ PATCHES = {
         "trl.trainer.grpo_trainer:GRPOTrainer._calculate_rewards",
         "trl.trainer.rloo_trainer:RLOOTrainer._calculate_rewards",
     )),
+    "TensorBoard writers": Patch(WRAP,    WITH_LOG_TO,    (
+        "torch.utils.tensorboard.writer:SummaryWriter._get_file_writer",
+        "tensorboardX.writer:SummaryWriter._get_file_writer",
+    )),
+    "W&B rows":            Patch(WRAP,    WITH_LOG_TO,    ("wandb.sdk.wandb_run:Run._log",)),
+    "MLflow run start":    Patch(WRAP,    WITH_LOG_TO,    _in(_MLFLOW, "create_run")),
+    "MLflow logging":      Patch(WRAP,    WITH_LOG_TO,    _in(_MLFLOW, "log_batch log_metric log_param")),
+    "MLflow run end":      Patch(WRAP,    WITH_LOG_TO,    _in(_MLFLOW, "set_terminated")),
     "memory history":      Patch(SPLICE,  ONCE_NEEDED,    ("torch.cuda.memory:_record_memory_history",)),
     "syncs":               Patch(SPLICE,  ONCE_NEEDED,    _in("torch.cuda:", "synchronize Stream.synchronize")
                                                           + _in("torch.cuda:", "Event.synchronize")),

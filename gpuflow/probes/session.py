@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gpuflow.probes.core import process, roots, safety
+from gpuflow.probes.core import process, roots, safety, trackers
 from gpuflow.probes.core.process import Process
 from gpuflow.probes.core.safety import guarded
 from gpuflow.probes.core.spans import Spans
@@ -81,6 +81,7 @@ class Session:
         for probe in (self.loaders, self.workers, self.training, self.detail.forwards, pauses, self.postmortem):
             probe.install()
         self.generation.install()
+        trackers.install(self.process)
         if self.trial:
             self.trial.install(self.loaders)
         self.detail.resume_scouting()

@@ -39,14 +39,20 @@ class Code:
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    widest_cell: int | None = None  # in plain text, which cannot wrap one
 
 
 Block = Heading | Paragraph | Items | Code | Table
 
 
-def wrap(text: str, first: str = "", rest: str | None = None) -> list[str]:
+def code_spans(text: str) -> list[str]:
+    """Its plain parts and those between backticks, in turn."""
+    return re.split(r"`([^`]+)`", text)
+
+
+def wrap(text: str, first: str = "", rest: str | None = None, width: int = WIDTH) -> list[str]:
     indent = " " * len(first) if rest is None else rest
-    return textwrap.wrap(printable(text), WIDTH, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
+    return textwrap.wrap(printable(text), width, initial_indent=first, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def as_text(blocks: Sequence[Block]) -> str:
@@ -67,9 +73,13 @@ def _text_lines(block: Block) -> Iterator[str]:
         case Code(lines):
             yield from (f"    {printable(line)}".rstrip() for line in lines)
         case Table(header, rows):
-            cells = [[printable(cell) for cell in row] for row in (header, *rows)]
+            cells = [[_cut(printable(cell), block.widest_cell) for cell in row] for row in (header, *rows)]
             widths = [max(map(len, column)) for column in zip(*cells)]
             yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _cut(text: str, widest: int | None) -> str:
+    return f"{text[: widest - 3]}..." if widest and len(text) > widest else text
 
 
 def as_markdown(blocks: Sequence[Block]) -> str:
@@ -103,13 +113,17 @@ def _html(block: Block) -> str:
     def tagged(tag: str, *texts: str) -> str:
         return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 
+    def prose(tag: str, text: str) -> str:
+        parts = (tagged("code", part) if at % 2 else html.escape(part) for at, part in enumerate(code_spans(text)))
+        return f"<{tag}>{''.join(parts)}</{tag}>"
+
     match block:
         case Heading(text, level):
             return tagged(f"h{level}", text)
         case Paragraph(text):
-            return tagged("p", text)
+            return prose("p", text)
         case Items(items):
-            return f"<ul>{tagged('li', *items)}</ul>"
+            return f"<ul>{''.join(prose('li', item) for item in items)}</ul>"
         case Code(lines):
             return tagged("pre", "\n".join(lines))
         case Table(header, rows):

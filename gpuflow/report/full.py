@@ -25,7 +25,7 @@ _SHORT_CLASSES = ("data", "transfer", "compute", "host", "comm.")
 
 def report_blocks(report: Report) -> list[Block]:
     advice = (efficiency_blocks, _findings) if efficiency_comes_first(report) else (_findings, efficiency_blocks)
-    speed = *advice, stage_blocks, _time, trace_blocks, _patterns, _lines, _loaders, _ranks, card_time_blocks
+    speed = *advice, stage_blocks, _time, trace_blocks, _patterns, line_blocks, _loaders, _ranks, card_time_blocks
     sections = (_opening, *((_memory, *speed) if memory_comes_first(report) else (*speed, _memory)), _machine, _notes)
     return [block for section in sections for block in section(report)]
 
@@ -51,7 +51,8 @@ def _opening(report: Report) -> Iterator[Block]:
         (device := phrases.device_line(report)) and f"Device: {device}",
         run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
         report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
-        not report.trace
+        report.cost and f"Cost: {phrases.cost_line(report.cost)}",
+        not (report.trace or (report.ranks and not report.steps))
         and f"{'Model:' if report.gpu_used is False else 'Is the model too small for this GPU?'} {report.model.answer}",
     ]
     yield Items([fact for fact in facts if isinstance(fact, str) and fact])
@@ -204,9 +205,9 @@ def _time(report: Report) -> Iterator[Block]:
         + ".",
     ]
     if copies := report.copies:
-        rate = f", at {copies.gigabytes_per_second:.2g} GB/s" if copies.gigabytes_per_second else ""
+        rate = f", at {units.number(copies.gigabytes_per_second)} GB/s" if copies.gigabytes_per_second else ""
         facts.append(
-            f"Copies to the GPU: {copies.per_step:.3g} a step, "
+            f"Copies to the GPU: {units.number(copies.per_step)} a step, "
             f"{size(copies.bytes_per_step)} in {milliseconds(copies.ms_per_step)}"
             f"{rate}; {share(copies.pinned_share)} pinned, {share(copies.blocking_share)} blocking."
         )
@@ -219,9 +220,9 @@ def _patterns(report: Report) -> Iterator[Block]:
         yield Items([pattern.summary for pattern in report.patterns])
 
 
-def _lines(report: Report) -> Iterator[Block]:
+def line_blocks(report: Report) -> Iterator[Block]:
     if report.lines:
-        yield Heading("Lost time by line" if report.steps or report.trace else "Sampled time by line")
+        yield Heading("Sampled time by line" if report.lines[0].kind == "sampled" else "Lost time by line")
         rows = [
             [
                 share(line.share),
@@ -272,19 +273,23 @@ def _ranks(report: Report) -> Iterator[Block]:
             if len(report.ranks) <= MAX_ROWS
             else f"Ranks: the {MAX_ROWS} most waited for, of {len(report.ranks):,}"
         )
-        worst = sorted(report.ranks, key=lambda rank: -(rank.others_wait_for_it or 0))[:MAX_ROWS]
-        rows = [
-            [
-                str(rank.rank),
-                f"{rank.host} {rank.device}".strip(),
-                f"{rank.steps:,}",
-                milliseconds(rank.step_ms),
-                share(rank.waits_for_others),
-                share(rank.others_wait_for_it),
-            ]
-            for rank in sorted(worst, key=lambda rank: rank.rank)
+        yield rank_table(report)
+
+
+def rank_table(report: Report, most: int = MAX_ROWS) -> Table:
+    worst = sorted(report.ranks, key=lambda rank: -(rank.others_wait_for_it or 0))[:most]
+    rows = [
+        [
+            str(rank.rank),
+            f"{rank.host} {rank.device or ''}".strip(),
+            f"{rank.steps:,}" if rank.steps else ABSENT,
+            milliseconds(rank.step_ms),
+            share(rank.waits_for_others),
+            share(rank.others_wait_for_it),
         ]
-        yield Table(["rank", "device", "steps", "each", "waits", "is waited for"], rows)
+        for rank in sorted(worst, key=lambda rank: rank.rank)
+    ]
+    return Table(["rank", "device", "steps", "each", "waits", "is waited for"], rows)
 
 
 def card_time_blocks(report: Report) -> Iterator[Block]:

@@ -39,11 +39,9 @@ def kernel_blocks(trace: Trace) -> Iterator[Block]:
 
 def _table(title: str, column: str, shares: list[Share], name_of: Callable[[Share], str]) -> Iterator[Block]:
     def row(one: Share) -> list[str]:
-        name = name_of(one)
-        name = name if len(name) <= NAME_WIDTH else f"{name[: NAME_WIDTH - 3]}..."
-        return [f"{one.share:.1%}", milliseconds(one.ms), *[f"{one.kernels or 0:,}"] * counted, name]
+        return [f"{one.share:.1%}", milliseconds(one.ms), *[f"{one.kernels or 0:,}"] * counted, name_of(one)]
 
     counted = any(one.kernels for one in shares)
     if rows := [row(one) for one in shares if one.share >= SMALLEST]:
         yield Heading(title)
-        yield Table(["share", "time", *["count"] * counted, column], rows)
+        yield Table(["share", "time", *["count"] * counted, column], rows, NAME_WIDTH)

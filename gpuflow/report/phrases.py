@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpuflow import units
 from gpuflow.advice.narrative import ending
 from gpuflow.advice.words import short_location
-from gpuflow.results import Efficiency, Frame, JobTime, Loader, Report, RunInfo
+from gpuflow.results import Cost, Efficiency, Frame, JobTime, Loader, Report, RunInfo
 
 ABSENT = "-"
 SOME_PADDING = 0.01
@@ -59,10 +59,47 @@ def device_line(report: Report) -> str:
     return f"{count:,} x {used[0].name or 'GPU'}" if count > 1 else used[0].name or "1 GPU"
 
 
-def efficiency_line(efficiency: Efficiency) -> str | None:
-    if not efficiency.tflops or efficiency.tflops < LEAST_TFLOPS:
+def money(amount: float) -> str:
+    return "under 0.01" if 0 < amount < 0.005 else f"{amount:,.2f}"
+
+
+def cost_line(cost: Cost) -> str:
+    energy = f", using {units.number(cost.energy_kwh)} kWh" if cost.energy_kwh else ""
+    held = f"{units.number(cost.gpu_hours)} GPU-hours"
+    if cost.lost_gpu_hours is None or cost.lost_gpu_hours_a_day is None:
+        return f"The job took {held}{energy}."
+    lost = f"{units.number(cost.lost_gpu_hours)} of {held} lost{energy}."
+    if cost.lost_money is None or cost.lost_money_a_day is None:
+        return f"{lost} A day like it loses {units.number(cost.lost_gpu_hours_a_day)}."
+    return (
+        f"{lost} At {money(cost.price or 0)} an hour, that costs {money(cost.lost_money)}, "
+        f"and {money(cost.lost_money_a_day)} for each day like it."
+    )
+
+
+def flops_rate(tflops: float | None) -> str | None:
+    if not tflops or tflops < LEAST_TFLOPS:
         return None
-    rate = f"{efficiency.tflops:,.1f} TFLOP/s" if efficiency.tflops >= 1 else f"{1e3 * efficiency.tflops:.3g} GFLOP/s"
+    return f"{tflops:,.1f} TFLOP/s" if tflops >= 1 else f"{units.number(1e3 * tflops)} GFLOP/s"
+
+
+def key_figures(report: Report) -> dict[str, str]:
+    """By what they count. The terminal's live view and the dashboard lead with these."""
+    cost = report.cost
+    figures = {
+        "a step": report.step_ms and milliseconds(report.step_ms),
+        "samples a second": report.samples_per_second and units.quantity(report.samples_per_second),
+        "tokens a second": report.tokens_per_second and units.quantity(report.tokens_per_second),
+        "MFU": report.efficiency.mfu and units.percent(report.efficiency.mfu),
+        "step" if report.steps == 1 else "steps": report.steps and f"{report.steps:,}",
+        "GPU-hours lost": cost and cost.lost_gpu_hours and units.number(cost.lost_gpu_hours),
+    }
+    return {name: value for name, value in figures.items() if isinstance(value, str)}
+
+
+def efficiency_line(efficiency: Efficiency) -> str | None:
+    if not (rate := flops_rate(efficiency.tflops)):
+        return None
     line = f"{rate}{f' in {efficiency.precision}' if efficiency.precision else ''}"
     if efficiency.mfu is None:
         return f"{line}."

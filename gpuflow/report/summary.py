@@ -37,13 +37,14 @@ _STYLES = {
 
 def summary_lines(report: Report, block: str = "#") -> list[Styled]:
     top, bars, finding = list(_verdict(report)), list(_bars(report, block)), first_finding(report)
-    advice = [("", ""), *_advice(finding, HEIGHT - 3 - len(top) - len(bars))] if finding else []
+    cost = [(line, "") for line in wrap(phrases.cost_line(report.cost), "Cost     ")] if report.cost else []
+    advice = [("", ""), *advice_lines(finding, HEIGHT - 3 - len(top) - len(bars) - len(cost))] if finding else []
     extras = [[(line, "") for line in wrap(text, label)[:3]] for label, text in _extras(report, finding)]
     folder = shlex.quote(phrases.location(Frame(report.run.folder, 0, "")).removesuffix(":0"))
     full = f"Full report: gpuflow report {printable(folder)}"
     footer = [(full if len(full) <= WIDTH else f"Full report: gpuflow report ...{full[34 - WIDTH :]}", "dim")]
-    lines = [*top, *bars * (len(top) + len(bars) + len(advice) <= HEIGHT - 2), *advice, ("", "")]
-    for extra in extras:
+    lines = [*top, *bars * (len(top) + len(bars) + len(advice) + len(cost) <= HEIGHT - 2), *advice, ("", "")]
+    for extra in [cost, *extras]:
         if len(lines) + len(extra) < HEIGHT:
             lines += extra
     return lines + footer
@@ -71,24 +72,24 @@ def _bars(report: Report, block: str) -> Iterator[Styled]:
             yield f"  {name:<14}{share:>4.0%} {block * round(share * BAR)}".rstrip(), COLOURS[name]
 
 
-def _advice(finding: Finding, room: int) -> list[Styled]:
+def advice_lines(finding: Finding, room: int, width: int = WIDTH) -> list[Styled]:
     rows = [row for row in rows_of(finding) if row.brief]
     for dispensable in ("caller", "call", "job", "line"):
-        if sum(len(_drawn(row, finding.cause)) for row in rows) > room:
+        if sum(len(drawn(row, finding.cause, width)) for row in rows) > room:
             rows = [row for row in rows if row.role != dispensable]
-    return [line for row in rows for line in _drawn(row, finding.cause)]
+    return [line for row in rows for line in drawn(row, finding.cause, width)]
 
 
-def _drawn(row: Row, cause: str) -> list[Styled]:
+def drawn(row: Row, cause: str, width: int) -> list[Styled]:
     style, most = _STYLES.get(row.role, ("", 3))
     label = f"{row.label if row.label.istitle() else f'  {row.label}':<9}"
     if row.role == "paste":  # never cut, or it would not be what the gain is for
         if len(texts := row.text.split("\n")) == 1:
-            return [(line, "bold") for line in wrap(row.text, label)]
+            return [(line, "bold") for line in wrap(row.text, label, width=width)]
         return [((" " * 9 if at else label) + printable(text), "bold") for at, text in enumerate(texts)]  # nor wrapped
-    lines = wrap(f"{row.text} [{cause}]" if row.role == "cause" else row.text, label)
+    lines = wrap(f"{row.text} [{cause}]" if row.role == "cause" else row.text, label, width=width)
     if most and len(lines) > most:
-        lines[most - 1] = lines[most - 1][: WIDTH - 3] + "..."
+        lines[most - 1] = lines[most - 1][: width - 3] + "..."
     return [(line, style) for line in lines[:most]]
 
 
@@ -116,13 +117,14 @@ def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
         )
     if report.steps and not (report.trace or died_of_memory(report)):
         yield "Model    ", f"Too small for this GPU? {report.model.answer}" if report.gpu_used else report.model.answer
-    if not (report.steps or report.trace or died_of_memory(report)):
+    if report.verdict == "inconclusive" and not (report.steps or report.trace or died_of_memory(report)):
         yield from (
             ("Busiest  ", f"{line.share:.0%} {phrases.frame_line(line.stack[0])}")
             for line in report.lines[:3]
             if line.stack
         )
-        seen = [device for device in report.devices if device.utilisation is not None][:4]
+        own = [device for device in report.devices if device.ranks] or report.devices
+        seen = [device for device in own if device.utilisation is not None][:4]
         yield from (
             (f"GPU {d.index:<5}", f"{phrases.share(d.utilisation)} utilised, {phrases.size(d.peak_memory_used)} used")
             for d in seen

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from gpuflow.report import document
+from gpuflow.report.finding import first_finding
 from gpuflow.report.full import brief_blocks, report_blocks
 from gpuflow.report.summary import summary_lines
 from gpuflow.results import Report
@@ -41,20 +42,25 @@ class ReportView:
 
     def to_flat_dict(self, prefix: str = "gpuflow/") -> dict[str, float]:
         """Numbers only, as W&B, MLflow and TensorBoard take them. What was not measured is left out."""
-        report, memory = self._report, self._report.memory
+        report, memory, cost = self._report, self._report.memory, self._report.cost
+        first = first_finding(report)
         values: dict[str, float | None] = {
             "steps": report.steps,
             "step_ms": report.step_ms,
             "samples_per_second": report.samples_per_second,
+            "tokens_per_second": report.tokens_per_second,
+            "padding_share": report.efficiency.padding_share,
             "tflops": report.efficiency.tflops,
             "mfu": report.efficiency.mfu,
             "straggler_rank": report.straggler_rank,
-            "findings": len(report.findings),
-            "predicted_speedup": report.findings[0].predicted_speedup if report.findings else None,
+            "findings": len(report.findings) + len(report.efficiency.findings) + len(memory.findings),
+            "predicted_speedup": first.predicted_speedup if first else None,
             "overhead": report.overhead,
+            "memory/allocated": memory.allocated,
             "memory/peak_allocated": memory.peak_allocated,
             "memory/peak_reserved": memory.peak_reserved,
             "memory/findings": len(memory.findings),
+            **{f"cost/{name}": value for name, value in (msgspec.structs.asdict(cost) if cost else {}).items()},
             **{f"breakdown/{name}": share for name, share in report.breakdown.shares().items()},
             **{f"utilisation/rank_{device.ranks[0]}": device.utilisation for device in report.devices if device.ranks},
         }

@@ -18,8 +18,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
+from gpuflow.lifeline import is_alive
 from gpuflow.record import schema
 from gpuflow.record.frames import RawFrame, is_at_work, is_started_by_python, loading_part, phase_of, with_backward_work
 from gpuflow.record.writer import Writer
@@ -143,7 +142,7 @@ class StackSampler:
             self._ending.append(recording)
 
     def follow_worker(self, pid: int, owner: int, loader: int) -> None:
-        living = [worker for worker in self._targets.get((owner, loader), []) if _alive(worker.pid)]
+        living = [worker for worker in self._targets.get((owner, loader), []) if is_alive(worker.pid)]
         self._targets[owner, loader] = [_Target(pid, None), *living]
 
     def observe(self, pid: int, thread: int | None, slot: Slot) -> None:
@@ -177,7 +176,7 @@ class StackSampler:
                 self.refusal = f"py-spy cannot run: {error.strerror}"
 
     def _next_target(self, slot: Slot) -> _Target | None:
-        if not (living := [target for target in self._targets[slot] if _alive(target.pid)]):
+        if not (living := [target for target in self._targets[slot] if is_alive(target.pid)]):
             del self._targets[slot]
             return None
         self._targets[slot] = living[1:] + living[:1]
@@ -199,7 +198,7 @@ class StackSampler:
     def _store(self, recording: _Recording, stopping: bool = False) -> None:
         (trace, complaint), target = recording.take(), recording.target
         if not trace:
-            if not (self._succeeded or stopping) and _alive(target.pid):
+            if not (self._succeeded or stopping) and is_alive(target.pid):
                 self._failures += 1
                 self._began.clear()
                 self._due.clear()
@@ -260,10 +259,3 @@ def _whole(samples: list[Sample]) -> list[Sample]:
         seconds[thread, stack[-1][2]] += end - start
     usual = dict(sorted(seconds, key=seconds.__getitem__))
     return [sample for sample in samples if sample[3][-1][2] == usual[sample[0]]]
-
-
-def _alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

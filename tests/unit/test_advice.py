@@ -5,13 +5,13 @@ import ast
 import pytest
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
-from gpuflow.dashboards.snapshots import Latest, Snapshot
 from support import ROOT
 from synthetic import GIB, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.advice.edits import edits_for
 from gpuflow.analysis.diagnosis import Change, Knob, Origin, Place
+from gpuflow.live.snapshots import Latest, Snapshot
 from gpuflow.record import schema
 from gpuflow.record.events import Flag
 from gpuflow.record.writer import Writer

@@ -12,12 +12,9 @@ import pytest
 import synthetic
 from gpuflow.dashboards import follower as following
 from gpuflow.dashboards.choices import Choices, OtherRuns
-from gpuflow.dashboards.follower import Follower
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
-from gpuflow.dashboards.reading import Reader
 from gpuflow.dashboards.server import create_server
-from gpuflow.dashboards.snapshots import Latest, Snapshot
 from gpuflow.dashboards.standalone import html_report
 from gpuflow.dashboards.tabs import TABS
 from plotly.io.json import to_json_plotly
@@ -29,6 +26,9 @@ from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
 from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes
 from gpuflow.analysis.over_time.levels import Gauge
 from gpuflow.analysis.over_time.timeline import BINS, MOST_BANDS
+from gpuflow.live.follower import Follower
+from gpuflow.live.reading import Reader
+from gpuflow.live.snapshots import Latest, Snapshot
 from gpuflow.record import schema
 from gpuflow.record.folders import create_run
 from gpuflow.record.writer import Writer

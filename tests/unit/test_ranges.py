@@ -5,9 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from gpuflow.dashboards import reading
-from gpuflow.dashboards.reading import Reader
-from gpuflow.dashboards.snapshots import Snapshot
 from growing import Growing
 from support import TESTS
 from synthetic import GIB, STARTUP, write_run
@@ -16,6 +13,9 @@ from gpuflow.advice.advise import advise
 from gpuflow.analysis.over_time import choosing, ledger
 from gpuflow.analysis.rows.track import EVALUATION, MAIN
 from gpuflow.analysis.table.folding import folded
+from gpuflow.live import reading
+from gpuflow.live.reading import Reader
+from gpuflow.live.snapshots import Snapshot
 from gpuflow.record import schema
 from gpuflow.record.reader import Source, dtype_of
 from gpuflow.record.writer import Writer

@@ -25,6 +25,7 @@ from gpuflow.analysis.facts.waiting import Waiting
 from gpuflow.analysis.rows.verdict import breakdown_of
 from gpuflow.analysis.thresholds import (
     LINK_EFFICIENCY,
+    LINK_IS_IN_USE,
     OUTSIDE_WINDOW,
     SAMPLED_ENOUGH,
     STRAGGLER_BLAME,
@@ -173,7 +174,9 @@ class Loop:
         launch = min(map(_position, self._model), default=[])
         in_order = sorted(self.seen, key=lambda stack: (_position(stack) < launch, _position(stack)))
         turn = {stack: len(Doing) + number for number, stack in enumerate(in_order)}
-        early = {Doing.READING_BACK: 0, Doing.LAUNCHING: 1} | ({Doing.COPYING: 0} if assuming.copies_wait else {})
+        early = {Doing.READING_BACK: 0, Doing.LAUNCHING: 1}
+        if assuming.copies_wait or (self.link and self.link[0] < LINK_IS_IN_USE):
+            early[Doing.COPYING] = 0
         early[Doing.IN_THE_MODEL] = 2 if assuming.model_code_waits else len(Doing) + len(turn)
         return np.array([early.get(self.doing[one], turn[one]) if one in turn else 0 for one in self._samples.stacks])
 

@@ -74,6 +74,7 @@ MEASUREMENTS = {
     "stack": "the lines on which time is spent",
     "step": "the detailed steps",
     "thread": "the CPU time of the job's other threads",
+    "tracker": "its figures in the job's own tracker",
     "transform": "the time of each transform",
     "trial": "the trial's early end",
     "unreached": "the stages that the rehearsal did not reach",

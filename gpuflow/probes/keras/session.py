@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from sys import _getframe
 from typing import Any
 
-from gpuflow.probes.core import edges, roots, safety
+from gpuflow.probes.core import edges, roots, safety, trackers
 from gpuflow.probes.core.endings import write_crash
 from gpuflow.probes.core.interfaces import LoaderState
 from gpuflow.probes.core.objects import field
@@ -71,6 +71,7 @@ class Session:
             return probe._timed(self._get_iterator())
 
         patches.apply()
+        trackers.install(self.process)
         patches.splice_once_imported("TensorFlow's input", fetching, "input")
         patches.splice_once_imported("JAX's input", making_iterator, "input")
         patches.wrap_once_imported("Keras epochs", self._epoch_begins, "Keras")

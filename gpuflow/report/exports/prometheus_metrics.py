@@ -25,12 +25,20 @@ def prometheus_metrics(report: Report) -> str:
     add("steps", "Steps recorded for each rank.", report.steps)
     add("step_seconds", "The mean steady step.", seconds(report.step_ms))
     add("samples_per_second", "Throughput over all ranks.", report.samples_per_second)
+    add("tokens_per_second", "Real tokens over all ranks, without padding.", report.tokens_per_second)
+    add("mfu_ratio", "The model's arithmetic as a share of the GPU's peak.", report.efficiency.mfu)
+    add("padding_ratio", "Share of the batches' positions that are padding.", report.efficiency.padding_share)
+    if cost := report.cost:
+        add("held_gpu_hours", "For which the job has had its GPUs.", cost.gpu_hours)
+        add("lost_gpu_hours", "The part of those in which they did not compute.", cost.lost_gpu_hours)
+        add("lost_money", "What that part costs, at the price that was given.", cost.lost_money)
+        add("energy_kilowatt_hours", "Drawn by the job's GPUs.", cost.energy_kwh)
     add("straggler_rank", "The rank that the others wait for.", report.straggler_rank)
     add("hang_seconds", "How long steps have been stopped.", report.hang.seconds if report.hang else None)
     add("overhead_ratio", "The probes' estimated share of the steady state.", report.overhead)
     for name, share in report.breakdown.shares().items():
         add("time_ratio", "Share of the device's time.", share, kind=name)
-    for finding in report.findings:
+    for finding in (*report.findings, *report.efficiency.findings):
         add("predicted_speedup_ratio", "The gain from a fix.", finding.predicted_speedup, cause=finding.cause)
         if basis := finding.gain_basis:
             add("gain_basis_info", "What that gain rests on.", 1, cause=finding.cause, basis=basis)

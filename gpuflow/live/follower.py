@@ -11,11 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gpuflow.errors import GpuflowError
+from gpuflow.errors import describe
+from gpuflow.live.reading import Reader
+from gpuflow.live.snapshots import Latest, Snapshot
 from gpuflow.record import schema
-
-from .reading import Reader
-from .snapshots import Latest, Snapshot
 
 PERIOD, LONGEST_PERIOD = 2.0, 30.0
 SHARE_OF_BUSY_CORES = 0.004  # that watching may use, where the job leaves no core free
@@ -28,9 +27,9 @@ FIRST_VERDICT = 120.0  # seconds in which it is looked for at the full rate
 
 
 class Follower:
-    def __init__(self, locate: Callable[[], Path]) -> None:
-        """`locate` gives the run's folder, and is asked again for each update."""
-        self.locate, self.latest = locate, Latest()
+    def __init__(self, locate: Callable[[], Path], share_of_a_core: float | None = None) -> None:
+        """`locate` gives the run's folder, and is asked again for each update. It may be held to a share of a core."""
+        self.locate, self.latest, self._share = locate, Latest(), share_of_a_core
         self.checked = time.monotonic()  # when the latest snapshot was last known to be current
         self.shown = threading.Event()  # a browser has drawn a figure
         self.ended = False  # the job has, and the latest snapshot is the last
@@ -91,7 +90,8 @@ class Follower:
                 self._renew()
             # With the answers to browsers. Opening a page or zooming costs more, but only once.
             cost, used = time.process_time() - used, time.process_time()
-            period, earlier_cost = _period(self.latest.snapshot, min(cost, earlier_cost)), cost
+            period = max(_period(self.latest.snapshot, min(cost, earlier_cost)), cost / (self._share or np.inf))
+            earlier_cost = cost
             if self.latest.problem:  # the next attempt starts from nothing, which on a large run takes long
                 period = max(PERIOD, RETRY_AFTER * (time.monotonic() - began))
             with self._changed:
@@ -122,7 +122,7 @@ class Follower:
             if self._reader and not (self._reader.folder / schema.MANIFEST).exists():
                 problem = "The run's folder was deleted or moved."
             else:
-                problem = str(error) if isinstance(error, GpuflowError) else "The run is damaged, and cannot be read."
+                problem = describe(error, self._reader.damage if self._reader else ())
             self._reader = self._reader and Reader(self._reader.folder)
             if problem != self.latest.problem:
                 self._publish(self.latest.snapshot, problem)

@@ -10,12 +10,11 @@ from gpuflow.advice.advise import AdvisedRun, advise_from
 from gpuflow.analysis.facts.status import run_info
 from gpuflow.analysis.over_time.choosing import MOST_PROCESSES, telling_excerpt, telling_processes
 from gpuflow.analysis.over_time.ledger import Ledger
+from gpuflow.live.snapshots import LastRange, Past, Snapshot
 from gpuflow.record import events, schema
 from gpuflow.record.excerpt import ALL_TIME, Excerpt
 from gpuflow.record.reader import Run, Window
 from gpuflow.results import RunInfo
-
-from .snapshots import LastRange, Past, Snapshot
 
 # Up to these a run is analysed whole. A live one is read again and again, so its limits are lower.
 ROWS_OF_A_LIVE_RUN, ROWS_OF_AN_ENDED_RUN = 60_000, 1_000_000
@@ -56,6 +55,10 @@ class Reader:
         (self.folder / schema.MANIFEST).stat()  # a run deleted meanwhile reads as an empty one
         self._sizes_at_its_end = sizes
         yield self._last
+
+    @property
+    def damage(self) -> set[str]:
+        return self._run.warnings if self._run else set()
 
     @property
     def _recent(self) -> AdvisedRun | None:

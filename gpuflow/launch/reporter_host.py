@@ -1,0 +1,82 @@
+"""Starts the process that says the verdict once it has settled, and that works out the figures for trackers.
+
+It is a process so that its analysis holds up no sampler and no signal, and gives its memory back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+
+from gpuflow.errors import GpuflowError
+from gpuflow.launch.command import users_environment, users_python
+from gpuflow.launch.node import Node
+from gpuflow.probes.interpreters import python_command
+from gpuflow.record.environment import TRACKER_NAMES
+
+FIRST_LOOK, FIRST_LOOK_WHEN_ATTACHED, FIRST_FIGURES = 15.0, 7.0, 2.0  # seconds after the first step
+_MODULES = {"tensorboard": ("tensorboard", "tensorboardX")}
+# A folder of the same name, as W&B makes in the working folder, has no origin.
+_FINDS_ONE = """import importlib.util, sys
+found = any(getattr(importlib.util.find_spec(name), "origin", None) for name in sys.argv[1:])
+sys.exit(0 if found else 3)"""
+
+
+def require_trackers(trackers: Sequence[str], command: Sequence[str], say: Callable[[str], None]) -> None:
+    """A shell script may switch to another environment, so its job is not refused."""
+    environment = users_environment()
+    own = python_command(command, environment)
+    python = own[0] if own else users_python()
+    for name in trackers:
+        asking = [python, "-c", _FINDS_ONE, *_MODULES.get(name, [name])]
+        if subprocess.run(asking, env=environment, stdin=subprocess.DEVNULL, capture_output=True).returncode == 3:
+            problem = f"--log-to {name}: {TRACKER_NAMES[name]} is not installed for {python}."
+            if own:
+                raise GpuflowError(f"{problem} Install it with `pip install {name}`, or leave the option out.")
+            say(f"{problem} Nothing will be logged, unless the command uses another Python.")
+
+
+class ReporterHost:
+    def __init__(self, node: Node, say: Callable[[str], None]) -> None:
+        self._node, self._say, self._lock = node, say, threading.Lock()
+        self._first_look = FIRST_LOOK_WHEN_ATTACHED if node.options.mode == "attach" else FIRST_LOOK
+        self._delay = FIRST_FIGURES if node.options.trackers else self._first_look
+        self._ended = threading.Event()
+        self._process: subprocess.Popen[bytes] | None = None
+        self.has_steps = False
+        self.logged: set[str] = set()
+
+    def hear(self, note: str) -> None:
+        if note == "rank" and not self.has_steps:
+            self.has_steps = True
+            threading.Thread(target=self._report, name="gpuflow-reporter", daemon=True).start()
+        elif note.startswith("logged to "):
+            self.logged.add(note.removeprefix("logged to "))
+
+    def close(self) -> None:
+        with self._lock:
+            self._ended.set()
+            if self._process:
+                self._process.kill()
+                self._process.wait()
+
+    def _report(self) -> None:
+        self._ended.wait(self._delay)
+        figures_in = self._node.folder if self._node.options.trackers else ""
+        arguments = [str(self._node.run), figures_in, str(self._first_look), str(self._delay)]
+        with self._lock, contextlib.suppress(OSError):
+            if not self._ended.is_set():
+                # Started elsewhere, so that no file in the user's folder shadows a module.
+                self._process = subprocess.Popen(
+                    [sys.executable, "-m", "gpuflow.live.reporter", *arguments],
+                    stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True,
+                    cwd=os.path.dirname(os.__file__), env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                )  # fmt: skip
+        if self._process:
+            with self._process:
+                for line in self._process.stdout or ():
+                    self._say(line.decode(errors="replace").strip())

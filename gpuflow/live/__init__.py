@@ -1,0 +1,1 @@
+"""Follows a run as it grows, for the dashboard, the terminal and the job's trackers."""

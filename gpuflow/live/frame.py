@@ -1,0 +1,283 @@
+"""One screen of `gpuflow top`. Each section has several lengths, and the most telling ones grow first."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from rich.cells import cell_len
+from rich.text import Text
+
+from gpuflow import units
+from gpuflow.advice.narrative import died, ending, title
+from gpuflow.live.meters import Meter, Series, meters_of
+from gpuflow.live.snapshots import Latest, Snapshot
+from gpuflow.record.reader import Array
+from gpuflow.report import phrases
+from gpuflow.report.document import as_text, wrap
+from gpuflow.report.finding import Row, first_finding, rows_of
+from gpuflow.report.full import rank_table
+from gpuflow.report.summary import COLOURS, advice_lines, drawn
+from gpuflow.results import Report
+from gpuflow.units import printable
+
+SECONDS_A_COLUMN, LONGEST_OF_AN_ENDED_RUN = 2.0, 3600.0
+NARROWEST_TEXT = 20  # below it, lines are cut and not wrapped
+BESIDE_THE_CHARTS = 27  # columns, for a meter's two figures and the gaps
+Lines = list[Text]
+# The order in which sections get their next length.
+_GROWTH = [
+    "verdict",
+    "alerts",
+    "change",
+    "meters",
+    "shares",
+    "title",
+    "footer",
+    "figures",
+    "lines",
+    "ranks",
+    "verdict",
+    "alerts",
+    "meters",
+    "change",
+    "change",
+    "lines",
+    "figures",
+    "ranks",
+    "meters",
+    "lines",
+    "meters",
+    "change",
+]
+
+
+class Glyphs(NamedTuple):
+    levels: str
+    rule: str
+    dot: str
+
+
+UNICODE, ASCII = Glyphs(" ▁▂▃▄▅▆▇█", "─", "·"), Glyphs(" ..::--=#", "-", "|")
+_FILLS = dict(zip(COLOURS, "dt#hc"))  # so that the classes stay apart without colour
+
+
+class Screen(NamedTuple):
+    width: int
+    height: int
+    glyphs: Glyphs = UNICODE
+    has_colour: bool = True
+    footer: str = ""
+
+    @property
+    def text_width(self) -> int:
+        return max(self.width, NARROWEST_TEXT)
+
+    def wrapped(self, text: str, style: str = "", first: str = "") -> Lines:
+        return [Text(line, style) for line in wrap(text, first, width=self.text_width)]
+
+    def heading(self, text: str) -> Text:
+        rule = self.glyphs.rule
+        return Text.assemble((f"{rule} ", "dim"), (text, "bold"), (" " + rule * (self.width - len(text) - 3), "dim"))
+
+
+def frame_of(latest: Latest, screen: Screen) -> Lines:
+    snapshot = latest.snapshot
+    if snapshot is None or snapshot.read is not None:
+        progress = f" {snapshot.read:.0%} of it is read." if snapshot else ""
+        lines = screen.wrapped(latest.problem or f"Reading the run.{progress}")[: screen.height]
+    else:
+        lines = _fitted(_sections(snapshot, latest.problem, screen), screen.height)
+    for line in lines:
+        line.truncate(screen.width, overflow="ellipsis" if screen.glyphs is UNICODE else "crop")
+    return lines
+
+
+def _fitted(sections: dict[str, Iterator[Lines]], height: int) -> Lines:
+    shown: dict[str, Lines] = {name: [] for name in sections}
+    for name in _GROWTH:
+        longer = next(sections[name], shown[name])
+        if sum(map(len, (shown | {name: longer}).values())) <= height:
+            shown[name] = longer
+    return [line for lines in shown.values() for line in lines]
+
+
+def _sections(snapshot: Snapshot, problem: str | None, screen: Screen) -> dict[str, Iterator[Lines]]:
+    """From top to bottom."""
+    report = snapshot.report
+    colour = COLOURS.get(report.verdict.removesuffix("-bound"), "")
+    is_waiting = report.verdict == "inconclusive" and report.run.state == "running"
+    verdict = screen.wrapped(
+        f"{'NO VERDICT YET' if is_waiting else title(report).upper()}. {report.headline}", f"bold {colour}"
+    )
+    alerts = [screen.wrapped(text, "bold red", f"{label:<9}") for label, text in _alerts(report, problem)]
+    return {
+        "title": iter([[_title(report, screen)]]),
+        "verdict": iter([verdict[:1], verdict[:4]]),
+        "shares": iter([_shares(report, screen)]),
+        "figures": _figures(report, screen),
+        "alerts": iter([[alert[0] for alert in alerts], [line for alert in alerts for line in alert[:3]]]),
+        "meters": _meters(snapshot, screen),
+        "change": _change(report, screen),
+        "ranks": _ranks(report, screen),
+        "lines": _lines(report, screen),
+        "footer": iter([[Text(printable(screen.footer), "dim")] * bool(screen.footer)]),
+    }
+
+
+def _title(report: Report, screen: Screen) -> Text:
+    run, is_live = report.run, report.run.state == "running"
+    seconds = max(run.seconds, time.time() - run.started) if is_live else run.seconds
+    state = f" {'live' if is_live else ending(run)} {screen.glyphs.dot} {units.duration(seconds)}"
+    command = Text(printable(phrases.command_line(run)), "dim")
+    command.truncate(max(0, screen.width - len("gpuflow ") - len(state)), pad=True, overflow="crop")
+    return Text.assemble(("gpuflow ", "bold"), command, (state, "green" if is_live else "red" if died(run) else ""))
+
+
+def _alerts(report: Report, problem: str | None) -> Iterator[tuple[str, str]]:
+    if problem:
+        yield "Stale", f"{problem} This is its last known state."
+    if report.hang:
+        yield "Hang", report.hang.summary
+    if report.run.error and died(report.run):
+        yield "Error", report.run.error
+    for finding in report.memory.findings[:2]:
+        if finding is not first_finding(report):
+            yield "Leak" if finding.cause == "leak" else "Memory", finding.summary
+
+
+def _shares(report: Report, screen: Screen) -> Lines:
+    if report.verdict == "inconclusive":
+        return []
+    shares = {name: share for name, share in report.breakdown.shares().items() if round(share, 2)}
+    fills = dict.fromkeys(shares, screen.glyphs.levels[-1]) if screen.has_colour else _FILLS
+    key = Text("  ").join(Text(f"{name} {share:.0%}", COLOURS[name]) for name, share in shares.items())
+    room = max(0, screen.width - key.cell_len - 2)
+    ends = np.round(room * np.cumsum([0, *shares.values()]) / sum(shares.values())).astype(int)
+    bar = (Text(fills[name] * int(cells), COLOURS[name]) for name, cells in zip(shares, np.diff(ends)))
+    return [Text.assemble(key, "  ", *bar)]
+
+
+def _figures(report: Report, screen: Screen) -> Iterator[Lines]:
+    parts = [Text.assemble((value, "bold"), " ", (name, "dim")) for name, value in phrases.key_figures(report).items()]
+    lines: Lines = []
+    for part in parts:
+        if lines and lines[-1].cell_len + 3 + part.cell_len <= screen.width:
+            lines[-1] = Text.assemble(lines[-1], (f" {screen.glyphs.dot} ", "dim"), part)
+        else:
+            lines.append(part)
+    yield lines[:1]
+    cost = report.cost
+    yield lines + (screen.wrapped(phrases.cost_line(cost), "dim") if cost and cost.price is not None else [])
+
+
+def _meters(snapshot: Snapshot, screen: Screen) -> Iterator[Lines]:
+    run = snapshot.report.run
+    span = SECONDS_A_COLUMN * screen.width * 3 / 4 if run.state == "running" else LONGEST_OF_AN_ENDED_RUN
+    meters = meters_of(snapshot, max(0.0, run.seconds - span))
+    if not (meters := [meter for meter in meters if len(meter.busy[0]) or len(meter.used[0])]):
+        return
+    end = max(float(times[-1]) for meter in meters for times, _ in (meter.busy, meter.used) if len(times))
+    window = max(0.0, end - span), end
+    what = "CPU load and RAM" if meters[0].name == "CPU" else "Utilisation and memory"
+    name_width = max(cell_len(meter.name) for meter in meters)
+    for most, rows in ((2, 1), (len(meters), 1), (len(meters), 2), (len(meters), max(2, 6 // len(meters)))):
+        shown = sorted(meters, key=lambda meter: meter.busy[1].mean() if len(meter.busy[1]) else 0)[:most]
+        which = f", of the {most} least busy" * (most < len(meters))
+        yield [
+            screen.heading(f"{what} over the last {units.duration(window[1] - window[0])}{which}"),
+            *(
+                line
+                for meter in meters
+                if any(meter is one for one in shown)
+                for line in _meter(meter, name_width, window, rows, screen)
+            ),
+        ]
+
+
+def _meter(meter: Meter, name_width: int, window: tuple[float, float], rows: int, screen: Screen) -> Lines:
+    room = max(0, screen.width - name_width - BESIDE_THE_CHARTS)
+    busy = _columns(meter.busy, window, room - room // 4)
+    used = _columns(meter.used, window, room // 4) / (meter.size or meter.used[1].max(initial=1))
+    latest = meter.busy[1][meter.busy[0] >= window[1] - SECONDS_A_COLUMN]
+    memory = phrases.size(meter.used[1][-1] if len(meter.used[1]) else None) + f"/{units.size(meter.size)}" * bool(
+        meter.size
+    )
+    labels = printable(meter.name), phrases.share(float(latest.mean()) if len(latest) else None), memory
+    lines = []
+    for row in reversed(range(rows)):
+        name, share, size = ("", "", "") if row else labels
+        charts = (
+            Text(_chart_row(values, row, rows, screen.glyphs), colour)
+            for values, colour in ((busy, "green"), (used, "steel_blue"))
+        )
+        lines.append(
+            Text.assemble(f"{name:<{name_width}} ", next(charts), (f"{share:>5}  ", "bold"), next(charts), f" {size}")
+        )
+    return lines
+
+
+def _columns(series: Series, window: tuple[float, float], count: int) -> Array:
+    """The mean in each. One without a reading has the last before it, or NaN."""
+    times, values = series
+    cuts = np.searchsorted(times, np.linspace(*window, count + 1), "right")
+    sums, counts = np.diff(np.r_[0, np.cumsum(values)][cuts]), np.diff(cuts)
+    return np.asarray(np.where(counts > 0, sums / np.maximum(counts, 1), np.r_[np.nan, values][cuts[1:]]))
+
+
+def _chart_row(shares: Array, row: int, rows: int, glyphs: Glyphs) -> str:
+    """Row 0 is the lowest. It draws 0 as a thin line, so that an idle GPU does not look like a missing one."""
+    top = len(glyphs.levels) - 1
+    levels = np.clip(np.round(np.nan_to_num(shares) * rows * top) - row * top, 0 if row else 1, top)
+    return "".join(glyphs.levels[int(level)] for level in np.where(np.isnan(shares), 0, levels))
+
+
+def _change(report: Report, screen: Screen) -> Iterator[Lines]:
+    def styled(lines: Iterable[tuple[str, str]]) -> Lines:
+        return [screen.heading("What to change first"), *(Text(line, style) for line, style in lines)]
+
+    if (finding := first_finding(report)) is None:
+        if report.verdict != "inconclusive":
+            yield styled([("gpuflow found no change that would gain 5%.", "")])
+        return
+    width, rows = screen.text_width, [row for row in rows_of(finding) if row.brief]
+    cause, *rest = (row for row in rows if row.role in ("cause", "where", "paste", "fix"))
+    # An edit is never shown without what must be read beside it, or a word that there is such a thing.
+    warning = [Row("note", "Note", "Read the notes in `gpuflow report` before you make it.")] * bool(finding.notes)
+    edit = [row for row in rest if row.role != "fix"] or rest[:1]
+    yield styled(line for row in (*edit, *warning) for line in drawn(row, finding.cause, width))
+    gain = [row for row in rows if row.role == "gain"]
+    yield styled(line for row in (cause, *edit, *warning, *gain) for line in drawn(row, finding.cause, width))
+    yield styled(advice_lines(finding, 0, width))
+    yield styled(advice_lines(finding, screen.height, width))
+
+
+def _ranks(report: Report, screen: Screen) -> Iterator[Lines]:
+    if len(report.ranks) <= 1:
+        return
+    late, count = report.straggler_rank, f"{len(report.ranks):,} ranks"
+    outcome = (
+        "none holds the others up"
+        if late is None
+        else f"the others wait for rank {late}, which is {report.straggler_doing}"
+    )
+    heading = screen.heading(count if report.verdict == "inconclusive" else f"{count}: {outcome}")
+    yield [heading]
+    header, *rows = as_text([rank_table(report, max(2, screen.height // 6))]).split("\n")
+    yield [heading, Text(header, "dim"), *map(Text, rows)]
+
+
+def _lines(report: Report, screen: Screen) -> Iterator[Lines]:
+    rows = [
+        Text.assemble(
+            (f"{line.share:>4.0%} ", "bold"),
+            (f"{line.kind:<9}", COLOURS.get(line.kind, "dim")),
+            printable(phrases.frame_line(line.stack[0]) if line.stack else line.library_call or ""),
+        )
+        for line in report.lines
+    ]
+    for most in (1, 3, len(rows)) if rows else ():
+        name = "Busiest lines" if report.lines[0].kind == "sampled" else "Lines that lose time"
+        yield [screen.heading(name), *rows[:most]]
