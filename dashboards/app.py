@@ -20,11 +20,12 @@ from gpuflow.live.snapshots import Latest
 
 from .cards import Content, Tab
 from .choices import Choices, OtherRuns
-from .header import alert, header, run_line
+from .ending import farewell
+from .header import header, run_line
 from .layout import CONTROLS, first_view, page
 from .markup import as_html
-from .stages import stages_card
 from .tabs import TABS
+from .whole_run import whole_run_cards
 
 Property = tuple[str, str]  # a component's id, and the name of one of its properties
 Values = dict[Property, Any]
@@ -89,9 +90,8 @@ def add_dashboard(server: Flask, follower: Follower, others: OtherRuns) -> None:
 def whole_page(latest: Latest, others: OtherRuns) -> dict[str, dict[str, Any]]:
     """The properties of every part of the page, by its id, for a page that will have no server to ask."""
     values, properties = _header(latest, Choices({})), defaultdict[str, dict[str, Any]](dict)
-    if latest.report and latest.report.run.state == "running":
-        text = "The job has ended on this machine, but was still running on others. This is its last known state."
-        values["header", "children"].insert(0, alert("Not final", text))
+    title, text = farewell(latest.snapshot)
+    values |= {("farewell-title", "children"): title, ("farewell", "children"): f"{text} To see more, use "}
     for tab in TABS:
         values |= {} if tab.needs_server else _tab(tab, latest, Choices({}, others))
     for (identity, name), value in values.items():
@@ -106,7 +106,7 @@ def _header(latest: Latest, choices: Choices) -> Values:
         return {
             ("header", "children"): header(latest, choices.window),
             ("run-line", "children"): run_line(snapshot.report) if snapshot else [],
-            ("stages", "children"): stages_card(latest.report),
+            ("stages", "children"): whole_run_cards(latest.report),
             ("reopen", "children"): shlex.join(reopen),
             ("open-trials", "hidden"): not (snapshot and snapshot.tuning),
         }

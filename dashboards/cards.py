@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gpuflow.errors import GpuflowError
+from gpuflow.errors import GpuflowError, describe
 from gpuflow.live.snapshots import Snapshot
 
 from .choices import Choices
@@ -44,10 +44,8 @@ class Tab:
             if snapshot is None or (snapshot.read is not None and not self.in_preview):
                 raise GpuflowError("This appears once the run has been read.")
             return self.fill(snapshot, choices)
-        except GpuflowError as error:
-            problem = str(error)
         except Exception as error:  # the other tabs must still be shown
-            problem = f"This cannot be shown, perhaps because the run is damaged ({type(error).__name__})."
+            problem = describe(error, snapshot.analysis.evidence.run.warnings if snapshot else ())
         return {self.cards[0].name: Content(text=empty(problem))}
 
 

@@ -5,10 +5,46 @@ from __future__ import annotations
 import threading
 import time
 
+from gpuflow.lifeline import is_alive
 from gpuflow.live.follower import Follower
+from gpuflow.live.snapshots import Snapshot
+from gpuflow.record import events
+from gpuflow.record.folders import host_name
+from gpuflow.record.reader import Source
 
 LONGEST_POLL = 10.0  # seconds for which a page's question is held open, when there is no news
 PATIENCE = 3.0  # for a page to ask for the final report. It may have been closed, or be asleep.
+
+
+def farewell(snapshot: Snapshot | None) -> tuple[str, str]:
+    """Why the page gets no more news. The server ends with its launcher, which need not be when the job ends."""
+    ended = "The job has ended", "This page holds its final report."
+    if snapshot is None:
+        return ended
+    run, last_state = snapshot.analysis.evidence.run.whole, "This is its last known state."
+    here = [node for node in run.nodes if node.host == host_name()]
+    if any(header.mode == "attach" for node in here for header in node.all(events.Node)):
+        return ("gpuflow has stopped watching", f"The job goes on. {last_state}") if _job_lives(here) else ended
+    unfinished = [node for node in run.nodes if not node.last(events.Exit)] * (snapshot.report.run.state != "finished")
+    killed = [node for node in unfinished if node in here and not is_alive(_launcher(node))]
+    if _job_lives(killed):
+        return "gpuflow was stopped", f"The job goes on, and its steps are still recorded. {last_state}"
+    if killed:
+        return "The job was killed", f"So was gpuflow, which could not record how it ended. {last_state}"
+    return (
+        ("Not final", f"This part of the job has ended, but others were still running. {last_state}")
+        if unfinished and snapshot.report.run.state == "running"
+        else ended
+    )
+
+
+def _launcher(node: Source) -> int:
+    digits = node.folder.name.removeprefix(f"{node.host}-").partition("-")[0]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def _job_lives(nodes: list[Source]) -> bool:
+    return any(is_alive(one.pid) for node in nodes for one in node.all(events.Member) if one.role != "worker")
 
 
 class Pages:

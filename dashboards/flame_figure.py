@@ -8,19 +8,21 @@ from collections.abc import Mapping
 
 from gpuflow import units
 from gpuflow.analysis.facts import lines
+from gpuflow.record.reader import Window
 from gpuflow.results import CLASSES
+from gpuflow.units import printable
 
 from . import plotting
-from .plotting import CLASS_COLOURS, GREY, SKY, Figure, label
+from .plotting import CLASS_COLOURS, GREY, SKY, Figure
 
 SMALLEST_SHARE, MOST_BOXES = 0.002, 500
-ROW_HEIGHT = 40
 
 Box = tuple[str, str]  # its name, and its line of source
 Trail = tuple[Box, ...]
 
 
-def flame_figure(title: str, by_class: Mapping[str, lines.Weights]) -> Figure | None:
+def flame_figure(title: str, by_class: Mapping[str, lines.Weights], window: Window | None) -> Figure | None:
+    """For assets/flame.js, which closes an opened box when the `window` changes."""
     totals: dict[Trail, float] = defaultdict(float)
     for kind, weights in by_class.items():
         for stack, seconds in weights.items():
@@ -33,32 +35,19 @@ def flame_figure(title: str, by_class: Mapping[str, lines.Weights]) -> Figure | 
     # A parent is never smaller than its child, and wins a tie, so no box is left without one.
     trails = sorted(totals, key=lambda trail: (-totals[trail], len(trail)))[:MOST_BOXES]
     trails = [trail for trail in trails if totals[trail] >= SMALLEST_SHARE * whole]
-    own = {trail: totals[trail] for trail in trails}
-    for trail in trails[1:]:
-        own[trail[:-1]] -= totals[trail]
-    amounts = [f"{units.duration(totals[trail])}, {units.percent(totals[trail] / whole)}" for trail in trails]
-    trace = {
-        "type": "icicle",
-        "ids": [str(hash(trail)) for trail in trails],  # the same in each update, so that an opened box stays open
-        "parents": [str(hash(trail[:-1])) if len(trail) > 1 else "" for trail in trails],
-        "values": [max(0.0, own[trail]) for trail in trails],
-        "labels": [label(trail[-1][0]) for trail in trails],
-        "text": amounts,
-        "hovertext": [
-            "<br>".join(filter(None, (*map(label, trail[-1]), amount))) for trail, amount in zip(trails, amounts)
-        ],
-        "hoverinfo": "text",
-        "texttemplate": "<b>%{label}</b>  %{text}",
-        "textposition": "middle left",
-        "textfont": {"color": "#10151D", "size": 12},
-        "tiling": {"orientation": "v", "pad": 1},
-        "marker": {"colors": [_colour(trail) for trail in trails], "line": {"width": 0}},
-        "leaf": {"opacity": 1},
-        "pathbar": {"visible": False},
-        "uirevision": "kept",
-    }
-    height, legible = ROW_HEIGHT * max(map(len, trails)), {"minsize": 11, "mode": "hide"}
-    return plotting.figure([trace], height, margin=dict.fromkeys("lrtb", 0), uniformtext=legible)
+    boxes = [
+        {
+            "id": str(hash(trail)),  # the same in each update, so that an opened box stays open
+            "parent": str(hash(trail[:-1])) if len(trail) > 1 else None,
+            "name": printable(trail[-1][0]),
+            "source": printable(trail[-1][1]),
+            "seconds": totals[trail],
+            "amount": f"{units.duration(totals[trail])}, {units.percent(totals[trail] / whole)}",
+            "colour": _colour(trail),
+        }
+        for trail in trails
+    ]
+    return {"boxes": boxes, "scope": str(window)}
 
 
 def _boxes(stack: lines.Stack) -> list[Box]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from gpuflow import units
 from gpuflow.advice.narrative import died_of_memory, ending, title, was_stopped
 from gpuflow.advice.words import short_location
-from gpuflow.errors import GpuflowError
+from gpuflow.errors import describe
 from gpuflow.live.snapshots import Latest, Snapshot
 from gpuflow.report import phrases
 from gpuflow.report.finding import Badge, Row, badge_of, first_finding, rows_of
@@ -48,8 +48,11 @@ def header(latest: Latest, window: tuple[float, float] | None = None) -> list[El
         return [*problem, *_ending(snapshot.report), *_preview(snapshot)]
     try:
         report = snapshot.within(window).report
-    except GpuflowError as error:
-        return [*problem, _waiting("This range cannot be shown", str(error))]
+    except Exception as error:
+        return [
+            *problem,
+            _waiting("This range cannot be shown", describe(error, snapshot.analysis.evidence.run.warnings)),
+        ]
     tuning = snapshot.tuning if window is None else None
     fix = (
         _tuned(list(change_rows(tuning)), tuning.speedup, tuning.speedup_range)
@@ -98,7 +101,7 @@ def _alerts(report: Report, selected: Report) -> Iterator[Element]:
         if finding is not first_finding(selected):
             yield alert("Memory leak" if finding.cause == "leak" else "Memory", finding.summary)
     if warnings := selected.warnings:
-        more = f" The Report tab has {len(warnings) - 1} more." if len(warnings) > 1 else ""
+        more = f" The full report has {len(warnings) - 1} more." if len(warnings) > 1 else ""
         yield alert("Note", warnings[0] + more, "mild")
 
 
@@ -110,13 +113,7 @@ def _verdict(report: Report, window: tuple[float, float] | None) -> Element:
     verdict = tag("span", "", "no verdict yet" if waiting else name, id="verdict")
     straggler = report.straggler_rank
     parts = [(f"{name} {units.percent(s)}", s, _COLOURS[name]) for name, s in report.breakdown.shares().items()]
-    figures = {
-        "step": report.step_ms and phrases.milliseconds(report.step_ms),
-        "samples a second": report.samples_per_second and units.quantity(report.samples_per_second),
-        "MFU": report.efficiency.mfu and units.percent(report.efficiency.mfu),
-        "steps": report.steps and f"{report.steps:,}",
-        "device": phrases.device_line(report),
-    }
+    figures = phrases.key_figures(report) | {"device": phrases.device_line(report)}
     return tag(
         "section",
         "card verdict",

@@ -15,6 +15,7 @@ from .markup import Element, empty, tag
 from .tabs import TABS
 
 CONTROLS = ("rank", "cores", "gpu_speed", "prefetch_factor", "pin_memory", "persistent_workers", "other", "log")
+_KEPT: dict[str, Any] = {"persistence": True, "persistence_type": "session"}  # through a reload
 
 
 def first_view(latest: Latest) -> Element:
@@ -29,16 +30,19 @@ def page(latest: Latest, others: OtherRuns) -> html.Div:
         html.Span(id="age", className="state"),
         html.Button("Theme", id="theme", title="Switch between light and dark"),
     ]
-    lost = "The page keeps trying, and will catch up. If the job has ended meanwhile, see all of it with "
-    ended = "This page holds its final report. To select ranges or try other settings, use "
-    offline = [
-        html.Strong(
-            [html.Span("No connection", className="when-lost"), html.Span("The job has ended", className="when-ended")]
-        ),
-        html.Span(
-            [html.Span(lost, className="when-lost"), html.Span(ended, className="when-ended"), html.Code(id="reopen")]
-        ),
+    lost = "The page will catch up if the connection comes back. If gpuflow has ended, open the new address from "
+    refused = "This address no longer works. Open the one that gpuflow printed as it started again, or get one from "
+    titles = [
+        html.Span("No connection", className="when-lost"),
+        html.Span("The dashboard was restarted", className="when-refused"),
+        html.Span(id="farewell-title", className="when-ended"),
     ]
+    texts = [
+        html.Span(lost, className="when-lost"),
+        html.Span(refused, className="when-refused"),
+        html.Span(id="farewell", className="when-ended"),
+    ]
+    offline = [html.Strong(titles), html.Span([*texts, html.Code(id="reopen")])]
     buttons = [
         html.Button(tab.title, id=f"open-{tab.name}", value=tab.name, className="opener", hidden=tab.name == "trials")
         for tab in TABS
@@ -83,13 +87,16 @@ def _card(card: Card) -> html.Section:
 def _controls(others: OtherRuns) -> dict[str, list[Any]]:
     def number(name: str, title: str, placeholder: str = "as run") -> html.Label:
         """A box for text: one for numbers would send odd input as if it were empty."""
-        return html.Label([title, dcc.Input(id=name, type="text", placeholder=placeholder, debounce=0.3)])
+        return html.Label([title, dcc.Input(id=name, type="text", placeholder=placeholder, debounce=0.3, **_KEPT)])
 
     def switch(name: str) -> html.Div:
-        return html.Div([name, dcc.RadioItems(["as run", "on", "off"], "as run", id=name, inline=True)])
+        return html.Div([name, dcc.RadioItems(["as run", "on", "off"], "as run", id=name, inline=True, **_KEPT)])
 
     runs = list(others.folders())
-    hint = "Drag to select a range, which every tab then follows. Double-click to clear it."
+    hint = (
+        "Drag to select a range, which every tab then follows, and double-click to clear it. "
+        "Or tab to the chart, and use + and -, the arrows and Escape."
+    )
     paste = "Paste an out-of-memory error, or a whole log. It goes only to this gpuflow process."
     return {
         "timeline": [
@@ -105,7 +112,7 @@ def _controls(others: OtherRuns) -> dict[str, list[Any]]:
             switch("persistent_workers"),
         ],
         "compare": [
-            html.Div(["Compare with", dcc.Dropdown(runs, next(iter(runs), None), id="other", clearable=False)])
+            html.Div(["Compare with", dcc.Dropdown(runs, next(iter(runs), None), id="other", clearable=False, **_KEPT)])
         ],
         "explain": [dcc.Textarea(id="log", placeholder=paste, spellCheck=False)],
     }

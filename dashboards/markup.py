@@ -9,19 +9,27 @@ from typing import Any
 from dash import html
 from dash.development.base_component import Component as Element
 
-from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table
+from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Table, code_spans
 
 __all__ = ["Element", "as_html", "copyable", "empty", "facts", "from_blocks", "note", "shares_bar", "tag"]
 Child = Element | str | None
+MOST_COLUMNS_ON_A_PHONE = 3  # with more, each row becomes a block of its own there
+_PROSE = ("p", "li", "span", "h1", "h2")
 
 
 def tag(name: str, classes: str = "", /, *children: Child, **properties: Any) -> Element:
     """A child that is None or empty is left out."""
     properties |= {"className": classes} if classes else {}
     kept = [child for child in children if child is not None and child != ""]
+    if name in _PROSE:
+        kept = [part for child in kept for part in (_with_code(child) if isinstance(child, str) else [child])]
     # Otherwise Dash renders an element again at each click, which undoes a selection of its text.
     element: Element = getattr(html, name.capitalize())(kept, disable_n_clicks=True, **properties)
     return element
+
+
+def _with_code(text: str) -> list[Element | str]:
+    return [tag("code", "", part) if at % 2 else part for at, part in enumerate(code_spans(text)) if part]
 
 
 def note(text: str) -> Element:
@@ -69,8 +77,14 @@ def _element(block: Block) -> Element:
         case Code(lines, to_paste):
             return copyable("\n".join(lines)) if to_paste else tag("pre", "", "\n".join(lines))
         case Table(header, rows):
-            body = tag("tbody", "", *(tag("tr", "", *each("td", row)) for row in rows))
-            table = tag("table", "", tag("thead", "", tag("tr", "", *each("th", header))), body)
+            cells = ([tag("td", "", text, title=name) for name, text in zip(header, row)] for row in rows)
+            body = tag("tbody", "", *(tag("tr", "", *row) for row in cells))
+            table = tag(
+                "table",
+                "wide" * (len(header) > MOST_COLUMNS_ON_A_PHONE),
+                tag("thead", "", tag("tr", "", *each("th", header))),
+                body,
+            )
             return tag("div", "scrolls", table)
 
 

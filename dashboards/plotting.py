@@ -25,6 +25,7 @@ LINE_COLOURS = ("#6E7BF2", RED, SKY, GREY, PINK, ORANGE, GREEN, BLUE)
 FONT = "Inter, system-ui, -apple-system, 'Segoe UI', sans-serif"
 LEGEND = {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom", "traceorder": "normal"}
 LEGEND |= {"uirevision": "kept", "bgcolor": "rgba(0,0,0,0)"}
+PLAIN_NUMBERS = {"exponentformat": "none", "separatethousands": True}
 CONFIG = {"displayModeBar": False, "showSendToCloud": False, "showTips": False, "doubleClick": "autosize"}
 
 
@@ -56,8 +57,7 @@ def byte_unit(largest: float) -> tuple[str, int]:
 
 def axis(title: str = "", **settings: Any) -> dict[str, Any]:
     plain = {"gridcolor": GRID, "zeroline": False, "fixedrange": True, "automargin": True, "ticklabelstandoff": 6}
-    numbers = {"exponentformat": "none", "separatethousands": True}
-    return {"title": {"text": title, "font": {"size": 12}, "standoff": 10}, **plain, **numbers, **settings}
+    return {"title": {"text": title, "font": {"size": 12}, "standoff": 10}, **plain, **PLAIN_NUMBERS, **settings}
 
 
 def time_axis(window: tuple[float, float], **settings: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from .plotting import PLOTLY_JS, Figure
 from .tabs import TABS
 
 _ASSETS = Path(__file__).with_name("assets")
-_CARDS = ("timeline", "flame", "stalls", "workers", "device-memory", "batch", "trials", "report")
+_CARDS = ("timeline", "flame", "stalls", "workers", "device-memory", "host-memory", "batch", "trials", "report")
 _POLICY = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
 _DRAW = """for (const [id, figure] of Object.entries(JSON.parse(document.getElementById("figures").textContent)))
   window.dash_clientside.figures.show(document.getElementById(id), figure);"""
@@ -40,7 +40,7 @@ def html_report(analysis: AdvisedRun) -> str:
 <body>{as_html(tag("div", "page", bar, top, tag("div", "cards", *cards)))}
 <script type="application/json" id="figures">{data}</script>
 <script>{_read(PLOTLY_JS)}</script><script>{_read(_ASSETS / "ranges.js")}</script>
-<script>{_read(_ASSETS / "figures.js")}{_DRAW}</script></body></html>
+<script>{_read(_ASSETS / "flame.js")}</script><script>{_read(_ASSETS / "figures.js")}{_DRAW}</script></body></html>
 """
 
 

@@ -1,4 +1,4 @@
-"""The figures that have no time axis: ranks by step, throughput by workers, two runs, and the trials of tune."""
+"""The figures that have no time axis: ranks by step, predicted throughput, two runs, and the trials of tune."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from gpuflow import units
 from gpuflow.analysis.compare import Comparison
 from gpuflow.analysis.over_time.timeline import Timeline
 from gpuflow.analysis.tuning import Tuning, added_by, step_name
@@ -14,7 +15,21 @@ from gpuflow.record.reader import Window
 from gpuflow.results import Report
 
 from . import plotting
-from .plotting import BLUE, CLASS_COLOURS, GREEN, GREY, ORANGE, RED, Figure, axis, faded, label, line, numbers
+from .plotting import (
+    BLUE,
+    CLASS_COLOURS,
+    GREEN,
+    GREY,
+    ORANGE,
+    PLAIN_NUMBERS,
+    RED,
+    Figure,
+    axis,
+    faded,
+    label,
+    line,
+    numbers,
+)
 
 
 def stall_figure(timeline: Timeline, window: Window) -> Figure | None:
@@ -30,7 +45,7 @@ def stall_figure(timeline: Timeline, window: Window) -> Figure | None:
         "zmin": 0,
         "zmax": max(1e3 * float(np.nan_to_num(stalls.stall).max()), 0.01),
         "colorscale": [[0, "rgba(133,144,162,0.12)"], [0.5, ORANGE], [1, RED]],
-        "colorbar": {"ticksuffix": " ms", "thickness": 10, "outlinewidth": 0, "nticks": 4, "ypad": 0},
+        "colorbar": {"ticksuffix": " ms", "thickness": 10, "outlinewidth": 0, "nticks": 4, "ypad": 0} | PLAIN_NUMBERS,
         "ygap": 2,
         "hoverongaps": False,
         "hovertemplate": "%{y}, step %{x:,.0f}: %{z:,.2f} ms<extra></extra>",
@@ -44,25 +59,30 @@ def stall_figure(timeline: Timeline, window: Window) -> Figure | None:
     )
 
 
-def workers_figure(report: Report, answers: Mapping[int, WhatIf], recorded_workers: int) -> Figure:
+def what_if_figure(report: Report, varies: str, answers: Mapping[float, WhatIf], recorded: float) -> Figure:
     rate = report.samples_per_second or 1e3 / (report.step_ms or np.inf)
     unit = "samples" if report.samples_per_second else "steps"
-    workers = list(answers)
+    values = list(answers)
     speedups = np.array([answer.predicted_speedup for answer in answers.values()], float)
     low, high = np.array([answer.speedup_range for answer in answers.values()], float).T
-    hover = f"%{{x}} workers: %{{y:,.1f}} {unit} a second"
+    hover = f"%{{x}}: %{{y:,.1f}} {unit} a second"
     band = {"fill": "toself", "fillcolor": faded(BLUE, 0.16), "hoverinfo": "skip", "hovertemplate": None}
-    labels = {"mode": "lines+markers+text", "text": [f"{gain:.2f}x" for gain in speedups], "textposition": "top center"}
+    labels = {
+        "mode": "lines+markers+text",
+        "text": [units.ratio(gain, 1) for gain in speedups],
+        "textposition": "top center",
+        "cliponaxis": False,
+    }
     marker = {"mode": "markers", "marker": {"size": 13, "symbol": "diamond", "color": ORANGE}}
     traces = [
-        line("likely range", workers + workers[::-1], rate * np.r_[high, low[::-1]], BLUE, "", width=0) | band,
-        line("predicted", workers, rate * speedups, BLUE, hover, width=2.5) | labels,
-        line("this run", [recorded_workers], [rate], ORANGE, hover) | marker,
+        line("likely range", values + values[::-1], rate * np.r_[high, low[::-1]], BLUE, "", width=0) | band,
+        line("predicted", values, rate * speedups, BLUE, hover, width=2.5) | labels,
+        line("this run", [recorded], [rate], ORANGE, hover) | marker,
     ]
     return plotting.figure(
         traces,
         360,
-        xaxis=axis("num_workers", type="category", categoryorder="array", categoryarray=workers),
+        xaxis=axis(varies, type="category", categoryorder="array", categoryarray=values),
         yaxis=axis(f"{unit.capitalize()} a second", range=[0, 1.12 * rate * max(1.0, float(high.max()))]),
     )
 

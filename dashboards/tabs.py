@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpuflow import explain, units
+from gpuflow.advice.advise import AdvisedRun
 from gpuflow.advice.data import sample_list
 from gpuflow.advice.questions import compare
 from gpuflow.analysis.lost_time import lost_stacks, sampled_stacks
+from gpuflow.analysis.thresholds import FEWEST_BATCHES
 from gpuflow.errors import GpuflowError
+from gpuflow.explain.terminal import place
 from gpuflow.live.snapshots import CloseUp, Snapshot
 from gpuflow.record.reader import Window
 from gpuflow.report import phrases
-from gpuflow.report.document import Block, Heading, Items, Table
-from gpuflow.report.full import MAX_ROWS, efficiency_blocks, memory_blocks, report_blocks
-from gpuflow.report.kernels import trace_blocks
+from gpuflow.report.document import Block, Heading, Items
+from gpuflow.report.full import efficiency_blocks, line_blocks, memory_blocks, rank_table, report_blocks
+from gpuflow.report.kernels import idle_blocks, trace_blocks
 from gpuflow.report.parts import loading_parts
 from gpuflow.report.tuning import tuning_blocks
 from gpuflow.results import Loader
@@ -26,6 +29,8 @@ from .flame_figure import flame_figure
 from .markup import Element, empty, facts, from_blocks, note, tag
 from .timeline_figure import range_figure, timeline_figure
 from .what_if import what_if_tab
+
+_NEEDS_PROBES = "{} show only from inside the job. Put `gpuflow run` in front of the command to see them."
 
 
 def _timeline(snapshot: Snapshot, choices: Choices) -> Contents:
@@ -53,16 +58,27 @@ def _some_ranks(snapshot: Snapshot, close_up: CloseUp, window: Window) -> list[s
 
 
 def _lost_time(snapshot: Snapshot, choices: Choices) -> Contents:
-    evidence, window = snapshot.within(choices.window).evidence, choices.window
-    if evidence.cohort:
-        flame = flame_figure("lost time", lost_stacks(evidence))
-        device = "GPU" if evidence.on_gpu else "model"
-        caption = f"Time in which rank {evidence.track.rank}'s {device} waited, by the code that held it up."
+    analysis, window = snapshot.within(choices.window), choices.window
+    evidence, report = analysis.evidence, analysis.report
+    if evidence.cohort or report.verdict != "inconclusive":
+        flame = flame_figure("lost time", lost_stacks(evidence), window)
+        rank = evidence.outside.focus.rank if evidence.outside else evidence.track.rank
+        caption = (
+            f"Time in which rank {rank}'s {'GPU' if evidence.on_gpu else 'model'} waited, by the code that held it up."
+        )
+        missing = "No lost time is traced to a line" + " in this range" * bool(window) + "."
     else:
-        flame = flame_figure("all samples", {"sampled": sampled_stacks(evidence, window)})
-        caption = f"No step {'ends in this range' if window else 'was seen'}, so this is all sampled time, lost or not."
-    missing = "No lost time is traced to a line in this range." if evidence.cohort else "No stacks were sampled here."
-    contents = {"flame": figure_or_else(flame, f"{caption} Click a box to open it.", missing)}
+        flame = flame_figure("all samples", {"sampled": sampled_stacks(evidence, window)}, window)
+        why = "There is no verdict" if evidence.outside else f"No step {'ends in this range' if window else 'was seen'}"
+        caption, missing = f"{why}, so this is all sampled time, lost or not.", "No stacks were sampled here."
+    if evidence.traces and not evidence.traces.first.with_stack:
+        missing = (
+            "This trace has no Python stacks, so the lines that lose time are unknown. Record it again with "
+            "`with_stack=True`, or put `gpuflow run` in front of the command."
+        )
+    contents = {"flame": figure_or_else(flame, f"{caption} Choose a box to open it, and again to close it.", missing)}
+    if blocks := list(line_blocks(report))[1:] or (list(idle_blocks(report.trace)) if report.trace else []):
+        contents["lines"] = Content(text=from_blocks(blocks))
     shown = window or snapshot.timeline.extent
     if strip := range_figure(snapshot.close_up(shown).timeline, snapshot.report, shown):
         contents["range"] = Content(strip)
@@ -70,38 +86,74 @@ def _lost_time(snapshot: Snapshot, choices: Choices) -> Contents:
 
 
 def _ranks(snapshot: Snapshot, choices: Choices) -> Contents:
-    report, window = snapshot.within(choices.window).report, choices.window or snapshot.timeline.extent
-    close_up = snapshot.close_up(window)
+    analysis, window = snapshot.within(choices.window), choices.window or snapshot.timeline.extent
+    close_up, report = snapshot.close_up(window), analysis.report
     figure = summary_figures.stall_figure(close_up.timeline, window)
     caption = "What each rank lost by itself, without its waits for the others. A cell shows its worst step."
     caption = " ".join([caption, *_some_ranks(snapshot, close_up, window)])
-    contents = {"stalls": figure_or_else(figure, caption, "There are no steady steps in this range.")}
+    missing = _NEEDS_PROBES.format("Single steps") if analysis.evidence.outside else "There are no steady steps here."
+    contents = {"stalls": figure_or_else(figure, caption, missing)}
     if report.ranks:
-        worst = sorted(report.ranks, key=lambda rank: -(rank.others_wait_for_it or 0))[:MAX_ROWS]
-        rows = [
-            [str(rank.rank), f"{rank.host} {rank.device}", f"{rank.steps:,}", phrases.milliseconds(rank.step_ms),
-             phrases.share(rank.waits_for_others), phrases.share(rank.others_wait_for_it)]
-            for rank in worst
-        ]  # fmt: skip
-        header = ["rank", "device", "steps", "each", "waits for others", "is waited for"]
-        contents["rank-table"] = Content(text=from_blocks([Table(header, rows)]))
+        size = (analysis.evidence.outside and analysis.evidence.outside.world_size) or analysis.caveats.world_size
+        how = "Give gpuflow the traces of all ranks together" if report.trace else "Record all of them into one folder"
+        how = "Attach to their launcher" if analysis.evidence.outside else how
+        unknown = f"Only {len(report.ranks):,} of the {size:,} ranks can be seen, so some waits are unknown. {how}."
+        text = tag(
+            "div", "stack", from_blocks([rank_table(report)]), note(unknown) if len(report.ranks) < size else None
+        )
+        contents["rank-table"] = Content(text=text)
     return contents
 
 
 def _loaders(snapshot: Snapshot, choices: Choices) -> Contents:
-    loaders = [one for one in snapshot.within(choices.window).report.loaders if one.batches or not choices.window]
+    analysis, window = snapshot.within(choices.window), choices.window
+    if analysis.evidence.traces or analysis.evidence.outside:
+        return {"loaders": Content(text=_unseen_loader(analysis))}
+    loaders = [one for one in analysis.report.loaders if one.batches or not window]
     if not loaders:
-        raise GpuflowError("No loader gave a batch in this range." if choices.window else "No loader has been seen.")
-    return {"loaders": Content(text=tag("div", "", *map(_loader, loaders)))}
+        raise GpuflowError("No loader gave a batch in this range." if window else "No loader has been seen.")
+    # A batch that crosses an end of the range counts whole, which only several others can outweigh.
+    if window and max(one.batches for one in loaders) < FEWEST_BATCHES <= max(
+        (one.batches for one in snapshot.report.loaders), default=0
+    ):
+        raise GpuflowError(
+            f"This range has fewer than {FEWEST_BATCHES} batches, which is too few to time. Select a wider one."
+        )
+    whole = {one.id: one for one in snapshot.report.loaders}
+    return {"loaders": Content(text=tag("div", "", *(_loader(one, whole.get(one.id, one)) for one in loaders)))}
 
 
-def _loader(loader: Loader) -> Element:
+def _unseen_loader(analysis: AdvisedRun) -> Element:
+    """What is known of loading where no probe was inside the job."""
+    traces, outside, lost = analysis.evidence.traces, analysis.evidence.outside, analysis.report.breakdown.data
+    if traces and traces.first.loads_in_process is None:
+        others = _NEEDS_PROBES.format("Other kinds of loader")
+        return empty(f"This trace marks no DataLoader, so any wait for batches counts as host time. {others}")
+    figures = {"of the time lost": lost is not None and phrases.share(lost)}
+    if traces:
+        figures["the loop waits, a batch"] = units.duration(traces.batch_seconds)
+        figures["workers"] = "none" if traces.first.loads_in_process else "some"
+    elif outside and (workers := outside.workers):
+        figures |= {
+            "workers": str(workers.found[0].workers or ""),
+            "of their time in loading": phrases.share(workers.busy),
+        }
+    unknown = _NEEDS_PROBES.format("A loader's other settings, its transforms and its slowest samples")
+    return tag("div", "document", tag("h3", "", "Loading"), facts(figures), note(unknown))
+
+
+def _loader(loader: Loader, in_the_whole_run: Loader) -> Element:
+    """Transforms are timed for only some batches, of which a range may have none."""
+    timed = loader if loader.transforms else in_the_whole_run
     name = loader.type + (f" of {loader.dataset}" if loader.dataset else "")
     where = f"{phrases.location(loader.created_at)}: " if loader.created_at else ""
     settings = ", ".join(f"{key}={value}" for key, value in loader.settings.items() if value is not None)
     times = {"the loop waits": loader.wait_ms, "load": loader.load_ms, "collate": loader.collate_ms}
     times |= {"sampler": loader.sampler_ms, "receive": loader.receive_ms, "pin": loader.pin_ms}
-    figures = {"of the time lost": phrases.share(loader.lost_share), "batches": f"{loader.batches:,}"}
+    figures = {
+        "of the time lost": phrases.share(loader.lost_share),
+        "batch" if loader.batches == 1 else "batches": f"{loader.batches:,}",
+    }
     figures |= {f"{stage}, a batch": phrases.milliseconds(ms) for stage, ms in times.items() if ms is not None}
     rows = [
         tag(
@@ -111,9 +163,9 @@ def _loader(loader: Loader) -> Element:
             tag("td", "", phrases.share(item.share)),
             tag("td", "meter", tag("i", "", style={"width": f"{min(item.share, 1):.1%}"})),
         )
-        for item in loading_parts(loader)
+        for item in loading_parts(timed)
     ]  # fmt: skip
-    head = tag("tr", "", *(tag("th", "", text) for text in ("transform", "a sample", "of loading", "")))
+    head = tag("tr", "", *(tag("th", "", text) for text in ("transform", "a sample", "of loading")), tag("th", "meter"))
     slowest = sample_list(loader.slowest_samples)
     return tag(
         "div",
@@ -122,6 +174,9 @@ def _loader(loader: Loader) -> Element:
         note(where + settings),
         facts(figures),
         note(wait) if (wait := phrases.core_wait(loader)) else None,
+        note("No transform was timed in this range, so these are for the whole run.")
+        if rows and timed is not loader
+        else None,
         tag("table", "", tag("thead", "", head), tag("tbody", "", *rows))
         if rows
         else note("No transforms were timed. gpuflow finds them in a dataset's attributes, such as a Compose."),
@@ -135,6 +190,8 @@ def _memory(snapshot: Snapshot, choices: Choices) -> Contents:
     figure = memory_figures.device_memory_figure(analysis, snapshot.timeline.whole, window)
     caption = f"Rank {report.memory.rank}, whose GPU has {units.size(report.memory.total)}."
     missing = "This run used no GPU." if report.gpu_used is False else "No GPU memory has been read."
+    if report.gpu_used and (analysis.evidence.traces or analysis.evidence.outside):
+        missing = _NEEDS_PROBES.format("Live tensors and the allocator's cache")
     contents = {"device-memory": figure_or_else(figure, caption, missing)}
     if host := memory_figures.host_memory_figure(snapshot.timeline, report, window):
         contents["host-memory"] = Content(host, note("In use by all of the machine's processes."))
@@ -160,20 +217,33 @@ def _efficiency(snapshot: Snapshot, choices: Choices) -> Contents:
         and found.mfu_on_real_tokens
         and units.percent(found.mfu_on_real_tokens),
         "of positions are padding": found.padding_share and units.percent(found.padding_share),
-        "TFLOP/s": found.tflops and f"{found.tflops:.3g}",
-        "TFLOP/s at its peak": found.peak_tflops and f"{found.peak_tflops:g}",
+        "arithmetic": phrases.flops_rate(found.tflops),
+        "at the GPU's peak": phrases.flops_rate(found.peak_tflops),
         "precision": found.precision,
         "samples a second": report.samples_per_second and units.quantity(report.samples_per_second),
         "tokens a second": report.tokens_per_second and units.quantity(report.tokens_per_second),
     }
+    if generation := report.generation:
+        rates = {
+            "tokens generated": generation.tokens_per_second,
+            "environment steps": generation.environment_steps_per_second,
+        }
+        rates["positions generated"] = None if generation.tokens_per_second else generation.positions_per_second
+        figures["in generation"] = units.duration(generation.seconds)
+        figures |= {f"{name} a second": rate and units.quantity(rate) for name, rate in rates.items()}
     contents = {}
     if blocks or any(figures.values()):
         contents["efficiency"] = Content(text=tag("div", "stack", facts(figures), from_blocks(blocks)))
-    if snapshot.report.trace:
-        whole = note("These tables are of the whole trace.") if choices.window else None
-        contents["kernels"] = Content(text=tag("div", "stack", whole, from_blocks(trace_blocks(snapshot.report))))
+    if report.trace:
+        whole = note("Only the idle time is for this range. The other tables are for the whole trace.")
+        contents["kernels"] = Content(
+            text=tag("div", "stack", whole if choices.window else None, from_blocks(trace_blocks(report)))
+        )
     if not contents:
-        raise GpuflowError("The model's arithmetic has not been measured.")
+        unseen = _NEEDS_PROBES.format("MFU, padding and tokens")
+        raise GpuflowError(
+            unseen if snapshot.analysis.evidence.outside else "The model's arithmetic has not been measured."
+        )
     return contents
 
 
@@ -209,13 +279,13 @@ def _explain(snapshot: Snapshot, choices: Choices) -> Contents:
     sizes = {"requested": found.requested, "total": found.total, "free": found.free}
     sizes |= {"live tensors": found.allocated, "tensors and cache": found.reserved, "allowed": found.allowed}
     sizes |= {f"process {process.pid}": process.bytes for process in found.other_processes[:8]}
-    errors = [f"Line {error.line}: {error.title} ({error.cause})" for error in found.errors]
+    errors = [f"{place(error.line, error.rank).capitalize()}: {error.title} ({error.cause})" for error in found.errors]
     others: Iterable[Block] = [Heading("Errors in this log", 3), Items(errors)] if len(errors) > 1 else []
     text = tag(
         "div",
         "document",
         tag("div", "eyebrow", f"cause · {found.cause}"),
-        tag("h3", "", found.title),
+        tag("h3", "", f"{found.title} ({place(found.line, found.rank)})"),
         tag("p", "", found.summary),
         facts({name: units.size(size) for name, size in sizes.items() if size is not None}),
         tag("h4", "", "What to do, in order"),
@@ -237,10 +307,15 @@ TABS = (
         (Card("timeline"),),
         in_preview=True,
     ),
-    Tab("lost", "Lost time", _lost_time, (Card("range"), Card("flame", "Lost time by line"))),
+    Tab(
+        "lost",
+        "Lost time",
+        _lost_time,
+        (Card("range"), Card("flame", "Lost time by line"), Card("lines", has_figure=False)),
+    ),
     Tab("ranks", "Ranks", _ranks, (Card("stalls", "Stalls by rank and step"), Card("rank-table", has_figure=False))),
     Tab("loaders", "Loaders", _loaders, (Card("loaders", has_figure=False),)),
-    Tab("what-if", "What if", what_if_tab, (Card("workers", "Throughput against workers"),)),
+    Tab("what-if", "What if", what_if_tab, (Card("workers", "Predicted throughput"),)),
     Tab(
         "memory",
         "Memory",

@@ -2,7 +2,14 @@
 (() => {
   const root = document.documentElement;
   const dark = matchMedia("(prefers-color-scheme: dark)");
-  let chosen = null;
+  const stored = (action) => {
+    try {
+      return action(localStorage);
+    } catch {
+      return null; // a notebook's frame may be denied it
+    }
+  };
+  let chosen = stored((storage) => storage.getItem("gpuflow-theme"));
   const apply = () => (root.dataset.theme = chosen || (dark.matches ? "dark" : "light"));
   dark.addEventListener("change", apply);
   apply();
@@ -21,6 +28,7 @@
   document.addEventListener("click", ({ target }) => {
     if (target.id === "theme") {
       chosen = root.dataset.theme === "dark" ? "light" : "dark";
+      stored((storage) => storage.setItem("gpuflow-theme", chosen));
       apply();
     } else if (target.matches("button.copy")) {
       copy(target);

@@ -6,6 +6,7 @@
     else document.getElementById("plotly").addEventListener("load", resolve);
   });
   const NARROW = 700;
+  const KEYS = "A chart over time. Plus and minus zoom, the arrows move the range, and Escape shows the whole run.";
   const figures = new Map();
   const waiting = new Set();
 
@@ -22,8 +23,9 @@
   const announce = (plot) => plot.dispatchEvent(new Event("drawn", { bubbles: true }));
 
   async function paint(plot) {
-    await plotly;
+    if (!figures.get(plot)?.boxes) await plotly;
     const figure = figures.get(plot);
+    if (figure?.boxes) return void (waiting.delete(plot) && (drawFlame(plot, figure), announce(plot)));
     const width = plot.clientWidth;
     if (!figure || !width || (!waiting.delete(plot) && plot.layout.width === width)) return;
     const narrow = width < NARROW;
@@ -32,6 +34,7 @@
     const ownDrag = layout.xaxis?.selectable ? { dragmode: false } : {}; // see ranges.js
     Plotly.react(plot, data, { ...layout, ...ownDrag, ...(narrow ? forPhone(layout) : {}), width }, config);
     plot.classList.toggle("selectable", Boolean(layout.xaxis?.selectable));
+    if (layout.xaxis?.selectable) Object.assign(plot, { tabIndex: 0, role: "group", ariaLabel: KEYS });
     for (const heading of plot.querySelectorAll(":scope > .heading")) heading.remove();
     plot.append(...(figure.headings ?? []).map((one) => headingOf(plot, one, narrow)));
     listKey(plot, narrow ? figure.key : []);
@@ -39,9 +42,9 @@
   }
 
   // Legends would cover the chart, and wide margins would leave no room for it.
-  function forPhone({ margin, meta }) {
+  function forPhone({ margin, meta, font }) {
     const left = meta?.lanes ? margin.l : Math.min(margin.l, 62); // lanes have long names
-    return { showlegend: false, margin: { ...margin, l: left } };
+    return { showlegend: false, margin: { ...margin, l: left }, font: { ...font, size: 11 } };
   }
 
   function headingOf(plot, { title, above, key }, narrow) {

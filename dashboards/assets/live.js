@@ -10,7 +10,7 @@
   const PAINT_MS = 50; // that a drawn figure gets to reach the screen
   const page = Math.random().toString(36).slice(2);
   const choices = { window: null };
-  const link = { version: 0, checked: Date.now(), live: false, lost: false, ended: false };
+  const link = { version: 0, checked: Date.now(), live: false, lost: false, refused: false, ended: false };
   let asked = {};
   let tab = "timeline";
   let serial = 0;
@@ -42,36 +42,39 @@
   }
 
   // The address keeps the tab and the range. The cookie has the token, so screenshots need not.
-  function remember() {
+  function remember(isNewPlace) {
     const kept = new URLSearchParams(tab === "timeline" ? {} : { tab });
     if (choices.window) ["from", "to"].forEach((name, end) => kept.set(name, choices.window[end]));
-    history.replaceState(null, "", location.pathname + (kept.size ? `#${kept}` : ""));
+    const hash = kept.size ? `#${kept}` : "";
+    // A frame shares its history with the notebook around it.
+    const adds = isNewPlace && hash !== location.hash && window === top;
+    history[adds ? "pushState" : "replaceState"](null, "", location.pathname + hash);
   }
 
   function recall() {
     const kept = new URLSearchParams(location.hash.slice(1));
     const range = ["from", "to"].map((name) => parseFloat(kept.get(name)));
     tab = byId(`${kept.get("tab")}-tab`) ? kept.get("tab") : "timeline";
-    select(range[0] < range[1] && range.every(Number.isFinite) ? range : null);
-    open(tab);
+    select(range[0] < range[1] && range.every(Number.isFinite) ? range : null, false);
+    open(tab, false);
   }
 
-  function open(name) {
+  function open(name, isNewPlace = true) {
     tab = name;
     for (const panel of document.querySelectorAll(".panel")) panel.classList.toggle("open", panel.id === `${tab}-tab`);
     for (const button of document.querySelectorAll(".opener")) button.classList.toggle("open", button.value === tab);
-    remember();
+    remember(isNewPlace);
     askTab();
   }
 
-  function select(range) {
+  function select(range, isNewPlace = true) {
     if (link.ended) return;
     const digits = range && Math.min(6, Math.max(0, 1 - Math.floor(Math.log10(range[1] - range[0]))));
     choices.window = range && range.map((moment) => Number(moment.toFixed(digits + 2)));
     document.body.classList.toggle("zoomed", Boolean(range));
     if (range) byId("selection").textContent = `${range[0].toFixed(digits)} s to ${range[1].toFixed(digits)} s`;
     delete asked[tab]; // the mark of a selection stays until a figure is drawn, even if the range is the same
-    remember();
+    remember(isNewPlace);
     clearTimeout(headerHeld);
     headerHeld = setTimeout(releaseHeader, HEADER_DELAY_MS);
     askTab();
@@ -83,11 +86,13 @@
     const old = !link.ended && (link.lost || (link.live && seconds >= OLD_SECONDS));
     byId("age").textContent = old ? `data is ${age} old` : "";
     document.body.classList.toggle("lost", link.lost);
+    document.body.classList.toggle("refused", link.lost && link.refused);
     document.body.classList.toggle("ended", link.ended);
   }
 
   async function get(path, query, signal) {
     const response = await fetch(`${path}?${new URLSearchParams({ page, ...query })}`, { signal });
+    link.refused = response.status === 401; // a new server on this port has a new token
     if (!response.ok) throw new Error(response.statusText);
     return response.json();
   }

@@ -1,4 +1,4 @@
-// Dragging across a time axis selects a range. Plotly's own zoom would first redraw the old figure, which takes as
+// Dragging across a time axis selects a range, as do keys. Plotly's own zoom would first redraw the old figure, which takes as
 // long as drawing the new one that the server is about to send.
 (() => {
   const SHORTEST_DRAG = 6; // pixels
@@ -19,6 +19,7 @@
   function select(plot, range) {
     if (!plot.dispatchEvent(new CustomEvent("zoom", { bubbles: true, cancelable: true, detail: range }))) return;
     removeBand();
+    delete plot.wanted;
     Plotly.relayout(plot, range ? { "xaxis.range": range } : { "xaxis.autorange": true });
   }
 
@@ -57,5 +58,22 @@
 
   for (const end of ["pointerup", "pointercancel"]) document.addEventListener(end, release);
   document.addEventListener("dblclick", ({ target }) => plotAt(target) && select(plotAt(target), null));
-  document.addEventListener("drawn", () => drag || removeBand());
+  document.addEventListener("drawn", ({ target }) => {
+    delete target.wanted;
+    if (!drag) removeBand();
+  });
+
+  // How far each key moves the two ends, as a share of the range.
+  const MOVES = { "+": [0.25, -0.25], "=": [0.25, -0.25], "-": [-0.5, 0.5], ArrowLeft: [-0.25, -0.25], ArrowRight: [0.25, 0.25] };
+  document.addEventListener("keydown", (event) => {
+    const plot = event.target;
+    const move = MOVES[event.key];
+    if (!plot.matches(".figure.selectable") || event.ctrlKey || event.metaKey || event.altKey) return;
+    if (!move && event.key !== "Escape") return;
+    event.preventDefault();
+    const range = plot.wanted ?? plot.layout.xaxis.range; // a second key may come before the first is answered
+    const wanted = move ? range.map((end, side) => end + move[side] * (range[1] - range[0])) : null;
+    plot.wanted = wanted;
+    select(plot, wanted);
+  });
 })();

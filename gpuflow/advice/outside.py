@@ -22,6 +22,10 @@ _SUMMARIES = {
     "copy-to-host": "The GPU waits {share} of the time for copies back to the host{where}",
     "serial-copy": "The GPU waits {share} of the time for copies, which do not overlap its work.",
     "small-model": "Copying a batch outlasts computing on it.",
+    "batch-handover": "Receiving batches from the workers keeps the {device} waiting for {share} of the time.",
+    "recompilation": "torch.compile is compiling for {share} of the time. That is normal only soon after the start.",
+    "anomaly-detection": "The forward pass records a traceback for each operation, as anomaly detection does.",
+    "model-on-cpu": "The model runs on the CPU, although this machine has a GPU.",
     "checkpoint": "Saving checkpoints keeps the {device} waiting for {share} of the time, at {culprit}.",
     "garbage-collection": "Collecting garbage or emptying the cache takes {share} of the time, at {culprit}.",
     "host-sync": "The GPU idles {share} of the time on a line that reads values back from it, in {culprit}.",
@@ -98,8 +102,8 @@ def warnings(outside: Outside) -> Iterator[str]:
         f"This is from {units.duration(outside.seconds)} of samples taken outside the job. Shares may be a few points "
         "off, gains are estimates, and steps are not counted."
     )
-    if outside.cards_are_a_guess:
-        cards = ", ".join(str(loop.cards[0].info.index) for loop in outside.loops)
+    if outside.cards_are_a_guess and outside.on_gpu:
+        cards = ", ".join(str(gpu.info.index) for loop in outside.loops for gpu in loop.cards)
         yield f"NVML does not list the job's processes here, so gpuflow took it to use what is in use: GPU {cards}."
     if (seen := len(outside.loops)) < outside.world_size:
         yield (

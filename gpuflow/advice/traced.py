@@ -9,8 +9,9 @@ from gpuflow.advice.data import most_of_its_time
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes import traced
 from gpuflow.analysis.facts.traces import Traces
+from gpuflow.analysis.rows.traced import CLASS_OF_USE
 from gpuflow.analysis.thresholds import FEWEST_STEPS, NOTICEABLE, SITE_STANDS_OUT
-from gpuflow.results import Report, Share
+from gpuflow.results import CLASSES, Report, Share
 
 NAMED = 3
 IDLE = {
@@ -21,8 +22,13 @@ IDLE = {
     "between_kernels": "gaps between kernels that were queued",
     "copy_call": "the host is preparing a copy",
     "host_collective": "a collective that runs on the CPU",
-    "unexplained": "unexplained: queued work does not start",
+    "unexplained": "queued work does not start, for no known reason",
 }
+
+
+def idle_name(idle: Share) -> str:
+    """With the class that it counts towards in the verdict."""
+    return f"{CLASSES[CLASS_OF_USE[idle.name]]}: {IDLE[idle.name]}"
 
 
 def host_work_name(work: Share) -> str:

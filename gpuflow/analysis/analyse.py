@@ -33,7 +33,7 @@ from gpuflow.analysis.work import work_of
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Array, Run
 from gpuflow.record.schema import Phase
-from gpuflow.results import CLASSES, Breakdown, Rank, Report
+from gpuflow.results import CLASSES, COMPUTE, Breakdown, Rank, Report
 
 
 @dataclass(kw_only=True)
@@ -61,7 +61,8 @@ def analyse(run: Run, overall: Table | None = None, recent: Analysis | None = No
     analysis = measure(run, overall)
     evidence, figures = analysis.evidence, analysis.figures
     if analysis.doubt is None and evidence.outside:
-        analysis.diagnoses = find_causes(evidence) if figures.verdict != "compute-bound" else []
+        is_healthy = figures.verdict == "compute-bound"  # a small stall is within the error of the samples
+        analysis.diagnoses = [one for one in find_causes(evidence) if COMPUTE in one.classes or not is_healthy]
     elif analysis.doubt is None:
         if recent and _still_holds(recent, figures):
             analysis.diagnoses, analysis.diagnosed = recent.diagnoses, recent.diagnosed

@@ -12,7 +12,7 @@ _PARTIAL = "This explanation rests on what could be read."
 
 
 def render(explanation: Explanation) -> str:
-    heading = f"{explanation.title} ({_place(explanation.line, explanation.rank)})"
+    heading = f"{explanation.title} ({place(explanation.line, explanation.rank)})"
     sections = [
         [_wrap(heading), _wrap(f"Cause: {explanation.cause}")],
         [_wrap(explanation.summary)],
@@ -51,13 +51,13 @@ def _all_errors(explanation: Explanation) -> list[str]:
             notes.append("warning")
         if error.count > 1:
             notes.append(f"{error.count:,} times")
-        lines.append(_wrap(f"{_place(error.line, error.rank)}: {error.title} ({', '.join(notes)})", "  - "))
+        lines.append(_wrap(f"{place(error.line, error.rank)}: {error.title} ({', '.join(notes)})", "  - "))
     if explanation.errors_not_listed:
         lines.append(f"  and {explanation.errors_not_listed:,} more")
     return lines
 
 
-def _place(line: int, rank: int | None) -> str:
+def place(line: int, rank: int | None) -> str:
     return f"line {line}" if rank is None else f"line {line}, rank {rank}"
 
 

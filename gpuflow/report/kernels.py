@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from gpuflow.advice.traced import IDLE, host_work_name
+from gpuflow.advice.traced import host_work_name, idle_name
 from gpuflow.report.document import Block, Heading, Paragraph, Table
 from gpuflow.report.phrases import milliseconds
 from gpuflow.results import Report, Share, Trace
@@ -17,8 +17,7 @@ _NOISE = re.compile(r"^void |\(anonymous namespace\)::|\bat::(native::)?|\bc10::
 def trace_blocks(report: Report) -> Iterator[Block]:
     if not (trace := report.trace):
         return
-    yield from _table("Why the GPU idles", "cause", trace.idle, lambda one: IDLE[one.name])
-    yield from _table("What the host does in the long gaps", "in", trace.host_work, host_work_name)
+    yield from idle_blocks(trace)
     if exposed := trace.exposed_communication:
         yield Heading("Communication")
         split = "Import the traces of all ranks to see how much of that is a wait for a slower rank."
@@ -28,6 +27,11 @@ def trace_blocks(report: Report) -> Iterator[Block]:
             )
         yield Paragraph(f"Collectives that no computing hides take {exposed:.1%} of the time. {split}")
     yield from kernel_blocks(trace)
+
+
+def idle_blocks(trace: Trace) -> Iterator[Block]:
+    yield from _table("Why the GPU idles", "class and cause", trace.idle, idle_name)
+    yield from _table("What the host does in the long gaps", "in", trace.host_work, host_work_name)
 
 
 def kernel_blocks(trace: Trace) -> Iterator[Block]:

@@ -26,6 +26,7 @@ from gpuflow.analysis.thresholds import (
     IN_TABLES,
     LEAST_LEFT,
     LINK_IS_IN_USE,
+    MODEL_MATTERS,
     MOST_WORKERS,
     ON_CPU_SHORTEST_STALL,
     RECIPE_MATTERS,
@@ -66,11 +67,13 @@ class Seen(NamedTuple):
     cpu_share: float | None = None  # of loading
     tokenises: bool = False
     recipe_name: str = ""
+    why: str = "unrecorded"  # it compiles again
     in_model: bool = False
     kind: str = ""
     recurs: bool = False
     blocking: bool = False
     outlast_compute: bool = False
+    parameters: bool = True  # that the model has some
 
 
 def _diagnose(
@@ -107,6 +110,10 @@ def _most(weights: Weights, keep: Callable[[Stack], object], share: float = SITE
 
 def _calls(*functions: str) -> Callable[[Stack], bool]:
     return lambda stack: any(frame.function in functions for frame in stack)
+
+
+def _is_in(*modules: str) -> Callable[[Stack], bool]:
+    return lambda stack: any(frames.module_of(frame.file).startswith(modules) for frame in stack)
 
 
 def _beneath_the_fetch(weights: Weights) -> Weights:
@@ -155,7 +162,10 @@ def slow_loading(evidence: Evidence, outside: Outside) -> Diagnoses:
         facts = Seen(lost, count, workers.busy, iterable=found[0].iterable, cpu_share=cpu_share)
         if workers.busy >= WORKERS_ARE_BUSY:
             yield from _busy_loader(evidence, outside, facts, workers.loading, count * workers.busy)
-        elif len([one for one in found if one.is_new]) > count:
+        elif receiving := _most(waits, _calls("rebuild_storage_fd", "rebuild_storage_filename", "rebuild_tensor")):
+            yield _diagnose(evidence, outside, "batch-handover", facts, DATA, receiving)
+        # Loading alone cannot explain a wait that is longer than all the workers load together.
+        elif sum(one.is_new for one in found) > count and count * workers.busy < lost:
             restart = _diagnose(evidence, outside, "worker-restart", facts, DATA, waits)
             yield replace(restart, settings={"persistent_workers": True}, change_at=None)
         else:
@@ -227,7 +237,8 @@ def slow_copies(evidence: Evidence, outside: Outside) -> Diagnoses:
         yield _diagnose(evidence, outside, "many-small-copies", facts, TRANSFER, stacks)
     elif blocked and not (loop.found.pins or loop.is_in("pin_memory")):
         found = _diagnose(evidence, outside, "pageable-copy", facts, TRANSFER, blocked)
-        yield replace(found, settings={"pin_memory": True}, change_at=None) if has_a_loader else found
+        is_the_batch = has_a_loader and _most(blocked, loop.comes_before_the_model)
+        yield replace(found, settings={"pin_memory": True}, change_at=None) if is_the_batch else found
     else:  # the thread waits at any call for a copy that does not block, so its line says nothing
         yield _diagnose(
             evidence, outside, "small-model" if facts.outlast_compute else "serial-copy", facts, TRANSFER, blocked
@@ -246,10 +257,20 @@ def slow_host(evidence: Evidence, outside: Outside) -> Diagnoses:
         (
             "checkpoint",
             "saving",
-            take(lambda stack: any(frames.module_of(one.file).startswith(_SAVES) for one in stack)),
+            take(_is_in(*_SAVES)),
         ),
         ("garbage-collection", "collecting by call", take(lambda stack: _COLLECTS.search(stack[0].source))),
     )
+    if (share := sum((compiling := take(_is_in("torch._dynamo.convert_frame"))).values())) >= least:
+        yield _diagnose(evidence, outside, "recompilation", Seen(share), HOST, compiling)
+    if _most(
+        left,
+        lambda stack: lines.phase_of(stack) == Phase.FORWARD and _calls("format_stack")(stack),
+        SLOW_LINE_IN_THE_MODEL,
+    ):
+        found = _diagnose(evidence, outside, "anomaly-detection", Seen(total), HOST, left)  # every line is then slow
+        yield replace(found, change_at=None)
+        return
     for name, kind, stacks in pauses:
         if (share := sum(stacks.values())) >= least:
             yield _diagnose(evidence, outside, name, Seen(share, kind=kind), HOST, stacks, share)
@@ -270,3 +291,10 @@ def slow_host(evidence: Evidence, outside: Outside) -> Diagnoses:
     if (share := sum(launching.values())) >= least:
         found = _diagnose(evidence, outside, "kernel-launch", Seen(share), HOST, launching)
         yield replace(found, gain=Gain(ceiling=evidence.speedup(share), limit="work"))
+
+
+@outside_cause
+def model_on_cpu(evidence: Evidence, outside: Outside) -> Diagnoses:
+    if evidence.gpus.all and not outside.on_gpu and (share := float(evidence.shares[COMPUTE])) >= MODEL_MATTERS:
+        found = _diagnose(evidence, outside, "model-on-cpu", Seen(share), COMPUTE, {})
+        yield replace(found, gain=Gain(ceiling=evidence.ceiling(COMPUTE), limit="compute"))

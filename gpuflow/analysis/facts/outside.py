@@ -26,6 +26,7 @@ from gpuflow.analysis.rows.verdict import breakdown_of
 from gpuflow.analysis.thresholds import (
     LINK_EFFICIENCY,
     LINK_IS_IN_USE,
+    MODEL_MATTERS,
     OUTSIDE_WINDOW,
     SAMPLED_ENOUGH,
     STRAGGLER_BLAME,
@@ -72,6 +73,8 @@ def _doing(stack: Stack, waiting: Waiting) -> Doing:
     if phase == Phase.FETCH:
         return Doing.FETCHING
     if _READS_BACK.search(leaf.source) or lines.is_in_a_collective(stack) or leaf.function == "__format__":
+        return Doing.READING_BACK
+    if any(frame.function == "_apply" for frame in stack):  # a model is being moved, which waits for earlier work
         return Doing.READING_BACK
     if _COPIES.search(leaf.source) and (phase != Phase.FORWARD or re.search("cuda|device", leaf.source)):
         return Doing.COPYING
@@ -134,7 +137,8 @@ class Loop:
         waiting = Waiting(passes, bool(self.feeders), any(lines.phase_of(one) == Phase.FETCH for one in self.seen))
         self.doing = {stack: _doing(stack, waiting) for stack in self.seen}
         self._doing = np.array([self.doing.get(stack, 0) for stack in everything.stacks], int)[self._samples.stack]
-        self._model = [stack for stack, doing in self.doing.items() if doing in (Doing.LAUNCHING, Doing.IN_THE_MODEL)]
+        in_model = (stack for stack, doing in self.doing.items() if doing in (Doing.LAUNCHING, Doing.IN_THE_MODEL))
+        self._launch = min(map(_position, in_model), default=[])
         self.runs_a_model = bool(passes) and not self.is_in("_worker_loop")
         self.sampled = self._per_window(self._samples.seconds)
 
@@ -144,6 +148,17 @@ class Loop:
     @functools.cached_property
     def modules(self) -> set[str]:
         return {frames.module_of(frame.file) for stack in self.seen for frame in stack}
+
+    def leaves_its_gpus_alone(self) -> bool:
+        """It goes through the model's passes, and no kernel runs. So it only has a context there."""
+        passes = [stack for stack in self.seen if lines.phase_of(stack) > Phase.FETCH]
+        share = sum(self.seen[stack] for stack in passes) / sum(self.seen.values())
+        readings = [gpu.utilisation[1] for gpu in self.cards]
+        goes_on = len({stack[0] for stack in passes}) > 1  # and does not hang on one line
+        return goes_on and share >= MODEL_MATTERS and all(len(busy) and not busy.any() for busy in readings)
+
+    def comes_before_the_model(self, stack: Stack) -> bool:
+        return _position(stack) < self._launch
 
     def _per_window(self, seconds: Array) -> Array:
         return np.bincount(self._samples.window, seconds, len(self._edges) - 1)
@@ -171,8 +186,7 @@ class Loop:
 
     def _turns(self, assuming: Assuming) -> Array:
         """For each stack: when the GPU's busy time reaches it. Stacks with one turn share it."""
-        launch = min(map(_position, self._model), default=[])
-        in_order = sorted(self.seen, key=lambda stack: (_position(stack) < launch, _position(stack)))
+        in_order = sorted(self.seen, key=lambda stack: (self.comes_before_the_model(stack), _position(stack)))
         turn = {stack: len(Doing) + number for number, stack in enumerate(in_order)}
         early = {Doing.READING_BACK: 0, Doing.LAUNCHING: 1}
         if assuming.copies_wait or (self.link and self.link[0] < LINK_IS_IN_USE):
@@ -256,6 +270,8 @@ class Outside:
             self._take_listed_cards(here)
         elif any(loop.found.may_use_a_gpu for loop in self.loops):
             self._guess_cards(here)
+        for loop in self.loops:
+            loop.cards *= not loop.leaves_its_gpus_alone()
         self.on_gpu = any(loop.cards for loop in self.loops)
         own = [loop.found.pid for loop in found] + [worker.pid for worker in self._workers]
         for loop in self.loops:
@@ -271,7 +287,7 @@ class Outside:
 
     def _guess_cards(self, here: list[Gpu]) -> None:
         visible = {entry.strip() for loop in self.loops for entry in (loop.found.visible or "").split(",")} - {""}
-        in_use = [gpu for gpu in here if len(gpu.processes) or (largest(gpu.state["used"]) or np.inf) > UNLISTED_TENANT]
+        in_use = [gpu for gpu in here if len(gpu.processes) or not (gpu.state["used"] <= UNLISTED_TENANT).all()]
         named = [
             gpu for gpu in in_use if str(gpu.info.index) in visible or (gpu.info.uuid or "").startswith(tuple(visible))
         ]
