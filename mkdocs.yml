@@ -28,6 +28,8 @@ nav:
       - stacks/windows.md
       - stacks/slurm-and-ray.md
   - Guides:
+      - watching.md
+      - attaching.md
       - dashboard.md
       - fixes/recipes.md
       - tuning.md

@@ -14,6 +14,7 @@ from gpuflow.report.document import Block, Code, Heading, Items, Paragraph, Tabl
 __all__ = ["Element", "as_html", "copyable", "empty", "facts", "from_blocks", "note", "shares_bar", "tag"]
 Child = Element | str | None
 MOST_COLUMNS_ON_A_PHONE = 3  # with more, each row becomes a block of its own there
+LONG_CELL = 11  # characters, beyond which it takes a line of that block
 _PROSE = ("p", "li", "span", "h1", "h2")
 
 
@@ -77,7 +78,10 @@ def _element(block: Block) -> Element:
         case Code(lines, to_paste):
             return copyable("\n".join(lines)) if to_paste else tag("pre", "", "\n".join(lines))
         case Table(header, rows):
-            cells = ([tag("td", "", text, title=name) for name, text in zip(header, row)] for row in rows)
+            cells = (
+                [tag("td", "long" * (len(text) > LONG_CELL), text, title=name) for name, text in zip(header, row)]
+                for row in rows
+            )
             body = tag("tbody", "", *(tag("tr", "", *row) for row in cells))
             table = tag(
                 "table",

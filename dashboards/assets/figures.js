@@ -31,6 +31,7 @@
     const narrow = width < NARROW;
     const { data, layout, config } = structuredClone(figure); // Plotly writes into a figure, and this one is Dash's
     for (const trace of data) if (hiddenIn(plot).has(trace.name)) trace.visible = "legendonly";
+    if (narrow) for (const trace of data) trace.mode &&= trace.mode.replace("+text", ""); // the labels would collide
     const ownDrag = layout.xaxis?.selectable ? { dragmode: false } : {}; // see ranges.js
     Plotly.react(plot, data, { ...layout, ...ownDrag, ...(narrow ? forPhone(layout) : {}), width }, config);
     plot.classList.toggle("selectable", Boolean(layout.xaxis?.selectable));
