@@ -64,6 +64,10 @@ def from_blocks(blocks: Iterable[Block]) -> Element:
     return tag("div", "document", *map(_element, blocks))
 
 
+def _cell(column: str, text: str) -> Element:
+    return tag("td", "long" * (len(text) > LONG_CELL), text, title=column)
+
+
 def _element(block: Block) -> Element:
     def each(name: str, texts: Iterable[str]) -> list[Element]:
         return [tag(name, "", text) for text in texts]
@@ -78,11 +82,7 @@ def _element(block: Block) -> Element:
         case Code(lines, to_paste):
             return copyable("\n".join(lines)) if to_paste else tag("pre", "", "\n".join(lines))
         case Table(header, rows):
-            cells = (
-                [tag("td", "long" * (len(text) > LONG_CELL), text, title=name) for name, text in zip(header, row)]
-                for row in rows
-            )
-            body = tag("tbody", "", *(tag("tr", "", *row) for row in cells))
+            body = tag("tbody", "", *(tag("tr", "", *map(_cell, header, row)) for row in rows))
             table = tag(
                 "table",
                 "wide" * (len(header) > MOST_COLUMNS_ON_A_PHONE),

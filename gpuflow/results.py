@@ -386,6 +386,7 @@ class Share(Struct):
     share: float
     ms: float
     kernels: int | None = None
+    with_waits: float | None = None  # of idle time: its part of `breakdown`, which has the other ranks' waits for it
 
 
 class Trace(Struct, kw_only=True):

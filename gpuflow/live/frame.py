@@ -12,9 +12,10 @@ from rich.text import Text
 
 from gpuflow import units
 from gpuflow.advice.narrative import died, ending, title
+from gpuflow.analysis.facts.devices import largest, mean
 from gpuflow.live.meters import Meter, Series, meters_of
 from gpuflow.live.snapshots import Latest, Snapshot
-from gpuflow.record.reader import Array
+from gpuflow.record.reader import Array, Window
 from gpuflow.report import phrases
 from gpuflow.report.document import as_text, wrap
 from gpuflow.report.finding import Row, first_finding, rows_of
@@ -181,45 +182,42 @@ def _meters(snapshot: Snapshot, screen: Screen) -> Iterator[Lines]:
         return
     end = max(float(times[-1]) for meter in meters for times, _ in (meter.busy, meter.used) if len(times))
     window = max(0.0, end - span), end
-    what = "CPU load and RAM" if meters[0].name == "CPU" else "Utilisation and memory"
-    name_width = max(cell_len(meter.name) for meter in meters)
+    is_live, what = run.state == "running", "CPU load and RAM" if meters[0].name == "CPU" else "Utilisation and memory"
+    what += f" over the last {units.duration(window[1] - window[0])}" + ", with its mean and peak" * (not is_live)
+    widest = max(cell_len(meter.name) for meter in meters)
+    idlest_first = sorted(meters, key=lambda meter: mean(meter.busy[1]) or 0.0)
     for most, rows in ((2, 1), (len(meters), 1), (len(meters), 2), (len(meters), max(2, 6 // len(meters)))):
-        shown = sorted(meters, key=lambda meter: meter.busy[1].mean() if len(meter.busy[1]) else 0)[:most]
-        which = f", of the {most} least busy" * (most < len(meters))
-        yield [
-            screen.heading(f"{what} over the last {units.duration(window[1] - window[0])}{which}"),
-            *(
-                line
-                for meter in meters
-                if any(meter is one for one in shown)
-                for line in _meter(meter, name_width, window, rows, screen)
-            ),
-        ]
+        lines = [screen.heading(what + f", of the {most} least busy" * (most < len(meters)))]
+        for meter in meters:
+            if any(meter is one for one in idlest_first[:most]):
+                name = printable(meter.name).ljust(widest)
+                lines += _meter(meter, (name, *_readings(meter, window[1] if is_live else None)), window, rows, screen)
+        yield lines
 
 
-def _meter(meter: Meter, name_width: int, window: tuple[float, float], rows: int, screen: Screen) -> Lines:
-    room = max(0, screen.width - name_width - BESIDE_THE_CHARTS)
+def _readings(meter: Meter, now: float | None) -> tuple[str, str]:
+    """As they are now, or over all the time if the job has ended."""
+    (times, busy), used = meter.busy, meter.used[1]
+    if now is not None:
+        busy, used = busy[times >= now - SECONDS_A_COLUMN], used[-1:]
+    return phrases.share(mean(busy)), phrases.size(largest(used)) + f"/{units.size(meter.size)}" * bool(meter.size)
+
+
+def _meter(meter: Meter, labels: tuple[str, str, str], window: Window, rows: int, screen: Screen) -> Lines:
+    room = max(0, screen.width - len(labels[0]) - BESIDE_THE_CHARTS)
     busy = _columns(meter.busy, window, room - room // 4)
     used = _columns(meter.used, window, room // 4) / (meter.size or meter.used[1].max(initial=1))
-    latest = meter.busy[1][meter.busy[0] >= window[1] - SECONDS_A_COLUMN]
-    memory = phrases.size(meter.used[1][-1] if len(meter.used[1]) else None) + f"/{units.size(meter.size)}" * bool(
-        meter.size
-    )
-    labels = printable(meter.name), phrases.share(float(latest.mean()) if len(latest) else None), memory
     lines = []
     for row in reversed(range(rows)):
-        name, share, size = ("", "", "") if row else labels
-        charts = (
-            Text(_chart_row(values, row, rows, screen.glyphs), colour)
-            for values, colour in ((busy, "green"), (used, "steel_blue"))
-        )
+        name, share, size = (" " * len(labels[0]), "", "") if row else labels
+        left, right = (_chart_row(values, row, rows, screen.glyphs) for values in (busy, used))
         lines.append(
-            Text.assemble(f"{name:<{name_width}} ", next(charts), (f"{share:>5}  ", "bold"), next(charts), f" {size}")
+            Text.assemble(f"{name} ", (left, "green"), (f"{share:>5}  ", "bold"), (right, "steel_blue"), f" {size}")
         )
     return lines
 
 
-def _columns(series: Series, window: tuple[float, float], count: int) -> Array:
+def _columns(series: Series, window: Window, count: int) -> Array:
     """The mean in each. One without a reading has the last before it, or NaN."""
     times, values = series
     cuts = np.searchsorted(times, np.linspace(*window, count + 1), "right")

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
+from msgspec.structs import replace
+
 from gpuflow.advice.traced import host_work_name, idle_name
 from gpuflow.report.document import Block, Heading, Paragraph, Table
 from gpuflow.report.phrases import milliseconds
@@ -30,7 +32,9 @@ def trace_blocks(report: Report) -> Iterator[Block]:
 
 
 def idle_blocks(trace: Trace) -> Iterator[Block]:
-    yield from _table("Why the GPU idles", "class and cause", trace.idle, idle_name)
+    """The shares add up to those of the verdict, so they hold the time for which other ranks wait too."""
+    idle = sorted((replace(one, share=one.with_waits or 0.0) for one in trace.idle), key=lambda one: -one.share)
+    yield from _table("Why the GPU idles", "class and cause", idle, idle_name)
     yield from _table("What the host does in the long gaps", "in", trace.host_work, host_work_name)
 
 

@@ -94,8 +94,8 @@ class Traces:
         distributed, exposed = self._focus.identity.world_size > 1, self.share("collective", "host_collective")
         computing = self._in_the_whole_trace("compute")
         idle = [
-            results.Share(use, self.cost(use), 1e3 * self._sums[use] / self._ranks)
-            for use in sorted(IDLE_USES, key=self.cost, reverse=True)
+            results.Share(use, self.share(use), 1e3 * self._sums[use] / self._ranks, with_waits=self.cost(use))
+            for use in sorted(IDLE_USES, key=self.share, reverse=True)
             if self._sums[use]
         ]
         return results.Trace(
