@@ -63,6 +63,15 @@ def labels():
     return json.loads((STORED / "labels.json").read_text())
 
 
+def attached():
+    """The workloads that are also stored as `gpuflow attach` saw them."""
+    return [
+        name
+        for name, (file, label) in labels().items()
+        if file in ("cases.py", "more_cases.py") and "verdict" in label and not score.should_fail(label)
+    ]
+
+
 def read_labels():
     return {
         name: [file, label]
@@ -96,6 +105,11 @@ def attach_to_workload(name, folder, seconds=10):
     return result
 
 
+def _attach(name, folder):
+    attach_to_workload(name, folder)
+    (folder / "truth.json").write_text("{}")  # it is held to its label alone
+
+
 def _run_job(gpus, command, folder):
     result = call(*on_gpus(gpus, folder / "truth.json"), *_profiler(folder), *command, cwd=folder)
     assert result.returncode == 0, result.stderr[-2000:]
@@ -109,6 +123,7 @@ def recorders():
     """By name, what fills a folder with a `run` and the `truth.json` that it is held to."""
     found = {name: functools.partial(run_workload, name) for name in labels()}
     found |= {f"no-ptrace-{name}": functools.partial(_run_without_ptrace, name) for name in WITHOUT_PTRACE}
+    found |= {f"attached-{name}": functools.partial(_attach, name) for name in attached()}
     for shape, launcher in LOOPS.items():
         for state in ("starved", "healthy"):
             command = (*launcher, JOBS / "loops.py", shape, state)

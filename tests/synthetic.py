@@ -136,8 +136,8 @@ def tell(folder, kind, /, rank=0, **fields):
 
 @contextlib.contextmanager
 def edited(folder, table):
-    """The rows of a run's only process, to be changed in place."""
-    (path,) = (folder / schema.PROCESSES).glob(f"*/{table.file}")
+    """The rows of a run's only process or node, to be changed in place."""
+    (path,) = folder.glob(f"*/*/{table.file}")
     rows = np.fromfile(path, dtype_of(table))
     yield rows
     rows.tofile(path)

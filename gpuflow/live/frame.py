@@ -211,9 +211,8 @@ def _meter(meter: Meter, labels: tuple[str, str, str], window: Window, rows: int
     for row in reversed(range(rows)):
         name, share, size = (" " * len(labels[0]), "", "") if row else labels
         left, right = (_chart_row(values, row, rows, screen.glyphs) for values in (busy, used))
-        lines.append(
-            Text.assemble(f"{name} ", (left, "green"), (f"{share:>5}  ", "bold"), (right, "steel_blue"), f" {size}")
-        )
+        parts = f"{name} ", (left, "green"), (f"{share:>5}  ", "bold"), (right, "steel_blue"), f" {size}"
+        lines.append(Text.assemble(*parts))
     return lines
 
 

@@ -229,4 +229,4 @@ def test_attach_samples_a_running_job_and_says_what_it_cannot_know(tmp_path):
         job.kill()
     report = answer("report", cwd=tmp_path)
     assert report["lines"][0]["stack"][0]["function"] == "crunch"
-    assert "cannot know the steps" in report["reason"]
+    assert "has seen no torch model" in report["reason"]

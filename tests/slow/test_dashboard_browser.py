@@ -1,6 +1,5 @@
 """The dashboard and the HTML report, in Chromium."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -10,6 +9,7 @@ import sys
 import msgspec
 import numpy as np
 import pytest
+from browsing import PLOT, await_change, column, drag, fact, served, shown_range
 from gpuflow.dashboards.standalone import html_report
 from growing import Growing
 from playwright.sync_api import expect
@@ -30,7 +30,6 @@ SLOW_TUNNEL = """() => {
     return direct(url, options);
   };
 }"""
-PLOT = "#timeline-figure"
 HOSTILE = "<img src=x><a href=x>crop</a>"
 ERROR = "RuntimeError: CUDA out of memory. Tried to allocate 90.00 GiB (GPU 0; 15.78 GiB total capacity)"
 JOB = f"""
@@ -86,40 +85,6 @@ def job(tmp_path):
         finally:
             (tmp_path / "stop").touch()
             process.communicate(timeout=120)
-
-
-def shown_range(page):
-    return page.locator(PLOT).evaluate("plot => plot.layout.xaxis.range")
-
-
-def await_change(locator):
-    expect(locator).not_to_have_text(locator.inner_text(), use_inner_text=True)
-
-
-def fact(page, name, inside="#header"):
-    return page.locator(f"{inside} .facts div:has(span:text-is('{name}')) b")
-
-
-def column(page, table, index):
-    return page.locator(f"{table} tbody tr td:nth-child({index + 1})").all_inner_texts()
-
-
-@contextlib.contextmanager
-def served(run):
-    command = [sys.executable, "-m", "gpuflow", "dashboard", str(run)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield re.findall(r"http\S+", server.stderr.readline())[0]
-        finally:
-            server.terminate()
-
-
-def drag(page, start, end):
-    box = page.locator(f"{PLOT} .nsewdrag").first.bounding_box()
-    page.mouse.move(box["x"] + start * box["width"], box["y"] + 20)
-    page.mouse.down()
-    page.mouse.move(box["x"] + end * box["width"], box["y"] + 20, steps=5)
-    page.mouse.up()
 
 
 def test_a_live_run_from_its_start_to_its_crash(page, job, tmp_path):

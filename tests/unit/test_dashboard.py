@@ -1,7 +1,6 @@
 """The dashboard without a browser: who gets in, what it sends, and the series behind it."""
 
 import html
-import json
 import re
 import shutil
 import time
@@ -10,7 +9,6 @@ import msgspec
 import numpy as np
 import pytest
 import synthetic
-from gpuflow.dashboards import follower as following
 from gpuflow.dashboards.choices import Choices, OtherRuns
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
@@ -26,6 +24,7 @@ from gpuflow.analysis.memory.sizing import FIT_FILE, Curve, Fit, Point
 from gpuflow.analysis.over_time.lanes import DEVICE, THREAD, Lanes
 from gpuflow.analysis.over_time.levels import Gauge
 from gpuflow.analysis.over_time.timeline import BINS, MOST_BANDS
+from gpuflow.live import follower as following
 from gpuflow.live.follower import Follower
 from gpuflow.live.reading import Reader
 from gpuflow.live.snapshots import Latest, Snapshot
@@ -131,8 +130,8 @@ def test_only_loopback_names_are_answered(server, host, status):
 
 def test_names_from_the_job_stay_text(tmp_path):
     analysis = advise(write_run(tmp_path / "run", host=0.02, host_function=HOSTILE, command=("python", HOSTILE)))
-    flame = json.dumps(fill("lost", Snapshot(analysis))["flame"].figure["data"][0]["labels"])
-    assert "&lt;a href" in flame and "<a" not in flame and "%{x}" not in flame
+    boxes = fill("lost", Snapshot(analysis))["flame"].figure["boxes"]  # which flame.js sets as text
+    assert any(box["name"].startswith(HOSTILE) for box in boxes)
     page = html_report(analysis)
     assert "&lt;/script&gt;&lt;a href" in page and HOSTILE not in page
 
@@ -212,8 +211,9 @@ def test_the_flame_graph_follows_the_range(tmp_path):
     snapshot = Snapshot(advise(write_run(tmp_path / "run", data=in_half(0), host=in_half(1))))
     start, end = snapshot.timeline.extent
     for window, function in (([start, start + 2], "__getitem__"), ([end - 2, end], "log_metrics")):
-        flame = fill("lost", snapshot, window=window)["flame"].figure["data"][0]
-        assert flame["labels"][np.argmax(flame["values"])].startswith(function)
+        boxes = fill("lost", snapshot, window=window)["flame"].figure["boxes"]
+        leaves = [box for box in boxes if box["id"] not in {one["parent"] for one in boxes}]
+        assert max(leaves, key=lambda box: box["seconds"])["name"].startswith(function)
 
 
 def test_loading_in_a_library_is_not_shown_as_the_creation_of_its_loader(tmp_path):
@@ -225,7 +225,7 @@ def test_loading_in_a_library_is_not_shown_as_the_creation_of_its_loader(tmp_pat
     site = writer.stack_id([creating, ("/project/train.py", 20, "main")])
     writer.event("loader", time=1, id=0, site=site, type="DataLoader", batch_size=32, num_workers=0)
     writer.flush()
-    labels = fill("lost", Snapshot(advise(run)))["flame"].figure["data"][0]["labels"]
+    labels = [box["name"] for box in fill("lost", Snapshot(advise(run)))["flame"].figure["boxes"]]
     assert [label.rpartition(".")[2] for label in labels[2:5]] == ["py:20)", "fetch", "__getitem__"]
 
 

@@ -9,15 +9,18 @@ from types import SimpleNamespace
 
 import pytest
 from synthetic import GIB, LOADING, add_epochs, tell, write_run
+from synthetic_attached import STARVED, write_attached
 
 from gpuflow import load_report
 from gpuflow.advice.remedies import REMEDIES
 from gpuflow.advice.remedies.base import weigh
 from gpuflow.analysis import premises as p
+from gpuflow.analysis.causes import find_causes
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Origin, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.status import run_info
 from gpuflow.analysis.memory.usage import DeviceMemory
+from gpuflow.analysis.premises import Case
 from gpuflow.explain import Numbers, ProcessMemory
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Run
@@ -45,6 +48,9 @@ OWN_LINE = Frame("/project/train.py", 9, "augment")
 
 def case_of(folder, *, run=(), epochs=0, facts=(), given=(), dies_in=(), inside=False, found=(), span=None, **told):
     """`told` are events, by their fields that differ from the usual. `given` is how the loader was built."""
+    if "attached" in told:
+        evidence = Evidence(Run(write_attached(folder, STARVED, **told["attached"])))
+        return Case(evidence, find_causes(evidence)[0])
     folder = write_run(folder, **{"steps": 60, "data": 0.02, "data_cpu_share": 1.0, **dict(run)})
     if epochs:
         add_epochs(folder, epochs)
@@ -215,10 +221,12 @@ JOBS = {
     p.another_process_holds_it: (SHARED, ALONE),
     p.another_library_holds_it: (ALONE, SHARED),
     p.is_limited: (died(limit=4 * GIB), died()),
+    p.is_seen_from_outside: ({"attached": {}}, PLAIN),
     p.has_a_loader: (PLAIN, {"run": {"has_loader": False}}),
 }
 # A record can confirm these, and never refute them. In the second job they are unknown.
 NEVER_REFUTED = {
+    p.shared_memory_has_room: ({"attached": {}}, {"attached": {"machine": {"shm": 1 << 26}}}),
     p.batches_ignore_training: ({"facts": {"behind_a_loader": True}}, {"facts": {"behind_a_loader": False}}),
     p.takes_any_shape: ({"compute": {}}, {"compute": {"compiled": True}}),
     p.fits_on_one_gpu: ({"facts": {"fits": True}}, {"facts": {"fits": False}}),
