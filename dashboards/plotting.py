@@ -62,7 +62,7 @@ def axis(title: str = "", **settings: Any) -> dict[str, Any]:
 
 def time_axis(window: tuple[float, float], **settings: Any) -> dict[str, Any]:
     return axis(
-        "Time since the job started",
+        "Time since the recording began",
         range=list(window),
         selectable=True,  # read by assets/ranges.js, not by Plotly
         ticksuffix=" s",

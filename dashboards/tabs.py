@@ -135,8 +135,8 @@ def _unseen_loader(analysis: AdvisedRun) -> Element:
         figures["workers"] = "none" if traces.first.loads_in_process else "some"
     elif outside and (workers := outside.workers):
         figures |= {
-            "workers": str(workers.found[0].workers or ""),
-            "of their time in loading": phrases.share(workers.busy),
+            "num_workers": str(workers.found[0].workers or ""),
+            "of a worker's time is loading": phrases.share(workers.busy),
         }
     unknown = _NEEDS_PROBES.format("A loader's other settings, its transforms and its slowest samples")
     return tag("div", "document", tag("h3", "", "Loading"), facts(figures), note(unknown))

@@ -6,6 +6,7 @@ The job runs on the simulator. Its loop keeps one core busy, so any time that is
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 import tempfile
@@ -74,7 +75,7 @@ def cost_of_attach(folder: Path, pairs: int) -> list[float]:
     output_of(*SIMULATOR, "bash", "-c", f"{start}{turns}date +%s.%N >> turns; kill $!", cwd=folder)
     edges = [float(word) - (time.time() - time.monotonic()) for word in (folder / "turns").read_text().split()]
     moments = [float(line.split()[1]) for line in (folder / "steps").read_text().splitlines()]
-    steps = [[moment for moment in moments if start < moment < end] for start, end in zip(edges, edges[1:])]
+    steps = [[moment for moment in moments if start < moment < end] for start, end in itertools.pairwise(edges)]
     seconds = [(one[-1] - one[0]) / (len(one) - 1) for one in steps]
     return [100 * (attached / alone - 1) for alone, attached in zip(seconds[::2], seconds[1::2])]
 

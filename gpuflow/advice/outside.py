@@ -102,6 +102,8 @@ def warnings(outside: Outside) -> Iterator[str]:
         f"This is from {units.duration(outside.seconds)} of samples taken outside the job. Shares may be a few points "
         "off, gains are estimates, and steps are not counted."
     )
+    if outside.distributed:
+        yield "From outside, the time for exchanging gradients cannot be told apart, and counts as compute."
     if outside.cards_are_a_guess and outside.on_gpu:
         cards = ", ".join(str(gpu.info.index) for loop in outside.loops for gpu in loop.cards)
         yield f"NVML does not list the job's processes here, so gpuflow took it to use what is in use: GPU {cards}."

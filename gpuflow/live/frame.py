@@ -26,33 +26,15 @@ from gpuflow.units import printable
 
 SECONDS_A_COLUMN, LONGEST_OF_AN_ENDED_RUN = 2.0, 3600.0
 NARROWEST_TEXT = 20  # below it, lines are cut and not wrapped
+MOST_LINES_OF_A_TEXT = 4
 BESIDE_THE_CHARTS = 27  # columns, for a meter's two figures and the gaps
 Lines = list[Text]
 # The order in which sections get their next length.
-_GROWTH = [
-    "verdict",
-    "alerts",
-    "change",
-    "meters",
-    "shares",
-    "title",
-    "footer",
-    "figures",
-    "lines",
-    "ranks",
-    "verdict",
-    "alerts",
-    "meters",
-    "change",
-    "change",
-    "lines",
-    "figures",
-    "ranks",
-    "meters",
-    "lines",
-    "meters",
-    "change",
-]
+_GROWTH = (
+    "verdict", "alerts", "change", "meters", "shares", "title", "footer", "figures", "lines", "ranks",
+    "verdict", "alerts", "meters", "change", "note", "change", "lines", "figures", "ranks",
+    "meters", "note", "lines", "meters", "change",
+)  # fmt: skip
 
 
 class Glyphs(NamedTuple):
@@ -110,22 +92,28 @@ def _sections(snapshot: Snapshot, problem: str | None, screen: Screen) -> dict[s
     report = snapshot.report
     colour = COLOURS.get(report.verdict.removesuffix("-bound"), "")
     is_waiting = report.verdict == "inconclusive" and report.run.state == "running"
-    verdict = screen.wrapped(
-        f"{'NO VERDICT YET' if is_waiting else title(report).upper()}. {report.headline}", f"bold {colour}"
-    )
-    alerts = [screen.wrapped(text, "bold red", f"{label:<9}") for label, text in _alerts(report, problem)]
+    verdict = f"{'NO VERDICT YET' if is_waiting else title(report).upper()}. {report.headline}"
+    alerts = list(_alerts(report, problem))
     return {
         "title": iter([[_title(report, screen)]]),
-        "verdict": iter([verdict[:1], verdict[:4]]),
+        "verdict": _prose([("", verdict)], f"bold {colour}", screen),
         "shares": iter([_shares(report, screen)]),
         "figures": _figures(report, screen),
-        "alerts": iter([[alert[0] for alert in alerts], [line for alert in alerts for line in alert[:3]]]),
+        "alerts": _prose(alerts, "bold red", screen),
         "meters": _meters(snapshot, screen),
         "change": _change(report, screen),
         "ranks": _ranks(report, screen),
         "lines": _lines(report, screen),
+        "note": _prose([("Note", text) for text in report.warnings[:1]], "dim", screen),
         "footer": iter([[Text(printable(screen.footer), "dim")] * bool(screen.footer)]),
     }
+
+
+def _prose(texts: list[tuple[str, str]], style: str, screen: Screen) -> Iterator[Lines]:
+    """Each text has a label, which may be empty. It is cut to one line at first, and then wrapped."""
+    labelled = [(label and f"{label:<9}", text) for label, text in texts]
+    yield [Text(label + printable(text), style) for label, text in labelled]
+    yield [line for label, text in labelled for line in screen.wrapped(text, style, label)[:MOST_LINES_OF_A_TEXT]]
 
 
 def _title(report: Report, screen: Screen) -> Text:
@@ -227,7 +215,8 @@ def _columns(series: Series, window: Window, count: int) -> Array:
 def _chart_row(shares: Array, row: int, rows: int, glyphs: Glyphs) -> str:
     """Row 0 is the lowest. It draws 0 as a thin line, so that an idle GPU does not look like a missing one."""
     top = len(glyphs.levels) - 1
-    levels = np.clip(np.round(np.nan_to_num(shares) * rows * top) - row * top, 0 if row else 1, top)
+    full = rows * top - 1  # which leaves a gap beneath the next chart
+    levels = np.clip(np.round(np.nan_to_num(shares) * full) - row * top, 0 if row else 1, top)
     return "".join(glyphs.levels[int(level)] for level in np.where(np.isnan(shares), 0, levels))
 
 

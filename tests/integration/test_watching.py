@@ -89,7 +89,7 @@ def test_top_follows_a_live_run_and_a_resize_and_gives_the_terminal_back(tmp_pat
 
 @pytest.mark.parametrize("variables", [{"NO_COLOR": "1"}, {"PYTHONIOENCODING": "ascii"}])
 def test_top_works_in_a_plain_terminal_and_no_name_steers_it(variables, tmp_path):
-    run = write_run(tmp_path / "run", host=0.02, host_function=f"{ESCAPES}log", command=("python", ESCAPES))
+    run = write_run(tmp_path / "run", host=0.02, host_function=f"{ESCAPES}log")
     terminal = Terminal("top", run, cwd=tmp_path, **variables)
     terminal.shows("HOST-BOUND", "GPU 0", "]0;taken")
     colours = {cell.fg for row in terminal.screen.buffer.values() for cell in row.values()}

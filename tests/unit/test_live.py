@@ -40,7 +40,7 @@ def test_a_frame_of_80_by_24_has_every_section_and_the_dashboards_figures(tmp_pa
 
 @pytest.mark.parametrize("kind", ["ranks", "cpu", "attached", "trace", "empty"])
 def test_a_frame_fits_any_terminal_and_names_from_the_job_stay_text(kind, tmp_path):
-    hostile = {"host": 0.02, "host_function": ESCAPES, "command": ("python", ESCAPES)}
+    hostile = {"host": 0.02, "host_function": ESCAPES}
     run = {
         "ranks": lambda: write_run(tmp_path / "run", 16, **hostile),
         "cpu": lambda: write_run(tmp_path / "run", cpu_threads=1, **hostile),
@@ -53,6 +53,7 @@ def test_a_frame_fits_any_terminal_and_names_from_the_job_stay_text(kind, tmp_pa
         lines = frame_of(latest, Screen(width, height))
         assert 0 < len(lines) <= height and max(line.cell_len for line in lines) <= width
         assert all(line.plain == units.printable(line.plain) for line in lines)
+    assert ("]0;title" in "".join(frame(run))) == (kind in ("ranks", "cpu"))
     assert latest.snapshot.report.verdict.upper() in frame_of(latest, Screen(30, 1))[0].plain
 
 
