@@ -97,7 +97,7 @@ def _report(analysis: Analysis) -> Report:
     report.hints = list(narrative.hints(report, analysis.caveats))
     report.warnings = [*narrative.warnings(report, analysis.caveats), *sorted(analysis.evidence.run.warnings)]
     if analysis.evidence.outside:
-        report.warnings[:0] = outside.warnings(analysis.evidence.outside)
+        report.warnings[:0] = outside.warnings(analysis.evidence.outside, report)
     if traces := analysis.evidence.traces:
         report.warnings[:0] = traced.warnings(report, traces)
         if analysis.evidence.run.span:

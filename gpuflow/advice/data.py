@@ -140,6 +140,8 @@ def _why_not_workers(facts: data.SlowGetitem) -> str:
         return ""
     if facts.workers_gain >= WORTHWHILE:
         return " More workers would gain less." if facts.recipe else " More workers would gain little."
+    if facts.capped_by == "shards":
+        return " The dataset has no shard left for another worker."
     if facts.capped_by:
         return f" {limit_as_subject(facts.capped_by)} has no room for more workers."
     is_full = facts.busy_cores is not None and facts.busy_cores >= CORES_ARE_FULL

@@ -88,7 +88,8 @@ def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemo
     notes = [*advice.notes, *notes]
     if framework is not PLAIN:  # a DataLoader's user needs no telling what its arguments are called
         notes += [
-            f"After that, use {_in_a_sentence(edit)}." for edit in edits_for(advice.later, origins, None, locate)[0]
+            f"When that is done, the change is {_in_a_sentence(edit)}."
+            for edit in edits_for(advice.later, origins, None, locate)[0]
         ]
     if further := len(diagnosis.further_loaders):
         words.evidence.append(f"This one change reaches {further + 1} slow loaders, and the gain is for all.")

@@ -176,7 +176,8 @@ def death(facts: host.Death, context: Context) -> Words:
             [f"The kernel's out-of-memory killer struck {units.plural(ram.kills, 'time')}."] if ram.kills else []
         )
     if not facts.stage:
-        return Words(summary, evidence)
+        sender = "Look in the scheduler's log and in `dmesg` for what sent the signal, such as a time limit."
+        return Words(summary, evidence, explained=[sender] * facts.killed_with_ram_to_spare)
     fixes = explain_text(facts.error).fixes if facts.error else fixes_for(context.cause)
     if facts.stage != "training":
         smaller = f"Lower the batch size of {facts.stage}. That leaves training as it is."

@@ -290,7 +290,7 @@ def _memory_trouble(report: Report) -> str:
         "spilled-to-host": "The job does not fit its GPU, which slows it greatly.",
         "stray-context": "Other ranks hold memory on one rank's GPU.",
         "eval-with-grad": "Evaluation takes more memory than it needs.",
-        "unknown": "The job died, perhaps for want of memory.",
+        "unknown": "The job died, and the record does not show why.",
     }
     return troubles.get(cause, f"The job ran out of memory{f' in {stage}' if (stage := report.run.failed_in) else ''}.")
 

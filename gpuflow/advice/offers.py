@@ -71,7 +71,10 @@ def advice_for(case: Case, values: Mapping[str, object], remedies: Sequence[Reme
         remedy, text = offer.remedy, _text(offer.remedy, case) or ""
         text += f" `gpuflow help {remedy.name}` prints the code." * remedy.recipe
         text = f"{_A_GUESS} {text[0].lower()}{text[1:]}" if offer.is_a_guess and text[1].islower() else text
-        mends, checks = [one.mend for one in offer.mends], [one.check for one in offer.checks]
+        # Several premises may have one check. Those against a silent loss of data come first.
+        pressing = sorted(offer.checks, key=lambda one: not one.must_be_known)
+        mends = [one.mend for one in offer.mends]
+        checks = list({one.check.format_map(values): one.check for one in pressing}.values())
         serious = [one.text for one in offer.effects if one.changes_training]
         # What a further remedy needs stays with it, so that the notes are all about the change that is shown first.
         is_shown = not number or (remedy.needs_knob and not knobs.isdisjoint(remedy.knobs))

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 from gpuflow import units
 from gpuflow.advice.data import most_of_its_time
+from gpuflow.advice.narrative import WAITS_FOR
 from gpuflow.advice.words import Context, Words, words_for
 from gpuflow.analysis.causes.outside import Seen
 from gpuflow.analysis.facts.outside import Outside
 from gpuflow.analysis.judgement import Doubt
 from gpuflow.analysis.thresholds import SHORTEST_LOOK, WORKERS_ARE_BUSY
+from gpuflow.results import Report
 
 _SUMMARIES = {
     "slow-sampler": "The sampler is slow, in the training process, where workers cannot help{where}",
@@ -91,17 +93,19 @@ def reason(doubt: Doubt) -> str | None:
             return f"The GPU is busy {doubt.share:.0%} of the time, but {_LEFT_OPEN[doubt.assumption]}. {_RUN_IT}"
         case "close call":
             return (
-                f"The model computes {doubt.share:.0%} of the time, and two verdicts are too close for samples to "
-                f"tell apart. {_RUN_IT}"
+                f"The model computes {doubt.share:.0%} of the time, and its largest wait is {WAITS_FOR[doubt.stall]}. "
+                f"That is too near another verdict for samples to settle it. {_RUN_IT}"
             )
     return None
 
 
-def warnings(outside: Outside) -> Iterator[str]:
+def warnings(outside: Outside, report: Report) -> Iterator[str]:
     yield (
         f"This is from {units.duration(outside.seconds)} of samples taken outside the job. Shares may be a few points "
-        "off, gains are estimates, and steps are not counted."
+        "off, and gains are estimates. Only `gpuflow run` shows the steps, and what would speed the model up."
     )
+    if report.verdict == "inconclusive" and report.gpu_used is False and report.devices:
+        yield _SUMMARIES["model-on-cpu"]
     if outside.distributed:
         yield "From outside, the time for exchanging gradients cannot be told apart, and counts as compute."
     if outside.cards_are_a_guess and outside.on_gpu:

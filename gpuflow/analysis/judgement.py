@@ -33,7 +33,7 @@ from gpuflow.analysis.thresholds import (
 )
 from gpuflow.record import events
 from gpuflow.record.excerpt import ALL_TIME, Excerpt
-from gpuflow.record.reader import Run
+from gpuflow.record.reader import Array, Run
 from gpuflow.results import CLASSES, COMPUTE, DATA, HOST, TRANSFER, ModelSize, Report
 
 SHAPES_LOOKED_AT = 2000
@@ -77,6 +77,7 @@ class Doubt(NamedTuple):
     gap: float = 0.0
     probe: str = ""
     assumption: str = ""
+    stall: str = ""
 
 
 class Sampled(NamedTuple):
@@ -134,6 +135,10 @@ def _doubt_in(traces: Traces, evidence: Evidence) -> Doubt | None:
     return None
 
 
+def _largest_stall(shares: Array) -> str:
+    return CLASSES[int(np.where(np.arange(len(CLASSES)) == COMPUTE, -1, shares).argmax())]
+
+
 def _doubt_from(outside: Outside) -> Doubt | None:
     if outside.cards_are_unknown or any(loop.cards and not len(loop.cards[0].utilisation[0]) for loop in outside.loops):
         return Doubt("which GPU")
@@ -152,7 +157,11 @@ def _doubt_from(outside: Outside) -> Doubt | None:
     margin = min(
         abs(1 - shares[COMPUTE] - HEALTHY_STALL), np.inf if verdict == "compute-bound" else (first - second) / 2
     )
-    return Doubt("close call", share=float(shares[COMPUTE])) if margin < SAMPLING_ERROR else None
+    return (
+        Doubt("close call", share=float(shares[COMPUTE]), stall=_largest_stall(shares))
+        if margin < SAMPLING_ERROR
+        else None
+    )
 
 
 def _disagreement(evidence: Evidence) -> float:

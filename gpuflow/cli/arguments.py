@@ -20,8 +20,12 @@ class Number(click.FloatRange):
         return number if math.isfinite(number) else self.fail(f"{value} is not a number.", param, ctx)
 
 
+class Count(click.IntRange):
+    name = "integer"
+
+
 PATH = click.Path(path_type=Path, readable=False)
-COUNT = click.IntRange(1)
+COUNT = Count(1)
 # Whatever follows the first word that is no option belongs to the user's command.
 TAKES_COMMAND = {"allow_interspersed_args": False}
 

@@ -103,14 +103,8 @@ def _record(
         with closing(reporter):
             status = run_job(command, node, say, hear)
         job_ended()
-        # Of several machines, as a rule only one has the tracker.
-        for name in [
-            name for name in options.trackers if name not in reporter.logged and reporter.has_steps and not join
-        ]:
-            say(
-                f"Nothing was logged to {TRACKER_NAMES[name]}. gpuflow adds its figures to a run that the job itself "
-                "has open, once there have been a few seconds of steps."
-            )
+        for sentence in () if join else reporter.unlogged():  # of several machines, as a rule only one has the tracker
+            say(sentence)
         return status, _summarise(folder)
 
 

@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from gpuflow.errors import GpuflowError
 from gpuflow.launch.command import users_environment, users_python
@@ -47,15 +47,23 @@ class ReporterHost:
         self._delay = FIRST_FIGURES if node.options.trackers else self._first_look
         self._ended = threading.Event()
         self._process: subprocess.Popen[bytes] | None = None
-        self.has_steps = False
-        self.logged: set[str] = set()
+        self._heard: set[str] = set()
 
     def hear(self, note: str) -> None:
-        if note == "rank" and not self.has_steps:
-            self.has_steps = True
+        if note == "rank" and note not in self._heard:
             threading.Thread(target=self._report, name="gpuflow-reporter", daemon=True).start()
-        elif note.startswith("logged to "):
-            self.logged.add(note.removeprefix("logged to "))
+        self._heard.add(note)
+
+    def unlogged(self) -> Iterator[str]:
+        """A sentence for each tracker that got nothing, if the job had steps on this machine."""
+        for name in self._node.options.trackers if "rank" in self._heard else ():
+            if f"found {name}" not in self._heard:
+                yield (
+                    f"Nothing was logged to {TRACKER_NAMES[name]}. gpuflow adds its figures to a run that the job "
+                    "itself has open, once there have been a few seconds of steps."
+                )
+            elif f"logged to {name}" not in self._heard:
+                yield f"{TRACKER_NAMES[name]} had taken none of gpuflow's figures when the job ended."
 
     def close(self) -> None:
         with self._lock:

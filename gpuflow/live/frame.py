@@ -33,7 +33,7 @@ Lines = list[Text]
 _GROWTH = (
     "verdict", "alerts", "change", "meters", "shares", "title", "footer", "figures", "lines", "ranks",
     "verdict", "alerts", "meters", "change", "note", "change", "lines", "figures", "ranks",
-    "meters", "note", "lines", "meters", "change",
+    "change", "note", "lines", "meters", "meters",
 )  # fmt: skip
 
 
@@ -92,7 +92,14 @@ def _sections(snapshot: Snapshot, problem: str | None, screen: Screen) -> dict[s
     report = snapshot.report
     colour = COLOURS.get(report.verdict.removesuffix("-bound"), "")
     is_waiting = report.verdict == "inconclusive" and report.run.state == "running"
-    verdict = f"{'NO VERDICT YET' if is_waiting else title(report).upper()}. {report.headline}"
+    name = (
+        "hanging"
+        if report.hang and report.run.state == "running"
+        else "no verdict yet"
+        if is_waiting
+        else title(report)
+    )
+    verdict = f"{name.upper()}. {report.headline}"
     alerts = list(_alerts(report, problem))
     return {
         "title": iter([[_title(report, screen)]]),
@@ -159,7 +166,12 @@ def _figures(report: Report, screen: Screen) -> Iterator[Lines]:
             lines.append(part)
     yield lines[:1]
     cost = report.cost
-    yield lines + (screen.wrapped(phrases.cost_line(cost), "dim") if cost and cost.price is not None else [])
+    money = (
+        f"At {phrases.money(cost.price or 0)} an hour, each day like it loses {phrases.money(cost.lost_money_a_day)}."
+        if cost and cost.lost_money_a_day
+        else ""
+    )
+    yield lines + screen.wrapped(money, "dim")
 
 
 def _meters(snapshot: Snapshot, screen: Screen) -> Iterator[Lines]:
@@ -171,7 +183,7 @@ def _meters(snapshot: Snapshot, screen: Screen) -> Iterator[Lines]:
     end = max(float(times[-1]) for meter in meters for times, _ in (meter.busy, meter.used) if len(times))
     window = max(0.0, end - span), end
     is_live, what = run.state == "running", "CPU load and RAM" if meters[0].name == "CPU" else "Utilisation and memory"
-    what += f" over the last {units.duration(window[1] - window[0])}" + ", with its mean and peak" * (not is_live)
+    what += f" over the last {units.duration(window[1] - window[0])}" + " (mean, peak)" * (not is_live)
     widest = max(cell_len(meter.name) for meter in meters)
     idlest_first = sorted(meters, key=lambda meter: mean(meter.busy[1]) or 0.0)
     for most, rows in ((2, 1), (len(meters), 1), (len(meters), 2), (len(meters), max(2, 6 // len(meters)))):
@@ -231,12 +243,16 @@ def _change(report: Report, screen: Screen) -> Iterator[Lines]:
     width, rows = screen.text_width, [row for row in rows_of(finding) if row.brief]
     cause, *rest = (row for row in rows if row.role in ("cause", "where", "paste", "fix"))
     # An edit is never shown without what must be read beside it, or a word that there is such a thing.
-    warning = [Row("note", "Note", "Read the notes in `gpuflow report` before you make it.")] * bool(finding.notes)
+    warning = [Row("note", "Note", "Before you make this change, read its notes in `gpuflow report`.")] * bool(
+        finding.notes
+    )
     edit = [row for row in rest if row.role != "fix"] or rest[:1]
     yield styled(line for row in (*edit, *warning) for line in drawn(row, finding.cause, width))
     gain = [row for row in rows if row.role == "gain"]
-    yield styled(line for row in (cause, *edit, *warning, *gain) for line in drawn(row, finding.cause, width))
-    yield styled(advice_lines(finding, 0, width))
+    # The lines that lose time are listed below, but not the one that holds memory.
+    where = [row for row in rows if row.role == "line" and finding in report.memory.findings]
+    yield styled(line for row in (cause, *where, *edit, *warning, *gain) for line in drawn(row, finding.cause, width))
+    yield styled(advice_lines(finding, screen.height if where else 0, width))
     yield styled(advice_lines(finding, screen.height, width))
 
 
@@ -249,7 +265,7 @@ def _ranks(report: Report, screen: Screen) -> Iterator[Lines]:
         if late is None
         else f"the others wait for rank {late}, which is {report.straggler_doing}"
     )
-    heading = screen.heading(count if report.verdict == "inconclusive" else f"{count}: {outcome}")
+    heading = screen.heading(count if report.verdict == "inconclusive" or report.hang else f"{count}: {outcome}")
     yield [heading]
     header, *rows = as_text([rank_table(report, max(2, screen.height // 6))]).split("\n")
     yield [heading, Text(header, "dim"), *map(Text, rows)]

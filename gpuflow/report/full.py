@@ -52,7 +52,7 @@ def _opening(report: Report) -> Iterator[Block]:
         run.overrides and "Set: " + ", ".join(f"{name}={value}" for name, value in run.overrides.items()),
         report.straggler_rank is not None and f"Straggler: rank {report.straggler_rank}, {report.straggler_doing}",
         report.cost and f"Cost: {phrases.cost_line(report.cost)}",
-        not (report.trace or (report.ranks and not report.steps))
+        not (report.trace or phrases.is_from_outside(report))
         and f"{'Model:' if report.gpu_used is False else 'Is the model too small for this GPU?'} {report.model.answer}",
     ]
     yield Items([fact for fact in facts if isinstance(fact, str) and fact])

@@ -46,6 +46,11 @@ def failure(run: RunInfo) -> str:
     return f"It was {ending(run)}." if (run.exit_status or 0) < 0 else f"It {ending(run)}."
 
 
+def is_from_outside(report: Report) -> bool:
+    """Only a job that was attached to has ranks without steps."""
+    return bool(report.ranks) and not (report.steps or report.training or report.trace)
+
+
 def device_line(report: Report) -> str:
     used = [device for device in report.devices if device.ranks or (device.time and device.time.computing)]
     if report.gpu_used is False:
@@ -60,7 +65,7 @@ def device_line(report: Report) -> str:
 
 
 def money(amount: float) -> str:
-    return "under 0.01" if 0 < amount < 0.005 else f"{amount:,.2f}"
+    return units.number(amount) if 0 < amount < 0.01 else f"{amount:,.2f}"
 
 
 def cost_line(cost: Cost) -> str:
@@ -70,7 +75,7 @@ def cost_line(cost: Cost) -> str:
         return f"The job took {held}{energy}."
     lost = f"{units.number(cost.lost_gpu_hours)} of {held} lost{energy}."
     if cost.lost_money is None or cost.lost_money_a_day is None:
-        return f"{lost} A day like it loses {units.number(cost.lost_gpu_hours_a_day)}."
+        return f"{lost} A day like it loses {units.number(cost.lost_gpu_hours_a_day)} GPU-hours."
     return (
         f"{lost} At {money(cost.price or 0)} an hour, that costs {money(cost.lost_money)}, "
         f"and {money(cost.lost_money_a_day)} for each day like it."

@@ -37,14 +37,14 @@ _STYLES = {
 
 def summary_lines(report: Report, block: str = "#") -> list[Styled]:
     top, bars, finding = list(_verdict(report)), list(_bars(report, block)), first_finding(report)
-    cost = [(line, "") for line in wrap(phrases.cost_line(report.cost), "Cost     ")] if report.cost else []
-    advice = [("", ""), *advice_lines(finding, HEIGHT - 3 - len(top) - len(bars) - len(cost))] if finding else []
+    news = [(line, "") for label, text in _news(report) for line in wrap(text, label)[:3]]
+    advice = [("", ""), *advice_lines(finding, HEIGHT - 3 - len(top) - len(bars) - len(news))] if finding else []
     extras = [[(line, "") for line in wrap(text, label)[:3]] for label, text in _extras(report, finding)]
     folder = shlex.quote(phrases.location(Frame(report.run.folder, 0, "")).removesuffix(":0"))
     full = f"Full report: gpuflow report {printable(folder)}"
     footer = [(full if len(full) <= WIDTH else f"Full report: gpuflow report ...{full[34 - WIDTH :]}", "dim")]
-    lines = [*top, *bars * (len(top) + len(bars) + len(advice) + len(cost) <= HEIGHT - 2), *advice, ("", "")]
-    for extra in [cost, *extras]:
+    lines = [*top, *bars * (len(top) + len(bars) + len(advice) + len(news) <= HEIGHT - 2), *advice, ("", "")]
+    for extra in [*([line] for line in news), *extras]:
         if len(lines) + len(extra) < HEIGHT:
             lines += extra
     return lines + footer
@@ -59,6 +59,7 @@ def _verdict(report: Report) -> Iterator[Styled]:
     facts = [
         *(facts if report.steps else []),
         phrases.device_line(report),
+        phrases.is_from_outside(report) and "seen only from outside, so less certain",
         report.run.state != "finished" and ending(report.run),
     ]
     yield from ((line, "dim") for line in wrap(", ".join(fact for fact in facts if fact), " " * 9)[:1])
@@ -93,13 +94,19 @@ def drawn(row: Row, cause: str, width: int) -> list[Styled]:
     return [(line, style) for line in lines[:most]]
 
 
-def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
+def _news(report: Report) -> Iterator[tuple[str, str]]:
+    """The rows that the bars and the advice's details make room for."""
     if report.hang:
         yield "Hang     ", report.hang.summary
     if report.straggler_rank is not None:
         yield "Ranks    ", f"The others wait for rank {report.straggler_rank}, which is {report.straggler_doing}."
     if report.run.error and not report.memory.findings and not was_stopped(report.run):
         yield "Error    ", report.run.error
+    if report.cost:
+        yield "Cost     ", phrases.cost_line(report.cost)
+
+
+def _extras(report: Report, shown: Finding | None) -> Iterator[tuple[str, str]]:
     findings = report.memory.findings + report.findings + report.efficiency.findings
     if others := [finding.cause for finding in findings if finding is not shown]:
         yield "Also     ", ", ".join(dict.fromkeys(others))

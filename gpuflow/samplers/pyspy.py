@@ -215,7 +215,7 @@ class StackSampler:
             sample = recording.started + start, end - start, target.pid
             if kept := stack if wanted else loading_part(stack):
                 self._writer.row(schema.STACKS, *sample, self._writer.stack_id(kept))
-            if not target.observed and target.thread not in (None, thread) and is_at_work(stack):
+            if target.thread not in (None, thread) and is_at_work(stack):
                 self._writer.row(schema.THREAD_STACKS, *sample, self._writer.stack_id(stack), thread)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import sys
 import termios
 import time
@@ -161,6 +162,8 @@ TRACKED = (
     SLOW
     + """
 import glob, json, mlflow, tensorboardX, wandb
+if "X" in sys.argv:
+    import keras  # on TensorFlow, so that its probes start beside torch's
 from torch.utils.tensorboard import SummaryWriter
 
 writer = (tensorboardX.SummaryWriter if "X" in sys.argv else SummaryWriter)("board", flush_secs=1)
@@ -189,7 +192,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from wandb.proto import wandb_internal_pb2
 
 (file,) = glob.glob("board/*")
-tags = sorted({value.tag for event in LegacyEventFileLoader(file).Load() for value in event.summary.value})
+points = [(value.tag, event.step) for event in LegacyEventFileLoader(file).Load() for value in event.summary.value]
 # W&B's file is a LevelDB log: blocks of 32 KiB, in which a record may come in several parts.
 data, at, record, rows = open(*glob.glob("wandb/offline-*/*.wandb"), "rb").read(), 7, b"", []
 while (at := at + (32768 - at % 32768) * (32768 - at % 32768 < 7)) + 7 <= len(data):
@@ -200,7 +203,7 @@ while (at := at + (32768 - at % 32768) * (32768 - at % 32768 < 7)) + 7 <= len(da
         if parsed.HasField("history"):
             items = parsed.history.item
             rows.append({one.key or ".".join(one.nested_key): json.loads(one.value_json) for one in items})
-print(json.dumps({"tags": tags, "rows": rows}))
+print(json.dumps({"tags": [tag for tag, _ in points], "repeats": len(points) - len(set(points)), "rows": rows}))
 """
 LOCAL = {
     "WANDB_MODE": "offline",
@@ -213,7 +216,12 @@ LOCAL = {
 
 @pytest.mark.parametrize("variant", [(), ("X",)], ids=["counted steps", "given steps and tensorboardX"])
 def test_figures_reach_each_tracker_and_leave_the_jobs_own_steps_alone(variant, tmp_path):
-    env = {**LOCAL, "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "GPUFLOW_LOG_TO": "tensorboard,wandb mlflow"}
+    env = {
+        **LOCAL,
+        "MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(),
+        "GPUFLOW_LOG_TO": "tensorboard,wandb mlflow",
+        "KERAS_BACKEND": "tensorflow",
+    }
     run = record(tmp_path, script(tmp_path, TRACKED), *variant, env=env)
     said, stored = json.loads(run.result.stdout), json.loads(call(sys.executable, "-c", READ_BACK, cwd=tmp_path).stdout)
     wanted = {"loss", "gpuflow/step_ms", "gpuflow/breakdown/data", "gpuflow/samples_per_second"}
@@ -224,7 +232,7 @@ def test_figures_reach_each_tracker_and_leave_the_jobs_own_steps_alone(variant, 
     )
     assert said["tags"]["gpuflow/verdict"] == "data-bound" and "gpuflow/verdict/text_summary" in stored["tags"]
     assert [(row["_step"], row["loss"]) for row in stored["rows"]] == [(step, 1) for step in range(said["rows"])]
-    assert "Nothing was logged" not in run.result.stderr and "failed" not in run.result.stderr
+    assert stored["repeats"] == 0 and not re.search("gpuflow: (Nothing was logged|Logging to)", run.result.stderr)
 
 
 def test_a_tracker_that_fails_or_hangs_neither_fails_nor_holds_the_job(tmp_path):
@@ -254,6 +262,7 @@ print("done")
     options = [word for name in ("tensorboard", "mlflow", "wandb") for word in ("--log-to", name)]
     result = record(tmp_path, script(tmp_path, source), options=options, env=env).result
     assert result.stdout == "done\n" and "Nothing was logged to W&B" in result.stderr
+    assert "MLflow had taken none" in result.stderr and "Nothing was logged to MLflow" not in result.stderr
     assert "gpuflow: Logging to TensorBoard failed (OSError: the disk is full)" in result.stderr
 
 

@@ -16,6 +16,7 @@ from synthetic_attached import (
     STREAM,
     TORCH,
     WAIT,
+    loop_at,
     rank,
     write_attached,
 )
@@ -25,7 +26,10 @@ from gpuflow.advice.advise import advise
 from gpuflow.advice.findings import finding_of
 from gpuflow.analysis.causes.outside import Seen
 from gpuflow.analysis.diagnosis import Diagnosis, Origin
+from gpuflow.record import schema
+from gpuflow.record.writer import Writer
 from gpuflow.report.listing import list_entry
+from gpuflow.report.summary import summary_lines
 from gpuflow.report.view import ReportView
 
 MODEL = (FORWARD, 0.05), (BACKWARD, 0.05)
@@ -99,7 +103,7 @@ def test_copies_that_do_not_block_show_on_the_link_or_leave_the_verdict_open(see
     ("ranks", "options", "reason"),
     [
         (STARVED, {"seconds": 2}, "needs 3 s of samples"),
-        ([rank(0.85, *MODEL, (LOAD, 0.9))], {}, "too close"),
+        ([rank(0.85, *MODEL, (LOAD, 0.9))], {}, "too near another verdict"),
         ([rank(0.99, *MODEL, (LOAD, 0.9))], {"listed": lambda pid: [pid, 7]}, "another process"),
         ([rank(0.99, *MODEL, (LOAD, 0.9))], {"listed": lambda pid: []}, "another process"),
         ([rank(0.5, *MODEL, (IN_THE_MODEL, 0.45), (LOAD, 0.45))], {}, "a slow line of the model"),
@@ -133,6 +137,27 @@ def test_ranks_that_wait_are_charged_to_the_one_that_is_late(seen):
     assert report.cost.lost_gpu_hours_a_day == pytest.approx(2 * 24 * 0.75, rel=0.01)
 
 
+def test_the_summary_names_the_late_rank_and_says_that_it_is_less_certain(seen):
+    text = " ".join(line for line, _ in summary_lines(seen(rank(0.99, *MODEL, (READ, 0.9)), *STARVED)))
+    assert "wait for rank 1" in text and "less certain" in text and "GPU-hours lost" in text
+
+
+def test_a_wait_at_a_queue_goes_to_the_thread_that_fills_it(tmp_path):
+    run = write_attached(
+        tmp_path / "run", [rank(0.25, *MODEL, (loop_at(11, ("/env/lib/python3.11/queue.py", 170, "get")), 0.9))]
+    )
+    node = Writer(str(run), schema.NODES, "node0-1")
+    making = [
+        ("/project/train.py", 70, "make_batch"),
+        ("/project/train.py", 80, "fill"),
+        ("/env/lib/python3.11/threading.py", 1, "_bootstrap"),
+    ]
+    node.row(schema.THREAD_STACKS, 0, 10, 100, node.stack_id(making), 2)
+    node.flush()
+    report = advise(run).report
+    assert report.findings[0].stack[0].function == report.lines[0].stack[0].function == "make_batch"
+
+
 def test_workers_are_advised_only_while_there_are_cores_for_them(seen):
     waiting = rank(0.4, *MODEL, (WAIT, 0.9))
     roomy, full = (seen(waiting, workers=(2, 0.95), cores_used=used).findings[0] for used in (2.5, 15.8))
@@ -145,7 +170,11 @@ def test_workers_are_advised_only_while_there_are_cores_for_them(seen):
 
 def test_a_stream_gets_no_workers_to_paste_until_it_is_known_to_divide_its_samples(seen):
     finding = seen(rank(0.25, *MODEL, (STREAM, 0.9))).findings[0]
-    assert (finding.edits, finding.settings) == ([], {}) and "divides its samples" in finding.fixes[0]
+    assert (finding.edits, finding.settings) == ([], {}) and finding.fixes[0].startswith(
+        "First check that the dataset divides"
+    )
+    assert "one shard for each worker" in finding.fixes[0] and finding.fixes[0].count("could not see all") == 1
+    assert finding.predicted_speedup is None and finding.ceiling > 3
 
 
 def test_what_would_stop_new_workers_is_said_beside_them(seen):

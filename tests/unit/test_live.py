@@ -66,7 +66,7 @@ def test_an_edit_is_never_shown_without_its_notes_or_a_word_of_them(tmp_path):
     run = write_attached(tmp_path / "run", STARVED)
     for height in range(1, 40):
         text = " ".join(frame(run, height=height))
-        assert "num_workers" not in text or "Read the notes" in text or "could not see all" in text
+        assert "num_workers" not in text or "read its notes" in text or "could not see all" in text
 
 
 def test_a_leak_and_a_hang_are_shown_beside_the_verdict(tmp_path):
@@ -76,7 +76,7 @@ def test_a_leak_and_a_hang_are_shown_beside_the_verdict(tmp_path):
     with open(process / schema.EVENTS, "a") as events:
         events.write(json.dumps(stall) + "\n")
     text = "\n".join(frame(run))
-    assert "\nHang     No step has ended" in text and "[leak]" in text and "live" in text
+    assert "\nHang     No step has ended" in text and "[leak]" in text and "live" in text and "HANGING" in text
 
 
 def test_the_verdict_has_settled_once_two_looks_agree(tmp_path):

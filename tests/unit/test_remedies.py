@@ -8,10 +8,11 @@ import typing
 from types import SimpleNamespace
 
 import pytest
-from synthetic import GIB, LOADING, add_epochs, tell, write_run
+from synthetic import GIB, LOADING, add_epochs, edited, tell, write_run
 from synthetic_attached import STARVED, write_attached
 
 from gpuflow import load_report
+from gpuflow.advice.advise import advise
 from gpuflow.advice.remedies import REMEDIES
 from gpuflow.advice.remedies.base import weigh
 from gpuflow.analysis import premises as p
@@ -329,7 +330,7 @@ def advised(folder, **told):
         ({"habits": {"uses_cuda": True}}, "The dataset uses CUDA"),
         ({"dataset": {"handles": [("dataset.file", "h5py.File")]}}, "The dataset holds dataset.file (h5py.File) open"),
         (STREAM, "The dataset does not divide its samples"),
-        (STREAM | UNSEEN, "gpuflow could not see all of the dataset"),
+        (STREAM | UNSEEN, "First check that the dataset divides"),
     ],
 )
 def test_workers_that_would_do_harm_are_not_there_to_paste(job, begins, tmp_path):
@@ -341,3 +342,20 @@ def test_a_stream_that_divides_itself_is_not_told_to(tmp_path):
     finding = advised(tmp_path / "run", habits={"divides": True}, **STREAM)
     assert finding.settings["num_workers"] > 0
     assert not re.search("get_worker_info|[Ss]hard|divide", " ".join(finding.fixes))
+
+
+def test_a_dataset_that_can_only_get_at_a_model_is_not_said_to_use_the_gpu(tmp_path):
+    paths = ["dataset.table", "dataset.accelerator._models[0]._parameters['weight']"]
+    cases = [case_of(tmp_path / str(number), dataset={"on_gpu": path}) for number, path in enumerate(paths)]
+    cases.append(case_of(tmp_path / "runs it", dataset={"on_gpu": paths[1]}, habits={"uses_cuda": True}))
+    assert list(map(p.dataset_stays_off_the_gpu, cases)) == [False, None, False]
+
+
+def test_a_rank_that_was_killed_with_ram_to_spare_is_not_blamed_on_memory(tmp_path):
+    run = write_run(tmp_path / "run", status=1)
+    with edited(run, schema.HOST) as rows:
+        rows["oom_kills"] = 0
+    message = "\n======\ntrain.py FAILED\n------\ntraceback : Signal 9 (SIGKILL) received by PID 7"
+    report = advise(tell(run, "crash", type="ChildFailedError", message=message, site=0, time=4)).report
+    assert "want of memory" not in report.headline and "===" not in report.run.error
+    assert "what sent the signal" in report.memory.findings[0].fixes[0]

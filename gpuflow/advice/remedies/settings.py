@@ -42,8 +42,9 @@ MORE_WORKERS = Remedy(
         ),
         Safe(
             p.stream_divides_its_samples,
-            "First check that the dataset divides its samples between workers. If it does not, each worker yields "
-            "all of them. If it does, do not divide them again.",
+            "First check that the dataset divides its samples between workers, or each yields all of them. Your own "
+            "stream does that with torch.utils.data.get_worker_info(). WebDataset and Hugging Face's streams do it "
+            "already, by shards, so they need at least one shard for each worker.",
             "The dataset does not divide its samples, so each worker would yield all of them. First, in __iter__, take "
             "info = torch.utils.data.get_worker_info(), and load only items[info.id::info.num_workers].",
             must_be_known=True,

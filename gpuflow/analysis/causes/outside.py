@@ -188,7 +188,9 @@ def slow_loading(evidence: Evidence, outside: Outside) -> Diagnoses:
         facts = Seen(share, 0, iterable=False if has_indices else None, cpu_share=cpu_share)
         yield from _busy_loader(evidence, outside, facts, stacks, load)
     else:
-        yield _diagnose(evidence, outside, "slow-getitem", Seen(share, recipe_name="unknown"), DATA, waits)
+        yield _diagnose(
+            evidence, outside, "slow-getitem", Seen(share, recipe_name="unknown"), DATA, outside.producers or waits
+        )
 
 
 def _busy_loader(evidence: Evidence, outside: Outside, facts: Seen, stacks: Weights, load: float) -> Diagnoses:
@@ -206,7 +208,9 @@ def _busy_loader(evidence: Evidence, outside: Outside, facts: Seen, stacks: Weig
         max(now + 1, math.ceil(SPARE_WORKERS * load * speedup)), MOST_WORKERS, now + _most_new_workers(outside)
     )
     if (speedup := min(speedup, wanted / load)) >= WORKERS_HELP and wanted > now:
-        found = _diagnose(evidence, outside, "too-few-workers", facts, DATA, stacks, 1 - 1 / speedup)
+        # What a stream gains depends on its shards, which cannot be seen.
+        saved = 1 - 1 / speedup if facts.iterable is False else None
+        found = _diagnose(evidence, outside, "too-few-workers", facts, DATA, stacks, saved)
         yield replace(found, settings={"num_workers": wanted}, change_at=None)
         return
     facts = facts._replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections import defaultdict
 
 from gpuflow.record import events
@@ -36,6 +37,8 @@ class DatasetRecord:
         allocates, holds = any(one.uses_cuda for one in self.habits), self.held and self.held.on_gpu
         if allocates and self.info.background and not (self._on_device or holds):
             return None  # allocations are counted for the whole process, and the loop makes its own meanwhile
+        if holds and re.search(r"\._(parameters|buffers)\[", holds) and not (allocates or self._on_device):
+            return None  # it can get at a model, as through an Accelerator. Running one would have allocated.
         return self._unless_found(allocates or self._on_device or holds)
 
     @property

@@ -21,7 +21,7 @@ from gpuflow.analysis.facts import lines
 from gpuflow.analysis.facts.copies import link_of, nominal_rate
 from gpuflow.analysis.facts.devices import Gpu, Gpus, largest, mean
 from gpuflow.analysis.facts.lines import Stack, Weights
-from gpuflow.analysis.facts.waiting import Waiting
+from gpuflow.analysis.facts.waiting import Waiting, is_on_a_queue
 from gpuflow.analysis.rows.verdict import breakdown_of
 from gpuflow.analysis.thresholds import (
     LINK_EFFICIENCY,
@@ -381,6 +381,15 @@ class Outside:
             loaders.append(Workers(found, loading, sum(loading.values()) / (sum(seen.values()) or 1.0)))
         return max(loaders, key=lambda one: sum(one.loading.values()), default=None)
 
+    @functools.cached_property
+    def producers(self) -> Weights:
+        """Where that loop waits at a queue, and one function of the user's runs in other threads: their stacks."""
+        rows = self.node.read(schema.THREAD_STACKS)
+        seen = lines.weigh(self.node, rows["stack"], rows.filled("duration") * (rows["pid"] == self.focus.found.pid))
+        own = {stack: weight for stack, weight in seen.items() if lines.user_frames(stack)}
+        roots = {[frame for frame in stack if frame.is_users][-1].function for stack in own}
+        return own if len(roots) == 1 and any(map(is_on_a_queue, self.lost[DATA])) else {}
+
     def waits_for_batches(self) -> tuple[Weights, Weights]:
         """The time that is lost while the loop loads them itself, and while it waits for others to."""
         own = {stack: lost for stack, lost in self.lost[DATA].items() if frames.loading_part(lines.raw(stack))}
@@ -389,7 +398,7 @@ class Outside:
     def lost_stacks(self) -> dict[str, Weights]:
         """In seconds. A wait for workers, or for a thread, goes to the lines that they were on."""
         own, waits = self.waits_for_batches()
-        makers = (self.workers and self.workers.loading) or self.focus.feeders or waits
+        makers = (self.workers and self.workers.loading) or self.focus.feeders or self.producers or waits
         lost = self.lost | {DATA: lines.combined([own, lines.rescaled(makers, sum(waits.values()))])}
         return {CLASSES[kind]: lines.rescaled(one, sum(one.values()) * self.seconds) for kind, one in lost.items()}
 

@@ -85,7 +85,7 @@ def seconds_requeued(run: Run) -> float:
 
 def _error_line(crash: events.Crash) -> str:
     """The line that says most, in whole sentences where they fit. A worker's error quotes its traceback first."""
-    said = [line.strip() for line in _ESCAPES.sub("", crash.message).splitlines() if line.strip()] or [""]
+    said = [line.strip() for line in _ESCAPES.sub("", crash.message).splitlines() if line.strip("=- ")] or [""]
     telling = [
         *filter(_OF_MEMORY.search, said),
         said[-1] if "Traceback (most" in crash.message else " ".join(said[:2]),

@@ -36,14 +36,16 @@ class Tracker:
     def __init__(self, process: Process) -> None:
         self._process, self._pid = process, 0
         self._thread: int | None = None
-        process.on_start.append(self.start)
 
     def forget(self) -> None:
         """What a parent process had open is not a forked child's to write to."""
         raise NotImplementedError
 
-    def log(self, figures: Figures) -> bool:
-        """False while the job has no run open."""
+    def open_run(self) -> Any:
+        """What `log` writes to, or None while the job has none."""
+        raise NotImplementedError
+
+    def log(self, run: Any, figures: Figures) -> None:
         raise NotImplementedError
 
     def start(self) -> None:
@@ -54,24 +56,28 @@ class Tracker:
 
     @guarded("tracker")
     def _pass_on(self) -> None:
-        self._thread, logged, told = get_ident(), None, set[str]()
-        while not self._process.dormant:
-            time.sleep(LOOK_INTERVAL)
-            figures, note = self._latest(), {}
-            try:
-                if figures is None or figures == logged or not self.log(figures):
-                    continue
-                kind = f"logged to {self.name}"
-            except Exception as error:  # it may work again with the next figures
-                title, why = environment.TRACKER_NAMES[self.name], mask_text(message_of(error)[:200])
-                kind, note = (
-                    "notice",
-                    {"text": f"Logging to {title} failed ({type(error).__name__}: {why}). The job goes on."},
-                )
-            logged = figures
+        self._thread, handed_over, told = get_ident(), None, set[str]()
+
+        def tell_once(kind: str, **fields: str) -> None:
             if kind not in told:
                 told.add(kind)
-                launcher.announce(self._process.settings, kind, **note)
+                launcher.announce(self._process.settings, kind, **fields)
+
+        while not self._process.dormant:
+            time.sleep(LOOK_INTERVAL)
+            if (figures := self._latest()) is None or figures == handed_over or (run := self.open_run()) is None:
+                continue
+            handed_over = figures
+            tell_once(f"found {self.name}")
+            try:
+                self.log(run, figures)
+                tell_once(f"logged to {self.name}")
+            except Exception as error:  # it may work again with the next figures
+                why = f"{type(error).__name__}: {mask_text(message_of(error)[:200])}"
+                tell_once(
+                    "notice", text=f"Logging to {environment.TRACKER_NAMES[self.name]} failed ({why}). The job goes on."
+                )
+            del run  # which is the job's to free
 
     def _latest(self) -> Figures | None:
         path = os.path.join(launcher.node_folder(self._process.settings), schema.FIGURES)
@@ -94,17 +100,18 @@ class TensorBoard(Tracker):
         self.start()
         self._writers.setdefault(id(writer), writer)
 
-    def log(self, figures: Figures) -> bool:
-        """Through the file's own writer, since the SummaryWriter would open a new file if it had just been closed."""
-        files = (getattr(writer, "file_writer", None) for writer in list(self._writers.values()))
-        if (file := next(filter(None, files), None)) is None:
-            return False
-        library = next(kind.__module__ for kind in type(file).__mro__ if kind.__module__.endswith(".writer"))
+    def open_run(self) -> Any:
+        """The file's own writer, since the SummaryWriter would open a new file if it had just been closed."""
+        return next(
+            filter(None, (getattr(writer, "file_writer", None) for writer in list(self._writers.values()))), None
+        )
+
+    def log(self, run: Any, figures: Figures) -> None:
+        library = next(kind.__module__ for kind in type(run).__mro__ if kind.__module__.endswith(".writer"))
         summary = sys.modules[library].text(VERDICT, figures.verdict)
         for tag, value in figures.values.items():
             summary.value.add(tag=tag, simple_value=value)
-        file.add_summary(summary, figures.step, figures.time)
-        return True
+        run.add_summary(summary, figures.step, figures.time)
 
 
 class WeightsAndBiases(Tracker):
@@ -126,13 +133,13 @@ class WeightsAndBiases(Tracker):
         if self._waiting and (step is None or step >= run._local_step):
             run._log(self._waiting.pop(), step, False)
 
-    def log(self, figures: Figures) -> bool:
+    def open_run(self) -> Any:
         runs = self._run(), vars(sys.modules.get("wandb", sys)).get("run")
-        if (run := next((run for run in runs if run and not getattr(run, "_is_finished", False)), None)) is None:
-            return False
+        return next((run for run in runs if run and not getattr(run, "_is_finished", False)), None)
+
+    def log(self, run: Any, figures: Figures) -> None:
         self._waiting[:] = [figures.values]
         run.summary.update({**figures.values, VERDICT: figures.verdict})
-        return True
 
 
 class MLflow(Tracker):
@@ -161,17 +168,21 @@ class MLflow(Tracker):
         self.start()
         self._clients.pop(run_id, None)
 
-    def log(self, figures: Figures) -> bool:
-        for run_id, client in list(self._clients.items())[-1:]:
-            entities, milliseconds = sys.modules["mlflow.entities"], int(1e3 * figures.time)
-            metrics = [entities.Metric(key, value, milliseconds, figures.step) for key, value in figures.values.items()]
-            client.log_batch(run_id, metrics=metrics, tags=[entities.RunTag(VERDICT, figures.verdict)])
-            return True
-        return False
+    def open_run(self) -> Any:
+        return next(reversed(list(self._clients.items())), None)
+
+    def log(self, run: Any, figures: Figures) -> None:
+        (run_id, client), entities, milliseconds = run, sys.modules["mlflow.entities"], int(1e3 * figures.time)
+        metrics = [entities.Metric(key, value, milliseconds, figures.step) for key, value in figures.values.items()]
+        client.log_batch(run_id, metrics=metrics, tags=[entities.RunTag(VERDICT, figures.verdict)])
+
+
+_installed: dict[str, Tracker] = {}  # a job that imports both torch and Keras has probes for each
 
 
 def install(process: Process) -> None:
     wanted = process.settings.get(environment.TRACKERS, "").split()
-    for tracker in (TensorBoard, WeightsAndBiases, MLflow):
-        if tracker.name in wanted:
-            tracker(process)
+    for kind in (TensorBoard, WeightsAndBiases, MLflow):
+        if kind.name in wanted:
+            _installed[kind.name] = _installed.get(kind.name) or kind(process)
+            process.on_start.append(_installed[kind.name].start)
