@@ -102,6 +102,7 @@ def whole_page(latest: Latest, others: OtherRuns) -> dict[str, dict[str, Any]]:
 def _header(latest: Latest, choices: Choices) -> Values:
     snapshot = latest.snapshot
     reopen = ["gpuflow", "dashboard", *([snapshot.report.run.folder] if snapshot else [])]
+    is_attached = bool(snapshot and snapshot.analysis.evidence.outside)  # so it has no steps
     with np.errstate(all="ignore"):  # a damaged record may hold any numbers
         return {
             ("header", "children"): header(latest, choices.window),
@@ -109,6 +110,8 @@ def _header(latest: Latest, choices: Choices) -> Values:
             ("stages", "children"): whole_run_cards(latest.report),
             ("reopen", "children"): shlex.join(reopen),
             ("open-trials", "hidden"): not (snapshot and snapshot.tuning),
+            ("slowest", "hidden"): is_attached,
+            ("what-if-controls", "hidden"): is_attached,
         }
 
 

@@ -65,7 +65,7 @@ def page(latest: Latest, others: OtherRuns) -> html.Div:
 def _tab(tab: Tab, controls: list[Any]) -> html.Div:
     return html.Div(
         [
-            *([html.Div(controls, className="controls")] if controls else []),
+            *([html.Div(controls, id=f"{tab.name}-controls", className="controls")] if controls else []),
             html.Div([_card(card) for card in tab.cards], className="cards"),
             html.P(className="empty unfilled"),
             *([html.Div(id="stages", className="cards")] if tab.name == "timeline" else []),

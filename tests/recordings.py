@@ -69,7 +69,7 @@ def attached():
         name
         for name, (file, label) in labels().items()
         if file in ("cases.py", "more_cases.py") and "verdict" in label and not score.should_fail(label)
-    ]
+    ] + ["a_thread_that_runs_python", "prefetch_thread_without_a_loader"]
 
 
 def read_labels():

@@ -61,8 +61,10 @@ def write_attached(
     listed=lambda pid: [pid],
     workers=None,
     gpus=None,
+    beside=None,
 ):
-    """`listed` gives the ids that NVML shows on a rank's GPU. `workers` is their count, and their busy share."""
+    """`listed` gives the ids that NVML shows on a rank's GPU. `workers` is their count, and their busy share.
+    `beside` is the stack of another thread, and the share of the time for which it holds the GIL."""
     folder = create_run(folder, ["python", "train.py"])
     node = Writer(str(folder), schema.NODES, "node0-1")
     machine = {"cores": 16, "machine_cores": 16, "ram": 64 * GIB, "shm": 8 * GIB, **dict(machine)}
@@ -94,6 +96,10 @@ def write_attached(
         count, busy = workers
         node.event("found_worker", time=0, pid=200, loader=0, ancestors=[100], workers=count, iterable=False)
         sample(200, [([*loading(), WORKER, *WAIT], busy), ([WORKER, *WAIT], 1 - busy)])
+    if beside:
+        stack, held = node.stack_id(beside[0]), np.arange(len(ticks)) < beside[1] * len(ticks)
+        append_rows(node, schema.THREAD_STACKS, time=steps, duration=0.1, pid=100, stack=stack, thread=7)
+        append_rows(node, schema.GIL, time=ticks, thread=np.where(held, 7, 0), pid=100)
     node.event("exit", time=seconds)
     node.flush()
     _add_sources(folder / schema.NODES / "node0-1" / schema.STACK_NAMES)

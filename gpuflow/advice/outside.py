@@ -32,6 +32,7 @@ _SUMMARIES = {
     "garbage-collection": "Collecting garbage or emptying the cache takes {share} of the time, at {culprit}.",
     "host-sync": "The GPU idles {share} of the time on a line that reads values back from it, in {culprit}.",
     "slow-host-code": "{culprit} keeps the {device} waiting for {share} of the time.",
+    "gil-contention": "The loop must wait for its turn at the GIL, which another thread holds in {culprit}.",
     "kernel-launch": "The GPU idles {share} of the time while Python launches the model's kernels.",
 }
 _LEFT_OPEN = {

@@ -338,6 +338,7 @@ SAME_SHARE, CAUSES_LAST, CAUSES_LAST_OF_THE_RUN = 0.03, 60.0, 0.25
 OUTSIDE_WINDOW = 0.5  # in which stacks and utilisation are laid side by side: a few of NVML's usual samples
 SAMPLED_ENOUGH = 0.3  # of a window: with less, it lies between two of py-spy's recordings
 SHORTEST_LOOK = 3.0  # of samples: with fewer, one pause decides the verdict
+LOOKS_AT_THE_GIL = 10  # with fewer, a thread that holds it now and then may seem to hold it always
 SAMPLING_ERROR = 0.025  # of a share, from a few hundred stacks
 WORKERS_ARE_BUSY = 0.7  # of their time in loading: the rest is for handing batches over
 LINK_IS_IN_USE = 0.02  # of what it can carry: small copies move less, however many they are

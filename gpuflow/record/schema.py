@@ -105,6 +105,7 @@ DEVICES = Table(
 )  # fmt: skip
 ACTIVITY = Table("activity", time="d", sm="f", tensor="f", memory="f", device="B")
 LINK = Table("link", time="d", rate="f", device="B", inward="B")
+GIL = Table("gil", time="d", thread="Q", pid="I")
 DEVICE_PROCESSES = Table("device_processes", time="d", used="f", pid="I", device="B")
 HOST = Table("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
 CORES = Table("cores", time="d", busy="f", own="f")
@@ -125,5 +126,5 @@ IDLE_STACKS = Table("idle_stacks", time="d", duration="f", stack="I", use="B")
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, TOKENS, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU,
     UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, CORES, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
-    LENGTHS, SPANS, LINK,
+    LENGTHS, SPANS, LINK, GIL,
 )  # fmt: skip

@@ -100,6 +100,10 @@ def dump(pid: int, *options: str) -> tuple[list[dict[str, Any]], str]:
     return threads, done.stderr.decode(errors="replace").partition("\n")[0]
 
 
+def gil_holder(threads: list[dict[str, Any]]) -> int:
+    return next((int(one["thread_id"]) for one in threads if one["owns_gil"]), 0)
+
+
 def stuck_at(pid: int, loop: int) -> tuple[list[RawFrame], bool]:
     """The stack of the thread that holds the GIL, or else the loop's, and which of the two it is."""
     threads, _ = dump(pid)
@@ -107,8 +111,7 @@ def stuck_at(pid: int, loop: int) -> tuple[list[RawFrame], bool]:
         one["thread_id"]: [_frame(frame["filename"], frame["line"], frame["name"]) for frame in one["frames"]]
         for one in threads
     }
-    holder = next((one["thread_id"] for one in threads if one["owns_gil"]), 0)
-    stacks = with_backward_work(stacks, loop)
+    holder, stacks = gil_holder(threads), with_backward_work(stacks, loop)
     return stacks.get(holder) or stacks.get(loop, []), bool(holder)
 
 

@@ -16,11 +16,13 @@ from typing import Any
 import psutil
 
 from gpuflow.errors import GpuflowError
+from gpuflow.record import schema
 from gpuflow.record.writer import Writer
-from gpuflow.samplers.pyspy import MAX_LOOPS, StackSampler, dump
+from gpuflow.samplers.pyspy import MAX_LOOPS, StackSampler, dump, gil_holder
 
 EAGER_SECONDS, EAGER_SHARE, SHARE = 30.0, 0.2, 0.01  # of a core, that looking for processes may take
 LOOKS_AT_ONCE = 4
+GIL_INTERVAL = 0.2
 STARTING = 10.0  # seconds in which a loop's new child may still turn out to be a worker
 CLOCK_SLACK = 2.0  # a process's start is known only to about a second
 FRAMEWORKS = ("transformers", "ultralytics", "lightning", "pytorch_lightning")
@@ -86,7 +88,7 @@ class Survey:
         self._loops: set[psutil.Process] = set()
         self._loaders: dict[object, int] = {}
         self._edited: set[str] = set()
-        self._began, self._job_began, self._due = time.time(), 0.0, 0.0
+        self._began, self._job_began, self._due, self._gil_due = time.time(), 0.0, 0.0, 0.0
         writer.quotes = self._is_what_the_job_runs  # a library's lines show where it waits for the GPU
 
     def poll(self, stacks: StackSampler, on_gpus: set[int]) -> None:
@@ -97,9 +99,17 @@ class Survey:
             for process in list(self._new_processes(on_gpus))[:LOOKS_AT_ONCE]:
                 with contextlib.suppress(psutil.Error):
                     self._look_at(process, stacks, on_gpus)
-        self._due = started + (time.time() - started) / (
-            EAGER_SHARE if started < self._began + EAGER_SECONDS else SHARE
-        )
+        if started >= self._gil_due:
+            self._gil_due = started + GIL_INTERVAL
+            self._look_at_the_gil()
+        share = EAGER_SHARE if started < self._began + EAGER_SECONDS else SHARE
+        self._due = started + (time.time() - started) / share
+
+    def _look_at_the_gil(self) -> None:
+        """A thread's stack is the same whether it runs or waits for the GIL."""
+        for process in random.sample(list(self._loops), min(1, len(self._loops))):
+            if threads := dump(process.pid)[0]:
+                self._writer.row(schema.GIL, time.perf_counter(), gil_holder(threads), process.pid)
 
     def _new_processes(self, on_gpus: set[int]) -> Iterator[psutil.Process]:
         """Those most likely to train come first. Workers come in any order, so that no loader waits for another's."""

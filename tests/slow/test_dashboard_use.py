@@ -117,6 +117,8 @@ def test_an_attached_job_has_its_lines_and_says_what_needs_probes(page, tmp_path
         expect(opened(page, "lost")).to_contain_text("__getitem__ (train.py:30)")
         for tab in ("ranks", "loaders", "what-if", "memory", "efficiency"):
             expect(opened(page, tab)).to_contain_text("gpuflow run")
+        for tab, control in (("timeline", "#slowest"), ("what-if", "#cores")):
+            expect(opened(page, tab).locator(control)).to_be_hidden()
         assert page.errors == []
 
 

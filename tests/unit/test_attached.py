@@ -199,3 +199,18 @@ def test_every_cause_from_outside_can_be_weighed_without_steps(cause, framework,
     evidence = advise(write_attached(tmp_path / "run", STARVED)).evidence
     finding = finding_of(Diagnosis(cause, Seen(0.5, workers=2), origins=[Origin(framework)]), evidence)
     assert finding.fixes and not any("{" in text for text in (finding.summary, *finding.fixes))
+
+
+@pytest.mark.parametrize(
+    ("stack", "held", "cause"),
+    [
+        ([("/project/train.py", 40, "summarise")], 0.9, "gil-contention"),
+        ([("/project/train.py", 40, "summarise")], 0.05, "kernel-launch"),  # it waits for a server
+        (BACKWARD, 0.9, "kernel-launch"),
+    ],
+)
+def test_a_loop_that_waits_for_the_gil_is_not_told_to_launch_fewer_kernels(stack, held, cause, seen):
+    (finding,) = seen(rank(0.2, (FORWARD, 0.5), (BACKWARD, 0.5)), beside=(stack, held)).findings
+    assert finding.cause == cause
+    assert (finding.stack[0].function == "summarise") == (cause == "gil-contention")
+    assert ("another process" in " ".join(finding.fixes)) == (cause == "gil-contention")

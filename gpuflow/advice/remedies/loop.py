@@ -246,7 +246,7 @@ REMEDIES = [
         "Move that thread's work to another process: a DataLoader worker if it makes batches, and otherwise a "
         "multiprocessing.Process. If it only polls for something, let it sleep in between.",
         (p.is_own_code,),
-        about=(threads.ThreadHoldsTheGil,),
+        about=(threads.ThreadHoldsTheGil, outside.Seen),
         gains=True,
     ),
     Remedy(

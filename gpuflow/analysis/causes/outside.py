@@ -21,11 +21,13 @@ from gpuflow.analysis.facts.lines import Stack, Weights
 from gpuflow.analysis.facts.nodes import core_use
 from gpuflow.analysis.facts.outside import Doing, Outside
 from gpuflow.analysis.thresholds import (
+    BUSY_THREADS,
     CLEARLY_NOTICEABLE,
     COLLATE_MATTERS,
     IN_TABLES,
     LEAST_LEFT,
     LINK_IS_IN_USE,
+    LOST_IN_THE_MODEL,
     MODEL_MATTERS,
     MOST_WORKERS,
     ON_CPU_SHORTEST_STALL,
@@ -33,6 +35,7 @@ from gpuflow.analysis.thresholds import (
     SITE_STANDS_OUT,
     SLOW_LINE_IN_THE_MODEL,
     SPARE_WORKERS,
+    THREADS_EXPLAIN,
     UNSEEN_LOADER_DOUBT,
     USABLE_RAM,
     WORKER_RAM_GUESS,
@@ -258,11 +261,7 @@ def slow_host(evidence: Evidence, outside: Outside) -> Diagnoses:
         return {stack: left.pop(stack) for stack in _part(left, keep)}
 
     pauses = (
-        (
-            "checkpoint",
-            "saving",
-            take(_is_in(*_SAVES)),
-        ),
+        ("checkpoint", "saving", take(_is_in(*_SAVES))),
         ("garbage-collection", "collecting by call", take(lambda stack: _COLLECTS.search(stack[0].source))),
     )
     if (share := sum((compiling := take(_is_in("torch._dynamo.convert_frame"))).values())) >= least:
@@ -278,6 +277,11 @@ def slow_host(evidence: Evidence, outside: Outside) -> Diagnoses:
     for name, kind, stacks in pauses:
         if (share := sum(stacks.values())) >= least:
             yield _diagnose(evidence, outside, name, Seen(share, kind=kind), HOST, stacks, share)
+    others, lost = outside.gil_of_other_threads(), sum(left.values())
+    in_torch = _most(left, lambda stack: loop.doing[stack] <= Doing.LAUNCHING, LOST_IN_THE_MODEL)
+    if lost >= least and in_torch and (held := sum(others.values())) > max(BUSY_THREADS, THREADS_EXPLAIN * lost):
+        yield _diagnose(evidence, outside, "gil-contention", Seen(min(held, lost)), HOST, others)
+        return  # every line of the loop is then slow
     reading = take(lambda stack: loop.doing[stack] == Doing.READING_BACK and not lines.is_in_a_collective(stack))
     if (share := sum(reading.values())) >= least:
         yield _diagnose(evidence, outside, "host-sync", Seen(share), HOST, reading)

@@ -24,8 +24,10 @@ from gpuflow.analysis.facts.lines import Stack, Weights
 from gpuflow.analysis.facts.waiting import Waiting, is_on_a_queue
 from gpuflow.analysis.rows.verdict import breakdown_of
 from gpuflow.analysis.thresholds import (
+    CLEARLY_NOTICEABLE,
     LINK_EFFICIENCY,
     LINK_IS_IN_USE,
+    LOOKS_AT_THE_GIL,
     MODEL_MATTERS,
     OUTSIDE_WINDOW,
     SAMPLED_ENOUGH,
@@ -386,9 +388,22 @@ class Outside:
         """Where that loop waits at a queue, and one function of the user's runs in other threads: their stacks."""
         rows = self.node.read(schema.THREAD_STACKS)
         seen = lines.weigh(self.node, rows["stack"], rows.filled("duration") * (rows["pid"] == self.focus.found.pid))
-        own = {stack: weight for stack, weight in seen.items() if lines.user_frames(stack)}
-        roots = {[frame for frame in stack if frame.is_users][-1].function for stack in own}
-        return own if len(roots) == 1 and any(map(is_on_a_queue, self.lost[DATA])) else {}
+        by_root: dict[str, Weights] = {}
+        for stack in filter(lines.user_frames, seen):
+            by_root.setdefault([frame for frame in stack if frame.is_users][-1].function, {})[stack] = seen[stack]
+        at_work = [one for one in by_root.values() if sum(one.values()) >= CLEARLY_NOTICEABLE * self.seconds]
+        return at_work[0] if len(at_work) == 1 and any(map(is_on_a_queue, self.lost[DATA])) else {}
+
+    def gil_of_other_threads(self) -> Weights:
+        """Their stacks, as shares of the time for which they hold the GIL. Autograd's threads work for the loop."""
+        looks, rows, pid = self.node.read(schema.GIL), self.node.read(schema.THREAD_STACKS), self.focus.found.pid
+        holders, parts = looks["thread"][looks["pid"] == pid], []
+        for thread, count in zip(*np.unique(holders, return_counts=True)) if len(holders) >= LOOKS_AT_THE_GIL else ():
+            its_own = (rows["pid"] == pid) & (rows["thread"] == thread)
+            seen = lines.weigh(self.node, rows["stack"], rows.filled("duration") * its_own)
+            if all(lines.phase_of(stack) <= Phase.FETCH for stack in seen):
+                parts.append(lines.rescaled(seen, count / len(holders)))
+        return lines.combined(parts)
 
     def waits_for_batches(self) -> tuple[Weights, Weights]:
         """The time that is lost while the loop loads them itself, and while it waits for others to."""
