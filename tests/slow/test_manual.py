@@ -15,6 +15,7 @@ CLAIMS = r"[A-Z]+-BOUND|\[[a-z-]+\]|\w*workers=|--workers|cache=ram|wait for ran
 
 # These models train on every core, and a gain is promised only where the replay matches the recorded time.
 MARKS = {"stacks/ultralytics.md": pytest.mark.alone, "stacks/hugging-face.md": [pytest.mark.alone, pytest.mark.variant]}
+MARKS["tutorial.md"] = pytest.mark.alone  # its trial starts 32 workers, and must measure their gain
 MARKS |= dict.fromkeys(("stacks/keras.md", "stacks/lightning.md"), pytest.mark.variant)  # as in test_frameworks.py
 
 

@@ -72,7 +72,8 @@ class Work:
 
     def add_call(self, module: Any, x: Any) -> None:
         """Of a layer that makes no graph, or whose node hides its weight, as a frozen filter or a quantised one."""
-        weight = dict.get(field(module, "_parameters", {}), "weight")
+        parameters = field(module, "_parameters")  # which is no dict in a scripted module
+        weight = dict.get(parameters, "weight") if is_a(parameters, dict) else None
         if not (is_a(weight, Tensor) and TENSOR.dim(weight) > 1 and is_readable(x)) or is_a(module, *LOOK_UPS):
             return
         if is_in_a_custom_function():  # whose node stands for it
