@@ -20,11 +20,11 @@ from gpuflow.record.schema import MEMORY, STEPS_THAT_ALLOCATE_STATE, Phase
 from gpuflow.record.unpatched import perf_counter
 
 INTERVAL = 0.25
-TRACE_AFTER = 8 * units.MIB  # of steady growth
+TRACE_AFTER = 8 * units.MIB  # Allocations are traced after this much steady growth.
 TRACE_READINGS, MAX_TRACES = 6, 4
-WARN_AFTER = 0.1  # of the memory that was free when the growth began
+WARN_AFTER = 0.1  # Warn once the growth has taken this share of the memory that was free when it began.
 MAX_HOLDERS, HOLDER_FRAMES = 8, 3
-TRACE_AGAIN_AT = 4  # times the growth that was last traced
+TRACE_AGAIN_AT = 4  # Trace again once the growth is this many times larger.
 _NO_CACHE = (
     "torch's caching allocator is not in use, so there are no figures for tensors' memory. If "
     "PYTORCH_NO_CUDA_MEMORY_CACHING is set, unset it: it makes every allocation and release wait for the GPU."
@@ -36,7 +36,7 @@ class AllocatorProbe:
         self.process = process
         self.on_read: Callable[[int], None] = lambda device: None
         self._watching_history = False
-        self.probing = False  # a trial's own extra pass is running, whose errors are not the job's
+        self.probing = False  # True during a trial's own extra pass, whose errors are not the job's.
         self.reset()
 
     def reset(self) -> None:
@@ -52,7 +52,7 @@ class AllocatorProbe:
         self._top_holder: RawFrame | None = None
 
     def follow(self, device: int | None) -> None:
-        """None where the job uses a GPU without torch's caching allocator."""
+        """The device is None if the job uses a GPU without torch's caching allocator."""
         self.device = device
         if device is None:
             self.process.recorder.writer.event("notice", text=_NO_CACHE)
@@ -117,7 +117,7 @@ class AllocatorProbe:
 
     @guarded("allocation stack")
     def _start_trace(self) -> None:
-        """Stacks of live blocks only, so the cost is bounded. A trace that the job started is left alone."""
+        """Records stacks for live blocks only, to bound the cost. A trace that the job started is left alone."""
         job_traces = getattr(torch._C, "_cuda_isHistoryEnabled", bool)() and not self._tracing
         if not job_traces and not self._tracing:
             self._yield_to_the_jobs_trace()
@@ -156,7 +156,7 @@ class AllocatorProbe:
 
     @guarded("allocation stack")
     def holders(self, device: int) -> list[dict[str, Any]]:
-        """Live memory by the line that allocated it, for the blocks made while tracing."""
+        """Groups the live blocks that were made while tracing by the line that allocated them."""
         sizes: Counter[tuple[RawFrame, ...]] = Counter()
         blocks: Counter[tuple[RawFrame, ...]] = Counter()
         for segment in torch.cuda.memory_snapshot():

@@ -27,7 +27,7 @@ _FACTORS = {
     "bmm": 0,
     "addmm": 1,
     "baddbmm": 1,
-}  # where the first is among the inputs
+}  # the position of each product's first factor among its inputs
 
 
 class CompilerProbe:
@@ -38,8 +38,8 @@ class CompilerProbe:
     def reset(self) -> None:
         self._notes = 0
         self._breaks: set[tuple[RawFrame, ...]] = set()
-        self._failures: dict[Any, int] = {}  # how many of each function's have been read
-        # By a graph's weights: its forward FLOPs for each element of the batch, and the elements of those weights.
+        self._failures: dict[Any, int] = {}  # how many of each function's guard failures have been read
+        # Each graph is keyed by its weights. It has its forward FLOPs for one element of the batch, and its size.
         self._graphs: dict[tuple[Any, ...], tuple[Counter[tuple[str, str]], int]] = {}
 
     @guarded("compiler's reason")
@@ -82,12 +82,12 @@ class CompilerProbe:
 
     @property
     def _elements(self) -> int:
-        """Of the latest batch, to which a graph with dynamic shapes is taken to scale."""
+        """Returns the size of the latest batch. A graph with dynamic shapes is assumed to scale with it."""
         loader = self._process.tracker.cutter.last_loader
         return (loader and loader.elements) or 1
 
     def flops_per_weight(self) -> dict[tuple[str, str], float]:
-        """Of a forward pass on the latest batch."""
+        """Returns the FLOPs for each weight in a forward pass on the latest batch."""
         weights, flops = sum(size for _, size in self._graphs.values()), Counter[tuple[str, str]]()
         for counts, _ in self._graphs.values():
             flops.update(counts)
@@ -101,7 +101,7 @@ def _sizes(node: Any) -> list[int]:
 
 
 def _arithmetic_of(node: Any) -> tuple[str, Any, Any] | None:
-    """Its kind, its FLOPs, and the node of its weight if it has one."""
+    """Returns a node's kind of operation, its FLOPs, and the node of its weight if it has one."""
     name, output = getattr(node.target, "__name__", node.target), _sizes(node)
     factors = node.args[_FACTORS.get(name, 0) :][:2]
     first, second = (_sizes(one) for one in (*factors, None, None)[:2])
@@ -111,7 +111,7 @@ def _arithmetic_of(node: Any) -> tuple[str, Any, Any] | None:
         return "matmul", 2 * prod(output) * first[-1], None if second[2:] else factors[1]
     if re.fullmatch(r"conv\dd", name):
         return "convolution", 2 * prod(output) * prod(second[1:]), factors[1]
-    if name == "scaled_dot_product_attention":  # scaled for the three passes that every graph is later given
+    if name == "scaled_dot_product_attention":  # Every count is later tripled for backward, so divide by 3.
         return (
             "attention",
             2 * prod(output[:-1]) * second[-2] * (second[-1] + output[-1]) * FUSED_ATTENTION_PASSES / 3,

@@ -23,7 +23,7 @@ from gpuflow.probes.pytorch import randomness, tensors
 from gpuflow.probes.pytorch.loader_settings import length_of
 from gpuflow.record.unpatched import perf_counter
 
-EARLY_EPOCHS, SHARE_OF_TIME = 4, 0.002  # after these, an epoch is looked at only as often as this share allows
+EARLY_EPOCHS, SHARE_OF_TIME = 4, 0.002  # Later epochs are inspected only as often as this share of time allows.
 MOST_NAMED = 3
 # A forked worker shares these with its parent and with the other workers: a position in a file, or a connection.
 _HANDLES = {
@@ -58,14 +58,14 @@ def _handle_name(value: Any) -> str | None:
         return "file" if not stream.closed and stream.readable() else None
     known = (f"{package}.{name}" for package, name in lineage(value) if name in _HANDLES.get(package, ()))
     name = next(known, None)
-    return name and name.replace("builtins.", "lmdb.")  # its native classes name no module
+    return name and name.replace("builtins.", "lmdb.")  # lmdb's native classes do not name their module.
 
 
 def outline(found: list[Reached], with_settings: bool = False) -> dict[str, int]:
-    """A checksum of each value that could change what is loaded. A container's is of its length and first items."""
+    """Gives a checksum of each value that could change what is loaded. Of a container, it reads the first items."""
     sums = {}
     for path, value, _, own, setting in found:
-        # A library's transform also notes what it last drew, so its settings count only while it does not run.
+        # A library's transform stores its last random draw, so its settings are compared only between epochs.
         if not (own or _SET_BY_USERS.search(path) or (setting and with_settings)):
             continue
         kind = type(value)
@@ -118,7 +118,7 @@ class DatasetProbe:
 
     @guarded("dataset")
     def epoch_ends(self, state: LoaderState, iterator: Any) -> None:
-        """Where the transforms run in this process, only what changes from now on is the script's doing."""
+        """Takes a new outline, so that changes made by the transforms are not blamed on the script."""
         if (seen := self._seen.get(state)) and seen.watches_the_end:
             seen.watches_the_end = False
             with tensors.unseen():
@@ -135,7 +135,7 @@ class _Seen:
 
 
 def _of_dataset(loader: Any, contents: Reach) -> dict[str, Any]:
-    """Before its first batch, since what it opens only then it would open in each worker."""
+    """Describes the dataset before its first batch. A file that it opens later would be opened in each worker."""
     objects = [one for one in contents.found if type(one.value) not in SCALARS]
     dataset = inner = field(loader, "dataset")
     while class_attribute(type(inner), "__getitem__") is Subset.__getitem__:
@@ -158,7 +158,7 @@ def _of_dataset(loader: Any, contents: Reach) -> dict[str, Any]:
 
 
 def _count_of_shards(objects: list[Reached]) -> int | None:
-    """Where a library divides a stream by its files, a further worker would get none."""
+    """Counts the files of a stream that a library divides by file. More workers than files would get nothing."""
     for _, value, *_ in objects:
         if lineage(value)[0] == ("webdataset", "SimpleShardList"):
             return len(field(value, "urls"))

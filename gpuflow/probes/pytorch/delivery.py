@@ -28,7 +28,7 @@ def install(process: SharedState) -> None:
             add(SAMPLED, perf_counter() - started)
 
     def receiving() -> Any:
-        leading()  # the wait for a message, which the last statement unpickles
+        leading()  # This waits for a message. Only the last statement, which unpickles it, is timed.
         started, cpu = perf_counter(), thread_time()
         try:
             return last()
@@ -36,7 +36,7 @@ def install(process: SharedState) -> None:
             add(RECEIVED, min(perf_counter() - started, EXCHANGE * (thread_time() - cpu)))
 
     def pinning() -> Any:
-        if (thread := get_ident()) in pinning_threads:  # it calls itself for each part of a batch
+        if (thread := get_ident()) in pinning_threads:  # pin_memory() calls itself for each part of a batch.
             return whole()
         started = perf_counter()
         try:

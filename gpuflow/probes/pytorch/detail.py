@@ -21,13 +21,13 @@ class DetailSwitch:
         self.waits.switch_off()
 
     def suspend(self) -> None:
-        """Until the next detailed step."""
+        """Turns the detailed probes off until the next detailed step."""
         self._process.tracker.marks.open = False
         self.forwards.switch(False)
         self.waits.switch_off()
 
     def compile_begins(self) -> None:
-        """What is traced must be the job's own code, and must not change afterwards."""
+        """The compiler must see only the job's own code, and that code must not change after it is compiled."""
         self._process.tracker.stay_alert()
         self.waits.compile_begins()
         self.forwards.stay()
@@ -38,6 +38,6 @@ class DetailSwitch:
             self.forwards.switch(True)
 
     def _scouting(self) -> bool:
-        """A forward pass is the only sign of a step until a loader or a backward pass is seen, and in evaluation."""
+        """Tells whether forward passes must be watched, because no loader or backward pass marks the steps."""
         cutter = self._process.tracker.cutter
         return not self._process.dormant and (cutter.strongest_kind == StepKind.FORWARD or cutter.evaluation.expected)

@@ -15,10 +15,10 @@ from gpuflow.probes.core.device_time import ANCHOR_LIFE, STALE, DeviceTime, Stam
 from gpuflow.record.unpatched import perf_counter
 
 MAX_PENDING = 8192
-ANCHOR_PATIENCE = 200e-6  # an idle stream answers within this, so a later answer is no exact zero
-STAMP_PATIENCE = 30e-6  # without an anchor, each event is watched for as long as a drained stream takes to answer
+ANCHOR_PATIENCE = 200e-6  # An idle stream answers within this time. A slower answer cannot serve as an anchor.
+STAMP_PATIENCE = 30e-6  # Without an anchor, each event is polled for as long as an idle stream takes to answer.
 FIRST_ANCHOR_TRIES, ANCHOR_RETRY = 5, 0.1
-NON_BLOCKING, HIGH_PRIORITY = 1, -1  # of a stream, as CUDA numbers them
+NON_BLOCKING, HIGH_PRIORITY = 1, -1  # CUDA's values for a stream's flags and priority
 
 Receiver = Callable[[Any, float], None]
 
@@ -102,7 +102,7 @@ class CudaClock:
         if self.capturing():
             return
         pending, time = self._pending, self._time
-        # A stream's events finish in order, so the newest answers for all.
+        # A stream's events finish in order, so if the newest has finished, all have.
         all_finished = (
             len(pending) > 1 and pending[0][0].recorded > self._stream_since and self._is_done(pending[-1][0])
         )
@@ -123,7 +123,7 @@ class CudaClock:
         return False
 
     def forget_pending(self) -> None:
-        """After a time on another device: the record's rows must stay in the order of their steps."""
+        """Drops old events when the job returns from another device, since rows must stay in the order of steps."""
         self._pending.clear()
 
     def awaits_any_before(self, moment: float) -> bool:

@@ -23,11 +23,11 @@ from gpuflow.record.frames import RawFrame
 from gpuflow.record.schema import StepKind
 from gpuflow.record.unpatched import perf_counter
 
-# Of the run's time. Shapes may vary, so the first few counts come soon after each other.
+# Counting may take these shares of the run's time. The first few counts get more, because shapes may vary.
 EARLY_COUNTS, EARLY_SHARE, LATER_SHARE = 6, 0.01, 0.0001
-LONGEST_COUNT = 0.1  # seconds in one step, after which its further passes are taken to be like those before
-EXPLAINED_WEIGHTS = 0.9  # with less, part of the model is recurrent or unused, or computes in a way of its own
-CALLED_WEIGHTS = 0.75  # of a further model without a graph, in which only the calls of layers can be seen
+LONGEST_COUNT = 0.1  # After this many seconds in a step, its later passes are assumed to match the earlier ones.
+EXPLAINED_WEIGHTS = 0.9  # If fewer weights are seen at work, the count is incomplete.
+CALLED_WEIGHTS = 0.75  # A second model without a graph shows only the calls of its layers, so less is expected.
 IMAGE_FILTER_DIMENSIONS = 4
 FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 
@@ -42,20 +42,20 @@ class EfficiencyProbe:
     def reset(self) -> None:
         self._work: FlopCount | None = None
         self._due = self._cost = 0.0
-        self._kind = StepKind.FORWARD  # of the steps that were counted
+        self._kind = StepKind.FORWARD  # the kind of the steps that were counted
         self._steps = self._passes = self._counted_passes = 0
         self._totals: Counter[Any] = Counter()
-        self._weights: dict[int, int] = {}  # of each outermost module that ran in this step
-        self._copied = 0  # those among them that are in a model's copy of itself
+        self._weights: dict[int, int] = {}  # the number of weights in each outermost module that ran in this step
+        self._copied = 0  # how many of those belong to a copy of the model, such as a moving average
         self._sites: dict[str, Any] = {}
-        self._awaits_backward = True  # until then, a later forward pass may be the one that trains
+        self._awaits_backward = True  # Until backward runs, a later forward pass may be the one that trains.
         self._layout: bool | None = None
-        self._of_main: set[int] = set()  # the ids of its parameters
+        self._of_main: set[int] = set()  # the ids of the main model's parameters
         self._sparse = self._evaluates = self.counts_this_pass = False
-        self._trainable = self._tokens_before = 0  # of the weights in this step, and the tokens seen before it
+        self._trainable = self._tokens_before = 0  # weights that train in this step, and tokens seen before it
 
     def step_begins(self) -> bool:
-        """A detailed one. Returns whether it is counted."""
+        """Called as a detailed step begins. Returns whether its arithmetic will be counted."""
         cutter = self._process.tracker.cutter
         # After an evaluation, a step may begin inside the model, and so lack the calls of its first layers.
         is_whole = cutter.last_kind == self._kind or not self._steps
@@ -81,7 +81,7 @@ class EfficiencyProbe:
             self._weights[id(module)] = size if has_graph else int(size * CALLED_WEIGHTS)
             self._copied += sum(map(TENSOR.numel, _weights_of([part for part in modules if id(part) in copy])))
             self._trainable += sum(TENSOR.numel(one) for one in weights if TENSOR.requires_grad.__get__(one))
-            if not any("FSDP" in kind.__name__ for kind in set(map(type, modules))):  # which gathers whole weights
+            if not any("FSDP" in kind.__name__ for kind in set(map(type, modules))):  # FSDP gathers whole weights
                 self._work.group = max([self._work.group, *map(group_of, weights)])
             if is_main and not self._of_main:
                 self._sites |= self._attention_in(modules)
@@ -92,7 +92,7 @@ class EfficiencyProbe:
 
     @property
     def _generates(self) -> bool:
-        """Or samples by a loop of its own, between updates. That is no part of training's arithmetic."""
+        """Tells whether the model is sampling or evaluating between updates, which is not training's arithmetic."""
         return self._kind <= StepKind.BACKWARD and (self._generation.is_under_way or self._evaluates)
 
     @guarded("FLOP")
@@ -134,7 +134,7 @@ class EfficiencyProbe:
     def step_ended(self, compiled: bool) -> None:
         cutter, work, self._work = self._process.tracker.cutter, self._work, None
         self.counts_this_pass, trains = False, self._kind <= StepKind.BACKWARD
-        if self._kind != cutter.strongest_kind:  # what passed for steps until now were only their parts
+        if self._kind != cutter.strongest_kind:  # The earlier "steps" were only parts of real ones.
             self._kind, self._steps, self._totals, self._due = cutter.strongest_kind, 0, Counter(), 0.0
         elif work and (self._counted_passes if trains else work.unseen_flops) and cutter.last_kind == self._kind:
             self._steps += 1
@@ -149,11 +149,11 @@ class EfficiencyProbe:
                 )
             else:
                 self._totals["explained"] += work.weights >= EXPLAINED_WEIGHTS * in_use
-            # By most steps, since one that follows an evaluation also holds the modules that ran there.
+            # The majority decides, since a step that follows an evaluation also holds the modules that ran there.
             self._write(2 * self._totals["explained"] > self._steps, compiled)
 
     def _add_compiled(self, weights: int, trainable_share: float) -> bool:
-        """The weights that nothing else explains do as much as those of the graphs that the compiler was given."""
+        """Assumes that each uncounted weight does as much work as a weight in the compiled graphs."""
         each, passes = self._compiler.flops_per_weight(), self._passes * (2 + trainable_share)
         self._totals.update({key: int(flops * weights * passes) for key, flops in each.items() if weights > 0})
         return bool(each) and weights > 0
@@ -178,7 +178,7 @@ class EfficiencyProbe:
         )  # fmt: skip
 
     def _attention_in(self, modules: list[Any]) -> dict[str, Any]:
-        """Whose code would compute attention step by step, if the graph shows that some does."""
+        """Finds whose code implements attention, for the advice to use a fused kernel."""
         kinds = dict.fromkeys(map(type, modules))
         frames = (frame for kind in kinds if (frame := _attention_line_of(kind)))
         if frame := next(frames, None):
@@ -189,7 +189,7 @@ class EfficiencyProbe:
 
 
 def _weights_of(modules: list[Any]) -> list[Any]:
-    """The parameters that are factors in a product."""
+    """Returns the parameters that are multiplied, which leaves out embeddings and biases."""
     multiplying = (part for part in modules if not is_a(part, *LOOK_UPS))
     held = {id(one): one for part in multiplying for one in own_parameters(part)}
     return [one for one in held.values() if TENSOR.dim(one) > 1]
@@ -201,7 +201,7 @@ def _attention_line_of(kind: type) -> RawFrame | None:
 
 
 def _is_channels_last(weights: list[Any]) -> bool | None:
-    """None without a filter whose two layouts differ."""
+    """Returns None if the model has no filter whose two layouts would differ."""
     filters = [one for one in weights if is_plain_tensor(one) and one.ndim == IMAGE_FILTER_DIMENSIONS]
     telling = [one for one in filters if one.shape[1] > 1 and one.shape[2] * one.shape[3] > 1]
     return not all(one.is_contiguous() for one in telling) if telling else None

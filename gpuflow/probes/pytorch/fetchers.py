@@ -27,16 +27,16 @@ LISTS = (
     "samples", "imgs", "im_files", "image_files", "img_files", "image_paths", "img_paths", "file_paths", "filepaths",
     "filenames", "files", "paths", "images", "keys", "ids",
 )  # fmt: skip
-LONGEST_NAME = 300  # a longer string is the sample itself, such as a text
+LONGEST_NAME = 300  # A longer string is probably the sample itself, such as a text.
 SLOW_SAMPLE = 100e-6  # below this, finer timing would cost more than a hundredth of the work
 SLOW_BATCH = 2e-3
-# A rare slow sample is the one that the user wants named, so a slow batch buys a close watch on those after it. A
-# hiccup must not buy one for good: at this price the watch costs about half of the time that the slow batch took.
+# To name a rare slow sample, each sample is timed in the batches after a slow one. The slow batch's time, divided
+# by this price, gives their number. One chance delay therefore costs at most about half as much again in timing.
 PRICE_OF_WATCHING, MOST_WATCHED = 100e-6, 20_000
 # Transforms are timed in every batch that is watched closely. Their totals are written for the job's first batches,
-# and then whenever the loader has grown a tenth older, within these bounds in seconds.
+# and then at intervals of a tenth of the loader's age, kept within these bounds in seconds.
 BATCHES_WITH_TRANSFORMS, TRANSFORM_INTERVALS = 3, (0.5, 10.0)
-COUNTING_SHARE = 0.002  # of the time, for counting tokens. With a mask, that is enough for nearly every batch
+COUNTING_SHARE = 0.002  # Counting tokens may take this share of the time. With a mask, that covers most batches.
 SAMPLES_NAMED = 10  # as many as a report lists
 
 
@@ -88,13 +88,13 @@ _SIZED = (list, _StampedIndices, tuple, range)
 
 
 class BatchTimer:
-    """For one fetcher. A batch that follows quick ones gets only its times, and any other is watched."""
+    """Times one fetcher's batches. After quick batches it notes only two durations, and otherwise it measures more."""
 
     def __init__(
         self, fetcher: Any, recorder: Recorder, loader: int, in_worker: bool, early: bool, habits: HabitWatcher | None
     ) -> None:
         self.watching, self.streams = True, "ended" in attributes(fetcher)
-        self.due = self._tokens_due = 0.0  # from then on, even a quick batch needs `made`
+        self.due = self._tokens_due = 0.0  # From `due` on, even a quick batch must go through `made`.
         self._habits, self._looking = habits, False
         self.recorder, self.loader, self._in_worker = recorder, loader, in_worker
         self._append = recorder.writer.appender(BATCHES)
@@ -104,13 +104,13 @@ class BatchTimer:
         self._judges_transforms = habits is not None
         self._clock: CpuClock | None = None
         self._process_cpu = process_time() - recorder.cpu_seconds
-        self._count = 0  # of batches that were not quick
-        self.quick = 0.0  # seconds within which a batch needs only `defer`
+        self._count = 0  # the number of batches that were not quick
+        self.quick = 0.0  # A batch that takes fewer seconds than this needs only `defer`.
         self.defer = recorder.writer.deferrer(BATCHES, _pack_quick)
         self._closely = 2  # batches whose samples are still to be timed
         self._timing_transforms = False
         self._slowest = [SLOW_SAMPLE] * SAMPLES_NAMED  # a heap
-        self._began = perf_counter() if early else -math.inf  # a later epoch's loader is old already
+        self._began = perf_counter() if early else -math.inf  # Later epochs get the longest interval.
         self._transforms_due = 0.0 if early else perf_counter() + TRANSFORM_INTERVALS[1]
         self._timed_samples, self._timed_wall, self._timed_queued = 0, 0.0, 0.0
 
@@ -171,7 +171,7 @@ class BatchTimer:
 
     @guarded("work")
     def _count_tokens(self, batch: Any, samples: int, made: float) -> float | None:
-        """Returns when to count again, if this loader has tokens."""
+        """Returns the time at which to count again, or None if this loader has no tokens."""
         started = perf_counter()
         if (tokens := work.tokens_in(batch, samples)) is None:
             return None
@@ -186,7 +186,7 @@ class BatchTimer:
         cpu = self._clock.cpu()
         queued = self._clock.queued_part_of(max(0.0, wall - cpu))
         before, self._process_cpu = self._process_cpu, process_time() - self.recorder.cpu_seconds
-        # Thread pools and, in a worker, the thread that hands batches over.
+        # This is the CPU time of thread pools and, in a worker, of the thread that hands batches over.
         other_cpu = max(0.0, self._process_cpu - before - cpu) if self._count else UNKNOWN
         self._closely -= self._closely > 0
         if self._timing_transforms:
@@ -212,7 +212,7 @@ class BatchTimer:
                 self.recorder.writer.event("unchanging", loader=self.loader, **fields)
         self._timed_samples += samples
         self._timed_wall += wall
-        self._timed_queued += queued if queued > 0 else 0.0  # it may be unknown
+        self._timed_queued += queued if queued > 0 else 0.0  # It is NaN where it is unknown.
         if (now := perf_counter()) < self._transforms_due:
             return
         self.recorder.writer.event(
@@ -233,7 +233,7 @@ def _pack_quick(started: float, loaded: float, now: float, samples: int, loader:
 
 
 def _reads_one_index_at_a_time(dataset: Any) -> bool:
-    """Otherwise the job's own code may be handed the list of indices."""
+    """A dataset with `__getitems__` gets the list of indices itself, so that list must not be replaced."""
     while class_attribute(type(dataset), "__getitems__") is Subset.__getitems__:
         dataset = field(dataset, "dataset")
     return not (class_attribute(type(dataset), "__getitems__") or field(dataset, "__getitems__"))

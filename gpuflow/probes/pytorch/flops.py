@@ -15,36 +15,36 @@ from torch import Tensor
 from gpuflow.probes.core.objects import field, is_a
 from gpuflow.probes.pytorch.tensors import TENSOR, is_plain_tensor, is_readable, shape_of
 
-# By node: where its two factors are among its inputs.
+# For each kind of node, the position of its first factor among its inputs.
 _PRODUCTS = {"MmBackward0": 0, "BmmBackward0": 0, "AddmmBackward0": 1, "BaddbmmBackward0": 1}
 _SAME_VALUES = {f"{name}Backward0" for name in ("T", "Transpose", "Permute", "ToCopy", "View", "Expand")}
-FUSED_ATTENTION_PASSES = 3.5  # its backward pass computes the scores again
-HOPS_TO_THE_SCORES = 8  # from a softmax, through masks, scaling, casts and views
+FUSED_ATTENTION_PASSES = 3.5  # Fused attention computes the scores again in its backward pass.
+HOPS_TO_THE_SCORES = 8  # Masks, scaling, casts and views may lie between a softmax and its scores.
 MOST_NODES = 200_000
 MATRIX = 2  # dimensions
 LOOK_UPS = (torch.nn.Embedding, torch.nn.EmbeddingBag)
 
 
 class FlopCount:
-    """Of the forward and backward passes of one step."""
+    """The arithmetic of the forward and backward passes of one step."""
 
     def __init__(self) -> None:
         self.flops: Counter[tuple[str, str]] = Counter()  # by kind of operation, and dtype
-        self.unseen_flops: Counter[tuple[str, str]] = Counter()  # of the calls that no graph shows
+        self.unseen_flops: Counter[tuple[str, str]] = Counter()  # the FLOPs of calls that no graph shows
         self.operations, self.has_compiled_part = 0, False
-        self.score_bytes = 0  # of attention scores that are written out
-        self.dtype: Any = None  # of autocast, in which a custom function multiplies whatever it is given
+        self.score_bytes = 0  # the bytes of attention scores that are written to memory
+        self.dtype: Any = None  # A custom function is assumed to multiply in this dtype of autocast's.
         self.group = 1  # the ranks that share a frozen weight's product, where the model is split
-        # The sizes of the weights that were seen at work, each once. A frozen one in a graph is known only by its use.
+        # The sizes of the weights that were seen at work, by id. A graph does not identify its frozen weights.
         self._weights: dict[int, int] = {}
-        self._frozen = [0]  # for each pass
+        self._frozen = [0]  # the number of frozen weights in each pass
 
     @property
     def weights(self) -> int:
         return sum(self._weights.values()) + max(self._frozen)
 
     def add(self, roots: Any, is_inner: bool = False) -> None:
-        """An inner pass is of a block that reentrant checkpointing has just computed again."""
+        """Counts the graph behind `roots`. An inner pass is one that reentrant checkpointing runs for a block."""
         losses = [roots] if isinstance(roots, Tensor) else roots if type(roots) in (list, tuple) else []
         nodes = [node for loss in losses if is_a(loss, Tensor) and (node := TENSOR.grad_fn.__get__(loss)) is not None]
         seen = set(nodes)
@@ -71,12 +71,12 @@ class FlopCount:
                 self._custom(node, inputs)
 
     def add_call(self, module: Any, x: Any) -> None:
-        """Of a layer that makes no graph, or whose node hides its weight, as a frozen filter or a quantised one."""
-        parameters = field(module, "_parameters")  # which is no dict in a scripted module
+        """Counts a layer that makes no graph, or whose node hides its weight, as frozen or quantised filters do."""
+        parameters = field(module, "_parameters")  # In a scripted module, this is not a dict.
         weight = dict.get(parameters, "weight") if is_a(parameters, dict) else None
         if not (is_a(weight, Tensor) and TENSOR.dim(weight) > 1 and is_readable(x)) or is_a(module, *LOOK_UPS):
             return
-        if is_in_a_custom_function():  # whose node stands for it
+        if is_in_a_custom_function():  # The function's own node is counted instead.
             return
         convolves, with_grad, shape = is_a(module, torch.nn.modules.conv._ConvNd), torch.is_grad_enabled(), shape_of(x)
         quantised, needs_grad = not TENSOR.is_floating_point(weight), TENSOR.requires_grad.__get__
@@ -106,11 +106,11 @@ class FlopCount:
         self._count("matmul", node, 2 * prod(output) * inner * (1 + bool(left) + bool(right)) / group)
         if weight is not None:
             self._weights[id(weight)] = inner * int(output[-1])
-        elif has_weight:  # it is frozen, or cut from a larger one
+        elif has_weight:  # The weight is frozen, or is a slice of a larger one.
             self._frozen[-1] += inner * int(output[-1])
 
     def _convolution(self, node: Any, images: Any, filters: Any) -> None:
-        if not (shape := _shape(filters)):  # it is frozen, and was counted when it was called
+        if not (shape := _shape(filters)):  # The filter is frozen, and `add_call` has counted it.
             return
         output = node._input_metadata[0].shape
         positions = prod(output) / output[1] / (prod(node._saved_stride) if node._saved_transposed else 1)
@@ -121,7 +121,7 @@ class FlopCount:
             self._weights[id(weight)] = prod(shape)
 
     def _custom(self, node: Any, inputs: Any) -> None:
-        """A function that takes a matrix of weights, and rows that fit it, is taken to multiply them."""
+        """Assumes that a custom function multiplies a weight matrix by any input whose rows fit that matrix."""
         given = [(_weight(edge), edge[0]._input_metadata[edge[1]]) for edge in inputs if edge[0] is not None]
         saved = (getattr(one, "data", None) for one in node._raw_saved_tensors)
         held: list[Any] = [one for one in (*(own for own, _ in given), *saved) if type(one) is torch.nn.Parameter]
@@ -141,24 +141,24 @@ class FlopCount:
 
 
 def _shape(edge: tuple[Any, int]) -> list[int] | None:
-    """Of an input that needs a gradient."""
+    """Returns an input's shape, which the graph knows only if the input needs a gradient."""
     return None if edge[0] is None else list(edge[0]._input_metadata[edge[1]].shape)
 
 
 def _weight(edge: tuple[Any, int]) -> Any:
-    """The trained tensor whose values an input has, if there is one."""
+    """Follows views and casts from an input back to a trained weight, if it has one."""
     while type(edge[0]).__name__ in _SAME_VALUES:
         edge = edge[0].next_functions[0]
     return edge[0].variable if type(edge[0]).__name__ == "AccumulateGrad" else None
 
 
 def is_in_a_custom_function() -> bool:
-    """It runs without gradients, although it may train. Unlike `no_grad`, it turns forward-mode ones off too."""
+    """A custom function runs with gradients off, even in training. Unlike `no_grad`, it turns off forward mode too."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def group_of(weight: Any) -> int:
-    """A DTensor's shapes are those of all the ranks that share it."""
+    """Returns how many ranks share a weight, since a DTensor's shape covers all of them."""
     return int(weight.device_mesh.size()) if type(weight).__name__ == "DTensor" else 1
 
 

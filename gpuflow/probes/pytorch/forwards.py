@@ -32,14 +32,15 @@ class ForwardProbe:
     def __init__(self, process: SharedState, model: ModelProbe, spans: Spans, generation: GenerationProbe) -> None:
         self.process, self._model, self._generation = process, model, generation
         self.passes, self.recomputes = PassProbe(process, spans, model), RecomputeProbe(process, spans, model)
-        self.on_call: Callable[[Any, Any], None] | None = None  # of any module, while a step's arithmetic is counted
+        # Called for every module while a step's arithmetic is counted.
+        self.on_call: Callable[[Any, Any], None] | None = None
         self.on_model_ran: Callable[[Any, Any, Any], None] = lambda module, args, kwargs: None
-        self.on_model_begins: list[Callable[[Any, bool], None]] = []  # with whether it is the main one
+        self.on_model_begins: list[Callable[[Any, bool], None]] = []  # Each is told whether this is the main model.
         self.patches = Patches()
         self.on = self.has_run = self._stays = self.wants_precision = False
         self.depth = 0
-        self._recomputing: Callable[[], None] | None = None  # what ends that
-        self.copy: frozenset[int] = frozenset()  # inside the module that is being trained now
+        self._recomputing: Callable[[], None] | None = None  # a function that ends the current recomputation
+        self.copy: frozenset[int] = frozenset()  # the modules of any copy that the running model holds of itself
 
     @guarded("forward")
     def install(self) -> None:
@@ -80,7 +81,7 @@ class ForwardProbe:
         probe, process = self, self.process
 
         def setting(mode: Any) -> Any:
-            # It calls itself for each module inside.
+            # Module.train() calls itself for each module inside.
             if not is_dynamo_compiling() and _getframe(1).f_code is not _getframe().f_code:
                 if mode is not True:
                     probe._sign_at(None)
@@ -98,7 +99,7 @@ class ForwardProbe:
 
     @guarded("evaluation")
     def _sign_at(self, caller: FrameType | None) -> None:
-        """A call that may begin an evaluation."""
+        """Notes a call that may begin an evaluation, such as eval() or no_grad()."""
         if caller and caller.f_code.co_name == "decorate_context":
             caller = caller.f_back or caller
         process, site = self.process, caller and (id(caller.f_code), caller.f_lasti)
@@ -111,7 +112,7 @@ class ForwardProbe:
 
     @guarded("model")
     def _read_precision(self) -> None:
-        """Inside the model, since Accelerate turns autocast on only there."""
+        """Reads autocast from inside the model, since Accelerate turns it on only there."""
         self.wants_precision = False
         self._model.read_precision()
 
@@ -123,7 +124,7 @@ class ForwardProbe:
             self.patches.restore()
 
     def stay(self) -> None:
-        """Compiled code checks that each function which it traced still has the same code."""
+        """Keeps the patches in place for good, since compiled code checks that what it traced has not changed."""
         self._stays = True
         self.patches.apply()
 

@@ -16,7 +16,7 @@ from gpuflow.record.unpatched import get_ident, perf_counter
 
 # A shorter call may come in every step, where reading the device's clock and the stack would cost too much.
 LONG_CALL = 0.02
-Counts = Callable[[Any], tuple[float, float]]  # from a call's result: its sequences, and their new tokens in all
+Counts = Callable[[Any], tuple[float, float]]  # Reads the number of sequences and of new tokens from a call's result.
 
 
 class GenerationProbe:
@@ -25,8 +25,8 @@ class GenerationProbe:
         self.reset()
 
     def reset(self) -> None:
-        self._threads: set[int] = set()  # that are inside such a call
-        self._brief: dict[str, int | None] = {}  # by kind, the part of the last call if that was short
+        self._threads: set[int] = set()  # the threads that are inside a timed call
+        self._brief: dict[str, int | None] = {}  # for each kind whose last call was short, that call's part
 
     @property
     def is_under_way(self) -> bool:
@@ -83,7 +83,7 @@ class GenerationProbe:
         return end
 
     def _evaluates(self) -> bool:
-        """The job trains, and its latest batch is from a loader that no update has used."""
+        """Tells whether a job that trains took its latest batch from a loader that no update has used."""
         cutter = self._process.tracker.cutter
         if cutter.last_loader:
             self._process.tracker.read()

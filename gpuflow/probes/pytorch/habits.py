@@ -25,24 +25,24 @@ from gpuflow.record.frames import is_own_file, module_of
 from gpuflow.record.unpatched import perf_counter
 from gpuflow.record.writer import Writer
 
-FIRST_LOOKS = 2  # batches in a row. Each later look waits until the loader is this many times older:
+FIRST_LOOKS = 2  # The first batches are all inspected. Each later look waits until the loader is OLDER times as old.
 OLDER, SHARE_OF_TIME = 4, 0.002
 MOST_GENERATORS = 16
 CALLERS_READ = 3
 _DIVIDES = re.compile(r"::|%|//|islice|range\(|shard|split|chunk")
 _LIBRARIES_THAT_DIVIDE = re.compile(r"webdataset\.\w+\.split_by_worker|datasets\.iterable_dataset\.|litdata\.")
 
-watching = threading.local()  # `.habits` while this thread makes a batch that is looked at
+watching = threading.local()  # Its `.habits` is set while this thread makes a batch that is being inspected.
 
 
 class HabitWatcher:
-    """For one fetcher, from before its dataset is first iterated. It keeps none of the job's objects."""
+    """Watches one fetcher, from before its dataset is first iterated. It keeps none of the job's objects."""
 
     def __init__(self, writer: Writer, loader: int, dataset: Any, collate: Any) -> None:
         self._writer, self._loader, self._streams = writer, loader, is_a(dataset, IterableDataset)
         self.due = 0.0
         self._began, self._looks, self._cuda_calls = perf_counter(), 0, 0
-        self._first = self._last = _states(dataset, collate)[0]  # of its generators
+        self._first = self._last = _states(dataset, collate)[0]  # the states of the dataset's random generators
         self._outline: dict[str, int] = {}
         self._lengths: dict[str, int] = {}
         self._shared: list[int] = []
@@ -52,7 +52,7 @@ class HabitWatcher:
 
     @guarded("dataset")
     def asked_for_worker(self, caller: FrameType) -> None:
-        """By get_worker_info(). A dataset may ask only to choose a seed, which divides nothing."""
+        """Notes a call of get_worker_info(). A dataset may call it only for a seed, without dividing its samples."""
         callers = list(_callers(caller))
         names = [f"{module_of(frame.f_code.co_filename)}.{frame.f_code.co_name}" for frame in callers]
         if names[0].startswith("torch.utils.data._utils") or is_own_file(caller.f_code.co_filename):
@@ -96,7 +96,7 @@ class HabitWatcher:
 
 
 def _states(dataset: Any, collate: Any) -> tuple[dict[tuple[str | None, str], list[int]], list[Reached]]:
-    """Those of its generators, by what would reseed them, and all that it holds."""
+    """Returns the states of the dataset's generators, keyed by how to reseed them, and all that the dataset holds."""
     with unseen():
         found, states = contents_of(dataset, collate).found, dict[tuple[str | None, str], list[int]]()
         for path, how, generator in randomness.private_among(found):
@@ -112,7 +112,7 @@ def _callers(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 def _own_code_divides(callers: list[FrameType]) -> bool:
-    """It reads both the worker's number and the count of workers, and then cuts something into parts."""
+    """Tells whether the code reads the worker's number and the count of workers, and cuts something into parts."""
     text = ""
     for code in (frame.f_code for frame in callers if is_user_file(frame.f_code.co_filename)):
         with suppress(ValueError, SyntaxError):
@@ -121,14 +121,15 @@ def _own_code_divides(callers: list[FrameType]) -> bool:
 
 
 def _cuda_calls() -> int:
-    """Allocations on any GPU, and of pinned memory. Starting CUDA counts as one."""
+    """Counts the allocations on any GPU and of pinned memory. Starting CUDA counts as one."""
     if not torch.cuda.is_initialized():
         return 0
     count = 1
     with suppress(RuntimeError, KeyError):  # other allocators keep no such count
         for device in filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())):
             count += torch._C._cuda_memoryStats(device)["allocation"]["all"]["allocated"]
-    if not any("pin_memory" in thread.name for thread in threading.enumerate()):  # another loader's would count too
+    # Another loader's pinning would count.
+    if not any("pin_memory" in thread.name for thread in threading.enumerate()):
         with suppress(AttributeError, RuntimeError, KeyError):  # older versions of torch keep no such count
             count += torch._C._cuda_hostMemoryStats()["active_requests"]["allocated"]
     return count

@@ -13,7 +13,7 @@ from gpuflow.probes.pytorch.device_clock import active_devices
 from gpuflow.record.folders import slurm_restarts
 from gpuflow.record.unpatched import os
 
-# torchrun's come first: its ranks all inherit one Slurm task's values.
+# torchrun's variable comes first, because its ranks all inherit the values of one Slurm task.
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")
 
 

@@ -23,7 +23,7 @@ from gpuflow.record.frames import RawFrame
 from gpuflow.record.unpatched import json
 
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.FloorDiv: operator.floordiv}
-_PROXIES = (*weakref.ProxyTypes, MappingProxyType)  # native, but they pass the call on
+_PROXIES = (*weakref.ProxyTypes, MappingProxyType)  # These are native, but may call the job's code.
 _ABSENT = object()
 _NEED_WORKERS = {"prefetch_factor": None, "persistent_workers": False, "multiprocessing_context": None, "timeout": 0}
 
@@ -40,7 +40,7 @@ def length_of(value: Any) -> int | None:
 def _length(value: Any) -> int:
     if tensors.is_plain_tensor(value):
         return int(value.shape[0])
-    if type(value).__module__.partition(".")[0] == "pandas":  # its index is behind native code of its own
+    if type(value).__module__.partition(".")[0] == "pandas":  # Its len() runs none of the job's code.
         return len(value)
     if type(value) in _PROXIES:
         raise TypeError
@@ -150,7 +150,7 @@ class Overrides:
         self._sites = self._wanted.pop("sites", None)
 
     def apply(self, site: Sequence[RawFrame], given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """From all of DataLoader's arguments: those to change, and the names of those that were set."""
+        """Takes all of DataLoader's arguments. Returns those to change, and the names of the overrides that apply."""
         line = next(([file, number] for file, number, _ in site if is_user_file(file)), None)
         if not self._wanted or (self._sites and line not in self._sites):
             return {}, []

@@ -42,13 +42,13 @@ from gpuflow.record.frames import RawFrame
 from gpuflow.record.unpatched import perf_counter
 
 _TORCHS_OWN = (_SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter)
-DESCRIBED_AGAIN = 16  # times as many batches later
+DESCRIBED_AGAIN = 16  # A batch is described again after this many times as many batches.
 
 
 class _Created(NamedTuple):
     site: tuple[RawFrame, ...]
     overridden: list[str]
-    dataset: int  # its id
+    dataset: int  # the dataset's id()
     making: Making | None
 
 
@@ -58,8 +58,8 @@ class LoaderProbe:
         self.overrides = Overrides(process.settings)
         self.before_fetch: Callable[[Any], None] | None = None  # gets the iterator, and may end its epoch
         self.on_built: Callable[[dict[str, Any]], None] = lambda given: None
-        self.calls_len = False  # which runs the job's code, as only a trial may
-        self.states: ByIdentity[LoaderState] = ByIdentity()  # of iterators
+        self.calls_len = False  # len() runs the job's code, so only a trial may call it.
+        self.states: ByIdentity[LoaderState] = ByIdentity()  # keyed by iterator
         self._created: ByIdentity[_Created] = ByIdentity()
         self._overriding: set[int] = set()
         self._datasets = DatasetProbe(process)
@@ -140,7 +140,7 @@ class LoaderProbe:
 
     @guarded("epoch")
     def _hook_epoch_start(self, subclass: type) -> None:
-        """A subclass of torch's two iterators goes through theirs. The user's own functions are never changed."""
+        """Skips subclasses of torch's two iterators, which call the hooked methods, and the user's own classes."""
         file = field(sys.modules.get(subclass.__module__), "__file__")
         if not any(base in _TORCHS_OWN for base in subclass.__mro__[1:]) and file and not is_user_file(file):
             self.process.patches.wrap("epoch start", self._epoch_begins, "epoch", subclass)
@@ -180,7 +180,7 @@ class LoaderProbe:
 
     @guarded("loader")
     def _adopt(self, iterator: Any) -> LoaderState | None:
-        """It was made before this recording, so only the wait for it can be timed."""
+        """Registers an iterator that was made before this recording. Only the wait for it can be timed."""
         if self.process.dormant:
             return None
         settings = {"type": "DataLoader", "dataset": type(field(iterator, "_dataset")).__name__, "configurable": False}
@@ -194,11 +194,11 @@ class LoaderProbe:
 
     @guarded("batch shape")
     def _read_shapes(self, state: LoaderState, batch: Any) -> None:
-        if state.elements > state.largest[0]:  # one behind, so that a failing batch is compared with earlier ones
+        if state.elements > state.largest[0]:  # This lags by one batch, to compare a failing batch with earlier ones.
             state.largest = state.elements, state.shapes
         with tensors.unseen():
             shapes = tensors.quick_shapes(batch)
-            # A failing batch must be known by its own shapes, so the first stands for the rest only while it can.
+            # Checking only the first tensor is quicker, but safe only if the others have never changed without it.
             state.varies_apart |= shapes != state.shapes and shapes[:1] == state.shapes[:1]
             state.steady_shape = shapes[0] if shapes and shapes == state.shapes and not state.varies_apart else None
             if shapes != state.shapes:

@@ -20,10 +20,10 @@ from gpuflow.record.writer import Writer
 
 MAX_ROOTS = 64
 SEARCHED_FOR_A_COPY = 12  # modules, from the outermost inwards
-_TABLE, _IMAGES = 2, 4  # dimensions, of which torch's own layers take the first for the batch
+_TABLE, _IMAGES = 2, 4  # With this many dimensions, torch's own layers take the first for the batch.
 _CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing", "activation_checkpointing", "use_checkpoint")
 _ENVIRONMENTS = ("gymnasium", "gym", "envpool", "pettingzoo")
-# By the names of classes. The first read their last position, or mix all positions without a mask.
+# These match class names. Models of fixed width read their last position, or mix all positions without a mask.
 _FIXED_WIDTH = re.compile("Siglip|FNet")
 _MASKS_PADDING = re.compile(
     r"For(\w+LM|(Sequence|Token)Classification|QuestionAnswering|ConditionalGeneration)|LMHeadModel|Sentence"
@@ -37,7 +37,7 @@ class _Root(NamedTuple):
     trained: bool
     size: int
     module: weakref.ref[Any]
-    copy: frozenset[int] = frozenset()  # the ids of the modules in its copy of itself, such as a moving average
+    copy: frozenset[int] = frozenset()  # the ids of any copy that it holds of itself, such as a moving average
 
 
 class ModelProbe:
@@ -49,15 +49,14 @@ class ModelProbe:
         self._roots: dict[int, _Root] = {}
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._main: _Root | None = None
-        self._inputs: tuple[int, list[str]] = (0, [])  # the largest, by their elements and their shapes
-        self._earlier_inputs = self._inputs  # the same without the latest pass, which may be one that ran out of memory
-        self._passes = self._samples = self._tokens = self._exchanges = (
-            0  # of the training forward passes that were seen
-        )
+        self._inputs: tuple[int, list[str]] = (0, [])  # the element count and the shapes of the largest inputs
+        self._earlier_inputs = self._inputs  # This leaves out the latest pass, which may have run out of memory.
+        # These are totals over the training forward passes that were seen.
+        self._passes = self._samples = self._tokens = self._exchanges = 0
         self._masked = self._rows_are_samples = self._follows_a_text_model = False
-        self._takes_pictures: dict[bool, bool] = {}  # with gradients, and without
+        self._takes_pictures: dict[bool, bool] = {}  # keyed by whether gradients are on
         self._updating: weakref.ref[Any] | None = None
-        self._autocast: dict[str, Any] = {}  # by device, where it was on
+        self._autocast: dict[str, Any] = {}  # autocast's dtype, for each device on which it was on
         self._written: dict[str, Any] = {}
 
     def saw_optimizer(self, optimizer: Any) -> bool:
@@ -75,7 +74,7 @@ class ModelProbe:
         self._updating = weakref.ref(optimizer)
 
     def saw_forward(self, module: Any, args: Any, kwargs: Any) -> bool:
-        """Whether this outermost module has parameters, as a loss or a transform has not."""
+        """Returns whether this outermost module has parameters. A loss or a transform has none."""
         known = self._roots.get(id(module))
         if known is None or known.module() is not module:
             if len(self._roots) >= MAX_ROOTS:
@@ -107,7 +106,7 @@ class ModelProbe:
         if (elements := sum(map(_count, inputs))) > self._inputs[0]:
             self._inputs = elements, describe(inputs)
         masks = {id(value) for name, value in kwargs.items() if "mask" in name}
-        most = _TABLE + self._follows_a_text_model  # a head takes a vector for each of that model's positions
+        most = _TABLE + self._follows_a_text_model  # A text model's head takes a vector for each position.
         dense = (one for one in inputs if TENSOR.is_floating_point(one) and len(shape_of(one)) > most)
         self._takes_pictures[torch.is_grad_enabled()] = not masks >= set(map(id, dense))
         if inputs and (shape := shape_of(inputs[0])) and torch.is_grad_enabled():
@@ -121,7 +120,7 @@ class ModelProbe:
             self._exchanges += field(self.main, "require_backward_grad_sync") is True
 
     def note_running(self, module: Any) -> None:
-        """For a job that dies in its first step, in which the probe for forward passes may have been off."""
+        """Notes the model of a job that died in its first step, when the probe for forward passes may have been off."""
         if id(module) not in self._roots:
             self._add_root(module)
 
@@ -140,7 +139,7 @@ class ModelProbe:
         return id(module) in self._roots and self._roots[id(module)].trained
 
     def is_a_copy(self, module: Any) -> bool:
-        """Of the model that trains or of a part of it, as a reference model is, and a moving average."""
+        """Tells whether a module copies the trained model or a part of it, as a reference or a moving average does."""
         own, trained = (Counter(map(_count, parameters_of(one))) for one in (module, self.main))
         return not self.trains(module) and own <= trained
 
@@ -177,7 +176,7 @@ class ModelProbe:
         return self._in_optimizers("param_groups")
 
     def footprint(self) -> dict[str, list[Any]]:
-        """The tensors that it has on a GPU just now."""
+        """Returns the tensors that the model and its optimizers have on a GPU now."""
         parameters = self._parameters()
         modules = [part for root in self._roots.values() for part in modules_of(root.module())]
         parts = {
@@ -193,9 +192,9 @@ class ModelProbe:
         return _distinct([*held, *self._trained()])
 
     def _counted(self) -> list[Any]:
-        """Those of the model, as its user counts them: without a teacher's, or those of a copy that averages it."""
+        """Returns the parameters that a user would count, which leaves out a teacher and a moving average."""
         roots = [root for root in self._roots.values() if root.trained]
-        optimized = self._trained() if roots else []  # otherwise the optimizer holds copies in a higher precision
+        optimized = self._trained() if roots else []  # With no trained module, the optimizer holds only copies.
         roots = roots or list({(type(root.module()), root.size): root for root in self._roots.values()}.values())
         parts = (part for root in roots for part in modules_of(root.module()) if id(part) not in root.copy)
         return _distinct([*(one for part in parts for one in own_parameters(part)), *optimized])
@@ -245,7 +244,7 @@ class ModelProbe:
 
 
 def core_of(module: Any) -> Any:
-    """Without the wrappers of DDP and of torch.compile."""
+    """Returns the module inside the wrappers of DDP and torch.compile."""
     while wrapped := [part for name, part in _members(module, "_modules") if name in ("module", "_orig_mod")]:
         module = wrapped[0]
     return module
@@ -287,7 +286,7 @@ def _parallelism(modules: list[Any], parameters: list[Any]) -> str:
 
 
 def _checkpoints(modules: list[Any]) -> bool | None:
-    """Whether it recomputes activations. None where its code calls for that under a condition that cannot be read."""
+    """Tells whether the model recomputes activations, or None if that depends on a condition that cannot be read."""
     flags = [value for part in modules for name in _CHECKPOINTING_FLAGS if type(value := field(part, name)) is bool]
     if any(flags) or any(type(part).__name__ == "CheckpointWrapper" for part in modules):
         return True
@@ -297,7 +296,7 @@ def _checkpoints(modules: list[Any]) -> bool | None:
 
 
 def gpu_of(optimizer: Any) -> int | None:
-    """The one that holds most of what it trains."""
+    """Returns the GPU that holds most of the weights that an optimizer trains."""
     return _fullest_gpu(_tensors_among(field(optimizer, "param_groups"))) if torch.cuda.is_initialized() else None
 
 
@@ -316,7 +315,7 @@ def _precision(kind: Any, device: str) -> str:
 
 
 def uses_tf32(operation: str) -> bool:
-    """Whether `matmul` or `conv` is allowed to."""
+    """Tells whether `matmul` or `conv` is allowed to use TF32."""
     if read := getattr(torch._C, "_get_fp32_precision_getter", None):  # from torch 2.9, where the older calls may raise
         return bool(read("cuda", operation) == "tf32")
     return bool(torch._C._get_cublas_allow_tf32() if operation == "matmul" else torch._C._get_cudnn_allow_tf32())
@@ -327,7 +326,7 @@ def _distinct(parameters: list[Any]) -> list[Any]:
 
 
 def _members(module: Any, kind: str) -> list[tuple[str, Any]]:
-    """Its `_parameters` or `_modules`. A subclass may override the methods that list them."""
+    """Reads `_parameters` or `_modules` directly, since a subclass may override the methods that list them."""
     members = field(module, kind)
     if is_a(members, dict):
         return list(dict.items(members))
@@ -377,7 +376,7 @@ def _count(tensor: Any) -> int:
 
 
 def local_bytes(tensor: Any) -> int:
-    """A sharded tensor counts for this rank's part."""
+    """Of a sharded tensor, counts only this rank's part."""
     slot = class_attribute(type(tensor), "_local_tensor")
     local = slot.__get__(tensor) if type(slot) in NATIVE_FIELDS else field(tensor, "_local_tensor", tensor)
     return _count(local) * int(TENSOR.element_size(local))

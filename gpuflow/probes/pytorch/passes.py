@@ -24,15 +24,15 @@ from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, shape_of, te
 from gpuflow.record.schema import UNKNOWN, SpanFlag
 from gpuflow.record.unpatched import perf_counter
 
-MOST_PASSES = 64  # that are timed in a step
-LAYOUT_LIFE = 64  # passes, after which the job may have frozen or thawed some layers
+MOST_PASSES = 64  # At most this many passes are timed in a step.
+LAYOUT_LIFE = 64  # A layout is read again after this many passes, since the job may freeze or unfreeze layers.
 # Backward may run hundreds of modules, so it is timed in the first few steps, and then for this share of the time.
 FIRST_RECOMPUTES, RECOMPUTE_SHARE = 4, 0.001
 _needs_grad = TENSOR.requires_grad.__get__
 
 
 class _Layout:
-    """Of an outermost module."""
+    """Which parts of an outermost module train, and which are frozen."""
 
     def __init__(self, module: Any) -> None:
         modules = modules_of(module)
@@ -50,7 +50,7 @@ class _Layout:
         return None if (one := self._weight()) is None else (TENSOR._version.__get__(one), TENSOR.data_ptr(one))
 
     def weights_changed(self) -> bool:
-        """Since the last call, as those of a moving average do."""
+        """Tells whether the weights have changed since the last call, as those of a moving average do."""
         before, self._version = self._version, self._read_version()
         return before != self._version
 
@@ -61,15 +61,15 @@ class PassProbe:
         self.reset()
 
     def reset(self) -> None:
-        self.awaited: frozenset[int] = frozenset()  # a call of one of these modules ends the frozen start of a model
+        self.awaited: frozenset[int] = frozenset()  # A call of one of these modules ends a model's frozen first layers.
         self._ending: Callable[[], None] | None = None
         self._layouts: ByIdentity[_Layout] = ByIdentity()
         self._passes, self._watches_draws = 0, False
-        self._trained_inputs: set[int] | None = None  # the ids of those that the step's first trained model got
+        self._trained_inputs: set[int] | None = None  # the ids of the inputs of the step's first trained model
         self._first_flags: dict[int, int] = {}
-        self._draws: tuple[int, object] | None = None  # on the GPU and on the host, as the step began
+        self._draws: tuple[int, object] | None = None  # the GPU's and the host's random states, as the step began
         self._drew_before_training = (False, False)
-        self._uploads: list[tuple[weakref.ref[Any], int]] = []  # of this step, with their versions
+        self._uploads: list[tuple[weakref.ref[Any], int]] = []  # this step's copies to the GPU, with their versions
 
     @guarded("pass")
     def step_begins(self) -> None:
@@ -84,7 +84,7 @@ class PassProbe:
 
     @guarded("pass")
     def begins(self, module: Any, args: Any, kwargs: Any) -> None:
-        """For an outermost module that has parameters."""
+        """Called as an outermost module with parameters begins its pass."""
         self.awaited, self._ending, started, marks = frozenset(), None, perf_counter(), self._process.tracker.marks
         self._passes += 1
         if self._passes > MOST_PASSES or not marks.here() or is_in_a_custom_function():
@@ -104,7 +104,7 @@ class PassProbe:
 
     @guarded("pass")
     def reaches_trainable(self, args: Any) -> None:
-        """Its input has a graph if a trained weight was used without a call of its module."""
+        """Ends the frozen first layers. If this input has a graph, they used a trained weight and were not frozen."""
         ending, self.awaited, self._ending = self._ending, frozenset(), None
         with unseen():
             if ending and not any(map(_needs_grad, tensors_in(args))):
@@ -141,7 +141,7 @@ class PassProbe:
         self._spans.end(span, part)
 
     def _flags_of(self, module: Any, inputs: list[Any]) -> int:
-        """Only a step's first pass can tell, since the later ones follow all that the first has done."""
+        """Reuses the flags of a step's first pass, since later passes would also see what that pass did."""
         if id(module) not in self._first_flags:
             given, trained, layout = set(map(id, inputs)), self._trained_inputs, self._layouts[id(module)]
             unchanged = (
@@ -165,7 +165,7 @@ class PassProbe:
         return on_gpu != self._draws[0], on_host != self._draws[1]
 
     def _draws_on_the_gpu(self) -> int:
-        """Its generator keeps this offset on the host, so reading it waits for nothing."""
+        """The GPU's generator keeps this offset on the host, so reading it causes no sync."""
         device = getattr(self._process.tracker.clock, "device", None)
         return 0 if device is None else int(torch.cuda.default_generators[device].get_offset())
 
@@ -182,7 +182,7 @@ class RecomputeProbe:
 
     def reset(self) -> None:
         self._steps, self._bytes, self._cost, self._due = 0, 0, 0.0, 0.0
-        self._passes: set[int] = set()  # of this step, by their numbers
+        self._passes: set[int] = set()  # the numbers of this step's backward passes
         self._is_timed, self._tokens_before, self._site = False, 0, 0
 
     def step_begins(self) -> None:
@@ -191,7 +191,7 @@ class RecomputeProbe:
 
     @guarded("recompute")
     def begins(self) -> Callable[[], None] | None:
-        """Returns what ends it. The memory that it leaves allocated is what storing its activations would take."""
+        """Returns a function that ends the span. The memory added meanwhile is what storing activations would take."""
         started, tracker = perf_counter(), self._process.tracker
         if not (self._is_timed and tracker.marks.here()):
             return None

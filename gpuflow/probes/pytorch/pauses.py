@@ -104,7 +104,7 @@ class PauseProbe:
             self._compiler.compile_ended()
             self._detail.resume_scouting()
 
-        # Not registered as callbacks, since torch._dynamo.reset() clears those.
+        # These are patches and not callbacks, since torch._dynamo.reset() clears callbacks.
         self.process.patches.wrap("compile start", starting, "compile")
         self.process.patches.wrap("compile end", ending, "compile")
         self.process.patches.wrap_once_imported("compiled graphs", self._compiler.saw_graph, "compiled FLOP")
@@ -125,7 +125,7 @@ def _code_objects(module: types.ModuleType) -> list[types.CodeType]:
 
 
 def _is_from(kind: type, module: types.ModuleType) -> bool:
-    return kind.__module__ == module.__name__ or kind is standins.StandIn  # which has no module of its own
+    return kind.__module__ == module.__name__ or kind is standins.StandIn  # StandIn has no module of its own.
 
 
 def _skipper() -> Callable[[types.CodeType], object]:

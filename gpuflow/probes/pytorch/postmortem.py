@@ -28,7 +28,7 @@ from gpuflow.record.unpatched import os, perf_counter
 from gpuflow.record.writer import Writer
 
 MAX_VARIABLES, MOST_OBJECTS = 6, 20_000
-OF_THE_WEIGHTS = 0.8  # of a variable's bytes, in tensors that have the shapes of the model's
+OF_THE_WEIGHTS = 0.8  # A variable copies the weights if this share of its bytes has their shapes.
 OOM_BURST, OOM_INTERVAL = 8, 1.0  # a job that searches for its batch size fails many times on purpose
 
 
@@ -37,12 +37,12 @@ class _Variable(NamedTuple):
     frame: tuple[str, int, str]
     held: list[Any]
     in_use: bool
-    from_before: bool  # it is a container that was made before the loop that the job is in
+    from_before: bool  # True for a container that was made before the current loop.
     lasting: dict[int, str]  # the paths of the tensors that no step makes, by their ids
 
 
 def describe(writer: Writer, frames: list[tuple[FrameType, int]], of_model: list[Any]) -> list[dict[str, Any]]:
-    """Largest first, without the model's own tensors. Memory that several hold counts for one that is still in use."""
+    """Lists variables by size, without the model's own tensors. Shared memory counts for a variable still in use."""
     seen, shapes = set(map(_address, filter(_is_on_gpu, of_model))), set(map(tensors.shape_of, of_model))
     variables = [one for frame, line in frames if is_user_file(frame.f_code.co_filename) for one in _of(frame, line)]
     passed_on = [one for frame, _ in frames if not is_user_file(frame.f_code.co_filename) for one in _held(frame)]
@@ -91,12 +91,12 @@ def _of(frame: FrameType, line: int) -> list[_Variable]:
 
 
 def _is_a_model(value: Any) -> bool:
-    """A teacher or a moving average has the shapes of the weights too, and so has an optimizer's state."""
+    """Only a plain container can be a loaded checkpoint. A teacher or an optimizer has the weights' shapes too."""
     return not is_a(value, dict, list, tuple)
 
 
 def _held(frame: FrameType) -> list[Any]:
-    """What a library's function was given."""
+    """Returns the GPU tensors that a library's function holds in its local variables."""
     return [one for value in list(frame.f_locals.values()) for one in tensors.tensors_in(value) if _is_on_gpu(one)]
 
 
@@ -124,12 +124,12 @@ class PostMortem:
     @guarded("out-of-memory")
     def install(self) -> None:
         if torch.backends.cuda.is_built():
-            torch.cuda._lazy_call(self._attach)  # now would start CUDA, and forked children could not use it
+            torch.cuda._lazy_call(self._attach)  # Attaching now would start CUDA, and break it for forked children.
             torch.cuda._lazy_call(self._allocator.cuda_started)
 
     @guarded("out-of-memory")
     def _attach(self) -> None:
-        """An observer cannot be detached, so it outlives a session and has to check."""
+        """Torch cannot detach an observer, so the observer itself checks whether recording has ended."""
         torch._C._cuda_attach_out_of_memory_observer(self._out_of_memory)
 
     @guarded("out-of-memory")
@@ -212,7 +212,7 @@ class PostMortem:
 
 
 def _is_needless(module: Any, inputs: list[Any], frames: list[tuple[FrameType, int]]) -> bool:
-    """Whether it keeps activations for gradients that nothing can use: its input needs none, and nothing trains it."""
+    """Tells whether a module keeps activations needlessly: nothing trains it, and its input needs no gradient."""
     held = (value for frame, _ in frames for value in list(frame.f_locals.values()))
     optimizers = (one for one in held if is_a(one, torch.optim.Optimizer))
     trained = {id(one) for optimizer in optimizers for one in tensors.leaves(field(optimizer, "param_groups"))}

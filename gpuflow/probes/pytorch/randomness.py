@@ -27,7 +27,7 @@ class OwnGenerator(NamedTuple):
 
 
 def method_of(value: Any) -> str | None:
-    """How it is reseeded, if it is a generator."""
+    """Returns how to reseed this value, or None if it is not a random generator."""
     if is_a(value, random.Random):
         return None if is_a(value, random.SystemRandom) else "seed"
     if is_a(value, torch.Generator):
@@ -39,7 +39,7 @@ def method_of(value: Any) -> str | None:
 
 
 def private_among(found: list[Reached]) -> list[OwnGenerator]:
-    """DataLoader gives each worker's shared generators a seed of their own, and leaves these as they were copied."""
+    """Finds the dataset's own generators. DataLoader reseeds only the global ones, so workers would repeat these."""
     shared, owners, private = set(map(id, shared_generators())), list[tuple[str, str]](), []
     for path, value, sampled, *_ in (one for one in found if type(one.value) not in SCALARS):
         for method in {_RESEEDS[package] for package, _ in lineage(value) if package in _RESEEDS}:
@@ -67,5 +67,5 @@ def state_of(generator: Any) -> int:
 
 
 def _native(generator: Any, name: str) -> Any:
-    """From NumPy's own class, whatever a subclass has made of the attribute."""
+    """Reads an attribute through NumPy's own class, so that no subclass's code runs."""
     return vars(bases_of(type(generator))[-2])[name].__get__(generator)

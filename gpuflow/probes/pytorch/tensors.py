@@ -16,16 +16,16 @@ MAX_LEAVES = 5000
 MAX_SHAPES, QUICK_SHAPES = 6, 4
 MAX_NESTING = 4
 
-# Inside this context, neither a tensor's subclass nor a torch function mode hears that the tensor is looked at.
+# Inside this context, reading a tensor runs no code of its subclass or of a torch function mode.
 unseen = torch._C.DisableTorchFunction
-undispatched = torch._C._DisableTorchDispatch  # likewise for a dispatch mode, where looking takes an operator
-TENSOR = torch._C.TensorBase  # whose methods no subclass has overridden
+undispatched = torch._C._DisableTorchDispatch  # This does the same for dispatch modes, where reading calls an operator.
+TENSOR = torch._C.TensorBase  # Calling its methods directly skips a subclass's overrides.
 _PLAIN = (Tensor, torch.nn.Parameter)
 _USUAL_DISPATCH = class_attribute(Tensor, "__torch_dispatch__")
 
 
 def children(value: Any) -> Iterable[Any] | None:
-    """What it stores, whatever a subclass would make of that."""
+    """Returns a container's items without running a subclass's code, or None for anything else."""
     kind = type(value)
     if issubclass(kind, dict):
         return dict.values(value)
@@ -50,7 +50,7 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def has_own_storage(value: Any) -> bool:
-    """A subclass that only adds Python methods has. One that wraps other tensors, or that is lazy, has not."""
+    """True for a tensor or a subclass that only adds Python methods. False for a wrapper or a lazy tensor."""
     if type(value) in _PLAIN:
         return True
     is_real = is_a(value, Tensor) and not is_a(value, torch.nn.parameter.UninitializedTensorMixin)
@@ -58,7 +58,7 @@ def has_own_storage(value: Any) -> bool:
 
 
 def is_readable(value: Any) -> bool:
-    """Through the functions here, and inside `unseen`."""
+    """Tells whether this file's functions can safely read the value, inside `unseen`."""
     return has_own_storage(value) and not TENSOR.is_nested.__get__(value) and is_strided(value)
 
 

@@ -33,7 +33,7 @@ from gpuflow.probes.pytorch.tensors import TENSOR, has_own_storage, unseen
 from gpuflow.record.schema import Phase
 from gpuflow.record.unpatched import get_ident
 
-MOST_NODES = 200  # of a graph: the last layer's weights are near the loss
+MOST_NODES = 200  # A short search is enough, since the last layer's weights are near the loss.
 MOST_SEARCHES = 20
 
 
@@ -44,7 +44,7 @@ class WeightWatch:
 
     @guarded("update")
     def find(self, roots: Any) -> None:
-        """Among what this backward pass will reach."""
+        """Picks a weight that this backward pass reaches, to see later whether the job updates it."""
         self._searches += 1
         loss = roots[0] if type(roots) in (list, tuple) and roots else roots
         if self._searches > MOST_SEARCHES or not is_a(loss, torch.Tensor):
@@ -72,7 +72,8 @@ class TrainingProbe:
         self.process, self._detail, self._efficiency = process, detail, efficiency
         self._training_graphs: ByIdentity[bool] = ByIdentity()
         self.weights = WeightWatch()
-        self.on_update: Callable[[Any], None] = lambda optimizer: None  # as one begins, unless edges are gathering
+        # Called as an update begins, unless its edge is buffered.
+        self.on_update: Callable[[Any], None] = lambda optimizer: None
 
     def install(self) -> None:
         for install in (self._hook_backward, self._hook_optimizers, self._hook_scaler, self._hook_graphs):
@@ -139,7 +140,7 @@ class TrainingProbe:
     @guarded("optimizer")
     def _hook_optimizers(self) -> None:
         probe, note = self, self.process.edges.note
-        depths: dict[int, int] = {}  # of optimizer steps, by thread
+        depths: dict[int, int] = {}  # how deeply optimizer steps are nested, on each thread
 
         def before(optimizer: Any, args: Any, kwargs: Any) -> None:
             if is_dynamo_compiling():
@@ -193,7 +194,7 @@ class TrainingProbe:
                 return whole()
             finally:
                 trains = training_graphs.get(id(self), False)
-                if trains or not detail.forwards.depth:  # else part of a forward
+                if trains or not detail.forwards.depth:  # Otherwise the replay is part of a forward pass.
                     process.edges.tell(REPLAYED, trains)
 
         process.patches.wrap("capture start", beginning, "CUDA graph")

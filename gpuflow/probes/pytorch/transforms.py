@@ -22,7 +22,7 @@ from gpuflow.probes.pytorch.datasets import contents_of
 from gpuflow.record.unpatched import perf_counter
 
 (LIST,) = PATCHES["transforms"].targets
-MOST_VISITED = 300  # objects, since every worker searches in every epoch
+MOST_VISITED = 300  # The search is short, since every worker repeats it in every epoch.
 JUDGED_SAMPLES = 4
 _MAY_VARY = re.compile(r"rand|rng|seed|time|epoch|step", re.IGNORECASE)
 
@@ -36,7 +36,7 @@ class _Judge:
         self._transforms, self._state = list(transforms), list[int]()
         self.count = len(list(takewhile(lambda one: not _looks_random(one), transforms)))
         self.samples = 0
-        self._sizes: dict[int, int] = {}  # of a sample, by position
+        self._sizes: dict[int, int] = {}  # a sample's bytes before each transform
 
     @guarded("transform")
     def reached(self, position: int, frame: types.FrameType) -> None:
@@ -45,7 +45,7 @@ class _Judge:
         if self.samples > JUDGED_SAMPLES:
             return
         before, self._state = self._state, list(map(randomness.state_of, self._generators))
-        if before and before != self._state:  # before the first transform, it was the dataset that drew
+        if before and before != self._state:  # A draw before the first transform was the dataset's own.
             self.count = min(self.count, max(0, position - 1))
         if position <= self.count:
             self._sizes[position] = max(self._sizes.get(position, 0), *map(_bytes_in, frame.f_locals.values()))
@@ -80,7 +80,7 @@ def _bytes_in(sample: Any) -> int:
 
 
 def _is_a_transform(value: Any) -> bool:
-    """A graph of torch_geometric's can be called too."""
+    """Leaves out torch_geometric's graphs, which are samples although they are callable."""
     return callable(value) and field(value, "_store") is None
 
 
@@ -194,7 +194,8 @@ def _names(transforms: Any) -> dict[int, str]:
 def _find_composes(dataset: Any) -> list[Any]:
     contents = reach({"": dataset}, lambda value: value is not dataset and _ends_the_search(value), MOST_VISITED)
     found = [one.value for one in contents.found]
-    if any(field(value, "_torchdynamo_orig_callable") is not None for value in found):  # it checks the list's type
+    # Compiled code checks the list's type.
+    if any(field(value, "_torchdynamo_orig_callable") is not None for value in found):
         return []
     return [value for value in found[1:] if _is_a_compose(value)]
 

@@ -85,7 +85,7 @@ class WaitProbe:
         self._constructors.restore()
 
     def compile_begins(self) -> None:
-        """The compiler reads classes' dictionaries. A compile just after our switches went back may be due to them."""
+        """Hides the switches from the compiler. If it compiles again as soon as they return, they may be the cause."""
         self._suspect_compiles += self._just_installed and self.compiled
         self.compiled = True
         self._methods.restore()
@@ -173,7 +173,7 @@ class WaitProbe:
 
     @guarded("collective")
     def _collective_began(self, end: End | None, work: Any) -> None:
-        """One that is not awaited runs on a stream of its own, where no event shows it. Later marks ask after it."""
+        """An asynchronous collective runs on its own stream, where no event shows it. Later marks poll its handle."""
         marks = self.process.tracker.marks
         if runs_beside := self.clock is not None and type(work) is torch.distributed.Work:
             # The job's own handle, held weakly, since it keeps the collective's tensors alive.
@@ -184,7 +184,7 @@ class WaitProbe:
             marks.closer()
 
     def _mark(self, wait: Wait) -> End | None:
-        """Returns what ends the wait."""
+        """Begins a wait, and returns a function that ends it."""
         marks = self.process.tracker.marks
         if not marks.here() or marks.phase in _WAITING:
             return None
@@ -244,7 +244,7 @@ class WaitProbe:
         return Phase.COPY, flags, size
 
     def _collective(self, _: Any, args: Args, kwargs: Kwargs) -> Wait | None:
-        if self._on_side_stream():  # as in FSDP: it costs only what the training stream later waits for
+        if self._on_side_stream():  # As in FSDP. It costs only the time that the training stream later waits for it.
             self._side_stream_wait = Phase.COLLECTIVE
             return None
         return Phase.COLLECTIVE, 0, 0
@@ -273,7 +273,7 @@ def _is_on_gpu(tensor: Any) -> bool:
 
 
 def _non_blocking(args: Args, kwargs: Kwargs) -> bool:
-    """Given by position, it is the first flag in each of these methods."""
+    """When passed by position, non_blocking is the first bool in each of these methods."""
     return kwargs.get("non_blocking", next((value for value in args if type(value) is bool), False)) is True
 
 

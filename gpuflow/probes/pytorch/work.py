@@ -20,15 +20,15 @@ from gpuflow.record.unpatched import get_ident, perf_counter
 from gpuflow.record.writer import Writer
 
 MOST_FIELDS = 16
-MOST_LENGTHS = 1024  # in a batch whose every text is recorded
-TOKENISINGS_COUNTED = 200  # calls, which are plenty for a share of padding
+MOST_LENGTHS = 1024  # A batch with more texts than this has no lengths recorded.
+TOKENISINGS_COUNTED = 200  # This many calls are enough to estimate the share of padding.
 FINGERPRINTED = 256  # values of each tensor
 NO_LABEL = -100  # the default of torch's losses
 TOKEN_DIMENSIONS = 2  # batch and sequence, in either order
 
 
 class TokenTable(NamedTuple):
-    """One table of a batch."""
+    """One padded table of tokens in a batch."""
 
     lengths: list[int]
     width: int
@@ -38,7 +38,7 @@ class TokenTable(NamedTuple):
 class Tokens(NamedTuple):
     real: int
     positions: int
-    named: bool  # as `input_ids`. Any other table of integers holds tokens only if the model embeds it.
+    named: bool  # True for `input_ids`. Any other table of integers holds tokens only if the model embeds it.
     texts: list[TokenTable]
 
 
@@ -53,7 +53,7 @@ def _fields(batch: Any) -> dict[str, Any]:
 
 
 def samples_in(batch: Any) -> int | None:
-    """For a batch that no sampler put together. A first dimension may be time, so a label or a mask must confirm it."""
+    """Counts a batch that no sampler made. Its first dimension may be time, so a label or a mask must confirm it."""
     with unseen():
         shapes = [shape for shape in map(shape_of, _top_level(batch)) if shape]
         has_labels = len(shapes) > 1 and min(map(len, shapes)) == 1 < max(map(len, shapes))
@@ -146,7 +146,7 @@ def _run_of(token: int, row: Iterable[int]) -> int:
 
 
 def texts_in(rows: Sequence[Sequence[int]]) -> TokenTable:
-    """By the one repeated token that fills the end of the rows or, failing that, their start."""
+    """Finds the texts' lengths from the repeated token that fills the end of the rows, or else their start."""
     width = len(rows[0])
     for side in (reversed, iter):
         edges = [(token := next(side(row)), _run_of(token, side(row))) for row in rows]
@@ -162,7 +162,7 @@ def texts_in(rows: Sequence[Sequence[int]]) -> TokenTable:
 
 
 def fingerprint(found: list[Any]) -> int | None:
-    """A checksum of some values of these tensors, to tell whether two ranks hold the same batch. None if all agree."""
+    """Gives a checksum that shows whether two ranks hold the same batch, or None if each tensor is constant."""
     values: list[list[Any]] = []
     with unseen(), undispatched():
         for tensor in (one for one in found[:MOST_FIELDS] if TENSOR.is_cpu.__get__(one)):

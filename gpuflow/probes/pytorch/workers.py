@@ -28,7 +28,7 @@ WATCHED_WORKERS = 2  # enough to see whether workers draw the same random number
 
 
 class Ticket(NamedTuple):
-    """Tells a worker whose it is. It travels on the Process object, and unpickling it starts the probes."""
+    """Tells a worker what it serves. It travels on the Process object, and unpickling it starts the probes."""
 
     settings: dict[str, str]
     owner_folder: tuple[str, ...]
@@ -52,8 +52,8 @@ class _Making(NamedTuple):
 class WorkerProbe:
     def __init__(self, process: SharedState, arrive: Callable[..., None]) -> None:
         self.process, self._arrive = process, arrive
-        self.ticket: Ticket | None = None  # in a worker, its own
-        self.leaving: Ticket | None = None  # in the training process, that of the worker being started
+        self.ticket: Ticket | None = None  # set only in a worker
+        self.leaving: Ticket | None = None  # set in the training process while it starts a worker
         self.recorder: Recorder | None = None
         self._timers: ByIdentity[BatchTimer] = ByIdentity()
         self._dataset = 0
@@ -106,10 +106,10 @@ class WorkerProbe:
             try:
                 leading()
                 loaded = perf_counter()
-                return (batch := last())  # which collates
+                return (batch := last())  # The last statement collates.
             finally:
                 now, indices = perf_counter(), possibly_batched_index
-                if timer.streams and vars(self).get("ended"):  # so this batch may be short
+                if timer.streams and vars(self).get("ended"):  # The stream's last batch may be short.
                     indices = range(len(locals().get("data", ())))
                 is_quick = now - started < timer.quick and now < timer.due
                 if is_quick and loaded and type(indices) is list and timer.recorder.stride == 1:
@@ -135,7 +135,7 @@ class WorkerProbe:
         return made <= EARLY_EPOCHS * fetchers_per_epoch
 
     def _prepare(self, dataset: Any, collate: Any) -> _Making | None:
-        """Before the fetcher is built, since that already calls the dataset's `__iter__`."""
+        """Runs before the fetcher is built, since building it already calls the dataset's `__iter__`."""
         ticket, process, number = self.ticket, self.process, 0
         if ticket and current_thread() is main_thread():
             if self.recorder is None:
