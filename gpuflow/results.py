@@ -297,6 +297,7 @@ class Leak(Struct, kw_only=True):
     since: float
     level: int
     limit: int | None
+    was_reserved: bool = False  # the growth fills memory that the process had reserved before, so it may end
 
 
 class OutOfMemory(Struct, kw_only=True):
@@ -445,6 +446,7 @@ class Report(Struct, kw_only=True):
     straggler_doing: str | None = None  # what that rank does meanwhile
     findings: list[Finding] = []  # about waiting; a healthy job has none
     hints: list[str] = []
+    blind_spots: list[str] = []  # what gpuflow cannot see in this job, and which figure that affects
     memory: Memory = field(default_factory=Memory)
     model: ModelSize = field(default_factory=ModelSize)
     gpu_used: bool | None = None

@@ -170,6 +170,7 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     flags[detailed] = StepFlag.DETAILED
     cpu = duration if threads else own["host"]
     step = {"duration": duration, "data": own["data"], "fetch_at": own["host"], "cpu": cpu, "flags": flags}
+    step["elements"] = 32 * 8192
     append_rows(writer, schema.STEPS, time=ends, step=numbers, count=1, fetches=1, backward=2 * LAUNCH, **step)
     append_rows(writer, schema.LAGS, step=numbers, lag=0)
     began = ends - duration + own["host"]

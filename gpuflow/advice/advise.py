@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpuflow.advice import attached, narrative, traced
+from gpuflow.advice.blind_spots import blind_spots
 from gpuflow.advice.edits import can_make
 from gpuflow.advice.findings import finding_of
 from gpuflow.advice.memory import holder_name
@@ -95,6 +96,7 @@ def _report(analysis: Analysis) -> Report:
     if analysis.caveats.lost_steps and report.steps:
         report.headline += " That is from a damaged record, which lacks some of the steps."
     report.hints = list(narrative.hints(report, analysis.caveats))
+    report.blind_spots = blind_spots(report, analysis.evidence)
     report.warnings = [*narrative.warnings(report, analysis.caveats), *sorted(analysis.evidence.run.warnings)]
     if analysis.evidence.outside:
         report.warnings[:0] = attached.warnings(analysis.evidence.outside, report)

@@ -69,7 +69,7 @@ def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemo
         stack = diagnosis.loader_stack
     lines = next((edit.at for edit in edits if edit.at), [])
     made = {change.knob.value for change in advice.changes}
-    gain = diagnosis.gain if advice.gains else diagnosis.gain.only_ceiling
+    gain = diagnosis.gain if advice.is_known_to_gain else diagnosis.gain.only_ceiling
     finding = Finding(
         cause=diagnosis.cause,
         summary=words.summary,

@@ -160,9 +160,15 @@ def holder_name(holder: Holder) -> str | None:
 def host_leak(facts: leaks.HostLeak, context: Context) -> Words:
     leak = facts.leak
     who = "DataLoader workers" if leak.where == "workers" else "the training process"
+    grows, left = (
+        f"The RAM of {who} grows by {units.size(leak.bytes_per_second * 60)} a minute",
+        units.duration(leak.seconds_left),
+    )
     return Words(
-        f"The RAM of {who} grows by {units.size(leak.bytes_per_second * 60)} a minute, "
-        f"which would fill the machine in about {units.duration(leak.seconds_left)}.",
+        f"{grows}, inside memory that it reserved earlier, as when a buffer fills. That may end by itself. If it "
+        f"does not, the machine will be full in about {left}."
+        if leak.was_reserved
+        else f"{grows}, which would fill the machine in about {left}.",
         evidence=[f"One process grew by {units.size(leak.grown)}, to {units.size(leak.level)}."],
     )
 

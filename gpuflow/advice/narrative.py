@@ -171,9 +171,16 @@ def memory_comes_first(report: Report) -> bool:
     leaks = (
         one for one in report.memory.leaks if not (only_infers and (one.steps_left or 0) > LEAK_OUTLASTS * report.steps)
     )
-    soon = any(leak.seconds_left is not None and leak.seconds_left < URGENT_LEAK for leak in leaks)
+    soon = any(
+        leak.seconds_left is not None and leak.seconds_left < URGENT_LEAK and not leak.was_reserved for leak in leaks
+    )
     soon |= _spills(report)
-    return bool(report.memory.findings) and (report.run.state == "failed" or soon or not report.findings)
+    has_other_advice = report.findings or (_only_fills_a_buffer(report) and report.efficiency.findings)
+    return bool(report.memory.findings) and (report.run.state == "failed" or soon or not has_other_advice)
+
+
+def _only_fills_a_buffer(report: Report) -> bool:
+    return bool(report.memory.leaks) and all(leak.was_reserved for leak in report.memory.leaks)
 
 
 def died_of_memory(report: Report) -> bool:
@@ -294,7 +301,7 @@ def _memory_trouble(report: Report) -> str:
     if oom and oom.fatal:
         return f"The job ran out of GPU memory{' in evaluation' * oom.evaluating}."
     troubles = {
-        "leak": "Memory is leaking.",
+        "leak": "RAM in use is growing." if _only_fills_a_buffer(report) else "Memory is leaking.",
         "spilled-to-host": "The job does not fit its GPU, which slows it greatly.",
         "stray-context": "Other ranks hold memory on one rank's GPU.",
         "eval-with-grad": "Evaluation takes more memory than it needs.",
@@ -463,6 +470,8 @@ def warnings(report: Report, caveats: Caveats) -> Iterator[str]:
             f"For {caveats.nvml_gap:.0%} of the time, only the driver saw that the GPU was busy. Some of that may be "
             "collectives that count here as compute. A torch.profiler trace tells them apart: see `gpuflow import`."
         )
+    if report.verdict == "host-bound" and report.run.stack_source == "off" and not report.loaders:
+        yield "The job has no DataLoader and no stacks were sampled, so any wait for batches counts as Python code."
     if report.gpu_used is False and report.verdict == "host-bound":
         yield "With no GPU, tensor work outside a module's forward, backward and the optimizer counts as Python code."
     if others := caveats.left_out_steps:

@@ -39,6 +39,11 @@ class Advice:
     def gains(self) -> bool:
         return any(offer.remedy.gains for offer in self.offers)
 
+    @property
+    def is_known_to_gain(self) -> bool:
+        """A prediction is shown only for a remedy that the record shows will help."""
+        return any(offer.remedy.gains and not offer.is_a_guess for offer in self.offers)
+
 
 def _framework(case: Case) -> str:
     return case.origin.framework.removeprefix("pytorch_")

@@ -272,6 +272,14 @@ def is_mostly_frozen(case: Case) -> bool:
     return trains_all_weights(case) is False
 
 
+def waits_only_in_uploads(case: Case) -> bool:
+    return bool(getattr(case.facts, "only_uploads", False))
+
+
+def reads_values_back(case: Case) -> bool:
+    return not waits_only_in_uploads(case)
+
+
 def has_blocking_copies(case: Case) -> bool | None:
     return None if case.evidence.traces or case.evidence.outside else bool(case.evidence.copies.blocking.any())
 
@@ -589,7 +597,11 @@ def grows_on_the_gpu(case: Case) -> bool:
 
 
 def grows_in_the_loop(case: Case) -> bool:
-    return bool(case.facts.leak.where == "host")
+    return bool(case.facts.leak.where == "host" and not case.facts.leak.was_reserved)
+
+
+def fills_a_buffer(case: Case) -> bool:
+    return bool(case.facts.leak.was_reserved)
 
 
 def grows_in_workers(case: Case) -> bool:
@@ -631,6 +643,10 @@ def segments_are_fixed(case: Case) -> bool | None:
 
 def dies_in_training(case: Case) -> bool | None:
     return False if case.error and case.error.evaluating else trains(case)
+
+
+def may_train(case: Case) -> bool:
+    return trains(case) is not False
 
 
 def never_trains(case: Case) -> bool | None:

@@ -336,6 +336,8 @@ RESIDENT_MATTERS = 0.35  # If resident data is a smaller share of the live tenso
 SMALL_SLICE = 0.5  # A slice is small if it shows less than this share of the memory that it holds.
 BATCH_MATTERS = 0.15  # If the batch is a smaller share of the memory needed, even a batch of 1 frees little.
 LEAKING_TOGETHER = 30.0  # processes last seen this close in time were growing at once
+# Growth fills memory that was reserved earlier if the virtual size grows by less than this share of it.
+STILL_MAPPING, FEWEST_MAPPED_READINGS = 0.1, 6
 LAST_READINGS = 3  # This many last readings tell which stage a leak ended in.
 URGENT_LEAK = 24 * 3600.0  # A leak that fills the memory within this time matters more than speed.
 SPIKE = 1.25  # A batch this many times the largest earlier one is beyond ordinary padding.

@@ -248,5 +248,6 @@ def demo(no_dashboard: bool, port: int) -> None:
     if status or not (after and after.step_ms and before.step_ms):
         sys.exit(1)
     print(file=sys.stderr)
-    say(f"Predicted {units.ratio(advice.predicted_speedup)}, measured {units.ratio(before.step_ms / after.step_ms)}.")
+    predicted = f"Predicted {units.ratio(advice.predicted_speedup)}" if advice.predicted_speedup else "No prediction"
+    say(f"{predicted}, measured {units.ratio(before.step_ms / after.step_ms)}.")
     say(f"See it: gpuflow dashboard {Path(before.run.folder).name}")

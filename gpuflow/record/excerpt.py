@@ -26,7 +26,15 @@ OUTLINE_PARTS, OUTLINE_PART = 64, 16
 _BY_STEP = (schema.LAGS, schema.MARKS, schema.SIDE_FETCHES, schema.COLLECTIVES)
 _BY_ROW = (schema.STEPS, schema.DEVICE_TIME)
 # A leak shows only over a long time, so these cover the whole span, and not only the steps that are read.
-_LEVELS = (schema.MEMORY, schema.USAGE, schema.HOST, schema.CORES, schema.DEVICES, schema.DEVICE_PROCESSES)
+_LEVELS = (
+    schema.MEMORY,
+    schema.USAGE,
+    schema.MAPPED,
+    schema.HOST,
+    schema.CORES,
+    schema.DEVICES,
+    schema.DEVICE_PROCESSES,
+)
 _MOMENTS = (events.Holders, events.OutOfMemory, events.Crash, events.Transforms)
 
 

@@ -13,6 +13,8 @@ LONGEST_WORD, LONGEST_CAPITALS, LONGEST_NUMBER, LONGEST_SUFFIX = 20, 13, 8, 4
 SHORTEST_PASSWORD = 10  # a shorter mix of capitals, small letters and digits is a name such as ResNet50
 SHARE_IN_WORDS = 0.6
 _NUMBER = re.compile(r"[-+]?(?:\d{1,8}\.?\d*[eE][-+]?\d{1,3}|\d{0,8}\.\d+|\d{1,8}(?:x\d{1,5})*)[a-zA-Z]{0,3}%?")
+# A password may look like name@123 too, so only the names of ranking metrics pass.
+_METRIC = re.compile(r"(hits?|hr|recall|precision|ndcg|m?ap|mrr|acc|accuracy)@(k|\d{1,3})", re.IGNORECASE)
 _ADDRESS_IN_MEMORY = re.compile(r"0x[0-9a-f]{1,16}")
 _FILE_NAME = re.compile(
     r"[\w ./\\~=+-]+\.(?:py|sh|txt|log|[ct]sv|jsonl?|ya?ml|toml|pth?|ckpt|bin|safetensors|onnx|pkl|np[yz]"
@@ -82,7 +84,7 @@ def _is_made_of_words(text: str, is_value: bool) -> bool:
 def _is_word(part: str, is_value: bool) -> bool:
     if not part.isascii():  # keys are ASCII, so only the ASCII runs need checking
         return all(_is_word(rest, is_value) for rest in re.findall(r"[!-~]+", part))
-    if is_number(part) or (not is_value and _ADDRESS_IN_MEMORY.fullmatch(part)):
+    if is_number(part) or _METRIC.fullmatch(part) or (not is_value and _ADDRESS_IN_MEMORY.fullmatch(part)):
         return True
     if part.isdigit():
         return len(part) <= (LONGEST_NUMBER if is_value else LONGEST_WORD)

@@ -114,6 +114,7 @@ DEVICE_PROCESSES = RowFile("device_processes", time="d", used="f", pid="I", devi
 HOST = RowFile("host", time="d", cpu="f", ram_available="f", disk_read="f", shm_used="f", throttled="f", oom_kills="f")
 CORES = RowFile("cores", time="d", busy="f", own="f")
 USAGE = RowFile("usage", time="d", cpu="f", resident="f", private="f", disk_read="f", threads="f", pid="I")
+MAPPED = RowFile("mapped", time="d", bytes="f", pid="I")
 
 # Written by the importer. Each moment of a trace has the first of these uses that applies.
 USES = (
@@ -130,5 +131,5 @@ IDLE_STACKS = RowFile("idle_stacks", time="d", duration="f", stack="I", use="B")
 TABLES = (
     STEPS, SIDE_FETCHES, LAGS, MARKS, BATCHES, TOKENS, EPOCHS, PAUSES, MEMORY, STACKS, THREAD_STACKS, THREAD_CPU,
     UTILISATION, DEVICES, ACTIVITY, DEVICE_PROCESSES, HOST, CORES, USAGE, DEVICE_TIME, COLLECTIVES, IDLE_STACKS,
-    LENGTHS, SPANS, LINK, GIL,
+    LENGTHS, SPANS, LINK, GIL, MAPPED,
 )  # fmt: skip

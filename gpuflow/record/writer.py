@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import linecache
-import re
 import threading
 import zlib
 from collections import deque
@@ -14,64 +10,14 @@ from typing import Any
 
 from gpuflow.record import schema
 from gpuflow.record.frames import RELAY, RawFrame, Roots, tells_the_phase
-from gpuflow.record.masking import Masked, learn_from, mask_code, mask_fields
+from gpuflow.record.masking import mask_fields
+from gpuflow.record.quoting import loops_around, polls_a_queue, source_line, valid_text
 from gpuflow.record.unpatched import json, os, time
 
 # After WHOLE_NAMES stacks and frames have been named, new stacks are shortened. After MOST_NAMES they get no name.
 WHOLE_NAMES, MOST_NAMES = 20_000, 100_000
-LONGEST_LOOP = 300  # lines
-POLLING_LINES = 8  # the longest loop that only waits for a queue
-_TAKES_OR_TESTS = re.compile(r"\.(empty|qsize|get|get_nowait|popleft)\(\)|\.pop\(0?\)|block=False")
-MAX_SOURCE_LINE = 200
 _APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
 _WIDTHS = {table.file: table.width for table in schema.TABLES}
-
-
-@functools.lru_cache(maxsize=256)
-def _learn_from_file(file: str) -> None:
-    learn_from(linecache.getlines(file))
-
-
-def source_line(file: str, line: int) -> str:
-    _learn_from_file(file)
-    # Masked before it is cut, since half of a secret may pass for a word.
-    text = mask_code(linecache.getline(file, line).strip()[: 10 * MAX_SOURCE_LINE])
-    return Masked(_valid(text[:MAX_SOURCE_LINE]))
-
-
-def _polls_a_queue(file: str, line: int) -> bool:
-    """Whether this line is the sleep of a short `while` loop that looks at a queue. Only the job has its source."""
-    if "sleep(" not in (sleeping := linecache.getline(file, line)):
-        return False
-    indent = len(sleeping) - len(sleeping.lstrip())
-    for first in range(line, line - POLLING_LINES, -1):
-        if linecache.getline(file, first).find("while ") in range(indent + (first == line)):
-            return any(_TAKES_OR_TESTS.search(linecache.getline(file, near)) for near in range(first, line + 3))
-    return False
-
-
-def _loops_around(file: str, line: int) -> list[str]:
-    """The headers of the `for` loops that this line is in, within its function. A loop that yields is left out."""
-    lines = linecache.getlines(file)[:line]
-    own, headers = lines[-1] if lines else "", list[str]()
-    if comprehension := re.search(r"\bfor .+? in [^\]]+", source_line(file, line)):
-        headers.append(Masked(comprehension[0].rstrip(":")))
-    indent = len(own) - len(own.lstrip())
-    for number in range(len(lines) - 1, max(0, len(lines) - LONGEST_LOOP), -1):
-        text = lines[number - 1].lstrip()
-        if text[:1].isalpha() and (depth := len(lines[number - 1]) - len(text)) < indent:
-            if text.startswith(("def ", "async def ", "class ")):
-                break
-            indent = depth
-            if text.startswith("for ") and not _yields(file, number, depth):
-                headers.append(Masked(source_line(file, number).rstrip(":")))
-    return headers
-
-
-def _yields(file: str, header: int, indent: int) -> bool:
-    after = linecache.getlines(file)[header : header + LONGEST_LOOP]
-    body = itertools.takewhile(lambda text: not text[: indent + 1].strip(), after)
-    return any(text.lstrip().startswith("yield") for text in body)
 
 
 def wall_offset() -> float:
@@ -172,9 +118,9 @@ class Writer:
             self._named.add(identity)
             file, line, function = frame
             source = source_line(file, line) if self.quotes(file) else ""
-            fields = {"frame": identity, "file": _valid(file), "line": line, "function": function, "source": source}
-            polls = {"polls": True} if source and _polls_a_queue(file, line) else {}
-            loops = {"loops": around} if source and (around := _loops_around(file, line)) else {}
+            fields = {"frame": identity, "file": valid_text(file), "line": line, "function": function, "source": source}
+            polls = {"polls": True} if source and polls_a_queue(file, line) else {}
+            loops = {"loops": around} if source and (around := loops_around(file, line)) else {}
             self._line(schema.STACK_NAMES, fields | polls | loops)
         return identity
 
@@ -216,7 +162,3 @@ class Writer:
 
 def _hash(text: str) -> int:
     return zlib.crc32(text.encode(errors="replace")) or 1
-
-
-def _valid(text: str) -> str:
-    return text.encode(errors="replace").decode()

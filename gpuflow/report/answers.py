@@ -80,9 +80,8 @@ def comparison_blocks(comparison: Comparison) -> Iterator[Block]:
     yield Paragraph(_outcome(comparison))
     if comparison.same_work and (seconds := comparison.epoch_seconds):
         yield Paragraph(
-            "Both train on as much data in an epoch, which takes {} in A, and {} in B.".format(
-                *map(units.duration, seconds)
-            )
+            "Both train on as much data in an epoch, which takes {} in A, and {} in B. "
+            "gpuflow counts the samples, and does not check which ones they are.".format(*map(units.duration, seconds))
         )
     elif comparison.same_work is None and comparison.only_in:
         yield Paragraph(" ".join(["Check that they do the same work.", *_other_work(comparison)]))

@@ -16,7 +16,7 @@ from gpuflow.results import Basis, Edit, Finding, Report
 CALLERS_SHOWN = 3
 # Remedies that the gain needs, and that the text to paste does not cover.
 WITH_THE_EDITS = ("copy-without-blocking", "pad-to-the-longest", "use-vllm")
-WITHOUT_EDITS = ("group-by-length",)  # the gain needs these too, in a finding that has no edits
+WITHOUT_EDITS = ("group-by-length", "batches-without-blocking")  # the same, in a finding that has no edits
 Role = Literal[
     "cause", "line", "caller", "call", "where", "paste", "fix", "note", "gain", "job", "evidence", "side effect"
 ]

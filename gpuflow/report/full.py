@@ -395,3 +395,6 @@ def _notes(report: Report) -> Iterator[Block]:
     if notes := [*report.hints, *report.warnings, *overhead]:
         yield Heading("Notes")
         yield Items(notes)
+    if report.blind_spots:
+        yield Heading("What gpuflow cannot see in this job")
+        yield Items(report.blind_spots)

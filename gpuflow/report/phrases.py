@@ -75,10 +75,10 @@ def cost_line(cost: Cost) -> str:
         return f"The job took {held}{energy}."
     lost = f"{units.number(cost.lost_gpu_hours)} of {held} lost{energy}."
     if cost.lost_money is None or cost.lost_money_a_day is None:
-        return f"{lost} A day like it loses {units.number(cost.lost_gpu_hours_a_day)} GPU-hours."
+        return f"{lost} A day of the same steps would lose {units.number(cost.lost_gpu_hours_a_day)} GPU-hours."
     return (
         f"{lost} At {money(cost.price or 0)} an hour, that costs {money(cost.lost_money)}, "
-        f"and {money(cost.lost_money_a_day)} a day at this rate."
+        f"and a day of the same steps would lose {money(cost.lost_money_a_day)}."
     )
 
 

@@ -110,6 +110,7 @@ class HostSampler:
             self._private_due = now + self._private_cost / PRIVATE_BUDGET
         resident = memory.rss - getattr(memory, "shared", 0)
         self._writer.row(schema.USAGE, now, times.user + times.system, resident, private, read, threads, process.pid)
+        self._writer.row(schema.MAPPED, now, memory.vms, process.pid)
 
     def _leak_warning(self, now: float, available: int) -> str | None:
         """Free RAM sees every kind of growth, such as pages that forked workers copy as they touch them."""

@@ -190,6 +190,8 @@ def _notes(search: Search, best: Tried) -> Iterator[str]:
         if not has_an_edit and any(one.summary == finding.summary for one in findings):
             lead = "The patch leaves this" if best.edits else "No edit of gpuflow's fixes this"
             yield f"{lead}: {' '.join([finding.summary, finding.fixes[0], *finding.notes])}"
+    if best.edits:
+        yield "The gain's range covers only the noise between short trials. The whole job may gain more or less."
     if best.edits and feed and not feed.record.whole_epochs and best.run.report.evaluation is None:
         yield "The trials did not reach the end of an epoch or an evaluation, so the gain is for the training steps."
     if search.need_numerics and (evidence.on_gpu or search.need_numerics.keys() - speedups):

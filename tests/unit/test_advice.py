@@ -6,7 +6,7 @@ import pytest
 from gpuflow.dashboards.header import header
 from gpuflow.dashboards.markup import as_html
 from support import ROOT
-from synthetic import GIB, write_run
+from synthetic import GIB, tell, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.advice.edits import edits_for
@@ -174,7 +174,8 @@ def test_every_medium_shows_the_same_rows(tmp_path):
     ],
 )
 def test_a_gain_shows_its_basis_and_a_ceiling_what_sets_it(costs, basis, shown, ceiling, tmp_path):
-    finding = advise(write_run(tmp_path, **costs)).report.findings[0]
+    images = {"bytes": 3 << 20, "tensors": 1, "other_leaves": 0, "shapes": ["float32[4, 3, 256, 256]"]}
+    finding = advise(tell(write_run(tmp_path, **costs), "batch", loader=0, **images)).report.findings[0]
     (gain,) = (row.text for row in rows_of(finding) if row.role == "gain")
     assert (finding.gain_basis, finding.ceiling_reason) == (basis, ceiling)
     assert gain.startswith(shown)
@@ -183,7 +184,9 @@ def test_a_gain_shows_its_basis_and_a_ceiling_what_sets_it(costs, basis, shown, 
 
 def test_the_first_finding_is_about_the_stall_that_the_headline_names(tmp_path):
     # Halving the exchanges gains less than removing the host's code, but they are the larger stall.
-    report = advise(write_run(tmp_path, ranks=2, communication=0.02, host=0.015)).report
+    run = write_run(tmp_path, ranks=2, communication=0.02, host=0.015)
+    sizes = dict.fromkeys(("parameters", "parameter_bytes", "gradient_bytes", "optimizer_bytes"), 10**7)
+    report = advise(tell(run, "model", name="Net", device="cuda", parallel="ddp", **sizes)).report
     assert "gradient exchange" in report.headline
     assert [finding.cause for finding in report.findings] == ["gradient-sync", "slow-host-code"]
     assert report.findings[0].predicted_speedup < report.findings[1].predicted_speedup

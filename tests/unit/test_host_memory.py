@@ -77,3 +77,20 @@ def test_a_killed_job_leads_with_its_death_and_with_growth_that_was_levelling_of
     assert leaks_of(tmp_path / "finished", levels).memory.leaks == []
     headline = leaks_of(tmp_path / "killed", levels, status=-9).headline
     assert headline.startswith("The job was killed by SIGKILL. RAM had grown: in a worker by 1.46 GiB.")
+
+
+@pytest.mark.parametrize(
+    ("role", "mapped_each_second", "remedy"),
+    [("rank", 0, "check-the-buffer"), ("rank", 100 * MIB, "find-the-list"), ("worker", 0, "share-the-index")],
+)
+def test_a_buffer_that_fills_is_told_from_a_leak(role, mapped_each_second, remedy, tmp_path):
+    node = Writer(str(write_run(tmp_path, steps=2000)), schema.NODES, "node0")
+    node.event("member", time=3, pid=7, role=role)
+    for second in range(4, 24):
+        node.row(schema.USAGE, second, second, second * 100 * MIB, second * 100 * MIB, 0, 1, 7)
+        passing_batch = 300 * MIB * (second % 3 == 2)
+        node.row(schema.MAPPED, second, 30_000 * MIB + second * mapped_each_second + passing_batch, 7)
+    node.flush()
+    report = advise(tmp_path).report
+    assert report.memory.findings[0].remedies[0] == remedy
+    assert ("leaking" in report.headline) == (remedy != "check-the-buffer")

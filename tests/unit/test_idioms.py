@@ -3,8 +3,8 @@
 import pytest
 
 from gpuflow.analysis.facts.idioms import SIGNS, idiom_of
+from gpuflow.record.quoting import loops_around
 from gpuflow.record.reader import SourceFrame
-from gpuflow.record.writer import _loops_around
 
 STEP_LOOPS = frozenset({("/project/train.py", "for x, y in data")})
 
@@ -107,4 +107,33 @@ fourth = 0
 def test_the_loops_around_a_line_are_those_of_its_function_that_do_not_yield(line, headers, tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     number = next(n for n, text in enumerate(SCRIPT.split("\n"), 1) if text.lstrip().startswith(line))
-    assert _loops_around(str(script), number) == headers
+    assert loops_around(str(script), number) == headers
+
+
+@pytest.mark.parametrize(
+    ("body", "can_be_vectorised"),
+    [
+        (["h = torch.tanh(inp(x[:, i]) + rec(h))"], False),
+        (["out, (h, c) = cell(x[i], (h, c))"], False),
+        (["gate = sigmoid(x[i] @ u + h @ w)", "mixed = gate * x[i]", "h = mixed.relu()"], False),
+        (["h = h + update(h)"], False),
+        (["returns = rewards[i] + discount * returns"], False),
+        (["h = cell(", "    x[i], h", ")"], False),
+        (["total = total + scores[i].sum() + offset"], True),
+        (["total += scores[i].sum()"], True),
+        (["found = torch.cat([found, boxes[i]])"], True),
+        (["labels = labels.masked_fill(ids == i, -100)"], True),
+        (["score = iou(boxes[i], target)", "if score > best:", "    best = score"], True),
+        (["row = rows[i]", "row = row / row.sum()", "out[i] = row"], True),
+        (["h = zeros(8)", "h = cell(x[i], h)"], True),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("opening", [[], ["def forward(x):"]])
+def test_a_loop_that_needs_its_last_turns_result_is_not_offered_for_vectorising(
+    opening, body, can_be_vectorised, tmp_path
+):
+    indent = "    " * len(opening)
+    loop = [f"{indent}for i in range(n):", *(f"{indent}    {line}" for line in body), f"{indent}done(h)"]
+    (script := tmp_path / "train.py").write_text("\n".join([*opening, *loop, ""]))
+    assert loops_around(str(script), len(opening) + 2) == ["for i in range(n)"] * can_be_vectorised

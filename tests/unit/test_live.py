@@ -122,7 +122,7 @@ def test_the_cost_is_the_time_in_which_the_gpus_did_not_compute(tmp_path):
     assert cost == pytest.approx(expected, rel=0.005)
     plain = advise(run).report
     assert plain.cost.lost_money is None and any(line.startswith("Cost") for line, _ in summary_lines(plain))
-    assert "a day at this rate" in " ".join(
+    assert "a day of the same steps would lose" in " ".join(
         gpuflow("report", run, cwd=tmp_path, env={"GPUFLOW_GPU_PRICE": "2"}).stdout.split()
     )
 

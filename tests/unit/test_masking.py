@@ -9,7 +9,8 @@ import pytest
 
 from gpuflow.record import masking, schema
 from gpuflow.record.masking import mask_code, mask_command, mask_text
-from gpuflow.record.writer import Writer, source_line
+from gpuflow.record.quoting import source_line
+from gpuflow.record.writer import Writer
 
 HEX, MIXED = "0123456789abcdef" * 2 + "01234567", "Zq8Lm3Vx7Tb1Nc5Rw9Ky2Hd6"
 
@@ -259,3 +260,10 @@ def test_the_job_hides_what_the_launcher_hid_without_being_told_it(monkeypatch):
     monkeypatch.setenv("GPUFLOW_HIDDEN", told := masking.fingerprints())
     masking._hidden.clear()
     assert (mask_text("opensesame was refused"), "opensesame" in told) == ("*** was refused", False)
+
+
+@pytest.mark.parametrize(
+    ("value", "is_kept"), [("hit@10", True), ("NDCG@k", True), ("admin@123", False), ("pass@123", False)]
+)
+def test_a_metrics_name_is_told_from_a_password_of_the_same_shape(value, is_kept):
+    assert (value in mask_code(f'results["{value}"] = 1')) == is_kept

@@ -10,14 +10,16 @@ from support import TESTS
 from synthetic import GIB, STARTUP, write_run
 
 from gpuflow.advice.advise import advise
+from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.over_time import choosing, ledger
 from gpuflow.analysis.over_time.ledger import folded
+from gpuflow.analysis.over_time.readings import readings_of
 from gpuflow.analysis.rows.track import EVALUATION, MAIN
 from gpuflow.live import reading
 from gpuflow.live.reading import Reader
 from gpuflow.live.snapshots import Snapshot
-from gpuflow.record import schema
-from gpuflow.record.reader import Source, dtype_of
+from gpuflow.record import events, schema
+from gpuflow.record.reader import Run, Source, dtype_of
 from gpuflow.record.writer import Writer
 from gpuflow.report.phrases import device_line
 
@@ -238,3 +240,19 @@ def test_the_stages_of_a_folded_run_hold_its_checkpoints(tmp_path, everything_is
     writer.flush()
     for report in (advise(run).report, latest(Reader(run)).report):
         assert {one.name: one.seconds for one in report.stages}["checkpoints"] == pytest.approx(10, abs=0.01)
+
+
+def test_the_charts_of_a_requeued_job_have_every_attempt_on_a_host(tmp_path):
+    write_run(tmp_path)
+    node = Writer(str(tmp_path), schema.NODES, "node0-again")
+    first = Run(tmp_path).nodes[0].last(events.Node)
+    node.event("node", time=500, host="node0", wall_offset=first.wall_offset, cores=64, machine_cores=64, ram=first.ram)
+    node.event("device", time=500, index=0, uuid="GPU-00000000")
+    for second in (501, 502):
+        node.row(schema.HOST, second, 0.5, 1 << 30, 0, 0, 0, 0)
+        node.row(schema.UTILISATION, second, 70, 0)
+    node.flush()
+    evidence = Evidence(Run(tmp_path))
+    readings = readings_of(evidence.run, evidence.gpus, evidence.tracks)
+    for key in (("utilisation", "GPU 0"), ("cpu", "node0"), ("ram", "node0")):
+        assert readings[key][0][0] < 100 < 500 < readings[key][0][-1], key

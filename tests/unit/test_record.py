@@ -92,6 +92,7 @@ def test_a_new_line_is_still_named_after_endless_paths_through_a_library(tmp_pat
 def test_every_table_is_in_a_stored_run(tmp_path):
     unpack("busy_gpu", tmp_path)
     unpack("sft_with_lora", tmp_path)
+    unpack("a_replay_buffer_that_fills", tmp_path)
     unpack("attached-a_thread_that_runs_python", tmp_path)
     stored = {path.name for folder in (TESTS / "runs", tmp_path) for path in folder.rglob("*.bin")}
     assert {table.file for table in schema.TABLES} <= stored

@@ -8,16 +8,19 @@ import typing
 from types import SimpleNamespace
 
 import pytest
+from recordings import unpack
 from synthetic import GIB, LOADING, add_epochs, edited, tell, write_run
 from synthetic_attached import STARVED, write_attached
 
 from gpuflow import load_report
 from gpuflow.advice.advise import advise
+from gpuflow.advice.findings import finding_of
 from gpuflow.advice.remedies import REMEDIES
 from gpuflow.advice.remedies.base import weigh
 from gpuflow.analysis import premises as p
 from gpuflow.analysis.causes import find_causes
-from gpuflow.analysis.diagnosis import Change, Diagnosis, Knob, Origin, Spot
+from gpuflow.analysis.causes.host import HostSync
+from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, Origin, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.idioms import SIGNS
 from gpuflow.analysis.facts.status import run_info
@@ -27,7 +30,7 @@ from gpuflow.explain import Numbers, ProcessMemory
 from gpuflow.record import events, schema
 from gpuflow.record.reader import Run, SourceFrame
 from gpuflow.record.writer import Writer
-from gpuflow.results import Frame
+from gpuflow.results import HOST, Frame
 
 USUAL = {
     "loader": {"id": 0, "site": 0, "type": "DataLoader", "batch_size": 32, "start_method": "fork"},
@@ -106,8 +109,8 @@ def variable(**fields):
     return {"facts": {"variable": events.Variable("kept", GIB, 1, 0, **fields)}}
 
 
-def leaking(where):
-    return {"facts": {"leak": SimpleNamespace(where=where)}}
+def leaking(where, was_reserved=False):
+    return {"facts": {"leak": SimpleNamespace(where=where, was_reserved=was_reserved)}}
 
 
 def on_card(capability, **fields):
@@ -148,6 +151,7 @@ JOBS = {
     p.calls_the_model_whole: (PLAIN, {"span": "rollout"}),
     p.gpu_has_time: (PLAIN, {"run": {"data": 0.0}}),
     p.trains: (PLAIN, INFERS),
+    p.may_train: (PLAIN, INFERS),
     p.never_trains: (INFERS, PLAIN),
     p.evaluates: (died(evaluating=True), PLAIN),
     p.is_known_to_accumulate: (accumulating(4), PLAIN),
@@ -181,6 +185,9 @@ JOBS = {
     p.dataset_keeps_no_state: (PLAIN, {"habits": {"uses_up": "dataset.patches"}}),
     p.is_in_the_frameworks_loop: (INSIDE, PLAIN),
     p.is_not_the_frameworks_loop: (PLAIN, INSIDE),
+    p.waits_only_in_uploads: ({"facts": {"only_uploads": True}}, PLAIN),
+    p.reads_values_back: (PLAIN, {"facts": {"only_uploads": True}}),
+    p.fills_a_buffer: (leaking("host", was_reserved=True), leaking("host")),
     p.has_blocking_copies: ({"run": {"blocking": True}}, PLAIN),
     p.dataset_stays_off_the_gpu: (PLAIN, {"habits": {"uses_cuda": True}}),
     p.dataset_holds_nothing_open: (PLAIN, {"dataset": {"handles": [("dataset.file", "h5py.File")]}}),
@@ -293,6 +300,16 @@ def test_no_remedy_is_given_outright_to_a_job_without_its_premise(premise, tmp_p
             assert all(one.mend for one in offer.mends) and all(one.check for one in offer.checks), remedy.name
 
 
+@pytest.mark.parametrize(("helps", "predicted"), [(True, 1.5), (None, None)])
+def test_a_remedy_that_is_only_worth_a_try_has_no_predicted_gain(helps, predicted, tmp_path):
+    evidence = Evidence(Run(write_run(tmp_path, host=0.02)))
+    spot = Spot([OWN_LINE]) if helps else None
+    gain = Gain(1.5, (1.2, 1.8), "assumed", ceiling=2.0, limit="host")
+    finding = finding_of(Diagnosis("host-sync", HostSync(3, []), (HOST,), gain, spot), evidence)
+    assert (finding.predicted_speedup, finding.ceiling) == (predicted, 2.0)
+    assert finding.fixes[0].startswith("Worth a try") == (helps is None)
+
+
 def test_every_remedy_has_a_premise_and_a_name_of_its_own():
     assert [remedy.name for remedy in REMEDIES if not remedy.premises] == []
     assert len({remedy.name for remedy in REMEDIES}) == len(REMEDIES)
@@ -390,3 +407,17 @@ def test_a_rank_that_was_killed_with_ram_to_spare_is_not_blamed_on_memory(tmp_pa
     report = advise(tell(run, "crash", type="ChildFailedError", message=message, site=0, time=4)).report
     assert "want of memory" not in report.headline and "===" not in report.run.error
     assert "what sent the signal" in report.memory.findings[0].fixes[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "given", "withheld"),
+    [
+        ("stops_only_in_its_copies", "host-sync", "upload-without-waiting", "read-values-later"),
+        ("a_hand_written_recurrence", "kernel-launch", "larger-batch", "vectorise-the-loop"),
+    ],
+)
+def test_a_remedy_that_the_loop_cannot_use_is_withheld(name, cause, given, withheld, tmp_path):
+    unpack(name, tmp_path)
+    (finding,) = (one for one in advise(tmp_path / "run").report.findings if one.cause == cause)
+    assert (finding.remedies[0], withheld in finding.remedies) == (given, False)
+    assert withheld in {remedy.name for remedy in REMEDIES}

@@ -7,7 +7,7 @@ import time
 
 import numpy as np
 import torch
-from harness import Model, Samples, case, main, on_gpu, update
+from harness import Model, Samples, burn, case, main, on_gpu, update
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
@@ -149,6 +149,46 @@ def checkpoint_stays_on_the_gpu(fixed, **loader):
     for x in DataLoader(Samples(256 * 60), 256, **loader):
         update(model, optimizer, x.cuda())
         state["step"] += 1
+
+
+# The loop reads nothing back, so "read the values later" would be no help.
+@case(verdict="host-bound", culprit="burn", also="host-sync", never_says=["Keep the values"])
+def stops_only_in_its_copies(fixed, **loader):
+    model, optimizer = on_gpu(Model(12))
+    for x in DataLoader(Samples(8 * 150), 8, **{"pin_memory": True, **loader}):
+        on_device = x.cuda(non_blocking=fixed)
+        burn(8)
+        update(model, optimizer, on_device)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.read, self.carry = nn.Linear(8, 64), nn.Linear(64, 64)
+
+    def forward(self, x):
+        state = x.new_zeros(len(x), 64)
+        for _ in range(80):
+            state = torch.tanh(self.read(x) + self.carry(state))
+        return state
+
+
+# Each turn needs the state from the one before it, so the loop cannot be vectorised.
+@case(verdict="host-bound", cause="kernel-launch", never_says=["whole arrays"])
+def a_hand_written_recurrence(fixed, **loader):
+    model, optimizer = on_gpu(Recurrent())
+    for x in DataLoader(Samples(8 * 200), 64 if fixed else 8, **loader):
+        update(model, optimizer, x.cuda())
+
+
+# Its RAM grows until the buffer is full, and no further.
+@case(memory="leak", no_gain=True, says=["reserved earlier"], never_says=["list or dict"])
+def a_replay_buffer_that_fills(fixed, **loader):
+    model, optimizer = on_gpu(Model(40))
+    buffer = np.zeros((300, 2 << 20), np.uint8)
+    for step, x in enumerate(DataLoader(Samples(8 * len(buffer)), 8, **{"pin_memory": True, **loader})):
+        buffer[step] = 1
+        update(model, optimizer, x.cuda(non_blocking=True))
 
 
 if __name__ == "__main__":

@@ -178,22 +178,33 @@ REMEDIES = [
         ("host-sync",),
         "Keep the values on the GPU, and read them every so many steps. Remove every such read, or the loop will "
         "wait at the next one.",
-        (p.is_own_code,),
+        (p.reads_values_back, p.is_own_code),
         effects=(Effect("Whatever depends on those values, such as a log or an early stop, comes later."),),
+        gains=True,
+    ),
+    Remedy(
+        "upload-without-waiting",
+        ("host-sync",),
+        "Each of those stops is a copy to the GPU. Pass non_blocking=True to every one, and copy from pinned memory, "
+        "which pin_memory=True on a DataLoader gives. Make small constants on the GPU once, before the loop.",
+        (p.waits_only_in_uploads, p.is_own_code),
+        effects=(
+            Effect("Do not refill a pinned buffer of your own before its copy has finished.", changes_training=True),
+        ),
         gains=True,
     ),
     Remedy(
         "batches-without-blocking",
         ("host-sync",),
         "Copy pinned batches with non_blocking=True.",
-        (p.has_blocking_copies,),
+        (p.reads_values_back, p.has_blocking_copies),
         texts=dict.fromkeys(_FRAMEWORKS_WITH_LOOPS),
     ),
     Remedy(
         "frameworks-reads",
         ("host-sync",),
         None,
-        (p.is_in_the_frameworks_loop,),
+        (p.reads_values_back, p.is_in_the_frameworks_loop),
         texts={
             "transformers": "In TrainingArguments, logging_nan_inf_filter=False removes a read of the loss in each "
             "step.",
@@ -267,7 +278,7 @@ REMEDIES = [
         "stop-detecting-anomalies",
         ("anomaly-detection",),
         "Remove torch.autograd.set_detect_anomaly(True).",
-        (p.trains,),
+        (p.may_train,),
         effects=(Effect("A NaN is no longer traced to its source."),),
         knobs=(Knob.DETECT_ANOMALY,),
         gains=True,

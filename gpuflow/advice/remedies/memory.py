@@ -91,6 +91,14 @@ REMEDIES = [
         about=_LEAKS,
     ),
     Remedy(
+        "check-the-buffer",
+        ("leak",),
+        "An array from np.zeros() or torch.empty(), such as a replay buffer, takes RAM only as it is written. If its "
+        "full size fits in RAM, change nothing. If not, keep it in a file with np.memmap.",
+        (p.fills_a_buffer,),
+        about=_LEAKS,
+    ),
+    Remedy(
         "find-the-list",
         ("leak",),
         "In RAM, look for a list or dict that grows each step, such as outputs moved with .cpu().",

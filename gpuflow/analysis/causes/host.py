@@ -266,6 +266,7 @@ def kernel_launch(evidence: Evidence) -> Diagnoses:
 class HostSync(NamedTuple):
     calls: float  # a step
     sites: list[tuple[float, Spot]]
+    only_uploads: bool = False  # The loop reads nothing back, and waits only in copies to the GPU.
 
 
 @cause
@@ -280,7 +281,8 @@ def host_sync(evidence: Evidence) -> Diagnoses:
     ):
         functions = {(frame.file, frame.function) for stack in calls for frame in stack}
         sites = lines.culprits(calls, functions, evidence.host.step_loops)
-        facts = HostSync(sum(calls.values()), [(site.weight, site.spot) for site in sites[:MAX_LINES]])
+        listed = [(site.weight, site.spot) for site in sites[:MAX_LINES]]
+        facts = HostSync(sum(calls.values()), listed, only_uploads=not evidence.host.reads_back)
         yield diagnose(
             evidence, "host-sync", facts, HOST, removing(evidence, HOST, share, ESTIMATED_DOUBT), sites[0].spot
         )

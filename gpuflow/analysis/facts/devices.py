@@ -41,6 +41,7 @@ class Gpu:
     def __init__(self, node: NodeTables, info: events.Device) -> None:
         self._node, self.info, self.source = node, info, node.source
         self.tracks: list[Track] = []
+        self.later_views: list[Gpu] = []  # the same card, as other launchers on its host saw it
         # These are cached, because several checks call them and a run may have a thousand cards.
         self.has_company, self.slowdown_reasons = functools.cache(self._has_company), functools.cache(self._slowdowns)
         self.utilisation_before = functools.cache(self._utilisation_before)
@@ -175,8 +176,10 @@ class Gpus:
         # Launchers on one host may see the same GPUs, or each its own. The one that started first saw most.
         for node in sorted(run.nodes, key=lambda node: node.when(node.events[0])):
             known, tables = self._by_host.setdefault(node.host, []), NodeTables(node)
-            seen = {gpu.info.uuid or gpu.info.index for gpu in known}
-            known += [Gpu(tables, info) for info in node.all(events.Device) if (info.uuid or info.index) not in seen]
+            seen = {gpu.info.uuid or gpu.info.index: gpu for gpu in known}
+            for info in node.all(events.Device):
+                first = seen.get(info.uuid or info.index)
+                (first.later_views if first else known).append(Gpu(tables, info))
         self.all = [gpu for gpus in self._by_host.values() for gpu in gpus]
         for track in tracks:
             if gpu := self.of(track.source):

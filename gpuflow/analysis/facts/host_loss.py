@@ -32,7 +32,8 @@ from gpuflow.record.reader import Array, SourceFrame
 from gpuflow.record.schema import MarkFlag, Pause, Phase
 from gpuflow.results import HOST
 
-_WAITS = (Phase.COPY, Phase.COPY_BACK, Phase.SYNC)
+_READS = (Phase.COPY_BACK, Phase.SYNC)
+_WAITS = (Phase.COPY, *_READS)
 
 
 @dataclass
@@ -166,6 +167,12 @@ class HostLoss:
         return lines.weigh(source, sites, blocks[waits] / steps), lines.weigh(
             source, sites, segments.host[waits] / steps
         )
+
+    @functools.cached_property
+    def reads_back(self) -> bool:
+        """Tells whether the host waits for anything but copies to the device."""
+        segments, _, _ = segments_of(self.tables.marks, self.tables.steps)
+        return bool(np.isin(segments.phase[self.tables.steady_detail[segments.step]], _READS).any())
 
     @functools.cached_property
     def _waits_for_a_batch(self) -> Callable[[Stack], bool]:

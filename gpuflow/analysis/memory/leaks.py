@@ -15,12 +15,14 @@ from gpuflow.analysis.memory.usage import DeviceMemory
 from gpuflow.analysis.thresholds import (
     BURST_OF_THE_LARGEST,
     FEWEST_BURSTS,
+    FEWEST_MAPPED_READINGS,
     KEPT_BLOCKS,
     LAST_READINGS,
     LEAKING_TOGETHER,
     OVERDUE,
     SMALLEST_ON_DEVICE,
     SMALLEST_ON_HOST,
+    STILL_MAPPING,
     USUAL_QUANTILE,
 )
 from gpuflow.growth import SLOWEST_PART, Growth, GrowthWatch
@@ -143,7 +145,9 @@ class HostLeak(NamedTuple):
 def host_leaks(evidence: Evidence, killed: bool) -> Iterator[Diagnosis[HostLeak]]:
     """Yields the worst leak among the training processes, and the worst among the workers."""
     found: dict[str, list[tuple[Growth, Source, int, float]]] = {"rank": [], "worker": []}
-    last_step = max((float(track.end[-1]) for track in evidence.overall.tracks), default=np.inf)
+    # On the host's clock, since a process may free its memory while the GPU still works through the last steps.
+    ends = (min([one.end[-1], *one.source.last_row(schema.STEPS)["time"]]) for one in evidence.overall.tracks)
+    last_step = float(max(ends, default=np.inf))
     settled = min((track.steady_span[0] for track in evidence.overall.tracks), default=0.0)
     loaders = [info for source in evidence.run.processes for info in source.all(events.Loader) if info.num_workers]
     forks = bool(loaders) and all(info.start_method == "fork" for info in loaders)
@@ -168,13 +172,28 @@ def host_leaks(evidence: Evidence, killed: bool) -> Iterator[Diagnosis[HostLeak]
                     found[member.role].append((growth, node, member.pid, float(known["time"][-1])))
     for role, growths in found.items():
         if growths:
-            growth, node, _, last = max(growths, key=lambda entry: entry[0].grown)
+            growth, node, pid, last = max(growths, key=lambda entry: entry[0].grown)
             rate = sum(
                 {
                     (id(n), p): g.slope for g, n, p, t in growths if n is node and abs(t - last) < LEAKING_TOGETHER
                 }.values()
             )
-            yield _host_leak(evidence, role, growth, node, rate, last)
+            worst = _host_leak(evidence, role, growth, node, rate, last)
+            # A forked worker copies pages that it already maps, so its virtual size says nothing.
+            worst.facts.leak.was_reserved = role == "rank" and _was_reserved(node, pid, growth, last)
+            yield worst
+
+
+def _was_reserved(node: Source, pid: int, growth: Growth, last: float) -> bool:
+    """A leak keeps asking for more memory. A buffer from np.zeros() asks once, and takes RAM only as it is filled."""
+    rows = node.read(schema.MAPPED)
+    rows = rows.where((rows["pid"] == pid) & (rows["time"] >= growth.start) & (rows["time"] <= last))
+    if len(rows) < FEWEST_MAPPED_READINGS:
+        return False
+    # Loading libraries and starting CUDA also map memory, so only the later half of the growth is judged.
+    rows = rows.where(slice(-max(len(rows) // 2, FEWEST_MAPPED_READINGS), None))
+    first, second = np.array_split(rows.filled("bytes"), 2)
+    return bool(second.min() - first.min() < STILL_MAPPING * growth.slope * np.ptp(rows["time"]) / 2)
 
 
 def _before_teardown(times: Array, values: Array, last_step: float) -> int:

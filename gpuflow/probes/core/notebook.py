@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from gpuflow.probes.core.recorder import Recorder
-from gpuflow.record.writer import source_line
+from gpuflow.record.quoting import source_line
 
 
 def shell() -> Any:
