@@ -56,8 +56,8 @@ def _each_gpu(report: Report) -> Element | None:
 
 def _cost(cost: Cost) -> Element:
     hours = {"GPU-hours held": cost.gpu_hours, "GPU-hours lost": cost.lost_gpu_hours}
-    hours |= {"lost in each day like it": cost.lost_gpu_hours_a_day, "kWh": cost.energy_kwh}
-    money = {"cost of the lost hours": cost.lost_money, "cost in each day like it": cost.lost_money_a_day}
+    hours |= {"lost in a day of the same steps": cost.lost_gpu_hours_a_day, "kWh": cost.energy_kwh}
+    money = {"cost of the lost hours": cost.lost_money, "cost in a day of the same steps": cost.lost_money_a_day}
     figures = {name: units.number(value) for name, value in hours.items() if value is not None}
     figures |= {name: phrases.money(value) for name, value in money.items() if value is not None}
     price = (

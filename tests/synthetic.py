@@ -56,6 +56,7 @@ def write_run(
     loading=LOADING,
     blocking=False,
     has_loader=True,
+    loader_length=None,
     shared_batches=False,
 ):
     """`data` is the wait for a batch. `workers` never rest, unless `batch` gives other columns for their batches.
@@ -95,6 +96,7 @@ def write_run(
                 "loading": loading,
                 "blocking": blocking,
                 "has_loader": has_loader,
+                "length": loader_length,
             }
             own["part"] = 0 if shared_batches else rank
             _write_rank(folder, name, offset, rank, ranks, own, duration, ends, detailed, allocated, workers)
@@ -160,7 +162,7 @@ def _write_rank(folder, node, offset, rank, ranks, own, duration, ends, detailed
     sizes = {"parameter_bytes": 4 * 10**7, "gradient_bytes": 4 * 10**7, "optimizer_bytes": 8 * 10**7}
     writer.event("model", time=0, name="Net", parameters=10**7, device="cpu" if threads else "cuda", **sizes)
     site = writer.stack_id([("/project/train.py", 20, "main")])
-    settings = {"batch_size": 32, "start_method": "fork", "num_workers": workers}
+    settings = {"batch_size": 32, "start_method": "fork", "num_workers": workers, "length": own["length"]}
     if own["has_loader"]:
         writer.event("loader", time=0, id=0, site=site, type="DataLoader", **settings)
     writer.event("batch", time=0, loader=0, bytes=own["bytes"], tensors=1, other_leaves=0, shapes=["float32[32, 8192]"])

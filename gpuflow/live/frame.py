@@ -167,7 +167,7 @@ def _figures(report: Report, screen: Screen) -> Iterator[Lines]:
     yield lines[:1]
     cost = report.cost
     money = (
-        f"At {phrases.money(cost.price or 0)} an hour, each day like it loses {phrases.money(cost.lost_money_a_day)}."
+        f"At {phrases.money(cost.price or 0)} an hour, a day like this loses {phrases.money(cost.lost_money_a_day)}."
         if cost and cost.lost_money_a_day
         else ""
     )

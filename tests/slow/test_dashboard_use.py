@@ -291,4 +291,4 @@ def test_padding_generation_each_gpu_and_the_cost_are_shown(page, tmp_path):
     with served(run) as address:
         page.goto(address)
         expect(page.locator("#each-gpu")).to_contain_text(re.compile("GPU 0.*waits for others 5.%.*GPU 1.*stalls 5.%"))
-        expect(fact(page, "cost in each day like it", "#cost")).to_have_text(re.compile(r"^72\.\d\d$"))
+        expect(fact(page, "cost in a day of the same steps", "#cost")).to_have_text(re.compile(r"^72\.\d\d$"))

@@ -174,8 +174,7 @@ def test_every_medium_shows_the_same_rows(tmp_path):
     ],
 )
 def test_a_gain_shows_its_basis_and_a_ceiling_what_sets_it(costs, basis, shown, ceiling, tmp_path):
-    images = {"bytes": 3 << 20, "tensors": 1, "other_leaves": 0, "shapes": ["float32[4, 3, 256, 256]"]}
-    finding = advise(tell(write_run(tmp_path, **costs), "batch", loader=0, **images)).report.findings[0]
+    finding = advise(write_run(tmp_path, **costs, loader_length=200)).report.findings[0]
     (gain,) = (row.text for row in rows_of(finding) if row.role == "gain")
     assert (finding.gain_basis, finding.ceiling_reason) == (basis, ceiling)
     assert gain.startswith(shown)
