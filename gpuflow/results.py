@@ -298,6 +298,7 @@ class Leak(Struct, kw_only=True):
     level: int
     limit: int | None
     was_reserved: bool = False  # the growth fills memory that the process had reserved before, so it may end
+    likely_a_buffer: bool = False  # it was reserved, and the job does reinforcement learning, which has replay buffers
 
 
 class OutOfMemory(Struct, kw_only=True):

@@ -27,8 +27,8 @@ def _of_the_shares(report: Report, evidence: Evidence) -> Iterator[str]:
     if not evidence.on_gpu:
         yield "On a CPU, Python code inside the model's forward pass counts as compute."
     elif report.verdict != "compute-bound":
-        yield "Brief gaps between kernels count as compute, so with many short kernels that share is too high."
-        yield "Copies are timed in some steps only. One that is rare may count as Python code, at the right line."
+        yield "Brief gaps between kernels count as compute. With many short kernels, compute looks too high."
+        yield "Only some steps have their copies timed, so a rare copy may be reported as Python code at its line."
     if (gpu := evidence.gpu) and gpu.has_company(*evidence.track.steady_span):
         yield (
             "Another process uses this GPU. Any time that your kernels wait for its kernels counts as compute, and its "
@@ -60,6 +60,8 @@ def _of_the_stages(evidence: Evidence) -> Iterator[str]:
 
 
 def _of_the_advice(report: Report, evidence: Evidence) -> Iterator[str]:
+    if any(leak.where in ("host", "workers") for leak in report.memory.leaks):
+        yield "RAM is measured for each whole process, so gpuflow cannot name the line or the variable that holds it."
     for finding in report.findings:
         feed = next((one for one in evidence.feeds if one.info.id == finding.loader), None)
         if not feed or finding.settings.get("num_workers", 0) <= feed.info.num_workers:

@@ -73,7 +73,7 @@ def finding_of(diagnosis: Diagnosis[Any], evidence: Evidence, device: DeviceMemo
     finding = Finding(
         cause=diagnosis.cause,
         summary=words.summary,
-        evidence=words.evidence,
+        evidence=[*words.evidence, *([words.predicts] if words.predicts and gain.speedup else [])],
         fixes=[*(advice.fixes or [NO_FIX]), *notes],
         remedies=[offer.remedy.name for offer in advice.offers] or ["explained"] * bool(words.explained),
         notes=notes,

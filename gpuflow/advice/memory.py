@@ -165,8 +165,8 @@ def host_leak(facts: leaks.HostLeak, context: Context) -> Words:
         units.duration(leak.seconds_left),
     )
     return Words(
-        f"{grows}, inside memory that it reserved earlier, as when a buffer fills. That may end by itself. If it "
-        f"does not, the machine will be full in about {left}."
+        f"{grows}, inside memory that it reserved earlier. That is either a buffer that fills, or a leak in a "
+        f"library with its own allocator, such as pyarrow. If it goes on, the machine will be full in about {left}."
         if leak.was_reserved
         else f"{grows}, which would fill the machine in about {left}.",
         evidence=[f"One process grew by {units.size(leak.grown)}, to {units.size(leak.level)}."],

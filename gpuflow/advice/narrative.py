@@ -172,7 +172,7 @@ def memory_comes_first(report: Report) -> bool:
         one for one in report.memory.leaks if not (only_infers and (one.steps_left or 0) > LEAK_OUTLASTS * report.steps)
     )
     soon = any(
-        leak.seconds_left is not None and leak.seconds_left < URGENT_LEAK and not leak.was_reserved for leak in leaks
+        leak.seconds_left is not None and leak.seconds_left < URGENT_LEAK and not leak.likely_a_buffer for leak in leaks
     )
     soon |= _spills(report)
     has_other_advice = report.findings or (_only_fills_a_buffer(report) and report.efficiency.findings)
@@ -180,7 +180,7 @@ def memory_comes_first(report: Report) -> bool:
 
 
 def _only_fills_a_buffer(report: Report) -> bool:
-    return bool(report.memory.leaks) and all(leak.was_reserved for leak in report.memory.leaks)
+    return bool(report.memory.leaks) and all(leak.likely_a_buffer for leak in report.memory.leaks)
 
 
 def died_of_memory(report: Report) -> bool:
@@ -300,8 +300,9 @@ def _memory_trouble(report: Report) -> str:
     oom, cause = report.memory.oom, report.memory.findings[0].cause
     if oom and oom.fatal:
         return f"The job ran out of GPU memory{' in evaluation' * oom.evaluating}."
+    may_be_a_buffer = {leak.was_reserved for leak in report.memory.leaks} == {True}
     troubles = {
-        "leak": "RAM in use is growing." if _only_fills_a_buffer(report) else "Memory is leaking.",
+        "leak": "RAM in use is growing." if may_be_a_buffer else "Memory is leaking.",
         "spilled-to-host": "The job does not fit its GPU, which slows it greatly.",
         "stray-context": "Other ranks hold memory on one rank's GPU.",
         "eval-with-grad": "Evaluation takes more memory than it needs.",

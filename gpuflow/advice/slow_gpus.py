@@ -157,8 +157,8 @@ def gradient_sync(facts: ranks.GradientSync, context: Context) -> Words:
             f"Even the last rank to arrive waits {units.duration(facts.waiting)} a step, "
             f"against {units.duration(facts.compute)} of compute.",
             *sizes * (facts.gradient_bytes is not None),
-            f"They are exchanged {facts.exchanges} times for each update. The prediction is for once."
-            if facts.repeats_exchanges
-            else "The prediction is for half as many exchanges, or half as many bytes.",
         ],
+        predicts="The prediction is for one exchange in each update."
+        if facts.repeats_exchanges
+        else "The prediction is for half as many exchanges, or half as many bytes.",
     )

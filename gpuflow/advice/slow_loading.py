@@ -126,7 +126,7 @@ def slow_getitem(facts: data.SlowGetitem, costs: Costs, context: Context) -> Wor
     words, dataset = Words(f"{where}."), context.case.loaders[0].dataset
     if recipe := facts.recipe:
         words.values = {"side": round(recipe.side * STORED_OVER_USED), "size": units.size(recipe.bytes)}
-        words.evidence.append(f"The gain is for the first fix, which takes away {recipe.saved:.0%} of a sample's time.")
+        words.predicts = f"The gain is for the first fix, which takes away {recipe.saved:.0%} of a sample's time."
     if recipe and recipe.name == "cache-transforms" and dataset.unchanging and dataset.held:
         words.summary = (
             f"Transforms that draw no random numbers take {recipe.saved:.0%} of the loading time, in every epoch."

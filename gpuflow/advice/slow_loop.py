@@ -56,8 +56,10 @@ def kernel_launch(facts: host.KernelLaunch, context: Context) -> Words:
         evidence=[
             f"A step has about {facts.tensors:,.0f} tensor operations. The GPU waits {units.duration(facts.launching)} "
             f"for Python to launch them, and computes for {units.duration(facts.compute)}.",
-            *["The prediction is for the larger batch, in samples a second."] * bool(context.case.diagnosis.changes),
         ],
+        predicts="The prediction is for the larger batch, in samples a second."
+        if context.case.diagnosis.changes
+        else None,
     )
 
 

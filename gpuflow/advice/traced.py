@@ -43,7 +43,8 @@ def waits_for_loader(facts: traced.WaitsForLoader, context: Context) -> Words:
         return Words("The loader's workers cannot keep up.", [*evidence, unknown])
     return Words(
         f"The loader has no workers and cannot keep up{most_of_its_time(context)}",
-        [*evidence, "The gain assumes a free core for each worker, which a trace does not show."],
+        evidence,
+        predicts="The gain assumes a free core for each worker, which a trace does not show.",
     )
 
 
@@ -55,8 +56,8 @@ def short_kernels(facts: traced.ShortKernels, context: Context) -> Words:
         evidence=[
             *[f"A step launches {facts.kernels:,.0f} kernels."] * bool(facts.kernels),
             f"{each}, and the gap after it {units.duration(facts.gap_seconds)}.",
-            "The prediction is for twice the batch size, in samples a second.",
         ],
+        predicts="The prediction is for twice the batch size, in samples a second.",
     )
 
 

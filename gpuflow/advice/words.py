@@ -21,6 +21,7 @@ class Words:
     explained: list[str] = field(
         default_factory=list
     )  # These fixes are for another library's error, and are shown without weighing any premise.
+    predicts: str | None = None  # This says what the prediction is for, and is shown only beside one.
 
 
 class Context(NamedTuple):

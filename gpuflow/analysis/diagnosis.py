@@ -160,6 +160,12 @@ class Gain:
         speedup, ceiling = both(self.speedup, other.speedup), both(self.ceiling, other.ceiling)
         return replace(self, speedup=speedup, range=(low, high), ceiling=ceiling, limit="loaders")
 
+    def within_one_ceiling(self, other: Gain) -> Gain:
+        """Combines two predictions about separate parts of the same stall, so the ceiling stays as it is."""
+        both, most = self.with_also(other), self.ceiling or float("inf")
+        low, high = (min(most, one) for one in both.range or (1, 1))
+        return replace(self, speedup=min(most, both.speedup or 1), range=(low, high))
+
 
 @dataclass
 class Diagnosis(Generic[Facts]):

@@ -168,6 +168,12 @@ def batch_can_grow(case: Case) -> bool | None:
     return None if most is None else most / 2 >= 1
 
 
+def trains_without_epochs(case: Case) -> bool:
+    """Only a loader of fixed length has fewer steps when its batch is larger."""
+    feed = case.evidence.training_feed
+    return may_train(case) and not (feed and feed.info.length)
+
+
 def runs_in_full_precision(case: Case) -> bool | None:
     """The products may be in half precision although the weights are not, as under FSDP."""
     if (counted := case.evidence.counted) and counted.precision in ("bfloat16", "float16"):
@@ -600,7 +606,7 @@ def grows_in_the_loop(case: Case) -> bool:
     return bool(case.facts.leak.where == "host" and not case.facts.leak.was_reserved)
 
 
-def fills_a_buffer(case: Case) -> bool:
+def may_fill_a_buffer(case: Case) -> bool:
     return bool(case.facts.leak.was_reserved)
 
 

@@ -1,11 +1,12 @@
 """Memory on the host, on synthetic runs."""
 
 import pytest
-from synthetic import write_run
+from synthetic import tell, write_run
 
 from gpuflow.advice.advise import advise
 from gpuflow.record import schema
 from gpuflow.record.writer import Writer
+from gpuflow.report.finding import first_finding
 
 MIB = 1 << 20
 
@@ -94,3 +95,23 @@ def test_a_buffer_that_fills_is_told_from_a_leak(role, mapped_each_second, remed
     report = advise(tmp_path).report
     assert report.memory.findings[0].remedies[0] == remedy
     assert ("leaking" in report.headline) == (remedy != "check-the-buffer")
+
+
+@pytest.mark.parametrize("is_an_agent", [False, True])
+def test_growth_in_reserved_memory_yields_to_advice_on_speed_only_where_a_buffer_is_likely(is_an_agent, tmp_path):
+    sizes = dict.fromkeys(("parameters", "parameter_bytes", "gradient_bytes", "optimizer_bytes"), 1000)
+    tell(
+        write_run(tmp_path, steps=1000, host=0.02),
+        "model",
+        name="Net",
+        device="cuda",
+        has_environments=is_an_agent,
+        **sizes,
+    )
+    node = Writer(str(tmp_path), schema.NODES, "node0")
+    node.event("member", time=3, pid=7, role="rank")
+    for second in range(4, 24):
+        node.row(schema.USAGE, second, second, second * 100 * MIB, second * 100 * MIB, 0, 1, 7)
+        node.row(schema.MAPPED, second, 30_000 * MIB, 7)
+    node.flush()
+    assert first_finding(advise(tmp_path).report).cause == ("slow-host-code" if is_an_agent else "leak")

@@ -19,7 +19,7 @@ from gpuflow.advice.remedies import REMEDIES
 from gpuflow.advice.remedies.base import weigh
 from gpuflow.analysis import premises as p
 from gpuflow.analysis.causes import find_causes
-from gpuflow.analysis.causes.host import HostSync
+from gpuflow.analysis.causes.host import HostSync, KernelLaunch
 from gpuflow.analysis.diagnosis import Change, Diagnosis, Gain, Knob, Origin, Spot
 from gpuflow.analysis.evidence import Evidence
 from gpuflow.analysis.facts.idioms import SIGNS
@@ -187,7 +187,7 @@ JOBS = {
     p.is_not_the_frameworks_loop: (PLAIN, INSIDE),
     p.waits_only_in_uploads: ({"facts": {"only_uploads": True}}, PLAIN),
     p.reads_values_back: (PLAIN, {"facts": {"only_uploads": True}}),
-    p.fills_a_buffer: (leaking("host", was_reserved=True), leaking("host")),
+    p.may_fill_a_buffer: (leaking("host", was_reserved=True), leaking("host")),
     p.has_blocking_copies: ({"run": {"blocking": True}}, PLAIN),
     p.dataset_stays_off_the_gpu: (PLAIN, {"habits": {"uses_cuda": True}}),
     p.dataset_holds_nothing_open: (PLAIN, {"dataset": {"handles": [("dataset.file", "h5py.File")]}}),
@@ -421,3 +421,22 @@ def test_a_remedy_that_the_loop_cannot_use_is_withheld(name, cause, given, withh
     (finding,) = (one for one in advise(tmp_path / "run").report.findings if one.cause == cause)
     assert (finding.remedies[0], withheld in finding.remedies) == (given, False)
     assert withheld in {remedy.name for remedy in REMEDIES}
+
+
+@pytest.mark.parametrize(("length", "is_told"), [(None, True), (200, False)])
+def test_a_job_without_epochs_is_told_to_make_fewer_updates_with_its_larger_batch(length, is_told, tmp_path):
+    evidence = Evidence(Run(write_run(tmp_path, host=0.02, loader_length=length)))
+    facts, changes = KernelLaunch(500, 0.02, 0.01), [Change(Knob.BATCH, 4)]
+    finding = finding_of(Diagnosis("kernel-launch", facts, (HOST,), changes=changes), evidence)
+    assert finding.remedies[0] == "larger-batch"
+    assert any("by the same factor" in note for note in finding.notes) == is_told
+    assert not any("prediction" in line for line in finding.evidence), "this diagnosis has none"
+
+
+def test_a_loop_that_costs_both_python_and_launches_has_one_finding_with_both_gains(tmp_path):
+    unpack("a_loss_that_loops_over_samples", tmp_path)
+    report = advise(tmp_path / "run").report
+    (finding,) = report.findings
+    assert (
+        1 / (1 - report.breakdown.host / 2) < finding.predicted_speedup <= finding.speedup_range[1] <= finding.ceiling
+    )

@@ -181,8 +181,27 @@ def a_hand_written_recurrence(fixed, **loader):
         update(model, optimizer, x.cuda())
 
 
+def loss_of_each_sample(outputs):
+    total = 0
+    for row in outputs:
+        total = total + row.square().mean() + row.sum().sigmoid()
+    return total
+
+
+# Most of the loop's cost falls in backward, which retraces each of its operations.
+@case(verdict="host-bound", cause="kernel-launch", culprit="loss_of_each_sample", fix="whole arrays")
+def a_loss_that_loops_over_samples(fixed, **loader):
+    model, optimizer = on_gpu(nn.Sequential(nn.Linear(8, 256), nn.ReLU(), nn.Linear(256, 64)))
+    for x in DataLoader(Samples(128 * 200), 128, **loader):
+        outputs = model(x.cuda())
+        loss = (outputs.square().mean(1) + outputs.sum(1).sigmoid()).sum() if fixed else loss_of_each_sample(outputs)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
 # Its RAM grows until the buffer is full, and no further.
-@case(memory="leak", no_gain=True, says=["reserved earlier"], never_says=["list or dict"])
+@case(memory="leak", no_gain=True, says=["reserved earlier"], headline=["RAM in use is growing"])
 def a_replay_buffer_that_fills(fixed, **loader):
     model, optimizer = on_gpu(Model(40))
     buffer = np.zeros((300, 2 << 20), np.uint8)

@@ -19,6 +19,12 @@ REMEDIES = [
         (p.batch_can_grow,),
         effects=(
             Effect("A larger batch changes training, and may need another learning rate.", p.trains, True),
+            Effect(
+                "If the job sets a number of steps, or how often an agent trains, lower that by the same factor. "
+                "Otherwise the job takes longer.",
+                p.trains_without_epochs,
+                True,
+            ),
             Effect("A larger batch needs more memory. `gpuflow fit -- COMMAND` finds the largest that fits.", p.on_gpu),
         ),
         about=(host.KernelLaunch, host.SlowCode, traced.ShortKernels, efficiency.SmallBatch, sources.SlowSource),

@@ -93,9 +93,9 @@ REMEDIES = [
     Remedy(
         "check-the-buffer",
         ("leak",),
-        "An array from np.zeros() or torch.empty(), such as a replay buffer, takes RAM only as it is written. If its "
-        "full size fits in RAM, change nothing. If not, keep it in a file with np.memmap.",
-        (p.fills_a_buffer,),
+        "If the job fills a large array from np.zeros() or torch.empty(), such as a replay buffer, check that all of "
+        "it fits in RAM, or keep it in a file with np.memmap. Otherwise look for a list or dict that grows each step.",
+        (p.may_fill_a_buffer,),
         about=_LEAKS,
     ),
     Remedy(

@@ -20,6 +20,7 @@ from gpuflow.analysis.causes import (
 from gpuflow.analysis.causes.registry import CAUSES, OUTSIDE_CAUSES, TRACE_CAUSES
 from gpuflow.analysis.diagnosis import Diagnosis, one_for_each_cause
 from gpuflow.analysis.evidence import Evidence
+from gpuflow.analysis.facts.idioms import MANY_OPERATIONS
 from gpuflow.analysis.rows.verdict import classify
 from gpuflow.analysis.thresholds import HEALTHY_STALL, NEAR_TIE, WORTHWHILE
 from gpuflow.results import COMPUTE, DATA, HOST
@@ -61,12 +62,24 @@ def find_causes(evidence: Evidence) -> list[Diagnosis[Any]]:
     starved = verdict == DATA or evidence.shares[DATA] >= HEALTHY_STALL
     if starved and causes is CAUSES and not any(DATA in one.classes for one in worthwhile):
         worthwhile += data.unexplained(evidence)
-    return one_for_each_cause(sorted(_joined(worthwhile), key=order))
+    return one_for_each_cause(sorted(_one_for_each_loop(sorted(_joined(worthwhile), key=order)), key=order))
 
 
 def _is_mended_by_batching(diagnosis: Diagnosis[Any], unbatched: Diagnosis[Any]) -> bool:
     at_the_call = diagnosis.spot and unbatched.spot and diagnosis.spot.stack[:1] == unbatched.spot.stack[:1]
     return HOST in diagnosis.classes and bool(at_the_call or diagnosis.cause in ("kernel-launch", "host-sync"))
+
+
+def _one_for_each_loop(diagnoses: list[Diagnosis[Any]]) -> list[Diagnosis[Any]]:
+    """A loop of many small operations loses time both in Python and in launches, and one rewrite removes both."""
+    joined: dict[object, Diagnosis[Any]] = {}
+    for one in diagnoses:
+        is_rewritten = one.cause in ("kernel-launch", "slow-host-code") and one.gain.speedup and not one.changes
+        spot = one.spot if is_rewritten else None
+        loop = spot and spot.idiom in MANY_OPERATIONS and (spot.idiom, *spot.stack[:1])
+        if (first := joined.setdefault(loop or id(one), one)) is not one:
+            first.gain = first.gain.within_one_ceiling(one.gain)
+    return list(joined.values())
 
 
 def _joined(diagnoses: list[Diagnosis[Any]]) -> list[Diagnosis[Any]]:

@@ -18,6 +18,7 @@ from gpuflow.analysis.rows.attribution import MODEL_PHASES, segments_of
 from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.analysis.rows.track import is_nothing
 from gpuflow.analysis.thresholds import (
+    BACKWARD_FOR_EACH_FORWARD,
     LAUNCH_COST,
     LAUNCHES_MATTER,
     LIKE_STEPS,
@@ -114,7 +115,7 @@ class HostLoss:
         by_phase = _as_in_like_steps(idle, ordinary, count)
 
         sampled = self._sampled(ordinary)
-        parts, forward = [], Weights()
+        parts, forward = [], self._making_the_graph(sampled)
         for phase in (Phase.BETWEEN, *MODEL_PHASES):
             stacks = {stack: weight for stack, weight in sampled.items() if lines.phase_of(stack) == phase}
             launching = self._launch_share(phase, stacks)
@@ -124,12 +125,24 @@ class HostLoss:
             parts.append(lines.rescaled(others, code))
             if phase == Phase.BACKWARD and forward:
                 stacks = _charged_to(forward, stacks)
-            forward = stacks if phase == Phase.FORWARD else forward
             launches = lines.rescaled(stacks, float(by_phase[phase]) * launching)
             self.launch_stacks = lines.combined([self.launch_stacks, launches])
         excess = self._lost - ordinary
         self.code_by_phase[Phase.BETWEEN] += float(excess.sum())
         self.code = lines.combined([*parts, lines.rescaled(self._sampled(excess), float(excess.sum()))])
+
+    def _making_the_graph(self, sampled: Weights) -> Weights:
+        """Returns the stacks whose operations backward retraces, each weighted by its part of them."""
+        inside, outside = (
+            {stack: weight for stack, weight in sampled.items() if lines.phase_of(stack) == phase}
+            for phase in (Phase.FORWARD, Phase.BETWEEN)
+        )
+        # If forward has too few operations to explain backward's, the rest came from outside the model, as in a loss.
+        explained, seen = BACKWARD_FOR_EACH_FORWARD * self.operations[Phase.FORWARD], self.operations[Phase.BACKWARD]
+        outside = {stack: weight for stack, weight in outside.items() if not _in_torch(stack, Phase.BETWEEN)}
+        if seen <= explained or not outside:
+            return inside
+        return lines.combined([lines.rescaled(inside, explained), lines.rescaled(outside, seen - explained)])
 
     def _launch_share(self, phase: int, stacks: Weights) -> float:
         """Estimates the share of a phase's idle time spent launching kernels, from allocation counts and stacks."""

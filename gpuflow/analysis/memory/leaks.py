@@ -180,12 +180,14 @@ def host_leaks(evidence: Evidence, killed: bool) -> Iterator[Diagnosis[HostLeak]
             )
             worst = _host_leak(evidence, role, growth, node, rate, last)
             # A forked worker copies pages that it already maps, so its virtual size says nothing.
-            worst.facts.leak.was_reserved = role == "rank" and _was_reserved(node, pid, growth, last)
+            leak = worst.facts.leak
+            leak.was_reserved = role == "rank" and _was_reserved(node, pid, growth, last)
+            leak.likely_a_buffer = leak.was_reserved and bool(evidence.model and evidence.model.has_environments)
             yield worst
 
 
 def _was_reserved(node: Source, pid: int, growth: Growth, last: float) -> bool:
-    """A leak keeps asking for more memory. A buffer from np.zeros() asks once, and takes RAM only as it is filled."""
+    """Most leaks keep asking for memory. A buffer or an allocator's pool asks once, and takes RAM as it is filled."""
     rows = node.read(schema.MAPPED)
     rows = rows.where((rows["pid"] == pid) & (rows["time"] >= growth.start) & (rows["time"] <= last))
     if len(rows) < FEWEST_MAPPED_READINGS:
