@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -54,15 +56,27 @@ class SignalRelay:
             witness.close()
 
     def _relay(self, received: int) -> None:
+        """Judges a burst of signals at a time, and passes on the kinds that no witness got.
+
+        Signals cannot be matched one for one, since the kernel merges the repeats that wait for a busy process.
+        """
+        witnessed: set[int] = set()
         while (numbers := os.read(received, 256)) and self._job.returncode is None:
             since = time.monotonic() - SAME_SIGNAL
             time.sleep(SENDER_PATIENCE)
-            for number in numbers:
-                with contextlib.suppress(OSError):
-                    shares_group = os.getpgid(self._job.pid) == os.getpgrp()
-                    witnesses = [witness for witness in self._witnesses if witness.had(number, since)]
-                    if not any(shares_group or not witness.in_our_group for witness in witnesses):
+            with contextlib.suppress(OSError):
+                # The witnesses' last answer also covered the repeats that came while we waited for it.
+                earlier, witnessed = witnessed, self._witnessed(set(numbers), since)
+                for number in numbers:
+                    if number not in earlier | witnessed:
                         os.kill(self._job.pid, number)
+            if not select.select([received], [], [], SENDER_PATIENCE)[0]:
+                witnessed = set()
+
+    def _witnessed(self, numbers: set[int], since: float) -> set[int]:
+        shares_group = os.getpgid(self._job.pid) == os.getpgrp()
+        witnesses = [witness for witness in self._witnesses if shares_group or not witness.in_our_group]
+        return {number for witness in witnesses for number in witness.had(numbers, since)}
 
 
 class _Witness:
@@ -70,7 +84,8 @@ class _Witness:
 
     def __init__(self, name: str, words: Sequence[str], in_our_group: bool) -> None:
         self.in_our_group = in_our_group
-        self._seen: list[tuple[int, float]] = []
+        self._last_seen: dict[int, float] = {}
+        self._unanswered = 0
         self._answers = threading.Semaphore(0)
         self._process = subprocess.Popen(
             ["/bin/sh", "-s", "--", *words], env={"NAME": name}, stdin=subprocess.PIPE, bufsize=0,
@@ -83,20 +98,14 @@ class _Witness:
         self._send(f'{traps}printf %s "$NAME" >/proc/self/comm; {loop}')
         threading.Thread(target=self._listen, name="gpuflow-witness", daemon=True).start()
 
-    def had(self, number: int, since: float) -> bool:
-        """Whether the witness got this signal since that time.
-
-        Each signal counts once. The empty line makes the shell run its pending traps first.
-        """
+    def had(self, numbers: set[int], since: float) -> set[int]:
+        """Returns which of these signals the witness got since that time, and forgets them."""
         with contextlib.suppress(OSError, ValueError):
-            self._send("")
-            self._answers.acquire(timeout=WITNESS_PATIENCE)
-        found = [seen for seen in self._seen if seen[0] == number]
-        recent = next((seen for seen in found if seen[1] >= since), None)
-        for seen in found:
-            if seen[1] < since or seen is recent:
-                self._seen.remove(seen)
-        return recent is not None
+            self._send("")  # The empty line makes the shell run its pending traps first.
+            self._unanswered += 1
+            while self._unanswered and self._answers.acquire(timeout=WITNESS_PATIENCE):
+                self._unanswered -= 1
+        return {number for number in numbers if self._last_seen.pop(number, -math.inf) >= since}
 
     def close(self) -> None:
         self._process.kill()
@@ -109,11 +118,12 @@ class _Witness:
         with self._process:
             for line in self._process.stdout or ():
                 if line.strip():
-                    self._seen.append((int(line), time.monotonic()))
+                    self._last_seen[int(line)] = time.monotonic()
                 else:
                     self._answers.release()
             # A signal that comes before the traps are set kills the shell.
-            self._seen.append((-self._process.wait(), time.monotonic()))
+            number = -self._process.wait()
+            self._last_seen[number] = time.monotonic()
         self._answers.release()
 
 

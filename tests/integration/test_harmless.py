@@ -253,23 +253,56 @@ def test_a_signal_that_missed_the_launcher_does_not_hide_the_next(tmp_path):
     assert launcher.returncode == -signal.SIGTERM
 
 
-def test_signals_in_quick_succession_each_arrive_once(tmp_path):
-    job = """
-        import os, signal, sys
-        numbers = [signal.SIGUSR1, signal.SIGTERM, signal.SIGURG, signal.SIGRTMIN]
-        for number in numbers:
-            signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
-        print(flush=True), sys.stdin.read()
-    """
-    sent = [signal.SIGUSR1, signal.SIGTERM, signal.SIGURG, signal.SIGRTMIN] * 4
-    with start(GPUFLOW, "run", script(tmp_path, job), cwd=tmp_path) as launcher:
+SIGNALS = [signal.SIGUSR1, signal.SIGTERM, signal.SIGURG, signal.SIGRTMIN]
+NAMES_ITS_SIGNALS = f"""
+    import os, signal, sys
+    for number in {[*map(int, SIGNALS), int(signal.SIGUSR2)]}:
+        signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
+    print(flush=True), sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def job_that_names_its_signals(tmp_path):
+    with start(GPUFLOW, "run", script(tmp_path, NAMES_ITS_SIGNALS), cwd=tmp_path) as launcher:
         launcher.stdout.readline()
         wait_until(lambda: list(tmp_path.glob("gpuflow-runs/*/nodes/*/events.jsonl")))
-        received = []
-        for index, number in enumerate([*sent, signal.SIGUSR1]):
-            (os.killpg if index < 12 else os.kill)(launcher.pid, number)
-            received.append(int(launcher.stdout.readline()))
-        assert (received, launcher.communicate("")[0]) == ([*sent, signal.SIGUSR1], "")
+        yield launcher
+        assert launcher.communicate("")[0] == ""
+
+
+def assert_each_arrives(launcher, send, numbers):
+    for number in numbers:
+        send(launcher.pid, number)
+        assert int(launcher.stdout.readline()) == number
+
+
+def assert_no_repeat_follows(launcher):
+    """The launcher relays signals in order, so any repeat would come before these. The second ends the burst."""
+    assert_each_arrives(launcher, os.kill, [signal.SIGUSR2] * 2)
+
+
+def test_signals_in_quick_succession_each_arrive_once(tmp_path):
+    with job_that_names_its_signals(tmp_path) as launcher:
+        assert_each_arrives(launcher, os.killpg, SIGNALS * 3)
+        assert_no_repeat_follows(launcher)
+        assert_each_arrives(launcher, os.kill, SIGNALS * 2)
+
+
+@pytest.mark.parametrize("send", [os.killpg, matching("job.py")])
+def test_repeated_signals_arrive_once_each_on_a_busy_machine(send, tmp_path):
+    """The kernel merges the repeats for a process that it does not run in between, which stopping one imitates."""
+    with job_that_names_its_signals(tmp_path) as launcher:
+        shells = [child for child in psutil.Process(launcher.pid).children() if "/bin/sh" in command_of(child)]
+        assert len(shells) == 2
+        for shell in shells:
+            shell.suspend()
+        wait_until(lambda: all(shell.status() == psutil.STATUS_STOPPED for shell in shells))
+        assert_each_arrives(launcher, send, SIGNALS * 3)
+        for shell in shells:
+            shell.resume()
+        assert_no_repeat_follows(launcher)
+        assert_each_arrives(launcher, os.kill, SIGNALS)
 
 
 def test_death_by_a_signal_is_passed_up(tmp_path):
