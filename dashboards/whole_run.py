@@ -61,7 +61,7 @@ def _cost(cost: Cost) -> Element:
     figures = {name: units.number(value) for name, value in hours.items() if value is not None}
     figures |= {name: phrases.money(value) for name, value in money.items() if value is not None}
     price = (
-        "Give `--gpu-price` to see it in money."
+        "To see it in money, give `--gpu-price` to `gpuflow run` or `gpuflow report`."
         if cost.price is None
         else f"One GPU costs {phrases.money(cost.price)} an hour."
     )

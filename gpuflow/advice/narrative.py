@@ -300,7 +300,7 @@ def _memory_trouble(report: Report) -> str:
     oom, cause = report.memory.oom, report.memory.findings[0].cause
     if oom and oom.fatal:
         return f"The job ran out of GPU memory{' in evaluation' * oom.evaluating}."
-    may_be_a_buffer = {leak.was_reserved for leak in report.memory.leaks} == {True}
+    may_be_a_buffer = bool(report.memory.leaks) and all(leak.was_reserved for leak in report.memory.leaks)
     troubles = {
         "leak": "RAM in use is growing." if may_be_a_buffer else "Memory is leaking.",
         "spilled-to-host": "The job does not fit its GPU, which slows it greatly.",

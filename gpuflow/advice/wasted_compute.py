@@ -104,18 +104,17 @@ def recomputing(facts: needless.Recomputing, context: Context) -> Words:
 @words_for.register
 def frozen_work(facts: needless.FrozenWork, context: Context) -> Words:
     name = "the reference model" if facts.is_a_reference else " and ".join(name for name, _ in facts.parts[:2])
-    epochs = (
-        f"The prediction is for computing them in one epoch of {units.number(facts.epochs)}." if facts.epochs else None
-    )
-    return Words(
+    words = Words(
         f"Each epoch repeats the work of a part that never trains, which takes {units.percent(facts.share)} of the "
         f"time: {name}.",
-        [
-            *(f"{name} takes {units.percent(share)}." for name, share in facts.parts),
-            epochs or "The record has less than two epochs, so it is not known how often the samples recur.",
-        ],
+        [f"{name} takes {units.percent(share)}." for name, share in facts.parts],
         {} if facts.is_a_vae else {"of_a_vae": ""},
     )
+    if facts.epochs:
+        words.predicts = f"The prediction is for computing them in one epoch of {units.number(facts.epochs)}."
+    else:
+        words.evidence.append("The record has less than two epochs, so it is not known how often the samples recur.")
+    return words
 
 
 @words_for.register

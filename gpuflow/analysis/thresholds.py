@@ -210,9 +210,8 @@ RECEIVER_SHARE = 0.5  # The receiver does this share of an exchange with a worke
 
 # Host time
 LAUNCH_COST = 25e-6  # the host time that one tensor operation plausibly takes, Python included
-BACKWARD_FOR_EACH_FORWARD = (
-    6  # Backward makes at most about this many tensors for each one of forward, recomputing included.
-)
+# Backward makes at most about this many tensors for each one of forward, recomputing included.
+BACKWARD_FOR_EACH_FORWARD = 6
 LAUNCHES_MATTER = 0.1  # If launches explain a smaller share of a phase's idle time, time in torch is something else.
 USUAL_QUANTILE, USUAL_MARGIN = 0.9, 1.5  # A step is a rare stall if it loses more than the margin times this quantile.
 LIKE_STEPS = 3  # This is the fewest detailed steps among which one odd step is outvoted.

@@ -14,7 +14,7 @@ from gpuflow.analysis.facts.idioms import StepLoops
 from gpuflow.analysis.facts.lines import Stack, Weights
 from gpuflow.analysis.facts.nodes import suspended_rows
 from gpuflow.analysis.facts.waiting import stacks_during, waiting_in
-from gpuflow.analysis.rows.attribution import MODEL_PHASES, segments_of
+from gpuflow.analysis.rows.attribution import MODEL_PHASES, Segments, segments_of
 from gpuflow.analysis.rows.raw import TrackTables
 from gpuflow.analysis.rows.track import is_nothing
 from gpuflow.analysis.thresholds import (
@@ -114,10 +114,12 @@ class HostLoss:
         self._ordinary = float(ordinary.sum())
         by_phase = _as_in_like_steps(idle, ordinary, count)
 
-        sampled = self._sampled(ordinary)
-        parts, forward = [], self._making_the_graph(sampled)
+        sampled: dict[int, Weights] = defaultdict(dict)
+        for stack, weight in self._sampled(ordinary).items():
+            sampled[lines.phase_of(stack)][stack] = weight
+        parts, forward = [], self._making_the_graph(sampled[Phase.FORWARD], sampled[Phase.BETWEEN])
         for phase in (Phase.BETWEEN, *MODEL_PHASES):
-            stacks = {stack: weight for stack, weight in sampled.items() if lines.phase_of(stack) == phase}
+            stacks = sampled[phase]
             launching = self._launch_share(phase, stacks)
             self.launch += float(by_phase[phase]) * launching
             self.code_by_phase[phase] = code = float(by_phase[phase]) * (1 - launching)
@@ -131,12 +133,8 @@ class HostLoss:
         self.code_by_phase[Phase.BETWEEN] += float(excess.sum())
         self.code = lines.combined([*parts, lines.rescaled(self._sampled(excess), float(excess.sum()))])
 
-    def _making_the_graph(self, sampled: Weights) -> Weights:
+    def _making_the_graph(self, inside: Weights, outside: Weights) -> Weights:
         """Returns the stacks whose operations backward retraces, each weighted by its part of them."""
-        inside, outside = (
-            {stack: weight for stack, weight in sampled.items() if lines.phase_of(stack) == phase}
-            for phase in (Phase.FORWARD, Phase.BETWEEN)
-        )
         # If forward has too few operations to explain backward's, the rest came from outside the model, as in a loss.
         explained, seen = BACKWARD_FOR_EACH_FORWARD * self.operations[Phase.FORWARD], self.operations[Phase.BACKWARD]
         outside = {stack: weight for stack, weight in outside.items() if not _in_torch(stack, Phase.BETWEEN)}
@@ -170,22 +168,23 @@ class HostLoss:
         return {phase: float(sums[phase]) / max(1, len(steps)) for phase in MODEL_PHASES}
 
     @functools.cached_property
-    def sync_sites(self) -> tuple[Weights, Weights]:
-        """For each call that makes the host wait: calls a step, and seconds of waiting a step."""
+    def _waits(self) -> Segments:
+        """Returns the segments of steady steps in which the host copies or waits for the device."""
         segments, _, _ = segments_of(self.tables.marks, self.tables.steps)
-        steps = max(1, int(self.tables.steady_detail.sum()))
-        waits = np.isin(segments.phase, _WAITS) & self.tables.steady_detail[segments.step]
-        blocks = (segments.phase == Phase.SYNC) | ((segments.flags & MarkFlag.BLOCKING) > 0)
-        source, sites = self.tables.source, segments.site[waits]
-        return lines.weigh(source, sites, blocks[waits] / steps), lines.weigh(
-            source, sites, segments.host[waits] / steps
-        )
+        kept = np.isin(segments.phase, _WAITS) & self.tables.steady_detail[segments.step]
+        return Segments(**{name: column[kept] for name, column in vars(segments).items()})
 
     @functools.cached_property
+    def sync_sites(self) -> tuple[Weights, Weights]:
+        """For each call that makes the host wait: calls a step, and seconds of waiting a step."""
+        source, waits, steps = self.tables.source, self._waits, max(1, int(self.tables.steady_detail.sum()))
+        blocks = (waits.phase == Phase.SYNC) | ((waits.flags & MarkFlag.BLOCKING) > 0)
+        return lines.weigh(source, waits.site, blocks / steps), lines.weigh(source, waits.site, waits.host / steps)
+
+    @property
     def reads_back(self) -> bool:
         """Tells whether the host waits for anything but copies to the device."""
-        segments, _, _ = segments_of(self.tables.marks, self.tables.steps)
-        return bool(np.isin(segments.phase[self.tables.steady_detail[segments.step]], _READS).any())
+        return bool(np.isin(self._waits.phase, _READS).any())
 
     @functools.cached_property
     def _waits_for_a_batch(self) -> Callable[[Stack], bool]:

@@ -178,12 +178,7 @@ def host_leaks(evidence: Evidence, killed: bool) -> Iterator[Diagnosis[HostLeak]
                     (id(n), p): g.slope for g, n, p, t in growths if n is node and abs(t - last) < LEAKING_TOGETHER
                 }.values()
             )
-            worst = _host_leak(evidence, role, growth, node, rate, last)
-            # A forked worker copies pages that it already maps, so its virtual size says nothing.
-            leak = worst.facts.leak
-            leak.was_reserved = role == "rank" and _was_reserved(node, pid, growth, last)
-            leak.likely_a_buffer = leak.was_reserved and bool(evidence.model and evidence.model.has_environments)
-            yield worst
+            yield _host_leak(evidence, role, growth, node, pid, rate, last)
 
 
 def _was_reserved(node: Source, pid: int, growth: Growth, last: float) -> bool:
@@ -207,12 +202,14 @@ def _before_teardown(times: Array, values: Array, last_step: float) -> int:
 
 
 def _host_leak(
-    evidence: Evidence, role: str, growth: Growth, node: Source, rate: float, last: float
+    evidence: Evidence, role: str, growth: Growth, node: Source, pid: int, rate: float, last: float
 ) -> Diagnosis[HostLeak]:
     rows = node.read(schema.HOST)
     available = float(np.interp(last, rows["time"], rows.filled("ram_available"))) if len(rows) else None
     step = evidence.seconds / evidence.steady_steps if evidence.cohort and evidence.steady_steps else None
     seconds_left = None if available is None else available / rate
+    # A forked worker copies pages that it already maps, so its virtual size says nothing.
+    was_reserved = role == "rank" and _was_reserved(node, pid, growth, last)
     leak = Leak(
         where="workers" if role == "worker" else "host",
         bytes_per_step=step and rate * step,
@@ -223,5 +220,7 @@ def _host_leak(
         since=growth.start,
         level=int(growth.level),
         limit=None if available is None else int(growth.level + available),
+        was_reserved=was_reserved,
+        likely_a_buffer=was_reserved and bool(evidence.model and evidence.model.has_environments),
     )
     return Diagnosis("leak", HostLeak(leak))
