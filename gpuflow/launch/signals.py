@@ -22,6 +22,7 @@ _PASSED_ON = sorted(set(map(int, signal.valid_signals())) - {getattr(signal, f"S
 SENDER_PATIENCE = 0.1  # seconds to wait for a sender to signal the witnesses after it has signalled us
 SAME_SIGNAL = 1.0  # a signal that a witness got up to this many seconds before us is the same signal
 WITNESS_PATIENCE = 2.0
+MOST_RESTARTS = 20  # A shell that cannot run at all must not be started for ever.
 
 
 class SignalRelay:
@@ -84,47 +85,68 @@ class _Witness:
 
     def __init__(self, name: str, words: Sequence[str], in_our_group: bool) -> None:
         self.in_our_group = in_our_group
+        self._name, self._words = name, words
         self._last_seen: dict[int, float] = {}
         self._unanswered = 0
-        self._answers = threading.Semaphore(0)
+        self._answered = threading.Condition()
+        self._is_closed = False
+        self._start()
+        threading.Thread(target=self._listen, name="gpuflow-witness", daemon=True).start()
+
+    def had(self, numbers: set[int], since: float) -> set[int]:
+        """Returns which of these signals the witness got since that time, and forgets them."""
+        with self._answered, contextlib.suppress(OSError, ValueError):
+            self._send("")  # The empty line makes the shell run its pending traps first.
+            self._unanswered += 1
+            self._answered.wait_for(lambda: not self._unanswered, WITNESS_PATIENCE)
+        return {number for number in numbers if self._last_seen.pop(number, -math.inf) >= since}
+
+    def close(self) -> None:
+        with self._answered:
+            self._is_closed = True
+            self._process.kill()
+
+    def _start(self) -> None:
         self._process = subprocess.Popen(
-            ["/bin/sh", "-s", "--", *words], env={"NAME": name}, stdin=subprocess.PIPE, bufsize=0,
-            stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=not in_our_group,
+            ["/bin/sh", "-s", "--", *self._words], env={"NAME": self._name}, stdin=subprocess.PIPE, bufsize=0,
+            stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=not self.in_our_group,
         )  # fmt: skip
         traps = "".join(f"trap 'echo {number}; woken=1' {number}; " for number in _PASSED_ON)
         # The shell exits when its pipe closes, in case we are killed. Its script comes through the pipe too, so that no
         # `pkill -f` pattern matches the script's text.
         loop = 'while :; do if read line; then echo; elif [ "$woken" ]; then woken=; else exit; fi; done'
-        self._send(f'{traps}printf %s "$NAME" >/proc/self/comm; {loop}')
-        threading.Thread(target=self._listen, name="gpuflow-witness", daemon=True).start()
-
-    def had(self, numbers: set[int], since: float) -> set[int]:
-        """Returns which of these signals the witness got since that time, and forgets them."""
-        with contextlib.suppress(OSError, ValueError):
-            self._send("")  # The empty line makes the shell run its pending traps first.
-            self._unanswered += 1
-            while self._unanswered and self._answers.acquire(timeout=WITNESS_PATIENCE):
-                self._unanswered -= 1
-        return {number for number in numbers if self._last_seen.pop(number, -math.inf) >= since}
-
-    def close(self) -> None:
-        self._process.kill()
+        with contextlib.suppress(BrokenPipeError):  # It has been killed already, which `_listen` deals with.
+            self._send(f'{traps}printf %s "$NAME" >/proc/self/comm; {loop}')
 
     def _send(self, line: str) -> None:
         assert self._process.stdin
         self._process.stdin.write(f"{line}\n".encode())
 
     def _listen(self) -> None:
-        with self._process:
-            for line in self._process.stdout or ():
-                if line.strip():
-                    self._last_seen[int(line)] = time.monotonic()
-                else:
-                    self._answers.release()
-            # A signal that comes before the traps are set kills the shell.
-            number = -self._process.wait()
-            self._last_seen[number] = time.monotonic()
-        self._answers.release()
+        """Replaces a shell that was killed, since without it every Ctrl-C would reach the job twice."""
+        for restarts_left in reversed(range(MOST_RESTARTS + 1)):
+            with self._process:
+                for line in self._process.stdout or ():
+                    self._hear(line)
+            with self._answered:
+                # A signal that comes before the traps are set kills the shell.
+                self._last_seen[-self._process.returncode] = time.monotonic()
+                self._unanswered = 0
+                self._answered.notify()
+                if self._is_closed or not restarts_left:
+                    return
+                try:
+                    self._start()
+                except OSError:  # The machine can start no more processes.
+                    return
+
+    def _hear(self, line: bytes) -> None:
+        with self._answered:
+            if line.strip():
+                self._last_seen[int(line)] = time.monotonic()
+            else:
+                self._unanswered -= 1
+                self._answered.notify()
 
 
 def exit_as(status: int) -> NoReturn:

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+from pathlib import Path
 
 import psutil
 import pytest
@@ -271,6 +272,10 @@ def job_that_names_its_signals(tmp_path):
         assert launcher.communicate("")[0] == ""
 
 
+def idle_shells(launcher):
+    return [child for child in psutil.Process(launcher.pid).children() if "/bin/sh" in command_of(child)]
+
+
 def assert_each_arrives(launcher, send, numbers):
     for number in numbers:
         send(launcher.pid, number)
@@ -293,7 +298,7 @@ def test_signals_in_quick_succession_each_arrive_once(tmp_path):
 def test_repeated_signals_arrive_once_each_on_a_busy_machine(send, tmp_path):
     """The kernel merges the repeats for a process that it does not run in between, which stopping one imitates."""
     with job_that_names_its_signals(tmp_path) as launcher:
-        shells = [child for child in psutil.Process(launcher.pid).children() if "/bin/sh" in command_of(child)]
+        shells = idle_shells(launcher)
         assert len(shells) == 2
         for shell in shells:
             shell.suspend()
@@ -303,6 +308,21 @@ def test_repeated_signals_arrive_once_each_on_a_busy_machine(send, tmp_path):
             shell.resume()
         assert_no_repeat_follows(launcher)
         assert_each_arrives(launcher, os.kill, SIGNALS)
+
+
+@pytest.mark.parametrize("send", [os.killpg, matching("job.py")])
+def test_signals_arrive_once_after_the_idle_shells_were_killed(send, tmp_path):
+    def catches_signals(shell):
+        caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{shell.pid}/status").read_text())[1]
+        return int(caught, 16) >> (signal.SIGRTMIN - 1) & 1
+
+    with job_that_names_its_signals(tmp_path) as launcher:
+        killed = idle_shells(launcher)
+        for shell in killed:
+            shell.kill()
+        wait_until(lambda: sum(catches_signals(one) for one in idle_shells(launcher) if one not in killed) == 2, 20)
+        assert_each_arrives(launcher, send, SIGNALS)
+        assert_no_repeat_follows(launcher)
 
 
 def test_death_by_a_signal_is_passed_up(tmp_path):
