@@ -81,28 +81,28 @@ class SignalRelay:
 
 
 class _Witness:
-    """A shell that prints the number of each signal that it gets, and an empty line for each line that it reads."""
+    """A shell that prints the number of each signal that it gets, and repeats each line that it reads after "="."""
 
     def __init__(self, name: str, words: Sequence[str], in_our_group: bool) -> None:
         self.in_our_group = in_our_group
         self._name, self._words = name, words
         self._last_seen: dict[int, float] = {}
-        self._unanswered = 0
-        self._answered = threading.Condition()
+        self._asked = self._answered = 0  # Questions are numbered, since a shell that is starting may miss one.
+        self._news = threading.Condition()
         self._is_closed = False
         self._start()
         threading.Thread(target=self._listen, name="gpuflow-witness", daemon=True).start()
 
     def had(self, numbers: set[int], since: float) -> set[int]:
         """Returns which of these signals the witness got since that time, and forgets them."""
-        with self._answered, contextlib.suppress(OSError, ValueError):
-            self._send("")  # The empty line makes the shell run its pending traps first.
-            self._unanswered += 1
-            self._answered.wait_for(lambda: not self._unanswered, WITNESS_PATIENCE)
+        with self._news, contextlib.suppress(OSError, ValueError):
+            self._asked += 1
+            self._send(str(self._asked))  # The shell runs its pending traps before it answers.
+            self._news.wait_for(lambda: self._answered == self._asked, WITNESS_PATIENCE)
         return {number for number in numbers if self._last_seen.pop(number, -math.inf) >= since}
 
     def close(self) -> None:
-        with self._answered:
+        with self._news:
             self._is_closed = True
             self._process.kill()
 
@@ -114,7 +114,7 @@ class _Witness:
         traps = "".join(f"trap 'echo {number}; woken=1' {number}; " for number in _PASSED_ON)
         # The shell exits when its pipe closes, in case we are killed. Its script comes through the pipe too, so that no
         # `pkill -f` pattern matches the script's text.
-        loop = 'while :; do if read line; then echo; elif [ "$woken" ]; then woken=; else exit; fi; done'
+        loop = 'while :; do if read line; then echo "=$line"; elif [ "$woken" ]; then woken=; else exit; fi; done'
         with contextlib.suppress(BrokenPipeError):  # It has been killed already, which `_listen` deals with.
             self._send(f'{traps}printf %s "$NAME" >/proc/self/comm; {loop}')
 
@@ -128,11 +128,11 @@ class _Witness:
             with self._process:
                 for line in self._process.stdout or ():
                     self._hear(line)
-            with self._answered:
+            with self._news:
                 # A signal that comes before the traps are set kills the shell.
                 self._last_seen[-self._process.returncode] = time.monotonic()
-                self._unanswered = 0
-                self._answered.notify()
+                self._answered = self._asked
+                self._news.notify()
                 if self._is_closed or not restarts_left:
                     return
                 try:
@@ -141,12 +141,12 @@ class _Witness:
                     return
 
     def _hear(self, line: bytes) -> None:
-        with self._answered:
-            if line.strip():
+        with self._news:
+            if not line.startswith(b"="):
                 self._last_seen[int(line)] = time.monotonic()
-            else:
-                self._unanswered -= 1
-                self._answered.notify()
+            elif line == b"=%d\n" % self._asked:
+                self._answered = self._asked
+                self._news.notify()
 
 
 def exit_as(status: int) -> NoReturn:
