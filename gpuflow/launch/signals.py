@@ -71,8 +71,10 @@ class SignalRelay:
                 for number in numbers:
                     if number not in earlier | witnessed:
                         os.kill(self._job.pid, number)
-            if not select.select([received], [], [], SENDER_PATIENCE)[0]:
-                witnessed = set()
+            if witnessed:
+                time.sleep(SENDER_PATIENCE)  # Our own copy of a repeat may be handled later than the witness's.
+                if not select.select([received], [], [], 0)[0]:
+                    witnessed = set()
 
     def _witnessed(self, numbers: set[int], since: float) -> set[int]:
         shares_group = os.getpgid(self._job.pid) == os.getpgrp()

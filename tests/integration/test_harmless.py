@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import types
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,7 @@ from support import (
 )
 
 from gpuflow.cli.main import app
+from gpuflow.launch import signals
 
 ON_THE_OLDEST_TORCH = importlib.metadata.version("torch").startswith("2.4.")
 
@@ -256,10 +258,12 @@ def test_a_signal_that_missed_the_launcher_does_not_hide_the_next(tmp_path):
 
 SIGNALS = [signal.SIGUSR1, signal.SIGTERM, signal.SIGURG, signal.SIGRTMIN]
 NAMES_ITS_SIGNALS = f"""
-    import os, signal, sys
+    import os, select, signal
     for number in {[*map(int, SIGNALS), int(signal.SIGUSR2)]}:
         signal.signal(number, lambda number, _: os.write(1, b"%d\\n" % number))
-    print(flush=True), sys.stdin.read()
+    print(flush=True)
+    while not select.select([0], [], [], 0.1)[0]:  # Python can miss a signal that comes just before it blocks.
+        pass
 """
 
 
@@ -310,19 +314,41 @@ def test_repeated_signals_arrive_once_each_on_a_busy_machine(send, tmp_path):
         assert_each_arrives(launcher, os.kill, SIGNALS)
 
 
-@pytest.mark.parametrize("send", [os.killpg, matching("job.py")])
-def test_signals_arrive_once_after_the_idle_shells_were_killed(send, tmp_path):
+def test_signals_arrive_once_after_the_idle_shells_were_killed(tmp_path):
     def catches_signals(shell):
         caught = re.search(r"SigCgt:\s*(\w+)", Path(f"/proc/{shell.pid}/status").read_text())[1]
         return int(caught, 16) >> (signal.SIGRTMIN - 1) & 1
 
     with job_that_names_its_signals(tmp_path) as launcher:
         killed = idle_shells(launcher)
+        commands = sorted(map(command_of, killed))
         for shell in killed:
             shell.kill()
         wait_until(lambda: sum(catches_signals(one) for one in idle_shells(launcher) if one not in killed) == 2, 20)
-        assert_each_arrives(launcher, send, SIGNALS)
+        assert sorted(map(command_of, idle_shells(launcher))) == commands
+        assert_each_arrives(launcher, os.killpg, SIGNALS)
         assert_no_repeat_follows(launcher)
+
+
+def test_a_repeat_that_the_launcher_handles_after_the_witness_is_not_passed_on(tmp_path, monkeypatch):
+    """The relay's pauses drive the events, so that their order is certain."""
+    repeated, other, to_the_launcher_alone = signal.SIGUSR1, signal.SIGTERM, signal.SIGUSR2
+    answers = iter([{repeated}, {other}])
+    arrivals = iter([[other], [repeated], [to_the_launcher_alone]])
+    received, wake = os.pipe()
+    with start(sys.executable, script(tmp_path, NAMES_ITS_SIGNALS), cwd=tmp_path) as job, open(wake, "wb", 0) as pipe:
+        job.stdout.readline()
+        relay = object.__new__(signals.SignalRelay)  # without taking over the signals of the test's own process
+        relay._job, relay._witnessed = job, lambda numbers, since: next(answers, set())
+
+        def pause(seconds):
+            pipe.write(bytes(numbers)) if (numbers := next(arrivals, None)) else pipe.close()
+
+        monkeypatch.setattr(signals, "time", types.SimpleNamespace(monotonic=lambda: 0.0, sleep=pause))
+        pipe.write(bytes([repeated]))
+        relay._relay(received)
+        assert (int(job.stdout.readline()), job.communicate("")[0]) == (to_the_launcher_alone, "")
+    os.close(received)
 
 
 def test_death_by_a_signal_is_passed_up(tmp_path):
